@@ -7,7 +7,7 @@ from pathlib import Path
 from parmod.utils import archive
 from tests.support.jobs import metrics
 
-FIXTURE = Path(__file__).parent / "format_1"
+FIXTURE = Path(__file__).parent / "format_1/prioritized"
 
 
 def test_opens_evaluates_and_resumes(cli):
