@@ -1,11 +1,14 @@
-import time
+import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.stores import DataStore
+from parmod.stores import DataStore, StoreError
+from parmod.stores.backends import MemoryBackend
+from parmod.stores.lease import Watcher
 from tests.support.chaos import logged_steps
 from tests.support.forking import exit_status, launch, start, wait_until
 from tests.support.jobs import metrics, small_job
@@ -19,11 +22,14 @@ pytestmark = pytest.mark.slow
 def test_workers_that_outrun_the_learner_are_held_back(staleness):
     seen, queued = [], []
 
+    def full_queue():
+        waiting = len(DataStore("weights").backend.names("batches"))
+        return waiting if waiting >= 2 * (staleness + 1) else 0
+
     class Slow(Linear):
         def store_transitions(self, batch, info):
             seen.append((batch, info))
-            queued.append(len(DataStore("weights").backend.names("batches")))
-            time.sleep(0.05)
+            queued.append(wait_until(full_queue))
 
     job = small_job(agent=Slow, mode="async", workers=2, max_staleness=staleness, steps=300)
     summary = job.run("job", store="artifacts", policy_store="weights")
@@ -86,14 +92,33 @@ def test_side_tasks_run_in_place_or_on_helpers(settings, results):
     assert (metrics("job")[-1]["side/results"], metrics("job")[-1]["side/best"]) == (results, 9.5)
 
 
-def test_a_worker_sits_out_an_outage_longer_than_the_lease(tmp_path):
+def test_an_outage_longer_than_the_lease_is_no_silence_of_the_trainer(monkeypatch):
+    clock, backend = SimpleNamespace(now=0), DataStore("memory://outage").backend
+    monkeypatch.setattr("parmod.stores.lease.time", SimpleNamespace(monotonic=lambda: clock.now))
+    backend.put("lock/000000001", b'{"seconds": 4}')
+    watcher = Watcher(backend)
+    assert watcher.state() == "starting"
+    clock.now = 100
+    with monkeypatch.context() as outage, pytest.raises(StoreError):
+        outage.setattr(MemoryBackend, "get", lambda *_: 1 / 0)
+        watcher.state()
+    clock.now = 103
+    assert watcher.state() == "starting"
+    clock.now = 105
+    assert watcher.state() == "silent"
+
+
+def test_a_worker_sits_out_an_outage(tmp_path):
     server = Redis(tmp_path)
-    job, url = small_job(mode="async", local_workers=0, lease_seconds=4), server.url()
+    job, url = small_job(mode="async", local_workers=0, lease_seconds=600), server.url()
     worker, trainer = launch(job, "worker", url), start(job, "--jobdir", "job", "--store", url, "--steps", "1e9")
     try:
         wait_until(lambda: logged_steps("job"))
         server.stop()
-        time.sleep(5)
+        with socket.create_server(("127.0.0.1", server.port)) as broken:
+            broken.settimeout(120)
+            for _ in range(40):  # requests that fail, however long they take to come
+                broken.accept()[0].close()
         server.start()
         steps = logged_steps("job")
         wait_until(lambda: logged_steps("job") > steps + 1000 or not worker.is_alive())
