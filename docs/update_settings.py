@@ -7,6 +7,14 @@ import parmod as pm
 from parmod.cli.listing import describe_settings
 from parmod.runtime.config import JobConfig
 from parmod.runtime.tune.space import SearchConfig
+from parmod.utils.foreign_names import COUNTERPARTS
+
+
+def names_table():
+    rows = [
+        f"| `{name}` | {f'`{ours}`' if ours else 'none'} | {note} |\n" for name, (ours, note) in COUNTERPARTS.items()
+    ]
+    return f"<!-- names -->\n| Stable-Baselines3 or its Zoo | parmod | |\n|---|---|---|\n{''.join(rows)}<!-- end -->"
 
 
 def with_tables(page):
@@ -16,6 +24,7 @@ def with_tables(page):
         head = "| Setting | Default | Meaning |\n|---|---|---|\n"
         return f"<!-- settings: {match[1]} -->\n{head}{''.join(rows)}<!-- end -->"
 
+    page = re.sub(r"<!-- names -->.*?<!-- end -->", lambda _: names_table(), page, flags=re.S)
     return re.sub(r"<!-- settings: (\w+) -->.*?<!-- end -->", table, page, flags=re.S)
 
 

@@ -40,7 +40,8 @@ def test_the_tutorials_other_examples():
     job.callbacks = (lines.append,)
     job.run(steps=2000)
     assert lines[-1]["counts/states_seen"] > 5
-    run_block("docs/writing-a-module.md", 2)[0]["test_my_agent"]()
+    assert run_block("docs/writing-a-module.md", 2)[0]["job"].run(steps=16, eval_every=0).status == "finished"
+    run_block("docs/writing-a-module.md", 3)[0]["test_my_agent"]()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,13 +1,14 @@
 """Hindsight experience replay (Andrychowicz et al., 2017), applied when sampling."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from parmod.buffers.ring import Ring
 from parmod.buffers.views import Windows
+from parmod.utils import wrappers
 from parmod.utils.errors import UsageError, unknown
 
 _STRATEGIES = ("future", "final", "episode")
@@ -19,13 +20,14 @@ class Hindsight:
     """Gives a `share` of the samples a goal that their episode reached.
 
     Both functions take `(achieved_goal, desired_goal, info)` for a batch, with an empty `info`. Without
-    `compute_terminated`, relabelled steps keep their stored flag.
+    `compute_terminated`, relabelled steps keep their stored flag. Each of `processing` maps an array of rewards.
     """
 
     compute_reward: Callable[..., Any]
     strategy: Literal["future", "final", "episode"] = "future"
     share: float = 0.8
     compute_terminated: Callable[..., Any] | None = None
+    processing: tuple[Callable[[np.ndarray], Any], ...] = ()
 
     def __post_init__(self) -> None:
         if self.strategy not in _STRATEGIES:
@@ -35,11 +37,27 @@ class Hindsight:
 
     @classmethod
     def from_env(cls, env: Any, strategy: Any = "future", share: float = 0.8) -> "Hindsight":
-        require_goals(getattr(env.observation_space, "spaces", None))
-        if not env.has_wrapper_attr("compute_reward"):
+        """The env's reward wrappers also apply to relabelled rewards. A vector env is asked through its first env."""
+        require_goals(getattr(getattr(env, "single_observation_space", env.observation_space), "spaces", None))
+        compute_reward, compute_terminated = _method(env, "compute_reward"), _method(env, "compute_terminated")
+        if compute_reward is None:
             raise UsageError(_NEEDS)
-        ends = env.get_wrapper_attr("compute_terminated") if env.has_wrapper_attr("compute_terminated") else None
-        return cls(env.get_wrapper_attr("compute_reward"), strategy, share, ends)
+        return cls(compute_reward, strategy, share, compute_terminated, _reward_processing(env))
+
+    def followed_by(self, process: Callable[[np.ndarray], Any]) -> "Hindsight":
+        return replace(self, processing=(*self.processing, process))
+
+    def rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        rewards = _for_batch(self.compute_reward, achieved, desired).ravel()
+        for process in self.processing:
+            rewards = np.asarray(process(rewards.astype(np.float64)))
+        return rewards
+
+    def explains(self, batch: dict[str, Any]) -> bool:
+        """Whether most of a `[time, envs, ...]` batch's rewards are what its own goals would be paid."""
+        goals = (batch["next_obs"][name] for name in ("achieved_goal", "desired_goal"))
+        rewards = self.rewards(*(goal.reshape(-1, *goal.shape[2:]) for goal in goals))
+        return bool(np.isclose(rewards, batch["reward"].ravel(), rtol=1e-3, atol=1e-4).mean() > 0.9)
 
     def relabel(self, windows: Windows, rng: np.random.Generator) -> None:
         ring, length = windows.ring, windows.ids.shape[-1]
@@ -48,7 +66,7 @@ class Hindsight:
             return
         goals = ring.read("next_obs", self._goal_steps(ring, windows.ids[chosen, 0], rng), "achieved_goal")
         pairs = ring.read("next_obs", windows.ids[chosen].ravel(), "achieved_goal"), np.repeat(goals, length, 0)
-        windows.reward[chosen] = _for_batch(self.compute_reward, *pairs).reshape(-1, length)
+        windows.reward[chosen] = self.rewards(*pairs).reshape(-1, length)
         if self.compute_terminated is not None:
             windows.terminated[chosen] = _for_batch(self.compute_terminated, *pairs).reshape(-1, length)
             if length > 1:  # the new goal may end the episode sooner
@@ -71,6 +89,26 @@ class Hindsight:
             return last
         first = ids if self.strategy == "future" else np.maximum(episodes, ring.steps.start + ids % ring.envs)
         return first + ring.envs * rng.integers((last - first) // ring.envs + 1)
+
+
+def _method(env: Any, name: str) -> Callable[..., Any] | None:
+    of_each = wrappers.method_of_each(env, name)
+    return wrappers.own_method(env, name) or (None if of_each is None else lambda *goals: of_each(*goals)[0])
+
+
+def _reward_processing(env: Any) -> tuple[Callable[[np.ndarray], Any], ...]:
+    """What the wrappers around compute_reward do to a reward, innermost first."""
+    steps: list[Callable[[np.ndarray], Any]] = []
+    for layer in [*wrappers.layers(env), *(own for one in wrappers.sub_envs(env)[:1] for own in wrappers.layers(one))]:
+        if hasattr(layer, "compute_reward"):
+            break
+        if isinstance(layer, wrappers.NORMALISE_REWARDS):
+            raise UsageError(
+                "Hindsight cannot scale relabelled rewards as NormalizeReward would. Leave out one of them."
+            )
+        if isinstance(layer, wrappers.CHANGE_REWARDS):
+            steps.insert(0, layer.rewards if hasattr(layer, "num_envs") else np.vectorize(layer.reward, [np.float64]))
+    return tuple(steps)
 
 
 def require_goals(obs: Any) -> None:

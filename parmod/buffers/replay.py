@@ -11,8 +11,9 @@ from parmod.buffers.hindsight import Hindsight, require_goals
 from parmod.buffers.priorities import SumTree
 from parmod.buffers.ring import Ring
 from parmod.buffers.table import Segment
-from parmod.utils import context
+from parmod.utils import context, nest
 from parmod.utils.errors import UsageError
+from parmod.utils.memory import require_memory
 from parmod.utils.nest import Nest
 
 _RESERVED = {"discount", "index", "weight", "valid"}
@@ -175,6 +176,13 @@ class ReplayBuffer:
         if self.alpha and self._ring.envs:
             leaves = leaves if leaves is None or alpha == self.alpha else leaves ** (self.alpha / alpha)
             self._rebuild_tree(leaves, moved, self._ring.steps.end)
+
+
+def require_room_for_samples(rows: int, example_obs: Nest) -> None:
+    """A round's samples are drawn at once, each with an observation and the next."""
+    if not context.is_replica():
+        needed = rows * (2 * sum(array.nbytes for array in nest.leaves(example_obs)) + 32)
+        require_memory(needed, f"Drawing {rows:,} steps a round", "Lower batch_size, or the updates in a round.")
 
 
 def _require_counts(**counts: Any) -> None:

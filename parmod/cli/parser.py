@@ -9,6 +9,7 @@ import parmod
 from parmod.runtime.config import JobConfig
 from parmod.utils import settings
 from parmod.utils.errors import UsageError, unknown
+from parmod.utils.foreign_names import foreign_hint
 
 # Job settings that have a flag of their own. --set reaches all of them.
 FLAGS = (
@@ -145,7 +146,11 @@ def parse(argv: Sequence[str], *, is_script: bool) -> argparse.Namespace:
     if extra and extra[0].startswith("-"):
         flags = re.findall(r"--[a-z-]+", verb.format_usage())
         hint = " Other settings are given as --set KEY=VALUE." if "--set" in flags else ""
-        raise UsageError(unknown("flag", extra[0].partition("=")[0], flags, shown=8) + hint)
+        flag = extra[0].partition("=")[0]
+        foreign = foreign_hint(flag.lstrip("-").replace("-", "_")) if hint else None
+        raise UsageError(
+            (f"Unknown flag {flag!r}. {foreign}" if foreign else unknown("flag", flag, flags, shown=8)) + hint
+        )
     if extra:
         verb.error(f"Unexpected argument {extra[0]!r}")
     return arguments

@@ -13,7 +13,9 @@ from parmod.runtime.jobdir import RECORD, JobFolder
 from parmod.stores import DataStore
 from parmod.stores.backends import STORE_ROOT
 from parmod.stores.parameters import is_url
+from parmod.utils import limits
 from parmod.utils.errors import UsageError
+from parmod.utils.files import json_text
 from parmod.utils.settings import convert
 
 if TYPE_CHECKING:
@@ -48,7 +50,9 @@ def open_trained(arguments: Namespace) -> "Trained":
 def _folder_facts(folder: JobFolder, *, verify: bool) -> dict[str, Any]:
     facts = dataclasses.asdict(folder.summary())
     if verify:
-        verified = map(folder.checkpoints.verify, folder.checkpoints.newest_first())
+        verified = [
+            one for one in map(folder.checkpoints.verify, folder.checkpoints.newest_first()) if not one.was_pruned
+        ]
         facts["problems"] = list(dict.fromkeys(problem for checkpoint in verified for problem in checkpoint.problems))
     return facts
 
@@ -62,7 +66,7 @@ def inspect(arguments: Namespace) -> int:
     else:
         facts = _folder_facts(JobFolder.to_read(folder_of(arguments)), verify=arguments.verify)
     if arguments.json:
-        print(json.dumps(facts), file=arguments.stdout)
+        print(json_text(facts), file=arguments.stdout)
     else:
         shown = {"job": Job.identity_of(facts.pop("settings"))} | facts
         for name, value in shown.items():
@@ -73,8 +77,8 @@ def inspect(arguments: Namespace) -> int:
 
 def evaluate(arguments: Namespace) -> None:
     episodes = convert("--episodes", arguments.episodes, int)
-    if episodes < 1:
-        raise UsageError(f"--episodes must be at least 1, not {episodes}.")
+    if not 1 <= episodes <= limits.EPISODES:
+        raise UsageError(f"--episodes must be at least 1 and at most {limits.EPISODES:,}, not {episodes}.")
     if arguments.video:
         video.prepare_rendering(Path(arguments.video))
     trained = open_trained(arguments)
@@ -85,7 +89,7 @@ def evaluate(arguments: Namespace) -> None:
     else:
         scores = trained.evaluate(episodes)
     if arguments.json:
-        print(json.dumps(scores), file=arguments.stdout)
+        print(json_text(scores), file=arguments.stdout)
         return
     success = f", {scores['success_rate']:.0%} successful" if "success_rate" in scores else ""
     print(

@@ -8,6 +8,7 @@ from parmod.cli.parser import FLAGS
 from parmod.cli.progress import progress_display
 from parmod.cli.results import folder_of, known_job, store_at
 from parmod.runtime.durability import stored_job
+from parmod.runtime.envs.making import canonical_env_name
 from parmod.runtime.job import Job
 from parmod.runtime.jobdir import JobFolder
 from parmod.runtime.launch import StartOptions, run_job
@@ -43,6 +44,15 @@ def take_names(table: dict[str, Any]) -> tuple[str | None, str | None]:
     return agent and convert("agent", agent, str), env and convert("env", env, str)
 
 
+def refuse_other_names(job: Job, agent: str | None, env: str | None, path: object) -> None:
+    """A file may repeat the names of a script's or a folder's job, but cannot change them."""
+    names = {recipe.name.lower() for recipe in job.modules.values()}
+    if agent and agent.lower() not in names:
+        raise UsageError(f"{path} names the agent {agent!r}, but this job is {job.identity}.")
+    if env and env != job.env_name and canonical_env_name(env) != job.env_name:
+        raise UsageError(f"{path} names the env {env!r}, but this job is {job.identity}.")
+
+
 def train(arguments: Namespace) -> int:
     table = read_settings(Path(arguments.config)) if arguments.config else {}
     agent, env = take_names(table)
@@ -52,6 +62,8 @@ def train(arguments: Namespace) -> int:
         if not (agent and env):
             raise UsageError("Name an agent and an env, as in `parmod train ppo CartPole-v1`, or in a --config file.")
         job = Job(env, {"agent": agent})
+    else:
+        refuse_other_names(job, agent, env, arguments.config)
     return _run(job.with_settings(**table).with_settings(**_flag_settings(arguments)), arguments)
 
 
@@ -68,7 +80,8 @@ def resume(arguments: Namespace) -> int:
         stored = folder.require_record()["settings"]
         job = job_for(stored, folder.path, known_job(arguments, stored))
     table = read_settings(Path(arguments.config)) if arguments.config else {}
-    take_names(table)
+    agent, env = take_names(table)
+    refuse_other_names(job, agent, env, arguments.config)
     table.pop("jobdir", None)
     return _run(job.with_settings(**table).with_settings(**_flag_settings(arguments)), arguments)
 

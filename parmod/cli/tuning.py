@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from parmod.cli.training import take_names
+from parmod.cli.training import refuse_other_names, take_names
 from parmod.runtime.job import Job
 from parmod.runtime.plan import flatten
 from parmod.runtime.stopping import EXIT_STOPPED
@@ -21,6 +21,8 @@ from parmod.runtime.tune.space import SearchConfig, checked_space
 from parmod.utils import files, settings
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.settings_files import read_settings
+
+_TABLES = ("env_kwargs", "cpus", "gpus")
 
 
 def _report(line: str) -> None:
@@ -39,6 +41,7 @@ def tune(arguments: Namespace) -> int:
     in_file = {key: table.pop(key, None) for key in ("jobdir", "store", "policy_store")}
     folder = Path(arguments.jobdir or in_file["jobdir"] or Path("runs", path.stem)).absolute()
     job = arguments.job or Job(str(env), {"agent": str(agent)})
+    refuse_other_names(job, agent, env, path)
     table = {"threads": job.given("threads", int, 1)} | table  # trials share the cores
     job = job.with_settings(**table, **({"ray_address": arguments.ray_address} if arguments.ray_address else {}))
     space = checked_space(search, job)
@@ -54,7 +57,8 @@ def tune(arguments: Namespace) -> int:
         raise ParmodError("Every trial failed.")
     best = outcome.ranking[0]
     names = {} if arguments.job else {"agent": agent, "env": env}
-    _write_toml(folder / "best.toml", names | dict(flatten(settings.convert("", table, dict))) | best.values)
+    given = {key: value for key, value in table.items() if value or key not in (*_TABLES, *job.modules)}
+    _write_toml(folder / "best.toml", names | dict(flatten(settings.convert("", given, dict))) | best.values)
     if best.results[0].checkpoint:
         shutil.rmtree(folder / "best", ignore_errors=True)
         best.results[0].checkpoint.to_directory(str(folder / "best"))

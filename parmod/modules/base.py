@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from parmod.modules.networks import Encoder
 from parmod.utils import archive, context
 from parmod.utils.errors import StateError, UsageError
 from parmod.utils.files import atomic_file
@@ -23,7 +24,7 @@ from parmod.utils.state.walker import StateTree
 Batch = dict[str, Any]
 Metrics = Mapping[str, Any]
 Folder = str | os.PathLike
-_VERSION_KEY = "__state_version__"
+_VERSION_KEY, _BOUNDS_KEY = "__state_version__", "__by_bounds__"
 
 
 class Episode(NamedTuple):
@@ -151,12 +152,21 @@ class ParallelModule:
         self.rng.bit_generator.state = type(self.rng.bit_generator)(seed).state
         seed_globals(seed)
 
+    def _close(self) -> None:
+        """Its job is over."""
+
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(ParallelModule, method)
 
     @property
     def _has_own_format(self) -> bool:
         return self._overrides("get_params") or self._overrides("get_global_params")
+
+    @property
+    def _encodes_by_bounds(self) -> bool:
+        """Whether it has an encoder whose inputs would be different under obs_encoding=bytes."""
+        parts = () if self._has_own_format else StateTree(self).owners.values()
+        return any(isinstance(part, Encoder) and part.uses_bounds for part in parts)
 
     def _upgraded(self, state: Any, version: int) -> Any:
         if version > self.state_version:
@@ -179,6 +189,8 @@ class ParallelModule:
         stem, value = self._stem(path, prefix), pair[1]
         if self.state_version and isinstance(value, dict):
             value = value | {_VERSION_KEY: np.array(self.state_version)}
+        if self._encodes_by_bounds and isinstance(value, dict):
+            value = value | {_BOUNDS_KEY: np.array(True)}
         with atomic_file(Path(stem + ".npz")) as file:
             archive.write(file, value, compress=True)
         return stem, pair
@@ -199,7 +211,16 @@ class ParallelModule:
             value = read_legacy_params(legacy[0])
         else:
             raise MissingParamsError(f"There is no {stem}.npz (or .npy) to load {self._scope}'s params from.")
-        return self._upgraded(value, int(value.pop(_VERSION_KEY, 0))) if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        if (was_by_bounds := bool(value.pop(_BOUNDS_KEY, False))) != self._encodes_by_bounds:
+            self._logger.warning(
+                "%s was trained with obs_encoding=%s, and will now see other inputs. Give its job or its "
+                "Spec.from_env that value.",
+                stem,
+                "bounds" if was_by_bounds else "bytes",
+            )
+        return self._upgraded(value, int(value.pop(_VERSION_KEY, 0)))
 
 
 class MissingParamsError(UsageError, FileNotFoundError):

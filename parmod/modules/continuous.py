@@ -8,6 +8,7 @@ import tensorflow as tf
 from parmod.modules.base import Batch
 from parmod.modules.distributions import centre_and_radius
 from parmod.modules.networks import MLP, encoder
+from parmod.modules.training import encode
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, Spec
 
@@ -37,7 +38,7 @@ class Actor(tf.Module):
         self.head = MLP(features, config.hidden, outputs)
 
     def __call__(self, obs: Nest) -> tf.Tensor:
-        return self.head(self.encoder(obs))
+        return self.head(encode(self.encoder, obs))
 
 
 class TwinCritic(tf.Module):
@@ -47,11 +48,12 @@ class TwinCritic(tf.Module):
         self.heads = [MLP(features + spec.action.size, config.hidden, 1) for _ in range(2)]
 
     def __call__(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
-        inputs = tf.concat([self.encoder(obs), action], -1)
+        inputs = tf.concat([encode(self.encoder, obs), action], -1)
         return [head(inputs)[:, 0] for head in self.heads]
 
 
 def critic_loss(values: list[tf.Tensor], target: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
+    """Both critics' squared errors, weighted where the batch was drawn by priority."""
     first, second = (value - target for value in values)
     loss = 0.5 * tf.reduce_mean(batch.get("weight", 1.0) * (tf.square(first) + tf.square(second)))
     return {"critic_loss": loss, "q": tf.reduce_mean(values[0]), "errors": 0.5 * (tf.abs(first) + tf.abs(second))}

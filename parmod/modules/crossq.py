@@ -8,8 +8,10 @@ import tensorflow as tf
 from parmod.modules import presets
 from parmod.modules.base import Batch
 from parmod.modules.continuous import critic_loss
-from parmod.modules.networks import MLP, encoder, trainable
-from parmod.modules.soft import SoftAgent
+from parmod.modules.networks import MLP, encoder, learnable
+from parmod.modules.soft import SoftAgent, soft_target
+from parmod.modules.training import TrainingPass, encode
+from parmod.utils import limits
 from parmod.utils.adam import Adam
 from parmod.utils.compiled import compiled
 from parmod.utils.nest import Nest, map_nest
@@ -53,7 +55,7 @@ class NormalisedCritic(tf.Module):
         self.norms = [[BatchRenorm(size) for size in sizes] for _ in range(2)]
 
     def __call__(self, obs: Nest, action: tf.Tensor, renormalise: Any = None) -> list[tf.Tensor]:
-        inputs, values = tf.concat([self.encoder(obs), action], -1), []
+        inputs, values = tf.concat([encode(self.encoder, obs), action], -1), []
         for head, norms in zip(self.heads, self.norms, strict=True):
             features = inputs
             for layer, norm in zip(head.layers, norms, strict=True):
@@ -66,8 +68,8 @@ class CrossQ(SoftAgent):
     @dataclass(frozen=True)
     class Config(SoftAgent.Config):
         lr: float = setting(1e-3, "Adam's learning rate", above=0)
-        hidden: tuple[int, ...] = setting((256, 256), "layer sizes of the actor", low=1)
-        critic_hidden: tuple[int, ...] = setting((256, 256), "layer sizes of each critic", low=1)
+        hidden: tuple[int, ...] = setting((256, 256), "layer sizes of the actor", low=1, high=limits.WIDTH)
+        critic_hidden: tuple[int, ...] = setting((256, 256), "layer sizes of each critic", low=1, high=limits.WIDTH)
         policy_delay: int = setting(3, "critic updates for each actor update", low=1)
         renorm_after: int = setting(100_000, "gradient steps of plain batch norm before renormalisation", low=0)
 
@@ -76,7 +78,7 @@ class CrossQ(SoftAgent):
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config, beta1=_BETA1)
         self.critic = NormalisedCritic(spec, self.config)
-        self.critic_optimizer = Adam(trainable(self.critic), beta1=_BETA1)
+        self.critic_optimizer = Adam(learnable(self.critic), beta1=_BETA1)
 
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -85,12 +87,13 @@ class CrossQ(SoftAgent):
         # One pass over both, so that the batch statistics cover the policy's actions as well as the buffer's.
         pairs = (batch["obs"], self.scale.to_unit(batch["action"])), (batch["next_obs"], next_action)
         obs, action = map_nest(lambda *halves: tf.concat(halves, 0), *pairs)
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, TrainingPass(self.critic) as training:
             halves = [tf.split(value, 2) for value in self.critic(obs, action, updates >= config.renorm_after)]
             values, next_values = zip(*halves, strict=True)
-            next_value = tf.stop_gradient(tf.minimum(*next_values) - temperature * next_log_prob)
-            metrics = critic_loss(list(values), batch["reward"] + batch["discount"] * next_value, batch)
-        self.critic_optimizer.minimize(tape, metrics["critic_loss"], lr)
+            target = tf.stop_gradient(soft_target(next_values, next_log_prob, temperature, batch))
+            metrics = critic_loss(list(values), target, batch)
+            loss = training.regularised(metrics["critic_loss"])
+        self.critic_optimizer.minimize(tape, loss, lr)
 
         def update_actor() -> None:
             self._improve_policy(batch, temperature, lr)

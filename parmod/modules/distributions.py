@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, pack_as
 from parmod.utils.spaces import Space, leaves_like
 
@@ -16,7 +17,13 @@ MASKED = -1e9  # finite, so that 0 * log 0 stays 0 in entropies
 
 
 def masked(logits: tf.Tensor, mask: Any) -> tf.Tensor:
-    return logits if mask is None else tf.where(mask, logits, MASKED)
+    if mask is None:
+        return logits
+    if (size := np.shape(mask)[-1]) != logits.shape[-1]:
+        raise UsageError(
+            f"The action mask has {size} entries, but it needs one for each of {logits.shape[-1]} choices."
+        )
+    return tf.where(tf.cast(mask, tf.bool), logits, MASKED)
 
 
 def centre_and_radius(space: Space) -> tuple[np.ndarray, np.ndarray]:

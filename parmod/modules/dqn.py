@@ -10,9 +10,11 @@ from parmod.modules import presets
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.distributions import masked
-from parmod.modules.networks import MLP, encoder, soft_update, trainable
+from parmod.modules.networks import MLP, encoder, learnable, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
 from parmod.modules.returns import linear_schedule
+from parmod.modules.training import TrainingPass, encode
+from parmod.utils import limits
 from parmod.utils.adam import Adam
 from parmod.utils.compiled import compiled
 from parmod.utils.fast import fast
@@ -31,23 +33,38 @@ class QNetwork(tf.Module):
         self.head = MLP(features, config.hidden, spec.discrete_actions("dqn") + config.dueling)
 
     def __call__(self, obs: Nest) -> tf.Tensor:
-        outputs = self.head(self.encoder(obs))
+        outputs = self.head(encode(self.encoder, obs))
         if not self.dueling:
             return outputs
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - tf.reduce_mean(advantages, -1, keepdims=True)
 
 
+def q_target(next_q: tf.Tensor, chooser: tf.Tensor, batch: Batch) -> tf.Tensor:
+    """`chooser` picks the next action among those allowed, and the target network's `next_q` values it."""
+    next_action = tf.argmax(masked(chooser, batch.get("next_mask")), -1, tf.int32)
+    return batch["reward"] + batch["discount"] * tf.reduce_sum(next_q * tf.one_hot(next_action, next_q.shape[-1]), -1)
+
+
+def q_loss(q: tf.Tensor, target: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
+    """Huber's loss on the actions taken, weighted where the batch was drawn by priority."""
+    taken = tf.reduce_sum(q * tf.one_hot(batch["action"], q.shape[-1]), -1)
+    errors = taken - target
+    huber = tf.where(tf.abs(errors) < 1, 0.5 * tf.square(errors), tf.abs(errors) - 0.5)
+    return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * huber), "q": tf.reduce_mean(taken), "errors": errors}
+
+
 class DQN(OffPolicyAgent):
     @dataclass(frozen=True)
     class Config(OffPolicyAgent.Config):
-        batch_size: int = setting(64, "transitions in a gradient step", low=1)
+        batch_size: int = setting(64, "transitions in a gradient step", low=1, high=limits.BATCH)
         double: bool = setting(True, "the online network picks the action that the target network values")
         dueling: bool = setting(True, "split the head into a value and advantages")
         target_every: int = setting(500, "env steps between copies to the target network", low=1)
         final_epsilon: float = setting(0.05, "the share of random actions, once it has fallen from 1", low=0, high=1)
         explore_steps: int = setting(20_000, "env steps over which that share falls", low=1)
         max_grad_norm: float = setting(10.0, "gradient norm limit; 0 is none", low=0)
+        eval_epsilon: float = setting(0.0, "the share of random actions in evaluation", low=0, high=1, was=0.0)
 
     presets = presets.DQN
     replica_scopes = ("q",)
@@ -56,19 +73,23 @@ class DQN(OffPolicyAgent):
         super().__init__(scope, spec, config)
         self.q, self.q_target = QNetwork(spec, self.config), QNetwork(spec, self.config)
         soft_update(self.q_target, self.q)
-        self.optimizer = Adam(trainable(self.q), max_grad_norm=self.config.max_grad_norm)
+        self.optimizer = Adam(learnable(self.q), max_grad_norm=self.config.max_grad_norm)
         self.copied_at = 0
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         config, action = self.config, self.greedy_action(obs, ctx.mask)
-        if ctx.greedy:
+        if ctx.greedy and not config.eval_epsilon:
             return {"action": action}
-        epsilon = linear_schedule(1.0, config.final_epsilon, config.explore_steps, ctx.env_steps)
-        explores = ctx.rng.random(len(action)) < (1.0 if ctx.env_steps < config.warmup_steps else epsilon)
+        explores = ctx.rng.random(len(action)) < (config.eval_epsilon if ctx.greedy else self._epsilon(ctx.env_steps))
         if np.count_nonzero(explores):
             scores = ctx.rng.random((len(explores), self.spec.action.sizes))
             action[explores] = (scores if ctx.mask is None else scores + ctx.mask).argmax(-1)[explores]
         return {"action": action}
+
+    def _epsilon(self, env_steps: int) -> float:
+        if env_steps < self.config.warmup_steps:
+            return 1.0
+        return linear_schedule(1.0, self.config.final_epsilon, self.config.explore_steps, env_steps)
 
     @fast
     def greedy_action(self, obs: Nest, mask: Any = None) -> tf.Tensor:
@@ -87,14 +108,9 @@ class DQN(OffPolicyAgent):
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         next_q = self.q_target(batch["next_obs"])
-        actions = next_q.shape[-1]
-        chooser = self.q(batch["next_obs"]) if self.config.double else next_q
-        next_action = tf.argmax(masked(chooser, batch.get("next_mask")), -1, tf.int32)
-        target = batch["reward"] + batch["discount"] * tf.reduce_sum(next_q * tf.one_hot(next_action, actions), -1)
-        with tf.GradientTape() as tape:
-            q = tf.reduce_sum(self.q(batch["obs"]) * tf.one_hot(batch["action"], actions), -1)
-            errors = q - target
-            huber = tf.where(tf.abs(errors) < 1, 0.5 * tf.square(errors), tf.abs(errors) - 0.5)
-            loss = tf.reduce_mean(batch.get("weight", 1.0) * huber)
+        target = q_target(next_q, self.q(batch["next_obs"]) if self.config.double else next_q, batch)
+        with tf.GradientTape() as tape, TrainingPass(self.q) as training:
+            metrics = q_loss(self.q(batch["obs"]), target, batch)
+            loss = training.regularised(metrics["loss"])
         self.optimizer.minimize(tape, loss, lr)
-        return {"loss": loss, "q": tf.reduce_mean(q), "errors": errors}
+        return metrics

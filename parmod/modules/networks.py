@@ -9,16 +9,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from parmod.utils import registry
+from parmod.modules.normalizer import STANDARDISED
+from parmod.modules.training import encode
+from parmod.utils import freezing, registry
 from parmod.utils.errors import UsageError
+from parmod.utils.memory import require_memory
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.spaces import Space, Spec, leaves_like
 from parmod.utils.state.leaves import Kind, VariableLeaf
-from parmod.utils.state.walker import StateTree
+from parmod.utils.state.walker import StateTree, in_scopes
 
 __all__ = ["MLP", "Encoder", "ImageEncoder", "encoder", "soft_update", "trainable"]
 
 _MAX_CHANNELS = 16
+_SMALL_LAYER = 10_000_000
 
 
 class MLP(tf.Module):
@@ -59,6 +63,9 @@ class _Dense(tf.Module):
 
     def __init__(self, inputs: int, outputs: int, activation: str, gain: float | None) -> None:
         super().__init__()
+        if inputs * outputs > _SMALL_LAYER:  # 16 bytes are the weight, its gradient and Adam's two slots
+            what = f"Training a layer of {inputs:,} by {outputs:,} weights"
+            require_memory(16 * inputs * outputs, what, "Lower the layer sizes (hidden).")
         if gain is None:
             kernel, bias = (np.random.uniform(-1, 1, shape) * inputs**-0.5 for shape in ((inputs, outputs), outputs))
         else:
@@ -74,49 +81,67 @@ class _Dense(tf.Module):
 
 
 class ImageEncoder(tf.Module):
-    """uint8 images, channels first or last, to features: DQN's network from 36 pixels up, a small one below."""
+    """uint8 images, channels first or last, to features: DQN's network from 36 pixels up, a small one below.
 
-    transient = ("shape",)
+    A fourth axis, the first, holds frames, whose channels are joined. Pixels range from `low` to `high`.
+    """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    transient = ("shape", "bounds")
+
+    def __init__(self, shape: tuple[int, ...], low: Any = 0, high: Any = 255) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.bounds = shape, (low, high)
         height, width, channels = self._channels_last(np.zeros((1, *shape), np.float32)).shape[1:]
         if min(height, width) >= 36:
             layers, padding, features = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], "valid", 512
         else:
             layers, padding, features = [(16, 3, 1), (32, 3, 2)], "same", 128
-        options = {"activation": "relu", "kernel_initializer": "he_uniform"}
+        # Spelled out, or Keras's global settings would choose.
+        options = {"activation": "relu", "kernel_initializer": "he_uniform", "dtype": "float32"}
+        layout = {"data_format": "channels_last"}
         self.net = keras.Sequential(
             [
-                keras.Input((height, width, channels)),
-                *(keras.layers.Conv2D(*layer, padding=padding, **options) for layer in layers),
-                keras.layers.Flatten(),
+                keras.Input((height, width, channels), dtype="float32"),
+                *(keras.layers.Conv2D(*layer, padding=padding, **layout, **options) for layer in layers),
+                keras.layers.Flatten(dtype="float32", **layout),
                 keras.layers.Dense(features, **options),
             ]
         )
+        self.net.dtype_policy = "float32"
 
     def _channels_last(self, images: Any) -> tf.Tensor:
         if len(self.shape) == 2:
             return tf.expand_dims(images, -1)
-        is_first = self.shape[0] < self.shape[2] and self.shape[0] <= _MAX_CHANNELS
-        return tf.transpose(images, (0, 2, 3, 1)) if is_first else tf.convert_to_tensor(images)
+        is_first = self.shape[-3] < self.shape[-1] and self.shape[-3] <= _MAX_CHANNELS
+        if len(self.shape) == 3:
+            return tf.transpose(images, (0, 2, 3, 1)) if is_first else tf.convert_to_tensor(images)
+        frames = tf.transpose(images, (0, 3, 4, 1, 2) if is_first else (0, 2, 3, 1, 4))
+        height, width, count, channels = frames.shape[1:]
+        return tf.reshape(frames, (-1, height, width, count * channels))
 
     def __call__(self, images: Any) -> tf.Tensor:
-        return self.net(self._channels_last(tf.cast(images, tf.float32) * (1 / 255)))
+        return self.net(self._channels_last(_to_unit(images, *self.bounds)))
 
 
 class Encoder(tf.Module):
-    """Any observation to one vector: boxes flat, choices one-hot, and images through an `ImageEncoder`."""
+    """Any observation to one vector: boxes flat, choices one-hot, and images through an `ImageEncoder`.
+
+    Boxes of whole numbers are scaled to lie from 0 to 1.
+    """
 
     transient = ("spaces",)
 
     def __init__(self, spaces: Nest) -> None:
         super().__init__()
         object.__setattr__(self, "spaces", spaces)  # past tf.Module, which would wrap its dicts and tuples
-        images = {str(i): ImageEncoder(space.shape) for i, space in enumerate(leaves(spaces)) if space.is_image}
+        parts = enumerate(leaves(spaces))
+        images = {str(i): ImageEncoder(space.shape, *space.scaled_from) for i, space in parts if space.is_image}
         if images:
             self.images = images
+
+    @property
+    def uses_bounds(self) -> bool:
+        return any(space.is_read_by_bounds for space in leaves(self.spaces))
 
     def __call__(self, obs: Nest) -> tf.Tensor:
         pairs = zip(leaves(self.spaces), leaves_like(self.spaces, obs), strict=True)
@@ -128,13 +153,23 @@ def _flat(space: Space, values: Any) -> tf.Tensor:
     flat = tf.convert_to_tensor(values) if len(space.shape) == 1 else tf.reshape(values, (-1, space.size))
     if space.kind in ("discrete", "multi_discrete"):
         return tf.concat([tf.one_hot(flat[:, i], int(size)) for i, size in enumerate(space.sizes.flat)], -1)
-    return tf.cast(flat, tf.float32) * (1 / 255) if space.dtype == np.uint8 else tf.cast(flat, tf.float32)
+    if not space.scaled_from or getattr(values, STANDARDISED, False):
+        return tf.cast(flat, tf.float32)
+    return _to_unit(flat, *map(np.ravel, space.scaled_from))
+
+
+def _to_unit(values: Any, low: Any, high: Any) -> tf.Tensor:
+    def constant(array: np.ndarray) -> Any:
+        return float(array.flat[0]) if np.ptp(array) == 0 else array.astype(np.float32)
+
+    low, high, values = np.asarray(low, np.float64), np.asarray(high, np.float64), tf.cast(values, tf.float32)
+    return (values - constant(low) if low.any() else values) * constant(1 / np.maximum(high - low, 1))
 
 
 def encoder(spec: Spec, model: str = "auto") -> tuple[Any, int]:
     """Build the registered model `model` for the observations. Returns it and the size of its features."""
     network = registry.lookup("model", model)(spec.obs)
-    features = network(map_nest(tf.constant, spec.zero_obs()))
+    features = encode(network, map_nest(tf.constant, spec.zero_obs()))
     if len(features.shape) != 2:
         raise UsageError(f"The model {model!r} must return [batch, features], not the shape {features.shape}.")
     return network, int(features.shape[1])
@@ -142,12 +177,22 @@ def encoder(spec: Spec, model: str = "auto") -> tuple[Any, int]:
 
 def trainable(*networks: Any) -> list[tf.Variable]:
     """The trainable variables of any mix of tf.Modules and Keras layers. tf.Module's own list misses Keras's."""
+    return [variable for variable in learnable(*networks) if not freezing.is_frozen(variable)]
+
+
+def learnable(*networks: Any) -> list[tf.Variable]:
+    """Those and the frozen ones, which `pm.Adam` skips for as long as they are frozen."""
     return [variable for variable in _variables(*networks) if variable.trainable]
 
 
 def _variables(*networks: Any) -> list[tf.Variable]:
-    found = StateTree(SimpleNamespace(networks=networks)).select(Kind.WEIGHT).values()
-    return list({id(leaf.value): leaf.value for leaf in found if isinstance(leaf, VariableLeaf)}.values())
+    tree = StateTree(SimpleNamespace(networks=networks))
+    found = {path: leaf.value for path, leaf in tree.select(Kind.WEIGHT).items() if isinstance(leaf, VariableLeaf)}
+    for scope, owner in tree.owners.items():
+        for path in found if isinstance(owner, tf.Module) else ():
+            if in_scopes(path, [scope]):
+                freezing.link(found[path], owner)
+    return list({id(variable): variable for variable in found.values()}.values())
 
 
 def soft_update(targets: Any, sources: Any, tau: float | tf.Tensor = 1.0) -> None:

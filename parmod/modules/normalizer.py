@@ -10,6 +10,8 @@ from parmod.utils.spaces import leaves_like
 
 __all__ = ["Normalizer", "RunningMoments"]
 
+STANDARDISED = "_is_standardised"  # set on a result, so that an Encoder does not scale it again by its bounds
+
 
 class RunningMoments(tf.Module):
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
@@ -30,7 +32,9 @@ class RunningMoments(tf.Module):
         self.count.assign(count + len(rows))
 
     def __call__(self, values: Any) -> tf.Tensor:
-        return tf.clip_by_value((values - self.mean) * tf.math.rsqrt(self.variance + 1e-8), -10.0, 10.0)
+        result = tf.clip_by_value((values - self.mean) * tf.math.rsqrt(self.variance + 1e-8), -10.0, 10.0)
+        setattr(result, STANDARDISED, True)
+        return result
 
 
 class Normalizer(tf.Module):

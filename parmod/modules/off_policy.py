@@ -6,12 +6,16 @@ from typing import Any, Literal
 import numpy as np
 
 from parmod.buffers import Hindsight, ReplayBuffer
+from parmod.buffers.replay import require_room_for_samples
 from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.returns import linear_schedule
+from parmod.utils import context, limits
 from parmod.utils.errors import NonFiniteError, UsageError
+from parmod.utils.seeding import preserved_globals
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
+from parmod.utils.update_rate import per_step_setting, updates_due
 
 _STORED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "next_mask")
 _LEARNED_FROM = ("obs", "action", "reward", "next_obs", "discount", "next_mask", "weight")
@@ -25,33 +29,41 @@ class OffPolicyAgent(Agent):
         lr: float = setting(3e-4, "Adam's learning rate", above=0)
         anneal_steps: int = setting(0, "env steps over which lr falls to a fiftieth; 0 keeps it level", low=0)
         gamma: float = setting(0.99, "discount", low=0, high=1)
-        hidden: tuple[int, ...] = setting((256, 256), "layer sizes of each network", low=1)
+        hidden: tuple[int, ...] = setting((256, 256), "layer sizes of each network", low=1, high=limits.WIDTH)
         model: str = setting("auto", "registered encoder for the observations")
-        batch_size: int = setting(256, "transitions in a gradient step", low=1)
-        updates_per_round: int = setting(1, "gradient steps in a round", low=1)
+        batch_size: int = setting(256, "transitions in a gradient step", low=1, high=limits.BATCH)
+        updates_per_round: int = setting(1, "gradient steps in a round", low=1, high=limits.UPDATES)
+        updates_per_step: float | None = per_step_setting()
         warmup_steps: int = setting(1_000, "env steps of random actions before learning starts", low=0)
         buffer_size: int = setting(1_000_000, "steps that the buffer holds", low=1)
-        n_step: int = setting(1, "rewards summed before bootstrapping", low=1)
+        n_step: int = setting(1, "rewards summed before bootstrapping", low=1, high=limits.HORIZON)
         prioritized: bool = setting(False, "draw transitions in proportion to their error")
         priority_alpha: float = setting(0.6, "exponent of the priorities", above=0)
-        priority_beta: float = setting(0.5, "exponent of the importance weights", low=0, high=1)
+        priority_beta: float = setting(0.5, "first exponent of the importance weights", low=0, high=1)
+        beta_steps: int = setting(100_000, "env steps over which that rises to 1; 0 keeps it level", low=0, was=0)
         hindsight: Literal["off", "future", "final", "episode"] = setting("off", "where relabelled goals come from")
         hindsight_share: float = setting(0.8, "share of samples that get a relabelled goal", low=0, high=1)
         frame_stack: int = setting(1, "frames on an observation's first axis, each stored once", low=1)
         clip_reward: bool = setting(False, "learn from the sign of the reward")
+
+    transient = ("_updates_due", "_goal_env", "_has_checked_rewards")
 
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
         config = self.config
         if config.buffer_size < spec.num_envs:
             raise UsageError(f"buffer_size must be at least the number of envs, {spec.num_envs}.")
+        require_room_for_samples(config.updates_per_round * config.batch_size, spec.zero_obs())
         self.env_steps = 0
+        self._updates_due = config.updates_per_round
+        self._goal_env: Any = None
+        self._has_checked_rewards = False
         self._buffer = ReplayBuffer(
             config.buffer_size,
             gamma=config.gamma,
             n_step=config.n_step,
             alpha=config.priority_alpha if config.prioritized else 0.0,
-            hindsight=self._hindsight(),
+            hindsight=None if context.is_replica() else self._hindsight(),
             frame_stack=config.frame_stack,
             seed=self.rng.integers(2**63),
             example_obs=spec.zero_obs(),
@@ -62,18 +74,45 @@ class OffPolicyAgent(Agent):
             return None
         if self.spec.make_env is None:
             raise UsageError("Hindsight needs the env's compute_reward: give the Spec a make_env.")
-        return Hindsight.from_env(self.spec.make_env(), self.config.hindsight, self.config.hindsight_share)
+        self._goal_env = self.spec.make_env()
+        try:
+            hindsight = Hindsight.from_env(self._goal_env, self.config.hindsight, self.config.hindsight_share)
+        except UsageError:
+            self._close()
+            raise
+        return hindsight.followed_by(np.sign) if self.config.clip_reward else hindsight
+
+    def _close(self) -> None:
+        env, self._goal_env = self._goal_env, None
+        if env is not None:
+            env.close()
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         stored = {name: batch[name] for name in _STORED if name in batch}
-        self._buffer.add(stored | {"reward": np.sign(batch["reward"])} if self.config.clip_reward else stored)
+        stored |= {"reward": np.sign(batch["reward"])} if self.config.clip_reward else {}
+        if self.config.hindsight != "off" and not self._has_checked_rewards:
+            self._check_goal_rewards(stored)
+        self._buffer.add(stored)
         self.env_steps = info.env_steps
+        self._updates_due = updates_due(self.config, info.env_steps, batch["reward"].size)
+
+    def _check_goal_rewards(self, batch: Batch) -> None:
+        self._has_checked_rewards = True
+        hindsight = self._buffer.hindsight = self._buffer.hindsight or self._hindsight()  # a loaded agent has none yet
+        with preserved_globals():  # a resumed job checks again
+            if hindsight and not hindsight.explains(batch):
+                self._logger.warning(
+                    "The rewards that %s gets differ from the env's compute_reward, so steps with a relabelled goal "
+                    "are paid on other terms. Put any shaping or bonus in compute_reward or in a RewardWrapper.",
+                    self._scope,
+                )
 
     def train(self) -> Metrics:
         config = self.config
-        if self.env_steps < config.warmup_steps or not len(self._buffer):
+        if self.env_steps < config.warmup_steps or not (len(self._buffer) and self._updates_due):
             return {}
-        sample = self._buffer.sample(config.batch_size, config.updates_per_round, beta=config.priority_beta)
+        beta = linear_schedule(config.priority_beta, 1.0, config.beta_steps, self.env_steps)
+        sample = self._buffer.sample(config.batch_size, self._updates_due, beta=beta)
         lr = linear_schedule(config.lr, config.lr / 50, config.anneal_steps, self.env_steps)
         metrics = self.update({name: sample[name] for name in _LEARNED_FROM if name in sample}, lr)
         errors = metrics.pop("errors", None)
@@ -84,7 +123,7 @@ class OffPolicyAgent(Agent):
         return {name: values.mean() for name, values in metrics.items()}
 
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
-        """Take a gradient step on each of `[updates_per_round, batch_size, ...]` batches, and return metrics.
+        """Take a gradient step on each of `[updates, batch_size, ...]` batches, and return metrics.
 
         For prioritized replay, the batches have a `weight`, and the result must hold each transition's `errors`.
         """

@@ -10,15 +10,34 @@ from parmod.modules import presets
 from parmod.modules.agent import Agent, Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.distributions import ActionDistribution
-from parmod.modules.networks import MLP, encoder, trainable
+from parmod.modules.networks import MLP, encoder, learnable
 from parmod.modules.normalizer import Normalizer, RunningMoments
 from parmod.modules.returns import gae, linear_schedule, running_returns
+from parmod.modules.training import TrainingPass, encode
+from parmod.utils import limits
 from parmod.utils.adam import Adam
 from parmod.utils.compiled import compiled
 from parmod.utils.fast import fast
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
+
+
+def ppo_loss(
+    log_prob: tf.Tensor, entropy: tf.Tensor, value: tf.Tensor, batch: Batch, config: Any
+) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+    """The loss and its metrics. `batch` has the acting policy's `log_prob`, the `advantage` and the value `target`."""
+    mean, variance = tf.nn.moments(batch["advantage"], [0])
+    advantage = (batch["advantage"] - mean) * tf.math.rsqrt(variance + 1e-12)
+    log_ratio = log_prob - batch["log_prob"]
+    ratio = tf.exp(log_ratio)
+    clipped = tf.clip_by_value(ratio, 1 - config.clip, 1 + config.clip)
+    policy_loss = -tf.reduce_mean(tf.minimum(ratio * advantage, clipped * advantage))
+    value_loss = 0.5 * tf.reduce_mean(tf.square(value - batch["target"]))
+    entropy = tf.reduce_mean(entropy)
+    loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
+    kl = tf.reduce_mean(ratio - 1 - log_ratio)
+    return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
 
 
 class PPO(Agent):
@@ -28,13 +47,15 @@ class PPO(Agent):
         anneal_steps: int = setting(0, "env steps over which lr falls to a fiftieth; 0 keeps it level", low=0)
         gamma: float = setting(0.99, "discount", low=0, high=1)
         gae_lambda: float = setting(0.95, "GAE's trade of bias for variance", low=0, high=1)
-        epochs: int = setting(4, "passes over each round's batch", low=1)
+        epochs: int = setting(4, "passes over each round's batch", low=1, high=limits.EPOCHS)
         batch_size: int = setting(256, "transitions in a gradient step", low=1)
         clip: float = setting(0.2, "how far the probability ratio may move from 1", above=0)
         entropy_weight: float = setting(0.0, "weight of the entropy bonus", low=0)
         value_weight: float = setting(0.5, "weight of the value loss", low=0)
         max_grad_norm: float = setting(0.5, "gradient norm limit; 0 is none", low=0)
-        hidden: tuple[int, ...] = setting((64, 64), "layer sizes of the actor, and of the critic", low=1)
+        hidden: tuple[int, ...] = setting(
+            (64, 64), "layer sizes of the actor, and of the critic", low=1, high=limits.WIDTH
+        )
         activation: Literal["tanh", "relu", "gelu", "silu"] = setting("tanh", "activation of those layers")
         model: str = setting("auto", "registered encoder, which the actor and critic share")
         log_std: float = setting(0.0, "first log deviation of Box actions, in units of the box's radius")
@@ -54,11 +75,14 @@ class PPO(Agent):
         self.distribution = ActionDistribution(spec.action, config.log_std)
         self.actor = MLP(features, config.hidden, self.distribution.size, config.activation, output_gain=0.01)
         self.critic = MLP(features, config.hidden, 1, config.activation, output_gain=1.0)
-        trained = trainable(self.encoder, self.actor, self.distribution, self.critic)
+        trained = learnable(self.encoder, self.actor, self.distribution, self.critic)
         self.optimizer = Adam(trained, epsilon=1e-5, max_grad_norm=config.max_grad_norm)
         self.return_moments = RunningMoments()
         self.carried_returns: list[float] = []
         self._batch: Batch | None = None
+
+    def _features(self, obs: Nest) -> tf.Tensor:
+        return encode(self.encoder, self.normalizer(obs))
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         noise = self.distribution.noise(ctx.rng, len(leaves(obs)[0]))
@@ -67,10 +91,10 @@ class PPO(Agent):
 
     @fast
     def _sample(self, obs: Nest, noise: tf.Tensor, mask: tf.Tensor | None) -> tuple[Nest, tf.Tensor]:
-        return self.distribution.sample(self.actor(self.encoder(self.normalizer(obs))), noise, mask)
+        return self.distribution.sample(self.actor(self._features(obs)), noise, mask)
 
     def greedy_action(self, obs: Nest, mask: Any = None) -> Nest:
-        outputs = self.actor(self.encoder(self.normalizer(obs)))
+        outputs = self.actor(self._features(obs))
         return self.distribution.sample(outputs, tf.zeros_like(outputs), mask)[0]
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
@@ -110,24 +134,15 @@ class PPO(Agent):
 
     @compiled(jit=False)  # two forward passes do not repay XLA's compile time
     def _values(self, *observations: Nest) -> list[tf.Tensor]:
-        return [self.critic(self.encoder(self.normalizer(obs))) for obs in observations]
+        return [self.critic(self._features(obs)) for obs in observations]
 
     @compiled(loop=True)
     def _update(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        config = self.config
-        mean, variance = tf.nn.moments(batch["advantage"], [0])
-        advantage = (batch["advantage"] - mean) * tf.math.rsqrt(variance + 1e-12)
-        with tf.GradientTape() as tape:
-            features = self.encoder(self.normalizer(batch["obs"]))
+        with tf.GradientTape() as tape, TrainingPass(self.encoder, self.actor, self.critic) as training:
+            features = self._features(batch["obs"])
             outputs = self.actor(features)
             log_prob, entropy = self.distribution.log_prob_and_entropy(outputs, batch["action"], batch.get("mask"))
-            log_ratio = log_prob - batch["log_prob"]
-            ratio = tf.exp(log_ratio)
-            clipped = tf.clip_by_value(ratio, 1 - config.clip, 1 + config.clip)
-            policy_loss = -tf.reduce_mean(tf.minimum(ratio * advantage, clipped * advantage))
-            value_loss = 0.5 * tf.reduce_mean(tf.square(self.critic(features)[:, 0] - batch["target"]))
-            entropy = tf.reduce_mean(entropy)
-            loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
+            loss, metrics = ppo_loss(log_prob, entropy, self.critic(features)[:, 0], batch, self.config)
+            loss = training.regularised(loss)
         self.optimizer.minimize(tape, loss, lr)
-        kl = tf.reduce_mean(ratio - 1 - log_ratio)
-        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
+        return metrics

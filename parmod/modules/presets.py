@@ -19,6 +19,10 @@ def _for_each(patterns: str, settings: dict[str, Any]) -> Presets:
     return dict.fromkeys(patterns.split(), settings)
 
 
+def _lasting(steps: int) -> dict[str, Any]:
+    return {"steps": steps, "beta_steps": steps}
+
+
 _MUJOCO = "Hopper-v* HalfCheetah-v* Walker2d-v* Ant-v* Humanoid-v* Swimmer-v*"
 
 PPO: Presets = {
@@ -62,11 +66,12 @@ PPO: Presets = {
 _GOALS = {"hindsight": "future", "gamma": 0.95, "lr": 1e-3}
 
 DQN: Presets = {
-    "*": {"rollout_steps": 64, "updates_per_round": 16, "buffer_size": 200_000},
+    "*": {"rollout_steps": 64, "updates_per_step": 0.25, "buffer_size": 200_000},
     "CartPole-v*": {
         "steps": 50_000,
         "eval_every": 2_500,
-        "updates_per_round": 32,
+        "updates_per_step": 0.5,
+        "beta_steps": 50_000,
         "lr": 1e-3,
         "hidden": [128, 128],
         "n_step": 3,
@@ -84,12 +89,12 @@ DQN: Presets = {
         "explore_steps": 12_000,
         "anneal_steps": 100_000,
     },
-    "LunarLander-v*": {"steps": 200_000, "updates_per_round": 32, "lr": 6e-4, "batch_size": 128, "n_step": 3},
+    "LunarLander-v*": _lasting(200_000) | {"updates_per_step": 0.5, "lr": 6e-4, "batch_size": 128, "n_step": 3},
     "BitFlip": _GOALS
     | {
         "envs_per_worker": 16,
         "rollout_steps": 15,
-        "updates_per_round": 40,
+        "updates_per_step": 1 / 6,
         "hidden": [256],
         "batch_size": 128,
         "target_every": 480,
@@ -99,7 +104,7 @@ DQN: Presets = {
     "ALE/*": _ATARI
     | {
         "rollout_steps": 4,
-        "updates_per_round": 1,
+        "beta_steps": 10_000_000,
         "log_every": 10_000,
         "lr": 1e-4,
         "batch_size": 32,
@@ -109,16 +114,17 @@ DQN: Presets = {
         "n_step": 3,
         "target_every": 8_000,
         "final_epsilon": 0.01,
+        "eval_epsilon": 0.001,
         "explore_steps": 250_000,
     },
 }
 
-_PENDULUM = {"steps": 20_000, "eval_every": 2_000, "lr": 2e-3, "hidden": [64, 64], "gamma": 0.98}
+_PENDULUM = _lasting(20_000) | {"eval_every": 2_000, "lr": 2e-3, "hidden": [64, 64], "gamma": 0.98}
 _PROBE = {"lr": 2e-3, "gamma": 0.9}
 _CONTINUOUS: Presets = {
-    "*": {"rollout_steps": 16, "updates_per_round": 16},
+    "*": {"rollout_steps": 16, "updates_per_step": 1},
     "Pendulum-v*": _PENDULUM | {"tau": 0.02},
-    **_for_each(_MUJOCO, {"steps": 1_000_000, "warmup_steps": 5_000}),
+    **_for_each(_MUJOCO, _lasting(1_000_000) | {"warmup_steps": 5_000}),
     "ProbeEnv": _PROBE | {"tau": 0.1},
     **_for_each("*Maze_* Fetch*", _GOALS),
 }
@@ -133,7 +139,7 @@ CROSSQ: Presets = _CONTINUOUS | {
 }
 
 MUZERO: Presets = {
-    "*": {"envs_per_worker": 16, "rollout_steps": 16, "updates_per_round": 32},
+    "*": {"envs_per_worker": 16, "rollout_steps": 16, "updates_per_step": 1 / 8},
     "CartPole-v*": {
         "eval_every": 5_000,
         "lr": 2e-3,
@@ -151,7 +157,8 @@ MUZERO: Presets = {
         "hidden": [256],
         "latent_size": 256,
         "n_step": 5,
-        "updates_per_round": 8,
+        "updates_per_step": 1 / 32,
+        "beta_steps": 10_000_000,
         "buffer_size": 500_000,
         "frame_stack": 4,
         "consistency_weight": 2.0,

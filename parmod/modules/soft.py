@@ -1,6 +1,7 @@
 """What SAC and CrossQ share: a squashed Gaussian policy that maximises value and entropy, at a learned temperature."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,30 @@ from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.continuous import ActionScale, Actor
 from parmod.modules.distributions import squashed_sample
-from parmod.modules.networks import trainable
+from parmod.modules.networks import learnable
 from parmod.modules.off_policy import OffPolicyAgent
+from parmod.modules.training import TrainingPass
 from parmod.utils.adam import Adam
 from parmod.utils.fast import fast
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
+
+
+def soft_target(
+    next_values: Sequence[tf.Tensor], next_log_prob: tf.Tensor, temperature: Any, batch: Batch
+) -> tf.Tensor:
+    """The reward, and the lower of the two critics' next values with the entropy of the next action."""
+    return batch["reward"] + batch["discount"] * (tf.minimum(*next_values) - temperature * next_log_prob)
+
+
+def policy_loss(
+    values: Sequence[tf.Tensor], log_prob: tf.Tensor, temperature: Any, log_temperature: Any, target_entropy: float
+) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+    """The actor's loss plus the temperature's. They share no variable, so a step on the sum is a step on each."""
+    actor_loss = tf.reduce_mean(temperature * log_prob - tf.minimum(*values))
+    entropy = -tf.stop_gradient(tf.reduce_mean(log_prob))
+    return actor_loss + log_temperature * (entropy - target_entropy), {"actor_loss": actor_loss, "entropy": entropy}
 
 
 class SoftAgent(OffPolicyAgent):
@@ -37,7 +55,7 @@ class SoftAgent(OffPolicyAgent):
         self.scale = ActionScale(spec.bounded_actions(type(self).__name__.lower()))
         self.actor = Actor(spec, self.config, 2 * spec.action.size)
         self.log_temperature = tf.Variable(math.log(self.config.temperature))
-        self.actor_optimizer = Adam(trainable(self.actor, self.log_temperature), beta1=beta1)
+        self.actor_optimizer = Adam(learnable(self.actor, self.log_temperature), beta1=beta1)
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         shape = len(leaves(obs)[0]), self.spec.action.size
@@ -62,11 +80,12 @@ class SoftAgent(OffPolicyAgent):
         return self._step(batches | {"noise": noise, "next_noise": next_noise}, lr)
 
     def _improve_policy(self, batch: Batch, temperature: tf.Tensor, lr: tf.Tensor) -> dict[str, tf.Tensor]:
+        target_entropy = self.config.target_entropy * self.spec.action.size
         with tf.GradientTape() as tape:
-            action, log_prob = self._policy(batch["obs"], batch["noise"])
-            actor_loss = tf.reduce_mean(temperature * log_prob - tf.minimum(*self.critic(batch["obs"], action)))
-            entropy = -tf.stop_gradient(tf.reduce_mean(log_prob))
-            # The two losses share no variable, so one step of Adam on their sum is a step on each.
-            loss = actor_loss + self.log_temperature * (entropy - self.config.target_entropy * self.spec.action.size)
+            with TrainingPass(self.actor) as training:
+                action, log_prob = self._policy(batch["obs"], batch["noise"])
+            values = self.critic(batch["obs"], action)
+            loss, metrics = policy_loss(values, log_prob, temperature, self.log_temperature, target_entropy)
+            loss = training.regularised(loss)
         self.actor_optimizer.minimize(tape, loss, lr)
-        return {"actor_loss": actor_loss, "entropy": entropy}
+        return metrics

@@ -7,6 +7,7 @@ import numpy as np
 
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
+from parmod.utils import limits
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
@@ -20,7 +21,7 @@ class TaskSelector(ParallelModule):
 
     @dataclass(frozen=True)
     class Config:
-        tasks: int = setting(2, "number of tasks", low=1)
+        tasks: int = setting(2, "number of tasks", low=1, high=limits.WIDTH)
         option: str = setting("task", "the key in the reset options")
         window: int = setting(30, "episodes in each of the two means", low=1)
         explore: float = setting(0.2, "share of episodes whose task is drawn uniformly", low=0, high=1)

@@ -1,5 +1,6 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +11,28 @@ from parmod.modules import presets
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.continuous import ActionScale, Actor, TwinCritic, critic_loss
-from parmod.modules.networks import soft_update, trainable
+from parmod.modules.networks import learnable, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
+from parmod.modules.training import TrainingPass
 from parmod.utils.adam import Adam
 from parmod.utils.compiled import compiled
 from parmod.utils.fast import fast
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
+
+
+def smoothed(action: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+    return tf.clip_by_value(action + noise, -1, 1)
+
+
+def twin_target(next_values: Sequence[tf.Tensor], batch: Batch) -> tf.Tensor:
+    return batch["reward"] + batch["discount"] * tf.minimum(*next_values)
+
+
+def actor_loss(values: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The actor follows the first critic alone."""
+    return -tf.reduce_mean(values[0])
 
 
 class TD3(OffPolicyAgent):
@@ -38,7 +53,7 @@ class TD3(OffPolicyAgent):
         self.actor, self.actor_target = (Actor(spec, self.config, spec.action.size) for _ in range(2))
         self.critic, self.critic_target = (TwinCritic(spec, self.config) for _ in range(2))
         soft_update([self.actor_target, self.critic_target], [self.actor, self.critic])
-        self.actor_optimizer, self.critic_optimizer = Adam(trainable(self.actor)), Adam(trainable(self.critic))
+        self.actor_optimizer, self.critic_optimizer = Adam(learnable(self.actor)), Adam(learnable(self.critic))
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         shape = len(leaves(obs)[0]), self.spec.action.size
@@ -61,15 +76,18 @@ class TD3(OffPolicyAgent):
 
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        next_action = tf.clip_by_value(tf.tanh(self.actor_target(batch["next_obs"])) + batch["noise"], -1, 1)
-        target = batch["reward"] + batch["discount"] * tf.minimum(*self.critic_target(batch["next_obs"], next_action))
-        with tf.GradientTape() as tape:
+        next_action = smoothed(tf.tanh(self.actor_target(batch["next_obs"])), batch["noise"])
+        target = twin_target(self.critic_target(batch["next_obs"], next_action), batch)
+        with tf.GradientTape() as tape, TrainingPass(self.critic) as training:
             metrics = critic_loss(self.critic(batch["obs"], self.scale.to_unit(batch["action"])), target, batch)
-        self.critic_optimizer.minimize(tape, metrics["critic_loss"], lr)
+            loss = training.regularised(metrics["critic_loss"])
+        self.critic_optimizer.minimize(tape, loss, lr)
 
         def update_actor() -> None:
             with tf.GradientTape() as tape:
-                loss = -tf.reduce_mean(self.critic(batch["obs"], tf.tanh(self.actor(batch["obs"])))[0])
+                with TrainingPass(self.actor) as training:
+                    action = tf.tanh(self.actor(batch["obs"]))
+                loss = training.regularised(actor_loss(self.critic(batch["obs"], action)))
             self.actor_optimizer.minimize(tape, loss, lr)
             soft_update([self.actor_target, self.critic_target], [self.actor, self.critic], self.config.tau)
 

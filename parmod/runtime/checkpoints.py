@@ -1,5 +1,6 @@
 """The checkpoint format: how one is committed, verified, set aside and pruned. It knows nothing of what it holds."""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -15,6 +16,7 @@ from parmod.utils.errors import ParmodError, UsageError
 
 FORMAT = 1
 CHECKPOINTS, SEGMENTS, DAMAGED, MANIFEST = "checkpoints", "segments", "damaged", "manifest.json"
+JOB_FILE, WORKERS_FILE = "_job.npz", "_workers.npz"  # no scope starts with an underscore
 Manifest = dict[str, Any]
 
 
@@ -41,6 +43,10 @@ class Checkpoint:
     def name(self) -> str:
         """Its path within the job folder."""
         return f"{CHECKPOINTS}/{self.folder.name}"
+
+    @property
+    def was_pruned(self) -> bool:
+        return bool(self.problems) and not os.path.lexists(self.folder)
 
     @property
     def lacks_only_segments(self) -> bool:
@@ -99,7 +105,13 @@ class Checkpoints:
         return self.root / f"{round_number:012d}"
 
     def newest_first(self) -> Iterator[Checkpoint]:
-        return map(read_checkpoint, sorted(self.root.glob("[0-9]" * 12), reverse=True))
+        """A running job may prune them meanwhile. If that takes the newest, there is a newer one."""
+        while folders := sorted(self.root.glob("[0-9]" * 12), reverse=True):
+            newest = read_checkpoint(folders[0])
+            if not newest.was_pruned:
+                yield newest
+                yield from (one for one in map(read_checkpoint, folders[1:]) if not one.was_pruned)
+                return
 
     def verify(self, checkpoint: Checkpoint, *, buffers: bool = True) -> Checkpoint:
         """Adds what is wrong with its files to its `problems`."""
@@ -110,6 +122,21 @@ class Checkpoints:
                 checkpoint.problems += [problem] if problem else []
                 checkpoint.lost_segments |= {Path(name).name} if problem and is_segment else set()
         return checkpoint
+
+    def read_states(self, checkpoint: Checkpoint) -> dict[str, bytes]:
+        """Its files but the buffers', verified. Each is opened before any is read, so that pruning cannot take it."""
+        entries = checkpoint.manifest.get("files", {})
+        paths = {name: files.inside(checkpoint.folder, name) for name in entries if ".buffers" not in name}
+        try:
+            with contextlib.ExitStack() as closing:
+                opened = {name: closing.enter_context(path.open("rb")) for name, path in paths.items()}
+                contents = {name: file.read() for name, file in opened.items()}
+        except FileNotFoundError as error:
+            checkpoint.problems.append(f"{error.filename} is missing")
+            return {}
+        damaged = [name for name, data in contents.items() if files.sha256_of_bytes(data) != entries[name]["sha256"]]
+        checkpoint.problems += [f"{paths[name]} does not match its checksum" for name in damaged]
+        return contents
 
     def commit(self, round_number: int, pieces: Iterable[Piece], describe: Any) -> Checkpoint:
         """Write the pieces, then the manifest that `describe()` begins, and publish them all by one rename."""
@@ -168,7 +195,8 @@ class Checkpoints:
         for leftover in self.root.glob(files.TEMPORARY + "*"):
             shutil.rmtree(leftover)
         for leftover in self.jobdir.glob(files.TEMPORARY + "*"):
-            leftover.unlink()
+            if leftover.suffix in (".json", ".jsonl", ".log"):  # a video or a plot may be on its way
+                leftover.unlink()
         kept += map(read_checkpoint, self.jobdir.glob(f"{DAMAGED}/*"))
         used = {name for checkpoint in kept for name in checkpoint.manifest.get("segments", ())}
         for segment in self.jobdir.glob(f"{SEGMENTS}/*"):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from parmod.utils import limits
 from parmod.utils.settings import setting
 
 
@@ -10,30 +11,47 @@ from parmod.utils.settings import setting
 class JobConfig:
     steps: int = setting(100_000, "stop at the first round that reaches this many env steps", low=1)
     seed: int = setting(0, "the seed that all others derive from", low=0)
-    workers: int = setting(1, "rollout workers", low=1)
-    envs_per_worker: int = setting(1, "envs that each worker steps as one batch", low=1)
-    rollout_steps: int = setting(64, "steps that each env takes in a round", low=1)
-    threads: int = setting(0, "TensorFlow's threads in each process; 0 follows CPU affinity, up to 8", low=0)
+    workers: int = setting(1, "rollout workers", low=1, high=limits.WORKERS)
+    envs_per_worker: int = setting(1, "envs that each worker steps as one batch", low=1, high=limits.ENVS)
+    rollout_steps: int = setting(64, "steps that each env takes in a round", low=1, high=limits.ROLLOUT)
+    threads: int = setting(
+        0, "TensorFlow's threads in each process; 0 follows CPU affinity, up to 8", low=0, high=limits.THREADS
+    )
     lag: Literal[0, 1] = setting(0, "1 collects the next round while this one trains")
     mode: Literal["lockstep", "async"] = setting("lockstep", "async lets workers run free, and gives up exactness")
     env_kwargs: dict[str, Any] = setting({}, "arguments for the env, as in env_kwargs.g=9.81")
     vector: bool = setting(False, "give each worker one native vector env; a factory then takes num_envs")
     preprocessors: tuple[str, ...] = setting((), "registered wrappers to put around the env")
     info_keys: tuple[str, ...] = setting((), "entries of the env's step info to add to batches as columns")
+    obs_encoding: Literal["bounds", "bytes"] = setting(
+        "bounds", "how encoders read Boxes of whole numbers; bytes only divides uint8 by 255", was="bytes"
+    )
+    action_masks: Literal["auto", "info"] = setting(
+        "auto", "info takes masks only from the info of an env whose reset gives one", was="info"
+    )
+    returns: Literal["task", "wrapped"] = setting(
+        "task", "report returns from beneath the env's reward wrappers, or as they come out", was="wrapped"
+    )
 
     placement: Literal["inline", "process", "ray"] = setting("inline", "where workers and modules run")
     ray_address: str | None = setting(None, "a Ray cluster to join; none starts a local Ray")
     cpus: dict[str, Any] = setting({}, "Ray CPUs for a module or each worker, as in cpus.agent=4 or cpus.workers=1")
     gpus: dict[str, Any] = setting({}, "Ray GPUs for a module, as in gpus.agent=1")
-    timeout_seconds: float = setting(600.0, "how long a rollout may take before its worker counts as hung", above=0)
+    timeout_seconds: float = setting(
+        600.0, "how long a rollout may take before its worker counts as hung", above=0, high=limits.SECONDS
+    )
     max_restarts: int = setting(5, "how often a start may roll back after losing a worker or module", low=0)
     store: str | None = setting(None, "a folder, s3:// or redis:// URL that keeps the job's checkpoints and artifacts")
     policy_store: str | None = setting(None, "async: another store for weights and batches")
     lease_seconds: float = setting(20.0, "how long a silent trainer keeps its run in a store", above=0)
     store_timeout: float = setting(300.0, "seconds that a store may be down while something waits for it", above=0)
     max_staleness: int = setting(2, "async: rounds that a batch's weights may be behind; 0 is synchronous", low=0)
-    local_workers: int | None = setting(None, "async: workers that the job starts itself; none means `workers`", low=0)
-    helpers: int = setting(0, "async: workers for modules' side tasks; with 0 they run in the learner", low=0)
+    local_workers: int | None = setting(
+        None, "async: workers that the job starts itself; none means `workers`", low=0, high=limits.WORKERS
+    )
+    helpers: int = setting(
+        0, "async: workers for modules' side tasks; with 0 they run in the learner", low=0, high=limits.WORKERS
+    )
     replay_envs: bool = setting(True, "restore envs by repeating their episode; turn off if steps have side effects")
     max_replay_steps: int = setting(100_000, "the longest episode whose actions are kept for that", low=1)
     checkpoint_every: int = setting(0, "env steps between checkpoints; 0 goes by minutes alone", low=0)
@@ -41,12 +59,14 @@ class JobConfig:
     keep_checkpoints: int = setting(3, "newest checkpoints to keep, besides the best", low=1)
     grace_seconds: float = setting(60.0, "how long a round may take to finish once the job is asked to stop", above=0)
     eval_every: int = setting(10_000, "env steps between evaluations; 0 turns them off", low=0)
-    eval_episodes: int = setting(10, "episodes in an evaluation", low=1)
+    eval_episodes: int = setting(10, "episodes in an evaluation", low=1, high=limits.EPISODES)
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut", low=1)
     log_every: int = setting(1_000, "env steps between lines of metrics", low=1)
     tensorboard: bool = setting(True, "also write the metrics for TensorBoard")
 
     def __post_init__(self) -> None:
+        if (envs := self.workers * self.envs_per_worker) > limits.ENVS:
+            raise ValueError(f"workers times envs_per_worker must be at most {limits.ENVS:,}, not {envs:,}.")
         if self.mode == "async" and self.lag:
             raise ValueError("lag is for lockstep mode. In async mode, use max_staleness.")
         if self.mode == "async" and self.local_workers == 0 and not (self.store or self.policy_store):
@@ -60,6 +80,6 @@ class JobConfig:
         return (self.workers if self.local_workers is None else self.local_workers) + self.helpers
 
 
-ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys")
+ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encoding", "action_masks", "returns")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}

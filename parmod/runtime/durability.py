@@ -18,6 +18,7 @@ from parmod.stores.parameters import redact
 from parmod.stores.waiting import through_outages
 from parmod.utils import files
 from parmod.utils.errors import ParmodError, UsageError
+from parmod.utils.settings import as_strict_json
 
 logger = logging.getLogger(__name__)
 _ARTIFACT_FOLDERS = (TENSORBOARD, "videos", "artifacts")
@@ -97,7 +98,7 @@ def record_from(about: Any, places: Mapping[str, Any] | None = None) -> Record:
     """A store's data may not send parmod elsewhere, so the settings that name places come from `places` or go."""
     record = about["record"]
     own = record["settings"]["job"] | {key: (places or {}).get(key) for key in ("store", "policy_store", "ray_address")}
-    return record | {"settings": record["settings"] | {"job": own}, "has_checkpoint": True}
+    return record | {"settings": as_strict_json(record["settings"] | {"job": own}), "has_checkpoint": True}
 
 
 def refuse_another_job(ours: Record, theirs: Record, place: str) -> None:

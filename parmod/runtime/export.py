@@ -1,5 +1,6 @@
 """Writes a trained agent's greedy policy as ONNX and as a SavedModel, which run without parmod."""
 
+import contextlib
 import logging
 import re
 import tempfile
@@ -40,19 +41,27 @@ def _for_env(space: Space, action: tf.Tensor) -> tf.Tensor:
     return tf.minimum(tf.maximum(tf.round(action) if is_whole else action, space.low), space.high)
 
 
-def _trace_policy(trained: Trained, mask: np.ndarray | None) -> tuple[Any, list[tf.TensorSpec], list[str]]:
+def _trace_policy(trained: Trained, mask_size: int) -> tuple[Any, list[tf.TensorSpec], list[str]]:
     spec, agent = trained.plan.spec, trained.agent
     inputs, outputs = _named(spec.obs, "obs"), _named(spec.action, "action")
     specs = [tf.TensorSpec((None, *space.shape), space.dtype, name) for name, space in inputs.items()]
-    specs += [] if mask is None else [tf.TensorSpec((None, mask.shape[1]), tf.bool, "mask")]
+    specs += [tf.TensorSpec((None, mask_size), tf.bool, "mask")] if mask_size else []
 
     def policy(*tensors: tf.Tensor) -> list[tf.Tensor]:
         obs = nest.pack_as(spec.obs, [x - _start(space) for x, space in zip(tensors, inputs.values(), strict=False)])
-        actions = leaves_like(spec.action, agent.greedy_action(obs, None if mask is None else tensors[-1]))
+        actions = leaves_like(spec.action, agent.greedy_action(obs, tensors[-1] if mask_size else None))
         return [_for_env(space, action) for space, action in zip(outputs.values(), actions, strict=True)]
 
     method = type(agent).greedy_action
     return tracing.trace(policy, specs, of=getattr(method, "function", method)), specs, list(outputs)
+
+
+def _mask_size(trained: Trained) -> int:
+    if (size := trained.job_state.get("mask_size")) is not None:
+        return size
+    with contextlib.closing(make_group(trained.plan, 1, (0, "export"))) as envs:
+        envs.reset_ended(lambda: None)
+    return 0 if envs.mask is None else envs.mask.shape[1]
 
 
 def export(trained: Trained, folder: Path) -> list[Path]:
@@ -63,12 +72,7 @@ def export(trained: Trained, folder: Path) -> list[Path]:
         )
     if folder.exists() and not (folder.is_dir() and ((folder / _DESCRIPTION).exists() or not any(folder.iterdir()))):
         raise UsageError(f"{folder} holds other files than an earlier export. Choose another --out.")
-    envs = make_group(trained.plan, 1, (0, "export"))
-    try:
-        envs.reset_ended(lambda: None)
-    finally:
-        envs.close()
-    concrete, specs, outputs = _trace_policy(trained, envs.mask)
+    concrete, specs, outputs = _trace_policy(trained, _mask_size(trained))
     try:
         model, _, _ = onnx_graph.to_onnx(concrete, names=[*(spec.name for spec in specs), *outputs])
         onnx_graph.open_session(model)

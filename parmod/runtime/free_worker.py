@@ -94,6 +94,9 @@ class FreeWorker:
             self._links[scope] = ReplicaLink(module, module.target_scopes)
         return self._links[scope]
 
+    def revised_behaviour(self) -> list[str]:
+        return []  # it has built no envs yet, and async mode is never exact
+
     def close(self) -> None:
         if self._worker:
             self._worker.close()

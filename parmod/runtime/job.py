@@ -58,7 +58,7 @@ class Job:
     """An env, the modules that learn from it by scope, and settings.
 
     `settings` are the job's (`parmod list job`) or a module's: `lr` is the acting module's, `"model.lr"` another's.
-    Each callback gets every line of metrics, and may return True to finish the job early.
+    Each callback gets every line of metrics, and may return True to finish the job early. Nothing else ends it.
     """
 
     def __init__(
@@ -85,6 +85,7 @@ class Job:
         self.callbacks = tuple(callbacks)
         self.mirror = mirror  # never stored, because what a job folder holds must not make parmod run commands
         self._layers: list[Mapping[str, Any]] = [settings]
+        self._earlier: dict[str, Any] | None = None  # stored learning settings that go over the presets
 
     def with_settings(self, **settings: Any) -> "Job":
         """A copy in which these settings win over the job's own."""

@@ -4,7 +4,10 @@ import contextlib
 import logging
 import logging.handlers
 
+from parmod.runtime.envs import reading
 from parmod.runtime.jobdir import LOG, JobFolder
+
+_SLIPS = reading.logger.name
 
 
 class JobLog(logging.handlers.MemoryHandler):
@@ -17,6 +20,15 @@ class JobLog(logging.handlers.MemoryHandler):
         self._has_listener = self._source.hasHandlers()
         self._source.setLevel(min(logging.INFO, self._source.getEffectiveLevel()))
         self._source.addHandler(self)
+        self._slips: set[str] = set()
+        logging.getLogger(_SLIPS).addFilter(self._is_new_slip)
+
+    def _is_new_slip(self, record: logging.LogRecord) -> bool:
+        """Every worker and evaluation meets the same slip of an env, with other values after the colon."""
+        slip = record.getMessage().partition(": ")[0]
+        is_new = slip not in self._slips
+        self._slips.add(slip)
+        return is_new
 
     def emit(self, record: logging.LogRecord) -> None:
         super().emit(record)
@@ -31,6 +43,7 @@ class JobLog(logging.handlers.MemoryHandler):
 
     def close(self) -> None:
         self._source.removeHandler(self)
+        logging.getLogger(_SLIPS).removeFilter(self._is_new_slip)
         self._source.setLevel(self._old_level)
         if self.target:
             with contextlib.suppress(OSError):

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import logging
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Summary:
     error: str | None
     checkpoints: list[int]
     settings: dict[str, Any]
+    init_from: dict[str, Any] | None = None
 
 
 class JobFolder:
@@ -64,6 +66,7 @@ class JobFolder:
         for checkpoint in self.checkpoints.newest_first():
             if checkpoint.manifest:
                 known = {key: checkpoint.manifest[key] for key in ("id", "settings", "exact", "resumed_from")}
+                known["init_from"] = checkpoint.manifest.get("init_from")
                 return known | {"format": FORMAT, "status": "stopped", "has_checkpoint": True}
         return None
 
@@ -106,6 +109,8 @@ class JobFolder:
             for path in self._created:
                 with contextlib.suppress(OSError):
                     path.rmdir() if path.is_dir() else path.unlink()
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # a child that an env forked shares it
         os.close(self._lock)
         self._lock = None
 
@@ -125,6 +130,7 @@ class JobFolder:
 
 def summarise(place: str, record: dict[str, Any], manifests: list[dict[str, Any]]) -> Summary:
     newest = manifests[0] if manifests else {}
+    best = newest.get("best")
     return Summary(
         jobdir=place,
         status=record["status"],
@@ -133,10 +139,11 @@ def summarise(place: str, record: dict[str, Any], manifests: list[dict[str, Any]
         exact=record["exact"],
         digest=newest.get("digest"),
         resumed_from=record["resumed_from"],
-        best=newest.get("best"),
+        best=best if best and math.isfinite(best["mean_return"]) else None,
         error=record.get("error"),
         checkpoints=[manifest["env_steps"] for manifest in reversed(manifests)],
         settings=record["settings"],
+        init_from=record.get("init_from"),
     )
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import math
+import os
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from parmod.runtime.checkpoints import FORMAT, Checkpoint, choose_checkpoint
+from parmod.runtime.code_digests import code_digests
 from parmod.runtime.durability import record_from, refuse_another_job
 from parmod.runtime.job import Job
 from parmod.runtime.job_log import JobLog
@@ -16,11 +18,12 @@ from parmod.runtime.jobdir import JobFolder, Summary
 from parmod.runtime.placements.base import HostLostError, Placement, open_placement
 from parmod.runtime.plan import make_plan
 from parmod.runtime.remotes import Remotes
-from parmod.runtime.resuming import note_resume, plan_to_resume
+from parmod.runtime.resuming import note_finished, note_resume, plan_to_resume
 from parmod.runtime.stopping import Stopper
 from parmod.stores.parameters import redact
 from parmod.utils import libraries
 from parmod.utils.errors import UsageError
+from parmod.utils.settings import as_strict_json
 
 if TYPE_CHECKING:
     from parmod.runtime.run import Run
@@ -65,6 +68,7 @@ class Launch:
             self.plan = plan_to_resume(self._job, old["settings"], self._place, allow_changes=allow_changes)
         else:
             self.plan = make_plan(self._job)
+        self._code = code_digests(self.plan, self._job.callbacks)
         self.remotes.open(self.plan.config)
         resumes = old is not None and (old["has_checkpoint"] or any(self.folder.checkpoints.newest_first()))
         checkpoint, damaged = self._choose_checkpoint() if resumes else (None, [])
@@ -72,18 +76,40 @@ class Launch:
         record |= old or {}
         record |= {"settings": self.plan.stored(), "onednn": libraries.describe_machine()["onednn"]}
         record |= {"status": "running", "error": None, "has_checkpoint": resumes}
+        source, origin = self._options.init_from, (record.get("init_from") or {}).get("source")
+        if resumes and source and "init_from" in record and os.fspath(source) != origin:
+            logger.warning("The job in %s has begun, so it takes nothing from %s.", self._place, redact(str(source)))
+        if not resumes:
+            record["init_from"] = None
 
         from parmod.runtime.run import Progress
 
-        if checkpoint and old and not damaged and Progress.of(checkpoint).is_finished(self.plan.config.steps):
+        progress = checkpoint and Progress.of(checkpoint, self._code)
+        if checkpoint and progress and old and not damaged and progress.is_finished(self.plan.config.steps):
             logger.info("The job in %s has already finished.", self.folder.path)
+            if progress.env_steps < self.plan.config.steps:
+                logger.info("A callback ended it. It goes on with other callbacks, or with other --steps.")
+            note_finished(self.plan, checkpoint, self._code)
             if old["status"] != "finished":  # it was killed while tidying up
                 self.folder.checkpoints.prune(self.plan.config.keep_checkpoints)
             self._finish(old, "finished")
             return
-        libraries.set_threads(self.plan.config.threads)
-        self._placement = open_placement(self.plan)
+        self.plan.require_room()
+        self._placement = self._open_placement()
         self._start(record, checkpoint, damaged)
+
+    def _open_placement(self) -> Placement:
+        threads = self.plan.config.threads
+        if not libraries.loading_fixed_other_threads(threads):
+            libraries.set_threads(threads)
+        elif self.plan.config.placement != "ray":
+            from parmod.runtime.placements.process import ProcessPlacement
+
+            logger.warning(
+                "pm.load started TensorFlow with other than %d threads, so this job runs in children.", threads
+            )
+            return ProcessPlacement(self.plan, learns_in_driver=False)
+        return open_placement(self.plan)
 
     def _find_job(self) -> dict[str, Any] | None:
         """The record of the job, from whichever of the folder, the mirror and the store is furthest on."""
@@ -105,7 +131,7 @@ class Launch:
 
     def _finish(self, record: dict[str, Any], status: str) -> None:
         """The status is written only once the last checkpoint is wherever it has to be."""
-        final = record | {"status": status, "error": None}
+        final = record | {"status": status, "error": None, "settings": as_strict_json(record["settings"])}
         self.remotes.finish_uploads(self.folder.checkpoints, self.plan.config.keep_checkpoints, final)
         self._status = status
         if final != self.folder.read_record():
@@ -119,12 +145,12 @@ class Launch:
         from parmod.runtime.trained import initialise_from
 
         assert self._placement is not None
-        self.run = Run(self._placement, self.folder, record, self._job.callbacks, self.remotes)
+        self.run = Run(self._placement, self.folder, record, self._job.callbacks, self.remotes, self._code)
         if checkpoint:
             self.run.restore(checkpoint)
-            note_resume(record, checkpoint, self.run.env_failures)
+            note_resume(record, checkpoint, self.run.env_failures, self.run.other_flaws)
         elif self._options.init_from:
-            initialise_from(self.run.team, self._options.init_from)
+            record["init_from"] = initialise_from(self.run.team, os.fspath(self._options.init_from))
         if self.plan.config.mode == "async":
             record["exact"] = False
             logger.info("Async mode is not exact: its results depend on timing.")

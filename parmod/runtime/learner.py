@@ -1,5 +1,6 @@
 """Hosts the one training copy of a module."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parmod.modules.base import Batch, RoundInfo
-from parmod.runtime import module_state
+from parmod.runtime import module_state, revisions
 from parmod.runtime.buffer_files import BufferFiles
 from parmod.runtime.checkpoints import Piece
 from parmod.runtime.plan import Plan
@@ -17,8 +18,11 @@ from parmod.utils import archive, files, nest
 from parmod.utils.context import job_context
 from parmod.utils.errors import NonFiniteError, StateError, UsageError
 from parmod.utils.seeding import GlobalStream
+from parmod.utils.state import live_settings
 from parmod.utils.state.replica import ReplicaLink
 from parmod.utils.state.walker import StateTree
+
+logger = logging.getLogger(__name__)
 
 
 class Learner:
@@ -42,6 +46,8 @@ class Learner:
         self._pieces: Iterator[Piece] = iter(())
         self._digest = ""
         self._inbox: Path | None = None
+        self._seen_config: Any = None
+        self._outdated: set[str] = set()
 
     def weights(self) -> dict[str, Any]:
         return self._link.read()
@@ -56,7 +62,24 @@ class Learner:
         if not self._has_trained:  # so that a module which cannot be saved fails now, and not minutes later
             self._has_trained = True
             self._saveable_tree()
+        self._report_outdated_settings()
         return self._checked(metrics, info.env_steps), self.weights()
+
+    def _report_outdated_settings(self) -> None:
+        config = getattr(self.module, "config", None)
+        if config is self._seen_config and not live_settings.changed(self.module):
+            return
+        self._seen_config = config
+        for name in sorted(set(live_settings.outdated(self.module)) - self._outdated):
+            self._outdated.add(name)
+            logger.warning(
+                "%s changed the setting %s after __init__ had read it, so what was built from it keeps the old value.",
+                type(self.module).__name__,
+                name,
+            )
+
+    def revised_behaviour(self) -> list[str]:
+        return revisions.of_module(self.module)
 
     def _checked(self, metrics: Any, env_steps: int) -> dict[str, np.ndarray]:
         try:
@@ -130,13 +153,17 @@ class Learner:
             module_state.restore(self.module, saved, settings_changed=settings_changed)
             BufferFiles(self._scope, StateTree(self.module).buffers).restore(jobdir, checkpoint, lost_segments)
         self._stream.set_state(saved["globals"])
-        self.close()
+        self._empty_inbox()
 
     def init_from(self, saved: Mapping[str, Any]) -> None:
         with self._stream, job_context(self._jobdir):
             module_state.take_weights(self.module, saved)
 
     def close(self) -> None:
+        self._empty_inbox()
+        self.module._close()
+
+    def _empty_inbox(self) -> None:
         if self._inbox:
             shutil.rmtree(self._inbox, ignore_errors=True)
             self._inbox = None

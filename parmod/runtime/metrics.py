@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import math
 import os
 import time
@@ -15,7 +14,7 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from parmod.runtime.jobdir import METRICS, TENSORBOARD
-from parmod.utils.files import naming_failures
+from parmod.utils.files import json_text, naming_failures
 
 _AXES = ("round", "env_steps")
 
@@ -78,7 +77,7 @@ class MetricsWriter:
         self._write_event(event_pb2.Event(step=env_steps + 1, session_log=start))
 
     def write(self, line: Mapping[str, Any], histograms: Mapping[str, np.ndarray]) -> None:
-        self._write(METRICS, json.dumps(line).encode() + b"\n")
+        self._write(METRICS, json_text(line).encode() + b"\n")
         event = event_pb2.Event(step=line["env_steps"])
         for name, value in line.items():
             if name not in _AXES:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from parmod.utils import archive
+from parmod.utils import archive, freezing
 from parmod.utils.errors import NonFiniteError, StateError
+from parmod.utils.state import live_settings
 from parmod.utils.state.leaves import DataLeaf, Kind, VariableLeaf
 from parmod.utils.state.snapshot import read_leaves, write_state
-from parmod.utils.state.walker import StateTree, holds_weights
+from parmod.utils.state.walker import StateTree, holds_weights, in_scopes
 
 
 def constants(tree: StateTree) -> dict[str, str]:
@@ -33,6 +34,7 @@ def capture(module: Any, tree: StateTree, as_built: dict[str, str]) -> dict[str,
         "version": module.state_version,
         "state": read_leaves(tree.leaves),
         "own": own,
+        "settings": live_settings.changed(module),
         "as_built": [path for path, digest in constants(tree).items() if as_built.get(path) == digest],
     }
 
@@ -58,6 +60,18 @@ def live_parts(tree: StateTree) -> set[str]:
     return {path for path, leaf in leaves if not isinstance(leaf, DataLeaf)} | {*tree.buffers, *tree.optimizers}
 
 
+def frozen_paths(tree: StateTree) -> list[str]:
+    variables = {path: leaf.value for path, leaf in tree.select(Kind.WEIGHT).items() if isinstance(leaf, VariableLeaf)}
+    return [path for path, variable in variables.items() if variable.trainable and freezing.is_frozen(variable)]
+
+
+def _without_slots_of_frozen(state: dict[str, Any], tree: StateTree) -> dict[str, Any]:
+    """An optimizer may once have been given variables that it is not given now."""
+    endings, optimizers = tuple(f"/{path}" for path in frozen_paths(tree)), list(tree.optimizers)
+    spare = {path for path in state if path.endswith(endings) and in_scopes(path, optimizers)} - tree.leaves.keys()
+    return {path: value for path, value in state.items() if path not in spare}
+
+
 def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = False) -> None:
     state = module._upgraded(dict(saved["state"]), saved["version"])
     tree = StateTree(module)
@@ -67,8 +81,10 @@ def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = F
     for getter, value in saved["own"].items():
         getattr(module, getter.replace("get_", "set_"))(archive.copy_plain(value))
     state = {path: value for path, value in state.items() if path not in keep} | kept
+    live_settings.adopt(module, saved.get("settings", {}))
     try:
-        write_state(StateTree(module), state, new_attributes=True)
+        tree = StateTree(module)
+        write_state(tree, _without_slots_of_frozen(state, tree), new_attributes=True)
     except StateError as error:
         raise StateError(
             f"The checkpoint does not fit {type(module).__name__}. {error} If its code has changed, raise its "

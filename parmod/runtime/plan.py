@@ -1,26 +1,32 @@
 """Resolves a Job's settings into a Plan: the recipe from which every process builds its own envs and modules."""
 
+import copy
 import dataclasses
 import fnmatch
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from parmod.runtime.config import AFFECT_LEARNING, JobConfig
-from parmod.runtime.envs.making import EnvMaker
+from parmod.runtime.envs.making import EnvMaker, is_atari
 from parmod.runtime.job import Job
+from parmod.runtime.setting_layers import JOB, SettingLayers
 from parmod.stores.parameters import DataStoreParameters
-from parmod.utils import libraries, registry, settings
+from parmod.utils import libraries, nest, registry, settings
 from parmod.utils.context import job_context
-from parmod.utils.errors import UsageError, unknown
+from parmod.utils.errors import UsageError
+from parmod.utils.memory import require_memory
 from parmod.utils.seeding import derive_seed, seed_globals
+from parmod.utils.sources import is_users
 from parmod.utils.spaces import Spec
+from parmod.utils.stored_spaces import spec_from
 
 Stored = dict[str, Any]  # {"env": name, "job": {...}, "modules": {scope: {"name": name, "config": {...}}}}
-_JOB = ""  # the owner of the job's own settings; a module's owner is its scope
-_WHERE_LISTED = " `parmod list job` and `parmod list AGENT` show the settings."
+logger = logging.getLogger(__name__)
+_ENV_BYTES, _PROCESS_BYTES = 1_000, 50_000_000  # less than any env, and any worker's process, takes
 
 
 @dataclass(frozen=True)
@@ -51,20 +57,40 @@ class Plan:
         own |= {key: DataStoreParameters.from_url(own[key]).url for key in ("store", "policy_store") if own[key]}
         return {"env": self.env_name, "job": own, "modules": modules}
 
+    def completed(self, stored: Stored) -> Stored:
+        """Settings that were stored earlier, with the values that they imply for those added since."""
+        return _completed(stored, {scope: type(module.config) for scope, module in self.modules.items()})
+
+    def changes_since(self, stored: Stored) -> dict[str, tuple[Any, Any]]:
+        return learning_changes(self.completed(stored), self.stored())
+
+    def require_room(self) -> None:
+        """Refuse a shape of round that this machine could never hold."""
+        config, obs_bytes = self.config, sum(array.nbytes for array in nest.leaves(self.spec.zero_obs()))
+        needed = self.steps_per_round * (2 * obs_bytes + 10) + self.spec.num_envs * _ENV_BYTES
+        advice = "Lower workers, envs_per_worker or rollout_steps."
+        require_memory(needed, f"A round of {self.steps_per_round:,} steps", advice)
+        if config.ray_address is None and (config.placement != "inline" or config.mode == "async"):
+            what = f"Running {config.all_workers:,} workers in processes of their own"
+            require_memory(config.all_workers * _PROCESS_BYTES, what, "Raise envs_per_worker in their place.")
+
     def build_module(self, scope: str, *, learns: bool = False) -> Any:
         """Seeds the global RNGs first, because initializers draw from them. Call it inside a GlobalStream."""
         from parmod.modules.base import ParallelModule
+        from parmod.utils.state.live_settings import building
 
         planned, seed = self.modules[scope], derive_seed(self.config.seed, "module", scope)
         seed_globals(seed)
-        with job_context(self.jobdir, seed, replica=not learns):
-            built = planned.factory(*_accepted(planned.factory, (scope, self.spec, planned.config)))
+        with job_context(self.jobdir, seed, replica=not learns), building(planned.config) as note_built:
+            arguments = scope, self.spec, copy.copy(planned.config)
+            built = planned.factory(*_accepted(planned.factory, arguments))
         if not isinstance(built, ParallelModule) or not hasattr(built, "_scope"):
             raise UsageError(
                 f"{planned.name} must build a ParallelModule whose __init__ calls super().__init__(scope)."
             )
         if scope == self.acting_scope and not hasattr(built, "act"):
             raise UsageError(f"{planned.name} cannot be the acting module: it does not subclass Agent.")
+        note_built(built)
         return built
 
 
@@ -100,74 +126,73 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{key}", value
 
 
-class _Values:
-    """Settings by owner, filled layer by layer from keys such as `steps`, `lr`, `model.lr` and `env_kwargs.g`."""
-
-    def __init__(self, classes: dict[str, Any]) -> None:
-        self.fields = {owner: settings.fields_of(cls) for owner, cls in classes.items()}
-        self.values: dict[str, dict[str, Any]] = {owner: {} for owner in classes}
-
-    def update(self, layer: Mapping[str, Any], owners: tuple[str, ...], *, skip_unknown: bool = False) -> None:
-        for key, value in flatten(layer):
-            parts, candidates = key.strip().split("."), owners
-            if parts[0] in self.fields and _JOB in owners and (len(parts) > 1 or value == {}):
-                candidates, parts = (parts[0],), parts[1:]
-            if not parts:
-                continue
-            parts[0] = parts[0].replace("-", "_")
-            owner = next((owner for owner in candidates if parts[0] in self.fields[owner]), None)
-            if owner is not None:
-                self._assign(self.values[owner], parts, value)
-            elif not skip_unknown:
-                raise UsageError(unknown("setting", key, self._keys(owners), shown=0) + _WHERE_LISTED)
-
-    def _assign(self, table: dict[str, Any], parts: list[str], value: Any) -> None:
-        if len(parts) > 1:
-            inner = table.get(parts[0])
-            table[parts[0]] = dict(inner) if isinstance(inner, dict) else {}
-            self._assign(table[parts[0]], parts[1:], value)
-        else:
-            table[parts[0]] = value
-
-    def _keys(self, owners: tuple[str, ...]) -> list[str]:
-        others = [owner for owner in self.fields if _JOB in owners and owner not in owners]
-        bare = [name for owner in owners for name in self.fields[owner]]
-        return bare + [f"{owner}.{name}" for owner in others for name in self.fields[owner]]
+def _completed(stored: Stored, classes: Mapping[str, Any]) -> Stored:
+    modules = {
+        scope: own | {"config": settings.completed(classes[scope], own["config"])}
+        for scope, own in stored["modules"].items()
+    }
+    return stored | {"job": settings.completed(JobConfig, stored["job"]), "modules": modules}
 
 
-def make_plan(job: Job, stored: Stored | None = None) -> Plan:
-    """Defaults, then presets, then what was given. `stored` settings stand in for the presets on resume."""
-    env_name = job.env_name
+def _add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tuple[str, ...]) -> None:
+    names = [env_name, f"ALE/{env_name}"] if is_atari(env_name) else [env_name]  # for Atari's classic ids
+    classes = getattr(factory, "__mro__", ())
+    inherited = {
+        key for cls in classes if not is_users(cls) for own in vars(cls).get("presets", {}).values() for key in own
+    }
+    for pattern, preset in getattr(factory, "presets", {}).items():
+        if any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            skipped = layers.add(preset, owners, skip_unknown=True)  # a subclass may have a Config of its own
+            if unused := [key for key in skipped if key not in inherited and key not in settings.fields_of(JobConfig)]:
+                logger.warning(
+                    "The preset %r of %s names %s, which it has no setting for.", pattern, owners[-1], unused
+                )
+
+
+def make_plan(job: Job, stored: Stored | None = None, spaces: dict[str, Any] | None = None) -> Plan:
+    """Defaults, then presets, then what was given. `stored` settings stand in for the presets on resume.
+
+    With stored `spaces`, no env is built.
+    """
+    env_name = stored["env"] if stored and spaces else job.env_name
     names = {scope: recipe.name for scope, recipe in job.modules.items()}
     factories = {scope: recipe.factory for scope, recipe in job.modules.items()}
     acting = _acting_scope(factories)
-    classes = {_JOB: JobConfig} | {scope: _config_class(factory) for scope, factory in factories.items()}
-    values = _Values(classes)
-    for scope, factory in factories.items():
-        if stored is not None:
-            values.update(stored["modules"][scope]["config"], (scope,), skip_unknown=True)
-            continue
-        for pattern, preset in getattr(factory, "presets", {}).items():
-            if fnmatch.fnmatchcase(env_name, pattern):  # a subclass with its own Config may inherit the presets
-                values.update(preset, (_JOB, scope) if scope == acting else (scope,), skip_unknown=True)
-    if stored is not None:
-        values.update(stored["job"], (_JOB,), skip_unknown=True)
+    classes = {scope: _config_class(factory) for scope, factory in factories.items()}
+    layers = SettingLayers({JOB: JobConfig} | classes)
+    for scope, factory in factories.items() if stored is None else ():
+        _add_presets(layers, factory, env_name, (JOB, scope) if scope == acting else (scope,))
+    if earlier := stored or job._earlier:
+        earlier = _completed(earlier, classes)
+        for scope in factories:
+            layers.add(earlier["modules"][scope]["config"], (scope,), skip_unknown=True)
+        own = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
+        layers.add(own, (JOB,), skip_unknown=True)
+    stored_layers = layers.count if earlier else 0
     for scope, recipe in job.modules.items():
-        values.update(recipe.settings, (scope,))
+        layers.add(recipe.settings, (scope,))
     for layer in job._layers:
-        values.update(layer, (_JOB, acting))
+        layers.add(layer, (JOB, acting))
 
-    config = settings.build(JobConfig, values.values[_JOB])
+    config = layers.job_config()
     threads = config.threads or (stored["job"]["threads"] if stored else libraries.default_threads())
-    config = dataclasses.replace(config, threads=threads)
-    modules = {
-        scope: ModulePlan(names[scope], factory, settings.build(classes[scope], values.values[scope], prefix))
-        for scope, factory in factories.items()
-        for prefix in ["" if scope == acting else f"{scope}."]
-    }
-    wrappers = tuple(registry.lookup("preprocessor", name) for name in config.preprocessors)
-    make_env = EnvMaker.create(env_name if isinstance(job.env, str) else job.env, config.env_kwargs, wrappers)
-    spec = make_env.probe(config.workers * config.envs_per_worker, vector=config.vector)
+    config, num_envs = dataclasses.replace(config, threads=threads), config.workers * config.envs_per_worker
+    modules = {}
+    for scope, factory in factories.items():
+        prefix, steps = "" if scope == acting else f"{scope}.", num_envs * config.rollout_steps
+        own_config = layers.module_config(scope, prefix, steps, stored_layers=stored_layers)
+        modules[scope] = ModulePlan(names[scope], factory, own_config)
+
+    def env_maker() -> EnvMaker:
+        wrappers = tuple(registry.lookup("preprocessor", name) for name in config.preprocessors)
+        return EnvMaker.create(job.env_name if isinstance(job.env, str) else job.env, config.env_kwargs, wrappers)
+
+    if spaces:
+        make_env = EnvMaker(lambda **_: env_maker().spare(vector=config.vector)(), {}, ())
+        spec = spec_from(spaces, num_envs, make_env, config.obs_encoding)
+    else:
+        make_env = env_maker()
+        spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
     return Plan(env_name, make_env, modules, acting, config, spec, job.folder)
 
 

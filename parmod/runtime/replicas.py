@@ -54,8 +54,17 @@ class Replicas:
         step = {}  # of copies, because the agent may reuse its arrays
         for name, column in columns.items():
             step[name] = column.copy() if type(column) is np.ndarray else self._copied(name, column)
-        step.update(envs.step(step["action"]))
+        outcome = envs.step(step["action"])
+        if not outcome.keys().isdisjoint(step):
+            self._report_clash(envs, min(outcome.keys() & step))
+        step.update(outcome)
         return step
+
+    def _report_clash(self, envs: Any, name: str) -> None:
+        agent = type(self.agent).__name__
+        if name in envs.info_keys:
+            raise UsageError(f"info_keys names {name!r}, which {agent}.act returns too. Rename it in the env's info.")
+        envs.reader.warn(f"fills the column {name!r}", f"the one that {agent}.act returns is dropped.")
 
     def _copied(self, name: str, column: Any) -> Any:
         """A list is one array's rows, and no nest."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from parmod.modules.base import Episode, RoundInfo
-from parmod.runtime.checkpoints import Checkpoint, Piece
+from parmod.runtime import code_digests, revisions
+from parmod.runtime.checkpoints import JOB_FILE, WORKERS_FILE, Checkpoint, Piece
 from parmod.runtime.evaluation import Evaluator
 from parmod.runtime.free_running import FreeRunning
 from parmod.runtime.job import Callback
@@ -19,17 +21,17 @@ from parmod.runtime.jobdir import JobFolder
 from parmod.runtime.lockstep import Lockstep
 from parmod.runtime.metrics import Averages, MetricsWriter
 from parmod.runtime.placements.base import Placement
-from parmod.runtime.plan import learning_changes
 from parmod.runtime.remotes import Remotes
 from parmod.runtime.team import Team
 from parmod.runtime.worker import Rollout
 from parmod.utils import archive, libraries
+from parmod.utils.stored_spaces import store_spaces
 
 logger = logging.getLogger(__name__)
-JOB_FILE, WORKERS_FILE = "_job.npz", "_workers.npz"  # no scope starts with an underscore
 # Changes to these start new episodes. After the first kind, normalising wrappers keep their statistics.
-_COUNT_ENVS = {"workers", "envs_per_worker", "info_keys", "mode"}
+_COUNT_ENVS = {"workers", "envs_per_worker", "info_keys", "mode", "action_masks", "returns"}
 _DEFINE_ENVS = {"vector", "env_kwargs", "preprocessors"}
+_DEFINE_SCORES = {*_DEFINE_ENVS, "action_masks", "returns", "eval_max_steps"}
 
 
 @dataclass
@@ -45,8 +47,14 @@ class Progress:
         return self.env_steps >= steps or self.ended_early_for == steps
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Progress":
-        return cls(**{field.name: checkpoint.manifest[field.name] for field in dataclasses.fields(cls)})
+    def of(cls, checkpoint: Checkpoint, code: code_digests.Digests | None = None) -> "Progress":
+        """Given today's `code`, a job goes on if the callbacks that ended it have gone or changed."""
+        progress = cls(**{field.name: checkpoint.manifest[field.name] for field in dataclasses.fields(cls)})
+        if progress.best and not math.isfinite(progress.best["mean_return"]):
+            progress.best = None
+        if code and not code_digests.has_same_callbacks(checkpoint.manifest.get("code"), code):
+            progress.ended_early_for = None
+        return progress
 
 
 class Run:
@@ -59,6 +67,7 @@ class Run:
         record: dict[str, Any],
         callbacks: Sequence[Callback],
         remotes: Remotes,
+        code: code_digests.Digests | None = None,
     ) -> None:
         plan = placement.plan
         self.plan, self.folder, self.record = plan, folder, record
@@ -66,6 +75,9 @@ class Run:
         self.last_checkpoint: Checkpoint | None = None
         self._callbacks, self._remotes = callbacks, remotes
         self.env_failures: list[str] = []  # why any envs could not be restored
+        self.other_flaws: list[str] = []  # what else keeps a resume from being exact
+        self._code = code or code_digests.code_digests(plan, callbacks)
+        self._mask_size: int | None = None
         self._averages = Averages()
         self._log_sizes: dict[str, int] = {}
         self._writer: MetricsWriter | None = None
@@ -81,19 +93,38 @@ class Run:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load a verified checkpoint, writing nothing."""
-        changes = learning_changes(checkpoint.manifest["settings"], self.plan.stored())
+        manifest, now = checkpoint.manifest, self.plan.stored()["job"]
+        changes, before = (
+            self.plan.changes_since(manifest["settings"]),
+            self.plan.completed(manifest["settings"])["job"],
+        )
         self.team.restore_learners(checkpoint, bool(changes))
+        self.other_flaws = self._flaws_since(manifest, changes)
         state = archive.read(checkpoint.folder / JOB_FILE)
         self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
-        self.progress, self.last_checkpoint = Progress.of(checkpoint), checkpoint
+        self.progress, self.last_checkpoint = Progress.of(checkpoint, self._code), checkpoint
+        self._mask_size = state.get("mask_size")
+        if any(before[key] != now[key] for key in _DEFINE_SCORES):  # the old scores are of another task
+            self.progress.best, self.progress.episode_return, self._averages = None, None, Averages()
         if not (_COUNT_ENVS | _DEFINE_ENVS) & changes.keys():
             self.env_failures = self._collector.set_state(archive.read(checkpoint.folder / WORKERS_FILE))
             return
-        before = checkpoint.manifest["settings"]["job"]
         self.team.call_learners("cut_episodes", np.ones(before["workers"] * before["envs_per_worker"], bool))
         self.env_failures = ["its settings have changed"]
         if self.plan.config.mode == "lockstep" and not _DEFINE_ENVS & changes.keys():
             self.team.call(self.team.workers, "set_env_statistics", state["env_statistics"])
+
+    def _flaws_since(self, manifest: dict[str, Any], changes: dict[str, Any]) -> list[str]:
+        flaws = [
+            f"the code of {name} has been edited" for name in code_digests.edited(manifest.get("code"), self._code)
+        ]
+        if changed := changes.keys() - _COUNT_ENVS - _DEFINE_ENVS:
+            flaws.append(f"{', '.join(sorted(changed))} changed on the way")
+        if revisions.is_first(manifest):
+            hosts = [*self.team.learners.values(), *self.team.workers[:1]]
+            if revised := [text for own in self.team.call(hosts, "revised_behaviour") for text in own]:
+                flaws.append(f"parmod has changed since this job began ({'; '.join(dict.fromkeys(revised))})")
+        return flaws
 
     def begin(self) -> None:
         """Start writing: cut the logs back to the checkpoint, or write the first one."""
@@ -121,6 +152,7 @@ class Run:
         info = RoundInfo(
             steps_before + rollout.batch["reward"].size, progress.round + 1, rollout.weights_version, episodes
         )
+        self._mask_size = rollout.batch["mask"].shape[-1] if "next_mask" in rollout.batch else 0
         metrics, self._weights = self.team.learn(rollout.batch, info)
         self._collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps
@@ -150,6 +182,9 @@ class Run:
         logger.info(
             "Evaluation at %d steps: %.1f ± %.1f", progress.env_steps, scores["mean_return"], scores["std_return"]
         )
+        if not math.isfinite(scores["mean_return"]):
+            logger.warning("%s paid a NaN or infinite reward in evaluation, so it has no score.", self.plan.env_name)
+            return False
         is_best = progress.best is None or scores["mean_return"] >= progress.best["mean_return"]
         if is_best:
             progress.best = {
@@ -167,7 +202,7 @@ class Run:
         line = {"round": progress.round, "env_steps": progress.env_steps, "wall_s": wall_s} | means
         self._writer.write(line, histograms)
         progress.episode_return = means.get("episode_return", progress.episode_return)
-        if any([bool(callback(dict(line))) for callback in self._callbacks]):  # noqa: C419 (all must be called)
+        if any([_is_true(callback(dict(line))) for callback in self._callbacks]):  # noqa: C419 (all must be called)
             progress.ended_early_for = self.plan.config.steps
 
     def checkpoint(self) -> Checkpoint:
@@ -187,11 +222,13 @@ class Run:
         assert self._writer is not None
         yield from self.team.save_learners(known_segments, self.progress.env_steps)
         yield Piece(WORKERS_FILE, archive.to_bytes(self._collector.get_state()))
-        own = {"averages": self._averages.get_state(), "log_sizes": self._writer.sync()}
+        own: dict[str, Any] = {"averages": self._averages.get_state(), "log_sizes": self._writer.sync()}
+        own |= {"spaces": store_spaces(self.plan.spec), "mask_size": self._mask_size}
         yield Piece(JOB_FILE, archive.to_bytes(own | {"env_statistics": self._collector.env_statistics()}))
 
     def _describe(self) -> dict[str, Any]:
         lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from", "settings")}
+        lineage |= {"init_from": self.record.get("init_from"), "code": self._code, "revision": revisions.REVISION}
         machine = libraries.describe_machine() | {"threads": str(self.plan.config.threads)}
         return dataclasses.asdict(self.progress) | {"digest": self.team.saved_digest(), "machine": machine} | lineage
 
@@ -203,3 +240,8 @@ class Run:
             for part in (self._collector, self.team, self._writer):
                 if part is not None:
                     closing.callback(part.close)
+
+
+def _is_true(answer: Any) -> bool:
+    """A boolean of Python, NumPy or TensorFlow. A count or a handle that a callback happens to return is none."""
+    return answer is True or (getattr(getattr(answer, "dtype", None), "name", None) == "bool" and bool(answer))

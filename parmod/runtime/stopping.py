@@ -12,6 +12,35 @@ from parmod.utils.errors import UsageError
 EXIT_STOPPED = 75
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _UNWIND_S = 2.0
+_sigterm_for_children: list[Any] = []  # what SIGTERM did before parmod took it, innermost last
+_forking = threading.local()
+
+
+def _hold_signals() -> None:
+    if _sigterm_for_children:  # or a child that is ended at once would still have parmod's handler
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _release_signals() -> None:
+    if (mask := vars(_forking).pop("mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _give_child_its_signals() -> None:
+    """An env may fork a simulator, and end it later. Ctrl-C reaches the whole group, and is still left to the job."""
+    if _sigterm_for_children:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, _sigterm_for_children[0] or signal.SIG_DFL)
+        _sigterm_for_children.clear()
+    _release_signals()
+
+
+os.register_at_fork(before=_hold_signals, after_in_parent=_release_signals, after_in_child=_give_child_its_signals)
+
+
+def let_children_be_terminated() -> None:
+    """For a process that ignores SIGTERM itself."""
+    _sigterm_for_children.append(signal.SIG_DFL)
 
 
 class Stopper:
@@ -42,6 +71,7 @@ class Stopper:
             self._waker.setblocking(False)
             self._old_wakeup = signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
             self._old_handlers = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+            _sigterm_for_children.append(self._old_handlers[signal.SIGTERM])
             self._watcher = threading.Thread(target=self._watch, daemon=True)
             self._watcher.start()
         return self
@@ -49,6 +79,8 @@ class Stopper:
     def __exit__(self, *_error: object) -> None:
         if self._old_handlers:
             signal.set_wakeup_fd(self._old_wakeup)
+            del _sigterm_for_children[-1:]
+            self._waker.shutdown(socket.SHUT_WR)  # a forked child may hold a copy
             self._waker.close()
             self._watcher.join()
             self._listener.close()

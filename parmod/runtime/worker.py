@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parmod.modules.base import Batch
-from parmod.runtime.envs.group import EnvGroup
+from parmod.runtime import revisions
+from parmod.runtime.envs import sharing
+from parmod.runtime.envs.group import COLUMNS, EnvGroup, Reading
 from parmod.runtime.envs.vector import VectorEnvGroup
 from parmod.runtime.plan import Plan
 from parmod.runtime.replicas import Replicas, Weights
@@ -24,13 +26,23 @@ class Rollout(NamedTuple):
     weights_version: int
 
 
-def make_group(plan: Plan, count: int, stream: tuple, max_log: int = 0, **env_kwargs: Any) -> EnvGroup:
-    if plan.config.vector:
-        env = plan.make_env.vector(count, derive_seed(*stream, "building"), **env_kwargs)
-        return VectorEnvGroup(plan.spec, env, stream, max_log, plan.config.info_keys)
-    return EnvGroup(
-        plan.spec, [plan.make_env(**env_kwargs) for _ in range(count)], stream, max_log, plan.config.info_keys
-    )
+def make_group(
+    plan: Plan, count: int, stream: tuple, max_log: int = 0, *, for_training: bool = False, **env_kwargs: Any
+) -> EnvGroup:
+    config = plan.config
+    reading, info_keys = Reading(plan.env_name, config.action_masks, config.returns), config.info_keys * for_training
+    if clashes := [key for key in info_keys if key in COLUMNS]:
+        raise UsageError(f"info_keys names {clashes[0]!r}, which is a column already. Rename it in the env's info.")
+    if config.vector:
+        envs = [plan.make_env.vector(count, derive_seed(*stream, "building"), **env_kwargs)]
+        if envs[0].num_envs != count:
+            raise UsageError(f"{plan.env_name} built {envs[0].num_envs} envs, but was given num_envs={count}.")
+        group: EnvGroup = VectorEnvGroup(plan.spec, envs[0], stream, max_log, info_keys, reading)
+    else:
+        envs = [plan.make_env(**env_kwargs) for _ in range(count)]
+        group = EnvGroup(plan.spec, envs, stream, max_log, info_keys, reading=reading)
+    sharing.claim(group, envs, plan.env_name, needs_more=for_training and config.eval_every > 0)
+    return group
 
 
 class Worker:
@@ -45,7 +57,8 @@ class Worker:
         self._ctx = self._replicas.new_context(rng, greedy=False)
         max_log = config.max_replay_steps if config.replay_envs else 0
         with self._stream, job_context(plan.jobdir):
-            self._envs = make_group(plan, config.envs_per_worker, (config.seed, "env", index), max_log)
+            stream = config.seed, "env", index
+            self._envs = make_group(plan, config.envs_per_worker, stream, max_log, for_training=True)
 
     def collect(self, weights: Weights, weights_version: int, env_steps: int) -> Rollout:
         """Step every env `rollout_steps` times. `env_steps` is the job's count before this rollout."""
@@ -68,6 +81,7 @@ class Worker:
                     raise NonFiniteError(f"{self._plan.acting_scope}: {error} at step {ctx.env_steps}.") from None
                 raise
             self._check_finite(batch, env_steps)
+            self._envs.check(batch)
             batch = self._replicas.annotate(batch)
         self._check_shapes(batch)
         return Rollout(batch, self._envs.take_finished(), weights_version)
@@ -91,6 +105,9 @@ class Worker:
                     f"The column {name!r} must be numbers shaped [time, envs, ...] = {shape}, not {array.dtype} "
                     f"{array.shape}. act() returns one row for each env."
                 )
+
+    def revised_behaviour(self) -> list[str]:
+        return revisions.of_envs(self._envs)
 
     def env_statistics(self) -> list:
         return self._envs.statistics()

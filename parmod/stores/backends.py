@@ -2,6 +2,9 @@
 
 import contextlib
 import errno
+import functools
+import inspect
+import json
 import os
 import shutil
 import threading
@@ -12,7 +15,8 @@ from urllib.parse import unquote, urlsplit
 
 from parmod.stores.parameters import DataStoreParameters
 from parmod.utils import files
-from parmod.utils.errors import ParmodError, UsageError, import_extra
+from parmod.utils.errors import ParmodError, UsageError, import_extra, unknown
+from parmod.utils.settings import convert
 
 # Everything of a run lies under this name, so a run whose URL is inside another's is still apart from it.
 STORE_ROOT = "parmod-store"
@@ -178,19 +182,39 @@ class RedisBackend:
         redis = import_extra("redis", "redis", "A redis:// store")
         parts, (user, password) = urlsplit(parameters.url), parameters.credentials
         first, _, rest = unquote(parts.path).strip("/").partition("/")
-        database, run = (int(first), rest) if first.isdigit() else (0, f"{first}/{rest}".strip("/"))
+        database, run = (int(first), rest) if first.isdigit() else (None, f"{first}/{rest}".strip("/"))
         self._hash = f"{STORE_ROOT}:{run}"
-        self._client = redis.Redis(
-            parts.hostname or "localhost",
-            parts.port or 6379,
-            database,
-            username=user,
-            password=password,
-            ssl=parts.scheme == "rediss",
-            socket_connect_timeout=_CONNECT_SECONDS,
-            socket_timeout=_READ_SECONDS,
-            retry=redis.retry.Retry(redis.backoff.NoBackoff(), 1),  # once, for a connection that has gone stale
-        )
+        try:
+            options = redis.connection.parse_url(f"redis://?{urlsplit(parameters.store_params['url']).query}")
+        except ValueError as error:
+            raise UsageError(f"Cannot use {parameters.url}: {error}") from None
+        known = inspect.signature(redis.Redis).parameters
+        if name := next((name for name in options if name not in known), None):
+            raise UsageError(unknown("option of a Redis URL:", name, known, shown=0))
+        if database is not None and options.setdefault("db", database) != database:
+            raise UsageError(f"{parameters.url} names two databases, {database} and {options['db']}.")
+        usual = {
+            "host": parts.hostname or "localhost",
+            "port": parts.port or 6379,
+            "username": user,
+            "ssl": parts.scheme == "rediss",
+            "socket_connect_timeout": _CONNECT_SECONDS,
+            "socket_timeout": _READ_SECONDS,
+            "retry": redis.retry.Retry(redis.backoff.NoBackoff(), 1),  # once, for a connection that has gone stale
+        }
+        # The client's parser leaves the rest as text, and "false" would be true.
+        flags = {name: convert(name, options[name], bool) for name in options if isinstance(known[name].default, bool)}
+        options = usual | options | flags | {"password": password, "decode_responses": False}
+        self._named, self._url = redis.Redis(**options), parameters.url
+        self._first = redis.Redis(**options | {"db": 0}) if options.get("db") and database is None else None
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        """The first release ignored ?db=, so such a run may lie in database 0. Its record there names this URL."""
+        if self._first is None or self._named.exists(self._hash):
+            return self._named
+        pointers = [value for _, value in self._first.hscan_iter(self._hash, "files-pointer/*")]
+        return self._first if any(json.dumps(self._url).encode() in value for value in pointers) else self._named
 
     def put(self, key: str, data: bytes) -> None:
         self._client.hset(self._hash, key, data)

@@ -12,6 +12,7 @@ import numpy as np
 
 from parmod.modules.agent import Context
 from parmod.runtime.config import ENV_SETTINGS
+from parmod.runtime.envs.attributes import Doubt
 from parmod.runtime.job import Job
 from parmod.runtime.launch import Launch, StartOptions
 from parmod.runtime.run import Run
@@ -142,7 +143,10 @@ def _check_job(job: Job, scope: str, scratch: Path) -> Iterator[Finding]:
     with _running(job, scratch / "resumed") as run:
         if run.env_failures:
             advice = "Draw all its randomness from self.np_random, or give it get_state() and set_state(state)."
-            yield Finding("env", f"{run.plan.env_name} cannot be restored: {run.env_failures[0]}. {advice}")
+            reason = run.env_failures[0]
+            if isinstance(reason, Doubt):
+                reason, advice = f"it did not get back {reason}", "Save that in get_state(), or name it in `transient`."
+            yield Finding("env", f"{run.plan.env_name} cannot be restored: {reason}. {advice}")
             return
         _advance(run, _ROUNDS)
         if run.checkpoint().manifest["digest"] != digest and not any(found.check == "act" for found in findings):

@@ -46,8 +46,9 @@ def stand_in_job(subject: Any, env: str | Callable[..., Any], **settings: Any) -
     recipe = subject if isinstance(subject, ModuleRecipe) else module(subject)
     factory = recipe.factory
     fields = fields_of(factory.Config) if hasattr(getattr(factory, "Config", None), "__dataclass_fields__") else {}
-    own = {key: value for key, value in _SMALL_MODULE.items() if key in fields} | dict(recipe.settings)
-    own |= {key: settings.pop(key) for key in list(settings) if key in fields}
+    given = dict(recipe.settings) | {key: settings.pop(key) for key in list(settings) if key in fields}
+    unwanted = ["updates_per_round"] if "updates_per_step" in given else []
+    own = {key: value for key, value in _SMALL_MODULE.items() if key in fields and key not in unwanted} | given
     is_agent = hasattr(factory, "act") or not isinstance(factory, type)
     small = module(recipe.source, **own)
     modules = {"agent": small} if is_agent else {"agent": module(RandomAgent), "module": small}

@@ -17,9 +17,7 @@ class Compiled(tracing.Traced):
             return self.function(*arguments, **keywords)
         arrays: list[np.ndarray] = []
         signature = tracing.split_arguments((arguments, keywords), arrays, free_axes=0)
-        if signature not in self.traces:
-            self.traces[signature] = self._build((arguments, keywords), arrays)
-        return self.traces[signature](arrays)
+        return self._trace_for(signature, (arguments, keywords), arrays)(arrays)
 
     def _build(self, arguments: Nest, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], Nest]:
         template = map_nest(lambda value: 0 if isinstance(value, np.ndarray) else value, arguments)

@@ -18,6 +18,10 @@ class StateError(UsageError):
     """State that cannot be saved, or saved state that does not fit its module."""
 
 
+class EnvError(UsageError):
+    """An env that does not keep to Gymnasium's API or to its own spaces."""
+
+
 class NonFiniteError(ParmodError):
     """A NaN or an infinity where training needs a number."""
 

@@ -145,12 +145,14 @@ def _check_agreement(engine: OnnxEngine, concrete: Any, arrays: list[np.ndarray]
 
 
 class Fast(tracing.Traced):
-    def __call__(self, *arguments: Any) -> Nest:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Nest:
         arrays: list[np.ndarray] = []
         if not tf.executing_eagerly():
-            return self.function(*arguments)
+            return self.function(*arguments, **keywords)
         signature = tracing.split_arguments(arguments, arrays, 1)
-        engine, pack = self.traces.get(signature) or self.traces.setdefault(signature, self._build(arguments, arrays))
+        if keywords:
+            signature = signature, tracing.split_arguments(keywords, arrays, 1)
+        engine, pack = self._trace_for(signature, (arguments, keywords), arrays)
         return pack(engine(arrays))
 
     @property
@@ -162,7 +164,8 @@ class Fast(tracing.Traced):
         function, structures = self.function, []
 
         def call(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            outputs = function(*tracing.join_arguments(arguments, tensors))
+            positional, keywords = tracing.join_arguments(arguments, tensors)
+            outputs = function(*positional, **keywords)
             structures.append(map_nest(lambda _: 0, outputs))
             return leaves(outputs)
 

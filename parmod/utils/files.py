@@ -64,9 +64,14 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
+def json_text(value: Any, **options: Any) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), **options)
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic_file(path) as file:
-        file.write(json.dumps(value, indent=1).encode() + b"\n")
+        file.write(json_text(value, indent=1).encode() + b"\n")
 
 
 def read_chunks(path: Path, size: int = CHUNK_BYTES) -> Iterator[bytes]:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
+from parmod.utils.errors import UsageError
+
 # Where oneDNN is on, as it is on recent CPUs, TensorFlow prints these before it has read TF_CPP_MIN_LOG_LEVEL.
 _NOTICES = ("All log messages before absl::InitializeLog() is called", "] oneDNN custom operations are on.")
 
@@ -27,10 +29,18 @@ def import_quickly(name: str) -> ModuleType:
         gc.enable()
 
 
+def _wrong_backend(backend: str) -> UsageError:
+    return UsageError(f"parmod needs Keras's tensorflow backend, not {backend}. Set KERAS_BACKEND=tensorflow.")
+
+
 def import_tensorflow() -> None:
+    if (backend := os.environ.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
+        raise _wrong_backend(backend)  # before Keras looks for a library that may not be there
     is_silent = "tensorflow" not in sys.modules and os.environ.get("TF_CPP_MIN_LOG_LEVEL", "0") != "0"
     with _stderr_without(_NOTICES) if is_silent else contextlib.nullcontext():
         import_quickly("tensorflow")
+    if "keras" in sys.modules and (backend := sys.modules["keras"].config.backend()) != "tensorflow":
+        raise _wrong_backend(backend)
 
 
 @contextlib.contextmanager

@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import platform
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from parmod.utils.errors import UsageError
 
 _MAX_DEFAULT_THREADS = 8  # RL's networks are small: more threads only add hand-over time
 _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+_was_started_by_loading = False
 _AFFECT_BITS = ("tensorflow", "keras", "numpy", "onnxruntime", "tf2onnx", "gymnasium", "mujoco", "ale-py", "box2d")
 
 
@@ -19,6 +22,7 @@ def quiet_defaults() -> None:
     """Must run before the libraries are imported. The user's own values win."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # or ~/.keras/keras.json would choose
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -59,6 +63,33 @@ def set_threads(threads: int) -> None:
             ) from None
     threadpoolctl.threadpool_limits(1, "blas")
     _stop_idle_spinning()
+
+
+def start_for_loading() -> None:
+    global _was_started_by_loading
+    from tensorflow.python.eager import context
+
+    _was_started_by_loading |= not context.context()._initialized
+    set_threads(default_threads())
+
+
+def loading_fixed_other_threads(threads: int) -> bool:
+    """TensorFlow's thread count cannot change once it has started."""
+    return _was_started_by_loading and default_threads() != threads
+
+
+def keras_settings() -> dict[str, Any]:
+    """The global ones, which change how a user's layers are built, for `use_keras_settings` in another process."""
+    if "keras" not in sys.modules:
+        return {}
+    config = sys.modules["keras"].config
+    own = {name: getattr(config, name)() for name in ("floatx", "epsilon", "image_data_format")}
+    return own | {"dtype_policy": config.dtype_policy().name}
+
+
+def use_keras_settings(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        getattr(importlib.import_module("keras").config, f"set_{name}")(value)
 
 
 def _stop_idle_spinning() -> None:

@@ -1,6 +1,7 @@
 """Settings are frozen dataclasses. This declares their fields and turns what people type into their values."""
 
 import dataclasses
+import datetime
 import json
 import math
 import numbers
@@ -29,13 +30,24 @@ _EXPECTED = {
 
 
 def setting(
-    default: T, help: str, *, low: float | None = None, high: float | None = None, above: float | None = None
+    default: T,
+    help: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    above: float | None = None,
+    was: Any = dataclasses.MISSING,
 ) -> T:
-    """Declare a field of a `Config`. `low` and `high` are inclusive bounds; `above` is an exclusive one."""
-    metadata = {"help": help, "low": low, "high": high, "above": above}
+    """Declare a field of a `Config`. `low` and `high` are inclusive bounds; `above` is an exclusive one.
+
+    `was` is for a setting that is added later: it is the value of jobs that were stored without it.
+    """
+    options: dict[str, Any] = {"metadata": {"help": help, "low": low, "high": high, "above": above}}
+    if was is not dataclasses.MISSING:
+        options = {"metadata": options["metadata"] | {"was": was}, "kw_only": True}  # positions stay as they were
     if isinstance(default, (dict, list)):
-        return typing.cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
-    return dataclasses.field(default=default, metadata=metadata)
+        return typing.cast(T, dataclasses.field(default_factory=default.copy, **options))
+    return dataclasses.field(default=default, **options)
 
 
 def _number(value: Any) -> Decimal | None:
@@ -65,10 +77,28 @@ class Untyped(str):
     """Text whose type its source could not tell: a flag's value, or an unquoted YAML scalar."""
 
 
+class Scalar(Untyped):
+    """Text to which its file gives a type: `value` is what it means unless a setting declares otherwise."""
+
+    value: Any
+
+
+def scalar(text: str, value: Any) -> Scalar:
+    typed = Scalar(text)
+    typed.value = value
+    return typed
+
+
+class EmptyTable(dict):
+    """A table in a file that has no entries. It adds nothing, where Python's {} replaces what was there."""
+
+
 def _tagged(value: Any) -> Any:
     """A table's values go to an env as they are, so JSON must not turn its tuples and arrays into lists."""
     if isinstance(value, np.ndarray):
         return {"__array__": [value.tolist(), value.dtype.name]}
+    if isinstance(value, (datetime.date, datetime.time)):
+        return {f"__{_time_kind(value)}__": value.isoformat()}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: _tagged(item) for key, item in value.items()}
     if isinstance(value, Mapping):
@@ -78,10 +108,28 @@ def _tagged(value: Any) -> Any:
     return value
 
 
-_UNTAG: dict[Any, Any] = {"__array__": lambda pair: np.array(*pair), "__dict__": dict, "__tuple__": tuple}
+def _time_kind(value: Any) -> str:
+    return next(kind for kind in _TIMES if isinstance(value, getattr(datetime, kind)))
+
+
+_TIMES = ("datetime", "date", "time")
+_UNTAG: dict[Any, Any] = {
+    "__array__": lambda pair: np.array(*pair),
+    "__dict__": dict,
+    "__tuple__": tuple,
+    "__float__": float,
+    **{f"__{kind}__": getattr(datetime, kind).fromisoformat for kind in _TIMES},
+}
+
+
+def is_table(value: Any) -> bool:
+    """Whether its entries are names with values, and not the stored form of one value."""
+    return isinstance(value, Mapping) and all(isinstance(key, str) and key not in _UNTAG for key in value)
 
 
 def _guess_all(value: Any) -> Any:
+    if isinstance(value, Scalar):
+        return value.value
     if isinstance(value, Untyped):
         return guess_value(str(value))
     if isinstance(value, Mapping):
@@ -99,6 +147,8 @@ def _items(value: Any) -> list[Any]:
 
 def convert(name: str, value: Any, kind: Any) -> Any:
     """Return `value` as the type `kind`, or raise a UsageError that names the setting."""
+    if isinstance(value, Mapping) and "__float__" in value:
+        value = _guess_all(value)
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         is_none = value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
@@ -117,14 +167,14 @@ def convert(name: str, value: Any, kind: Any) -> Any:
             raise UsageError(unknown(f"value for {name}:", value, map(str, arguments)))
         return choices[str(value).strip().lower()]
     if origin in (tuple, list):
-        items = _items(value)
+        items = [] if value is None and str in arguments else _items(value)  # a list whose entries are commented out
         is_fixed = origin is tuple and arguments and arguments[-1] is not Ellipsis
         kinds = arguments if is_fixed else [arguments[0] if arguments else Any] * len(items)
         if len(kinds) != len(items):
             raise UsageError(f"{name} must have {len(kinds)} values, not {value!r}.")
         return origin(convert(name, item, item_kind) for item, item_kind in zip(items, kinds, strict=True))
     if origin is dict:
-        table = _guess_all(value)
+        table = {} if value is None else _guess_all(value)
         if not isinstance(table, dict):
             raise UsageError(f"{name} must be a table, not {value!r}. Set one entry with {name}.KEY=VALUE.")
         return table
@@ -139,6 +189,8 @@ def _convert_scalar(name: str, value: Any, kind: type) -> Any:
     if kind is str and isinstance(value, str):
         return str(value).strip()
     number = _number(value)
+    if number is None and isinstance(value, Scalar):  # such as 0x10 or .inf
+        number = _number(value.value)
     if kind is float and number is not None and not math.isnan(number):
         return float(number)
     if kind is int and number is not None and math.isfinite(number) and number == number.to_integral_value():
@@ -159,7 +211,7 @@ def _check_range(name: str, value: Any, limits: Mapping[str, Any]) -> None:
             or (above is not None and item <= above)
         ):
             bounds = (("at least", low), ("above", above), ("at most", high))
-            wanted = " and ".join(f"{words} {bound}" for words, bound in bounds if bound is not None)
+            wanted = " and ".join(f"{words} {bound:,}" for words, bound in bounds if bound is not None)
             raise UsageError(f"{name} must be {wanted}, not {item}.")
 
 
@@ -168,6 +220,8 @@ def fields_of(cls: Any) -> dict[str, dataclasses.Field]:
 
 
 def _is_stored_default(value: Any, field: dataclasses.Field) -> bool:
+    if isinstance(value, Mapping) and "__float__" in value:
+        return repr(_guess_all(value)) == repr(field.default)
     stored = list(field.default) if isinstance(field.default, tuple) else field.default
     return type(value) is type(stored) and isinstance(stored, (type(None), int, float, str, list)) and value == stored
 
@@ -204,4 +258,16 @@ def to_json(settings: Any) -> dict[str, Any]:
     own = {
         name: _tagged(values[name]) if isinstance(values[name], dict) else values[name] for name in fields_of(settings)
     }
-    return json.loads(json.dumps(own, default=refuse))
+    return as_strict_json(own, default=refuse)
+
+
+def as_strict_json(value: Any, **options: Any) -> Any:
+    """JSON has no Infinity or NaN, so they are stored as tables."""
+    return json.loads(json.dumps(value, **options), parse_constant=lambda name: {"__float__": name})
+
+
+def completed(cls: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings as they would be stored today. One that was added since has the value that it `was`."""
+    added = {name: field.metadata.get("was", field.default) for name, field in fields_of(cls).items()}
+    plain = {name: value for name, value in added.items() if isinstance(value, (type(None), int, float, str, tuple))}
+    return as_strict_json(plain | dict(stored))

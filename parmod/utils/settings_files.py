@@ -1,6 +1,5 @@
 """Reads TOML, YAML and JSON settings, however an editor saved them."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -10,16 +9,13 @@ from typing import Any
 import yaml
 
 from parmod.utils.errors import UsageError
-from parmod.utils.settings import Untyped
+from parmod.utils.settings import EmptyTable, Untyped, guess_value, scalar
 
 MAX_BYTES = 1_000_000
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_YAML_TAG = "tag:yaml.org,2002:"
+_COUNT = r"\d[\d_.]*[kKmMgG]"
+_JSON_TEXT = r'"(?:[^"\\]|\\.)*"'
+_TOML_TEXT = rf"""#.*|\"{{3}}[\s\S]*?\"{{3}}|'{{3}}[\s\S]*?'{{3}}|'[^'\n]*'|{_JSON_TEXT}"""
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -31,7 +27,11 @@ def read_settings(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it is over 1 MB, which is too large for a settings file")
-        table = parsers[path.suffix.lower()](_decode(data))
+        text = data.decode(json.detect_encoding(data))
+        table = parsers[path.suffix.lower()](re.sub(r"\r\n?", "\n", text))
+    except UnicodeDecodeError as error:
+        number = error.object[: error.start].count(b"\n") + 1
+        raise UsageError(f"{path}: line {number} is not {error.encoding.upper()}; save the file as UTF-8.") from error
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except RecursionError as error:
@@ -43,35 +43,26 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: {error}.") from error
     if not isinstance(table, dict):
         raise UsageError(f"{path} must hold a table of names and values.")
-    return table
+    return {name: EmptyTable() if value == {} else value for name, value in table.items()}
 
 
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ValueError(
-            f"line {line} is not {encoding.removesuffix('-sig').upper()}; save the file as UTF-8"
-        ) from error
-    return re.sub(r"\r\n?", "\n", text)
+def _with_counts_spelled_out(text: str, skipped: str, count: str) -> str:
+    """Neither TOML nor JSON has 100k."""
+    return re.sub(f"{skipped}|({count})", lambda match: str(guess_value(match[1])) if match[1] else match[0], text)
 
 
 def _parse_toml(text: str) -> Any:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError:
-        # TOML has no 100k, so hand such values on as text.
-        return tomllib.loads(re.sub(r"(?m)([=\[,]\s*)(\d[\d_.]*[kKmMgG])(?=\s*(?:$|[,\]}#]))", r'\1"\2"', text))
+        return tomllib.loads(
+            _with_counts_spelled_out(text, _TOML_TEXT, rf"(?<![\w.]){_COUNT}(?=[ \t]*(?:$|[\n,\]}}#]))")
+        )
 
 
 def _parse_json(text: str) -> Any:
-    # Likewise for 100k and 100_000. The first alternative steps over strings.
-    pattern = r'("(?:[^"\\]|\\.)*")|(?<![\w.+-])(\d[\d_.]*[kKmMgG]|\d+(?:_\d+)+)(?![\w.])'
-    return json.loads(re.sub(pattern, lambda match: match[1] or f'"{match[2]}"', text), object_pairs_hook=_unique)
+    count = rf"(?<![\w.+-])(?:{_COUNT}|\d+(?:_\d+)+)(?![\w.])"
+    return json.loads(_with_counts_spelled_out(text, _JSON_TEXT, count), object_pairs_hook=_unique)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -83,9 +74,30 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
+class _Loader(yaml.SafeLoader):
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        has_tag = self.peek_event().tag is not None
+        node: Any = super().compose_scalar_node(anchor)
+        node.has_tag = has_tag
+        return node
+
+
+def _yaml_scalar(node: Any, loader: _Loader) -> Any:
+    """Unquoted text stays text until its setting's type is known: YAML 1.1 reads 1e-4 as text and 010 as eight."""
+    kind, text = node.tag.removeprefix(_YAML_TAG), node.value
+    if node.has_tag or node.style or kind == "null":
+        try:
+            return loader.construct_object(node)
+        except (AttributeError, IndexError, KeyError, ValueError):
+            raise ValueError(f"line {node.start_mark.line + 1}: {text!r} is no {kind}") from None
+    if kind == "bool" or (kind in ("int", "float") and re.match(r"[+-]?(0[xb]|\.inf|\.nan)", text, re.I)):
+        return scalar(text, loader.construct_object(node))
+    return Untyped(text)
+
+
 def _parse_yaml(text: str) -> Any:
-    """Scalars stay text until their setting's type is known: YAML 1.1 reads 1e-4 as text and 010 as eight."""
-    root = yaml.compose(text.expandtabs(4), yaml.SafeLoader)
+    loader = _Loader(text.expandtabs(4))
+    root = loader.get_single_node()
     budget = MAX_BYTES
 
     def build(node: yaml.Node) -> Any:
@@ -94,16 +106,19 @@ def _parse_yaml(text: str) -> Any:
         if budget < 0:
             raise ValueError("its aliases expand to over 1 MB")
         line = f"line {node.start_mark.line + 1}"
-        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+        if not node.tag.startswith(_YAML_TAG) or re.search("python|set|omap|pairs|binary", node.tag):
             raise ValueError(f"{line}: the tag {node.tag} is not allowed")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value if node.style else Untyped(node.value)
+            return _yaml_scalar(node, loader)
         if isinstance(node, yaml.SequenceNode):
             return [build(item) for item in node.value]
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        merged: dict[Any, Any] = {}
+        own: dict[Any, Any] = {}
         for key, item in node.value:
-            name, value = str(build(key)), build(item)
+            name: Any = str(build(key))
+            value = build(item)
+            if node is not root and key.tag.endswith((":int", ":float")):
+                name = guess_value(name)
             if name in own:
                 raise ValueError(f"line {key.start_mark.line + 1}: {name!r} is set twice")
             if name != "<<":

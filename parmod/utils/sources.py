@@ -4,9 +4,21 @@ import linecache
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 _pinned: dict[str, list[str]] = {}
+
+
+def is_users(value: Any) -> bool:
+    """Whether a class, a function or a module is the user's own, and not parmod's or an installed library's."""
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or "builtins"
+    if name == "__main__" or name.partition(".")[0] in ("parmod", *sys.stdlib_module_names):
+        return name == "__main__"
+    return not {"site-packages", "dist-packages"} & set(
+        Path(getattr(sys.modules.get(name), "__file__", "") or "").parts
+    )
 
 
 def pin(name: str, lines: list[str]) -> None:

@@ -12,6 +12,9 @@ from numpy.random import mtrand
 from parmod.utils.errors import NonFiniteError, ParmodError, UsageError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
 
+Encoding = Literal["bounds", "bytes"]
+_NO_BOUND = 2**31 - 1  # and anything beyond it, which is how people spell infinity for whole numbers
+
 
 @dataclass(frozen=True, eq=False)
 class Space:
@@ -27,6 +30,7 @@ class Space:
     low: np.ndarray
     high: np.ndarray
     source: Any
+    encoding: Encoding = "bounds"
 
     @property
     def size(self) -> int:
@@ -38,11 +42,33 @@ class Space:
 
     @property
     def is_image(self) -> bool:
-        return self.kind == "box" and self.dtype == np.uint8 and len(self.shape) in (2, 3)
+        axes = (2, 3, 4) if self.encoding == "bounds" else (2, 3)
+        return self.kind == "box" and self.dtype == np.uint8 and len(self.shape) in axes
 
-    def from_env(self, values: Sequence[Any]) -> np.ndarray:
-        """Join one value per env into a fresh `[envs, ...]` array."""
-        array = np.array(values, self.dtype)
+    @property
+    def scaled_from(self) -> tuple[Any, ...]:
+        """The values that an encoder maps to 0 and to 1, or nothing if it does not scale this space."""
+        if self.kind != "box" or self.source.dtype.kind not in "iu":
+            return ()
+        if self.encoding == "bytes":
+            return (0, 255) if self.dtype == np.uint8 else ()
+        if self.dtype == np.uint8:
+            return self.low, self.high
+        bounded = self.source.bounded_below & self.source.bounded_above & (np.maximum(-self.low, self.high) < _NO_BOUND)
+        return (np.where(bounded, self.low, 0), np.where(bounded, self.high, 1)) if bounded.any() else ()
+
+    @property
+    def is_read_by_bounds(self) -> bool:
+        """Whether an encoder gives other features than it would with the encoding "bytes"."""
+        if self.encoding == "bytes" or not self.scaled_from:
+            return False
+        low, high = self.scaled_from
+        is_plain = np.all(low == 0) and np.all(high == (255 if self.dtype == np.uint8 else 1))
+        return not is_plain or (self.is_image and len(self.shape) == 4)
+
+    def from_env(self, values: Sequence[Any] | np.ndarray, *, copy: bool | None = True) -> np.ndarray:
+        """Join one value per env into a fresh `[envs, ...]` array. With `copy=None` it may reuse the one given."""
+        array = np.array(values, self.dtype, copy=copy)
         if array.shape[1:] != self.shape:
             raise ParmodError(f"The env returned an array of shape {array.shape[1:]} for the space {self.source}.")
         if self.kind in ("discrete", "multi_discrete"):
@@ -64,16 +90,16 @@ class Space:
         return (batch if self.kind == "multi_binary" else batch + source.start).astype(source.dtype)
 
 
-def convert_space(space: gym.Space, *, keep_uint8: bool = True) -> Nest:
+def convert_space(space: gym.Space, *, keep_uint8: bool = True, encoding: Encoding = "bounds") -> Nest:
     """A `Space`, or dicts and tuples of them."""
     if isinstance(space, gym.spaces.Dict):
-        return {key: convert_space(item, keep_uint8=keep_uint8) for key, item in space.items()}
+        return {key: convert_space(item, keep_uint8=keep_uint8, encoding=encoding) for key, item in space.items()}
     if isinstance(space, gym.spaces.Tuple):
-        return tuple(convert_space(item, keep_uint8=keep_uint8) for item in space)
+        return tuple(convert_space(item, keep_uint8=keep_uint8, encoding=encoding) for item in space)
     if isinstance(space, gym.spaces.Box):
         dtype = np.dtype(np.uint8 if keep_uint8 and space.dtype == np.uint8 else np.float32)
         with np.errstate(over="ignore"):  # float64's largest bounds mean "unbounded"
-            return Space("box", space.shape, dtype, space.low.astype(dtype), space.high.astype(dtype), space)
+            return Space("box", space.shape, dtype, space.low.astype(dtype), space.high.astype(dtype), space, encoding)
     kind: Any
     if isinstance(space, gym.spaces.Discrete):
         kind, sizes = "discrete", np.asarray(space.n)
@@ -81,6 +107,10 @@ def convert_space(space: gym.Space, *, keep_uint8: bool = True) -> Nest:
         kind, sizes = "multi_discrete", space.nvec
     elif isinstance(space, gym.spaces.MultiBinary):
         kind, sizes = "multi_binary", np.full(space.shape, 2)
+    elif type(space).__module__.startswith("gym."):
+        raise UsageError(
+            f"The space {space} is the old Gym's. Write `import gymnasium as gym`, or wrap it with Shimmy."
+        )
     else:
         raise UsageError(
             f"parmod cannot use the space {space}. Wrap the env so that it has only Box, Discrete, MultiDiscrete "
@@ -136,10 +166,17 @@ class Spec:
     make_env: Callable[[], gym.Env] | None = None
 
     @classmethod
-    def from_env(cls, env: Any, num_envs: int = 1, make_env: Callable[[], gym.Env] | None = None) -> "Spec":
+    def from_env(
+        cls,
+        env: Any,
+        num_envs: int = 1,
+        make_env: Callable[[], gym.Env] | None = None,
+        obs_encoding: Encoding = "bounds",
+    ) -> "Spec":
         observations = getattr(env, "single_observation_space", env.observation_space)
         actions = getattr(env, "single_action_space", env.action_space)
-        return cls(convert_space(observations), convert_space(actions, keep_uint8=False), num_envs, make_env)
+        obs = convert_space(observations, encoding=obs_encoding)
+        return cls(obs, convert_space(actions, keep_uint8=False, encoding=obs_encoding), num_envs, make_env)
 
     @property
     def observation_space(self) -> gym.Space:

@@ -12,6 +12,7 @@ from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework.ops import EagerTensor
 
 from parmod.utils import canonical
+from parmod.utils.baked import Baked
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.seeding import preserved_globals
@@ -29,7 +30,18 @@ class Traced:
         self.name = function.__name__
         self.options = options
         self.traces: dict[Hashable, Any] = {}
+        self.baked = Baked()
         self.__doc__ = function.__doc__
+
+    def _trace_for(self, signature: Hashable, arguments: Nest, arrays: list[np.ndarray]) -> Any:
+        self.baked.refuse_changes(self.function)
+        if (found := self.traces.get(signature)) is None:
+            with self.baked.tracing(getattr(self.function, "__self__", None)):
+                found = self.traces[signature] = self._build(arguments, arrays)
+        return found
+
+    def _build(self, arguments: Nest, arrays: list[np.ndarray]) -> Any:
+        raise NotImplementedError
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name

@@ -12,6 +12,7 @@ from parmod.modules.muzero.targets import horizons
 from parmod.runtime.trained import Trained
 from tests.support.envs import Masked, images
 from tests.support.jobs import assert_resumes_exactly, metrics, small_job
+from tests.support.modules import recorder
 from tests.support.placements import JOBS
 
 GAMMA, Q_SCALE = 0.9, 0.1
@@ -143,13 +144,39 @@ SMALL = {"envs_per_worker": 2, "rollout_steps": 10, "steps": 60, "warmup_steps":
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("env", "settings"), [(Masked, {}), (images, {"consistency_weight": 1, "value_prefix": True, "reanalyse": False})]
+    ("env", "settings"),
+    [(Masked, {}), (images, {"consistency_weight": 1, "value_prefix": True, "reanalyse": False, "prioritized": False})],
 )
-def test_masks_images_and_metrics(env, settings):
-    small_job(env, "muzero", updates_per_round=2, eval_episodes=2, **SMALL | settings).run("job")
-    names = ["policy_loss", "value_loss", "reward_loss", "visit_entropy", "self_play_priority", "clipped_return"]
-    [line] = metrics("job")
-    assert all(line[f"agent/{name}"] > 0 for name in [*names, "temperature", *["consistency_loss"] * bool(settings)])
+def test_the_first_update_reports_the_losses_of_a_model_that_knows_nothing(env, settings):
+    """Its predictions are uniform, so each cross-entropy is the log of the choices, times the weight that counts."""
+    batches, acted = [], []
+
+    class Watched(MuZero):
+        def finish_side_task(self, result):
+            batches.append(result)
+            super().finish_side_task(result)
+
+    job = small_job(env, Watched, {"log": recorder(acted)}, updates_per_round=1, eval_episodes=2, **SMALL | settings)
+    job.run("job", steps=40)
+    [line], [batch], actions = metrics("job"), batches, env().action_space.n
+    weights = batch["weight"][0, :, None] * [1, 0.5, 0.5] / 4
+    assert line["agent/policy_loss"] == pytest.approx(math.log(actions) * (weights * batch["acted"]).sum(), rel=0.02)
+    assert line["agent/value_loss"] == pytest.approx(math.log(41) * (weights * batch["known"]).sum(), rel=0.02)
+    counted = (weights[:, 1:] * batch["reward_known"]).sum()
+    assert line["agent/reward_loss"] == pytest.approx(math.log(41) * counted, rel=0.1)
+    assert line["agent/visit_entropy"] == pytest.approx(np.mean([own["visit_entropy"] for own, _ in acted]))
+    assert (batch["weight"] == 1).all() == (not settings.get("prioritized", True))
+    assert ("agent/consistency_loss" in line) == bool(settings) and line["agent/temperature"] == 1
+
+
+def test_first_priorities_are_the_errors_of_the_search_values_above_a_floor():
+    config = MuZero.Config(gamma=0.5, n_step=1, priority_alpha=1, priority_floor=0.25, buffer_size=4)
+    agent = MuZero("agent", pm.Spec.from_env(Masked()), config)
+    obs, zeros, ends = np.zeros((2, 1, 4), np.float32), np.zeros((2, 1), np.int32), np.array([[False], [True]])
+    batch = {"obs": obs, "next_obs": obs, "action": zeros, "terminated": ends, "truncated": ends & False}
+    batch |= {"reward": np.float32([[1], [2]]), "value": np.float32([[4], [3]]), "visit_entropy": zeros}
+    agent.store_transitions(batch, pm.RoundInfo(2))
+    assert agent._buffer.header()["priorities"]["leaves"][:2].tolist() == [1.5 + 0.25, 1 + 0.25]
 
 
 @pytest.mark.slow

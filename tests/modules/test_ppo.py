@@ -8,17 +8,10 @@ from gymnasium import spaces
 import parmod as pm
 from parmod.modules.ppo import PPO
 from parmod.runtime.trained import Trained
-from tests.support.envs import AnySpaces, Masked
+from tests.support.envs import EVERY_KIND, AnySpaces, Masked
 from tests.support.jobs import small_job
 
 SMALL = {"steps": 64, "envs_per_worker": 2, "rollout_steps": 16, "batch_size": 16, "epochs": 1, "eval_every": 0}
-EVERY_KIND = {
-    "wide": spaces.Box(-np.inf, np.inf, (2, 2), np.float64),
-    "skewed": spaces.Box(np.array([0.1, -np.inf, 5]), np.array([0.3, -2, np.inf]), dtype=np.float64),
-    "grid": spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[0, -1], [5, 0]]),
-    "pair": spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary([2, 2])]),
-    "whole": spaces.Box(-3, 7, (), np.int64),
-}
 
 
 def test_learns_cartpole():

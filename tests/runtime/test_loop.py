@@ -110,9 +110,14 @@ def test_metrics_reach_the_file_tensorboard_and_callbacks():
     assert events.Histograms("agent/weights/histogram")[0].histogram_value.num == 2
 
 
-def test_a_callback_finishes_the_job_early_for_good():
-    job = small_job(callbacks=[lambda line: line["env_steps"] >= 30])
-    assert (job.run("job").status, job.run("job").env_steps) == ("finished", 30)
+@pytest.mark.parametrize(("key", "message"), [("reward", "is a column already"), ("left", "act returns too")])
+def test_an_info_key_never_replaces_a_column(key, message):
+    class Counting(Linear):
+        def act(self, obs, ctx):
+            return super().act(obs, ctx) | {"left": np.zeros(len(obs))}
+
+    with pytest.raises(pm.UsageError, match=message):
+        small_job(agent=Counting, info_keys=[key]).run("job")
 
 
 def test_unsaveable_state_is_an_error_at_step_0(tmp_path):

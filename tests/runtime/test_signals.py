@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import time
@@ -75,3 +76,18 @@ def test_a_second_ctrl_c_or_the_grace_time_leaves_at_once(signals, grace):
     Path("hang").unlink()
     stopped = JobFolder("job").summary()
     assert stopped.status == "stopped" and job.run(steps=stopped.env_steps + 5).exact
+
+
+class Restarting(Walk):
+    """Ends a simulator of its own at once after starting it."""
+
+    def reset(self, **arguments):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        child.start(), child.terminate(), child.join(30)
+        assert child.exitcode == -signal.SIGTERM
+        return super().reset(**arguments)
+
+
+@pytest.mark.parametrize("placement", ["inline", "process"])
+def test_an_env_may_end_its_own_child_and_that_does_not_stop_the_job(placement):
+    assert small_job(Restarting, placement=placement, steps=30, grace_seconds=0.01).run("job").status == "finished"

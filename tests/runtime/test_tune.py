@@ -2,9 +2,10 @@ import json
 import os
 import shutil
 import signal
-import time
 from pathlib import Path
 
+import fsspec
+import gymnasium as gym
 import numpy as np
 import pytest
 from ray import tune
@@ -15,6 +16,7 @@ from tests.support.envs import Endless, Walk
 from tests.support.forking import exit_status, launch, wait_until
 from tests.support.jobs import small_job
 from tests.support.modules import Linear, Replaying
+from tests.support.servers import PASSWORD
 
 
 class Climber(Linear):
@@ -37,20 +39,35 @@ class Climber(Linear):
 
 @pytest.mark.slow
 def test_a_killed_search_resumes_from_minio_and_repeats_no_finished_trial(s3, tmp_path):
-    log = tmp_path / "rounds"
+    log, resumed = tmp_path / "rounds", tmp_path / "resumed"
 
     def note(line):
         with log.open("a") as file:
             print(line["agent/lr"], line["env_steps"], file=file)
-        time.sleep(0.5)
+        if (line["agent/lr"], line["env_steps"]) == (0.2, 90):
+            wait_until(resumed.exists, 300, 0.05)
+
+    def saved_trials():
+        files = fsspec.filesystem(
+            "s3", key="tester", secret=PASSWORD, endpoint_url=f"http://127.0.0.1:{s3.port}", use_listings_cache=False
+        )
+        states = [json.loads(files.cat_file(path)) for path in files.glob("bucket/killed/trials/experiment_state*")]
+        return [
+            (json.loads(trial)["status"], b"checkpoint_000000".hex() in run)
+            for state in states
+            for trial, run in state["trial_data"]
+        ]
 
     job = small_job(callbacks=[note])
     Path("search.toml").write_text("parallel = 1\nreport_every = 50\n[space]\nlr = [0.1, 0.2]")
-    argv = ["tune", "search.toml", "--jobdir", "search", "--store", s3.url()]
+    argv = ["tune", "search.toml", "--jobdir", "search", "--store", s3.url("killed")]
     process = launch(job, *argv)
     wait_until(lambda: not process.is_alive() or (log.exists() and "0.2 90" in log.read_text()), 300, 0.05)
     assert process.is_alive(), Path("output.txt").read_text()
+    wait_until(lambda: saved_trials() == [("TERMINATED", True), ("RUNNING", True)], 120, 0.2)
     os.kill(process.pid, signal.SIGKILL)
+    process.join()
+    resumed.touch()
     shutil.rmtree("search", ignore_errors=True)
     assert exit_status(launch(job, *argv), 300) == 0, Path("output.txt").read_text()
     rounds = log.read_text().splitlines()
@@ -97,15 +114,24 @@ def test_after_a_pbt_exploit_a_trial_has_the_donors_state_and_the_mutated_rate(l
 def test_a_pbt_donors_checkpoint_is_still_there_after_the_donor_has_moved_on(cli, local_ray, tmp_path):
     log = tmp_path / "rounds"
 
+    class PaysTheAction(Walk):
+        action_space = gym.spaces.Box(0, 99, (1,))
+
+        def step(self, action):
+            return self.observe(), action[0], True, False, {}
+
     class Paced(Linear):
-        """Of two trials, the first to train stays weak. It exploits the other's round 10 when that is in round 19."""
+        """Of two trials, the first to train stays weak. It exploits the other's round 10 when that is in round 19.
+
+        Each waits for the other's rounds, and no two scores tie, so that Tune has only one way to go.
+        """
 
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            self.is_strong, self.rounds = False, 0
+            self.strength, self.rounds = 0, 0
 
         def act(self, obs, ctx):
-            return {"action": np.full(len(obs), int(self.is_strong))}
+            return {"action": np.full((len(obs), 1), self.strength * self.rounds)}
 
         def train(self):
             self.rounds += 1
@@ -113,23 +139,38 @@ def test_a_pbt_donors_checkpoint_is_still_there_after_the_donor_has_moved_on(cli
                 try:
                     log.touch(exist_ok=False)
                 except FileExistsError:
-                    self.is_strong = True
-            place = f"{'strong' if self.is_strong else 'weak'} {self.rounds}"
+                    self.strength = 1
+            place = f"{'strong' if self.strength else 'weak'} {self.rounds}"
+            is_first = place not in log.read_text().splitlines()
             with log.open("a") as file:
                 print(place, file=file)
-            waits = {"strong 10": ("weak 11", 1), "weak 20": ("strong 19", 1), "strong 19": ("strong 11", 2)}
-            if place in waits:
-                line, times = waits[place]
-                wait_until(lambda: log.read_text().splitlines().count(line) >= times, 120, 0.05)
+            waits = {"strong 10": "weak 11", "weak 20": "strong 19", "strong 19": "strong 25"}
+            if is_first and place in waits:
+                wait_until(lambda: waits[place] in log.read_text().splitlines(), 300, 0.05)
+                self.strength *= 2 if place == "strong 19" else 1
 
     Path("s.toml").write_text(
         'method = "pbt"\nsamples = 2\nreport_every = 10\nperturb_every = 100\n[space]\nlr = [0.1]'
     )
-    status, _, errors = cli("tune", "s.toml", job=small_job(agent=Paced, rollout_steps=10, steps=250))
+    status, _, errors = cli("tune", "s.toml", job=small_job(PaysTheAction, Paced, rollout_steps=10, steps=250))
     assert status == 0 and "warning" not in errors, errors
     rounds = log.read_text().splitlines()
-    assert [rounds.count(line) for line in ("weak 21", "strong 10", "strong 25")] == [0, 1, 2]
+    assert [rounds.count(line) for line in ("weak 21", "strong 10", "strong 11", "strong 25")] == [0, 1, 2, 2]
     assert len(list(Path("runs/s/trials").glob("*/checkpoint_*"))) <= 10  # at most 2 an interval, and the last
+
+
+@pytest.mark.slow
+def test_an_interrupted_search_names_no_best_trial(tmp_path):
+    def hold(line):
+        (tmp_path / "begun").touch()
+        wait_until((tmp_path / "interrupted").exists, 300, 0.05)
+
+    Path("s.toml").write_text("parallel = 1\nreport_every = 10\n[space]\nlr = [0.1, 0.2]")
+    process = launch(small_job(callbacks=[hold], steps=10**6), "tune", "s.toml")
+    wait_until(Path("begun").exists, 300, 0.05)
+    os.kill(process.pid, signal.SIGINT)
+    Path("interrupted").touch()
+    assert exit_status(process, 300) == 75 and not Path("runs/s/best.toml").exists()
 
 
 @pytest.mark.slow

@@ -109,3 +109,12 @@ def test_a_bad_store_gives_one_message_without_the_password(cli, store_url, faul
 )
 def test_redaction(url, shown):
     assert redact(url) == shown
+
+
+def test_a_redis_urls_options_reach_the_client(redis):
+    url = redis.url().replace("/0/", "/")
+    DataStore(f"{url}?db=3&socket_timeout=2&ssl=false").backend.put("a/b", b"1")
+    assert [DataStore(own).backend.get("a/b") for own in (url, f"{url}?db=3")] == [None, b"1"]
+    for wrong, message in [(f"{url}?bd=3", "Unknown option"), (f"{url}?db=x", "'db'"), (f"{redis.url()}?db=3", "two")]:
+        with pytest.raises(pm.UsageError, match=message):
+            DataStore(wrong)

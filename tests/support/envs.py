@@ -6,6 +6,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+EVERY_KIND = {
+    "wide": spaces.Box(-np.inf, np.inf, (2, 2), np.float64),
+    "skewed": spaces.Box(np.array([0.1, -np.inf, 5]), np.array([0.3, -2, np.inf]), dtype=np.float64),
+    "grid": spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[0, -1], [5, 0]]),
+    "pair": spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary([2, 2])]),
+    "whole": spaces.Box(-3, 7, (), np.int64),
+}
+
 
 class Walk(gym.Env):
     """A noisy walk of 3 to 12 steps that rewards action 1."""

@@ -72,6 +72,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i 
         ("a.json", b'{"seed": 1,\n}', "line 2"),
         ("a.toml", b"seed = 1\n# caf\xe9", "line 2 is not UTF-8"),
         ("a.yaml", b"seed: !!python/name:os.getcwd", "not allowed"),
+        ("a.yaml", b"seed: !!int x", "line 1: 'x' is no int"),
         ("a.yaml", b"a: &a [*a]", "nested too deeply"),
         pytest.param("a.yaml", LAUGHS.encode(), "expand to over 1 MB", id="aliases"),
         pytest.param("a.toml", b"#" * 1_000_001, "over 1 MB", id="large"),

@@ -7,20 +7,25 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.buffers import ReplayBuffer
+from parmod.buffers.replay import require_room_for_samples
 from parmod.modules import presets
 from parmod.modules.agent import Agent, Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.distributions import masked
-from parmod.modules.muzero.model import Model, expectation, two_hot
+from parmod.modules.muzero.losses import consistency_loss, prediction_loss
+from parmod.modules.muzero.model import Model, expectation
 from parmod.modules.muzero.search import Node, Result, gumbel_search
 from parmod.modules.muzero.targets import horizons
-from parmod.modules.networks import soft_update, trainable
+from parmod.modules.networks import learnable, soft_update
 from parmod.modules.returns import gae, linear_schedule, running_returns
+from parmod.modules.training import TrainingPass
+from parmod.utils import limits
 from parmod.utils.adam import Adam
 from parmod.utils.compiled import compiled
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
+from parmod.utils.update_rate import per_step_setting, updates_due
 
 _STORED = ("obs", "action", "next_obs", "terminated", "truncated", "mask", "policy", "value")
 
@@ -31,24 +36,30 @@ class MuZero(Agent):
         lr: float = setting(1e-3, "Adam's learning rate", above=0)
         anneal_steps: int = setting(0, "env steps over which lr falls to a fiftieth; 0 keeps it level", low=0)
         gamma: float = setting(0.997, "discount", low=0, high=1)
-        hidden: tuple[int, ...] = setting((128,), "layer sizes of each network", low=1)
-        latent_size: int = setting(64, "size of the learned state", low=2)
+        hidden: tuple[int, ...] = setting((128,), "layer sizes of each network", low=1, high=limits.WIDTH)
+        latent_size: int = setting(64, "size of the learned state", low=2, high=limits.WIDTH)
         model: str = setting("auto", "registered encoder for the observations")
-        support: int = setting(20, "bins each side of 0 for squashed values and rewards; 20 reaches ±420", low=1)
-        simulations: int = setting(16, "model steps in a search", low=1)
+        support: int = setting(
+            20, "bins each side of 0 for squashed values and rewards; 20 reaches ±420", low=1, high=limits.WIDTH
+        )
+        simulations: int = setting(16, "model steps in a search", low=1, high=limits.SIMULATIONS)
         considered: int = setting(8, "root actions that sequential halving starts with", low=1)
         q_scale: float = setting(0.1, "weight of normalised Q-values against logits: the paper's c_scale", above=0)
         final_temperature: float = setting(1.0, "scale of the Gumbel noise, once it has moved there from 1", low=0)
         explore_steps: int = setting(100_000, "env steps over which that scale moves", low=1)
         eval_search: bool = setting(True, "evaluate with search; false uses the policy network alone")
-        unroll: int = setting(5, "model steps that are trained from each sampled state", low=1)
-        n_step: int = setting(10, "rewards summed before bootstrapping", low=1)
-        batch_size: int = setting(128, "sequences in a gradient step", low=1)
-        updates_per_round: int = setting(16, "gradient steps in a round", low=1)
+        unroll: int = setting(5, "model steps that are trained from each sampled state", low=1, high=limits.HORIZON)
+        n_step: int = setting(10, "rewards summed before bootstrapping", low=1, high=limits.HORIZON)
+        batch_size: int = setting(128, "sequences in a gradient step", low=1, high=limits.BATCH)
+        updates_per_round: int = setting(16, "gradient steps in a round", low=1, high=limits.UPDATES)
+        updates_per_step: float | None = per_step_setting()
         warmup_steps: int = setting(1_000, "env steps before learning starts", low=0)
         buffer_size: int = setting(100_000, "steps that the buffer holds", low=1)
+        prioritized: bool = setting(True, "draw sequences in proportion to the error of their first value", was=True)
         priority_alpha: float = setting(0.6, "exponent of the priorities", above=0)
-        priority_beta: float = setting(0.4, "exponent of the importance weights", low=0, high=1)
+        priority_beta: float = setting(0.4, "first exponent of the importance weights", low=0, high=1)
+        beta_steps: int = setting(100_000, "env steps over which that rises to 1; 0 keeps it level", low=0, was=0)
+        priority_floor: float = setting(1e-3, "added to each error, so that every step can be drawn", above=0, was=1e-3)
         reanalyse: bool = setting(True, "bootstrap value targets from the target model, not from stored values")
         reanalyse_share: float = setting(0.25, "share of policy targets that are then searched again", low=0, high=1)
         acting_every: int = setting(16, "gradient steps between copies to the acting model", low=1)
@@ -62,7 +73,7 @@ class MuZero(Agent):
     presets = presets.MUZERO
     replica_scopes = ("acting",)
     target_scopes = ("target",)
-    transient = ("_ready", "_acting_metrics")  # filled and used up within a round
+    transient = ("_ready", "_acting_metrics", "_updates_due")  # filled and used up within a round
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
@@ -70,13 +81,21 @@ class MuZero(Agent):
         self.online, self.acting, self.target = (Model(spec, config) for _ in range(3))
         soft_update(self.acting, self.online)
         soft_update(self.target, self.online)
-        self.optimizer = Adam(trainable(self.online), max_grad_norm=5.0)
+        self.optimizer = Adam(learnable(self.online), max_grad_norm=5.0)
         self.env_steps = self.updates = 0
         self.clipped_returns: list[float] = []
         self._ready: list[Batch] = []
         self._acting_metrics: dict[str, Any] = {}
-        storage = {"alpha": config.priority_alpha, "frame_stack": config.frame_stack, "example_obs": spec.zero_obs()}
-        self._buffer = ReplayBuffer(config.buffer_size, seed=self.rng.integers(2**63), **storage)
+        self._updates_due = config.updates_per_round
+        self._buffer = ReplayBuffer(
+            config.buffer_size,
+            alpha=config.priority_alpha if config.prioritized else 0.0,
+            frame_stack=config.frame_stack,
+            seed=self.rng.integers(2**63),
+            example_obs=spec.zero_obs(),
+        )
+        length = config.unroll + config.n_step + 1
+        require_room_for_samples(config.updates_per_round * config.batch_size * length, spec.zero_obs())
 
     def _search(self, model: Model, obs: Nest, mask: Any, gumbel: np.ndarray) -> Result:
         state, logits, value = model.root(obs)
@@ -107,8 +126,11 @@ class MuZero(Agent):
         config, value, ends = self.config, batch["value"], (batch["terminated"], batch["truncated"])
         reward = np.sign(batch["reward"]) if config.clip_reward else batch["reward"]
         next_value = np.where(batch["truncated"], value, np.concatenate([value[1:], value[-1:]]))
-        priority = np.abs(gae(reward, value, next_value, *ends, config.gamma, 1 - 1 / config.n_step)[0]) + 1e-3
-        self._buffer.add({name: batch[name] for name in _STORED if name in batch} | {"reward": reward}, priority)
+        errors = gae(reward, value, next_value, *ends, config.gamma, 1 - 1 / config.n_step)[0]
+        priority = np.abs(errors) + config.priority_floor
+        stored = {name: batch[name] for name in _STORED if name in batch} | {"reward": reward}
+        self._buffer.add(stored, priority if config.prioritized else None)
+        self._updates_due = updates_due(config, info.env_steps, reward.size)
         ended, carried = ends[0] | ends[1], np.resize(self.clipped_returns or [0.0], reward.shape[1])
         clipped, carried = running_returns(np.sign(reward), ended, 1.0, carried)
         self.env_steps, self.clipped_returns = info.env_steps, carried.tolist()
@@ -119,13 +141,12 @@ class MuZero(Agent):
     def side_tasks(self) -> list[Batch]:
         """One task: a round's sequences, to be turned into its training batches."""
         config = self.config
-        if self.env_steps < config.warmup_steps:
+        if self.env_steps < config.warmup_steps or not self._updates_due:
             return []
         length = config.unroll + config.n_step + 1
-        task = self._buffer.sample_sequences(
-            config.batch_size, length, config.updates_per_round, beta=config.priority_beta
-        )
-        return [task | {"seed": self.rng.integers(2**63)}]
+        beta = linear_schedule(config.priority_beta, 1.0, config.beta_steps, self.env_steps)
+        task = self._buffer.sample_sequences(config.batch_size, length, self._updates_due, beta=beta)
+        return [{"weight": np.ones(task["index"].shape, np.float32)} | task | {"seed": self.rng.integers(2**63)}]
 
     def run_side_task(self, task: Batch) -> Batch:
         config, unroll, rng = self.config, self.config.unroll, np.random.default_rng(task["seed"])
@@ -181,8 +202,8 @@ class MuZero(Agent):
                 batches, linear_schedule(config.lr, config.lr / 50, config.anneal_steps, self.env_steps)
             )
             errors = losses.pop("errors")
-            if np.isfinite(errors).all():  # otherwise the job reports the loss
-                self._buffer.update_priorities(index, errors + 1e-3)
+            if config.prioritized and np.isfinite(errors).all():  # otherwise the job reports the loss
+                self._buffer.update_priorities(index, errors + config.priority_floor)
             self.updates += len(index)
             metrics = metrics | {name: values.mean() for name, values in losses.items()}
         for name, interval in (("acting", config.acting_every), ("target", config.target_every)):
@@ -197,13 +218,7 @@ class MuZero(Agent):
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         config, model, unroll = self.config, self.online, self.config.unroll
-        # The root counts in full, and the unrolled steps share as much again.
-        weights = batch["weight"][:, None] * np.array([1] + [1 / unroll] * unroll, np.float32)
-
-        def cross_entropy(logits: tf.Tensor, target: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-            return -tf.reduce_sum(weight[..., None] * target * tf.nn.log_softmax(logits)) / config.batch_size
-
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, TrainingPass(model) as training:
             latents, rewards = [model.represent(batch["obs"])], []
             memory = tf.zeros_like(latents[0])
             for action in tf.unstack(batch["action"], axis=1):
@@ -212,24 +227,15 @@ class MuZero(Agent):
                 latents.append(latent)
                 rewards.append(reward)
             flat = _merge_axes(tf.stack(latents, 1))
-            policy, value = (tf.reshape(out, (config.batch_size, unroll + 1, -1)) for out in model.predict(flat))
-            reward_target = tf.cumsum(batch["reward"], 1) if config.value_prefix else batch["reward"]
-            step_weights = weights[:, 1:] * batch["reward_known"]
-            losses = {
-                "policy_loss": cross_entropy(policy, batch["policy"], weights * batch["acted"]),
-                "value_loss": cross_entropy(value, two_hot(batch["value"], config.support), weights * batch["known"]),
-                "reward_loss": cross_entropy(
-                    tf.stack(rewards, 1), two_hot(reward_target, config.support), step_weights
-                ),
-            }
-            loss = losses["policy_loss"] + config.value_weight * losses["value_loss"] + losses["reward_loss"]
+            shape = batch["weight"].shape[0], unroll + 1, -1
+            policy, value = (tf.reshape(out, shape) for out in model.predict(flat))
+            loss, losses = prediction_loss(policy, value, tf.stack(rewards, 1), batch, config)
             if config.consistency_weight:
-                seen = tf.stop_gradient(model.projector(model.represent(map_nest(_merge_axes, batch["next_obs"]))))
+                seen = model.projector(model.represent(map_nest(_merge_axes, batch["next_obs"])))
                 imagined = model.predictor(model.projector(_merge_axes(tf.stack(latents[1:], 1))))
-                cosine = tf.reduce_sum(tf.math.l2_normalize(seen, -1) * tf.math.l2_normalize(imagined, -1), -1)
-                counted = _merge_axes(weights[:, 1:] * batch["acted"][:, :-1])
-                losses["consistency_loss"] = tf.reduce_sum(counted * (1 - cosine)) / config.batch_size
+                losses["consistency_loss"] = consistency_loss(imagined, seen, batch)
                 loss += config.consistency_weight * losses["consistency_loss"]
+            loss = training.regularised(loss)
         self.optimizer.minimize(tape, loss, lr)
         return losses | {"errors": tf.abs(expectation(value[:, 0]) - batch["value"][:, 0])}
 

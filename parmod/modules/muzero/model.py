@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.modules.networks import MLP, encoder
+from parmod.modules.training import encode
 from parmod.utils.fast import fast
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec
@@ -58,7 +59,7 @@ class Model(tf.Module):
             self.projector, self.predictor = MLP(latent, hidden, latent), MLP(latent, hidden, latent)
 
     def represent(self, obs: Nest) -> tf.Tensor:
-        return _standardised(self.representation(self.encoder(obs)))
+        return _standardised(self.representation(encode(self.encoder, obs)))
 
     def predict(self, latent: tf.Tensor) -> list[tf.Tensor]:
         """Policy logits and value logits."""

@@ -1,7 +1,9 @@
 """Finds envs by name and builds them."""
 
+import contextlib
 import importlib
 import inspect
+import logging
 import re
 import warnings
 from collections.abc import Callable
@@ -10,13 +12,30 @@ from typing import Any
 
 import gymnasium as gym
 
+from parmod.runtime.envs import sharing
 from parmod.utils import registry
-from parmod.utils.errors import UsageError, import_extra, missing_extra, unknown
+from parmod.utils.errors import EnvError, UsageError, import_extra, missing_extra, unknown
 from parmod.utils.seeding import GlobalStream
-from parmod.utils.spaces import Spec
+from parmod.utils.spaces import Encoding, Spec
 
+logger = logging.getLogger(__name__)
 _ATARI_NAME = re.compile(r"(?i)^ALE/|NoFrameskip-v\d$")
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari"}
+
+
+def is_registered(name: str) -> bool:
+    """For a stored name, which must never cause an import of its own choosing."""
+    if ":" in name or _ATARI_NAME.search(name):
+        return ":" not in name
+    with contextlib.suppress(UsageError):
+        return canonical_env_name(name) == name
+    return False
+
+
+def is_atari(env: Any) -> bool:
+    """For a name, or for Gymnasium's record of one."""
+    spec = gym.registry.get(env) if isinstance(env, str) else env
+    return "ale_py" in str(getattr(spec, "entry_point", ""))
 
 
 def canonical_env_name(name: str) -> str:
@@ -29,6 +48,9 @@ def canonical_env_name(name: str) -> str:
             raise UsageError(f"Cannot import {package!r} for the env {name!r}: {error}.") from error
     if _ATARI_NAME.search(name):
         import_extra("ale_py", "atari", name)
+    elif re.fullmatch(r"[A-Z]\w+-v[04]", name) and name not in gym.registry:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ale_py")  # it may be a classic id, such as Pong-v4
     names = [*registry.names("env"), *gym.registry]
     known = name if name in names else next((known for known in names if known.lower() == name.lower()), None)
     versions = [known for known in names if re.fullmatch(re.escape(name) + r"-v\d+", known, re.I)]
@@ -67,19 +89,30 @@ class EnvMaker:
         return self._build(self.source, num_envs=count, **self.kwargs | seeding | more)
 
     def _build(self, make: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        if "ale_py" in str(getattr(self.source, "entry_point", "")):
+        if is_atari(self.source):
             ale = importlib.import_module("ale_py")
             ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*is out of date")
-            env = make(*arguments, **keywords)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*is out of date")
+                env = make(*arguments, **keywords)
+        except SystemExit as error:
+            raise EnvError(f"{self._name} called sys.exit({error.code!r}) while it was being built.") from None
         for wrapper in self.wrappers:
             env = wrapper(env)
         return env
 
-    def probe(self, num_envs: int, *, vector: bool) -> Spec:
+    @property
+    def _name(self) -> str:
+        return getattr(self.source, "id", None) or getattr(self.source, "__name__", None) or repr(self.source)
+
+    def spare(self, *, vector: bool) -> Callable[[], Any]:
+        """What a Spec builds another env with."""
+        return (lambda: self.vector(1, 0)) if vector else self
+
+    def probe(self, num_envs: int, *, vector: bool, obs_encoding: Encoding = "bounds") -> Spec:
         """Build one env to learn its spaces, and to report a missing extra before anything is written."""
-        name = getattr(self.source, "id", None) or repr(self.source)
+        name = self._name
         try:
             with GlobalStream(0):
                 env = self.vector(1, 0) if vector else self()
@@ -91,16 +124,24 @@ class EnvMaker:
                 missing_extra(name, extra) if extra and not is_retired else UsageError(f"{name}: {error}")
             ) from error
         except TypeError as error:
+            if "inherit from the gymnasium.Env" in str(error):
+                raise EnvError(f"{name} is no Gymnasium env; it may be the old Gym's. {error}") from None
             if not (self.kwargs and "argument" in str(error)):
                 raise
             raise UsageError(
                 f"{name} does not take env_kwargs={self.kwargs}: {str(error).split(' was raised')[0]}"
             ) from error
-        if not (hasattr(env, "observation_space") and hasattr(env, "step")):
+        if not hasattr(env, "step"):
             raise UsageError(f"{name} must return a Gymnasium env, not {env!r}.")
+        for space in ("observation_space", "action_space"):
+            if getattr(env, space, None) is None:
+                raise EnvError(f"{name} has no {space}. Set it in __init__.")
         if isinstance(env, gym.vector.VectorEnv) != vector:
             raise UsageError(f"{name} builds a {type(env).__name__}, so set vector={str(not vector).lower()}.")
+        if vector and is_atari(self.source) and "reward_clipping" not in self.kwargs:
+            logger.warning("%s clips its rewards, and so its returns. Set env_kwargs.reward_clipping=false.", name)
+        sharing.note_probed(env)
         try:
-            return Spec.from_env(env, num_envs, (lambda: self.vector(1, 0)) if vector else self)
+            return Spec.from_env(env, num_envs, self.spare(vector=vector), obs_encoding)
         finally:
             env.close()

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from parmod.runtime.envs.attributes import Attributes, Doubt
+from parmod.runtime.envs.reading import EnvReader
 from parmod.runtime.envs.snapshots import EnvSnapshots
 from parmod.utils import nest
-from parmod.utils.archive import copy_plain
+from parmod.utils.archive import copy_plain, digest
 from parmod.utils.nest import Nest
-from parmod.utils.spaces import Spec, copy_observation, join_observations, split_actions
+from parmod.utils.spaces import Spec, split_actions
 
 
 def extend_checksums(checksums: list[int], columns: Nest) -> list[int]:
@@ -22,11 +24,13 @@ def extend_checksums(checksums: list[int], columns: Nest) -> list[int]:
 class TrackedEnv:
     """`max_log` bounds the actions kept for replay; 0 keeps none."""
 
-    def __init__(self, env: Any, spec: Spec, max_log: int) -> None:
+    def __init__(self, env: Any, spec: Spec, max_log: int, reader: EnvReader | None = None) -> None:
         self.env = env
         self.snapshots = EnvSnapshots(env)
         self._spec = spec
-        self._max_log = 0 if self.snapshots.is_complete else max_log
+        self._reader = reader or EnvReader("The env", spec.obs)
+        self._attributes = Attributes(env)
+        self._max_log = max_log
         self.episodes = 0  # begun so far
         self.options: Any = None
         self._start: dict[str, Any] = {}
@@ -35,14 +39,22 @@ class TrackedEnv:
         self._recorded = 0
 
     def reset(self, seed: int, options: Any) -> tuple[Nest, dict[str, Any]]:
+        """The observation is a fresh `[1, ...]` batch."""
         has_anchor = self._max_log and self.snapshots.has_own_state and self.episodes
         anchor = self.snapshots.own_state() if has_anchor else None
         self._start = {"seed": seed, "statistics": self.snapshots.statistics(), "anchor": anchor}
         self.options = None if options is None else copy_plain(options, "The options for reset")
         self._actions, self._checksums, self._recorded = [] if self._max_log else None, [], 0
         self.episodes += 1
-        obs, info = self.env.reset(seed=seed, options=options)
-        return copy_observation(self._spec.obs, obs), info
+        return self._reset(seed, options)
+
+    def _reset(self, seed: int, options: Any) -> tuple[Nest, dict[str, Any]]:
+        try:
+            result = self.env.reset(seed=seed, options=options)
+        except (Exception, SystemExit) as error:
+            self._reader.blame(error, "reset")
+        self._reader.check_fields([result], "reset")
+        return self._reader.observations(result[:1]), result[1]
 
     def record(self, batch: dict[str, Any], column: int, length: int) -> None:
         """Note the steps of the current episode, now `length` long, that are new in `batch`."""
@@ -67,40 +79,59 @@ class TrackedEnv:
             "recorded": self._recorded,
             "statistics": self.snapshots.statistics(),
             "complete": self.snapshots.complete() if self.snapshots.is_complete and self.episodes else None,
+            "attributes": self._attributes.checksums(),
         }
 
     def set_state(self, state: dict[str, Any]) -> str | None:
-        """Rebuild the episode. Returns why that failed, if it did."""
+        """Rebuild the episode. Returns why that failed, if it did, or a Doubt."""
         self.episodes, self.options, self._start = state["episodes"], state["options"], state["start"]
         self._checksums, self._recorded = state["checksums"], state["recorded"]
         self._actions = None if state["actions"] is None else [state["actions"]]
         if not self.episodes:
             return None
-        if state["complete"] is not None and self.snapshots.is_complete:
-            self.env.reset(seed=self._start["seed"], options=copy_plain(self.options))
-            self.snapshots.set_complete(state["complete"])
+        attributes = state.get("attributes", {})
+        complete = state["complete"] if self.snapshots.is_complete else None
+        if complete is not None and not self._set_complete(complete, attributes):
             return None
-        if not self._max_log:
-            failure = "replay_envs is off"
-        elif state["actions"] is None:
-            failure = "its actions were not kept (see max_replay_steps)"
-        else:
-            failure = "" if self._replay(state["actions"]) else "repeating its episode gave other results"
+        failure = self._repeat_episode(state["actions"])
         self.snapshots.set_statistics(state["statistics"])
-        return failure or None
+        if failure and complete is not None:
+            missed = self._set_complete(complete, attributes)
+        elif failure:
+            return failure
+        else:
+            missed = self._attributes.differing(attributes, numbers_only=True)
+        return Doubt(", ".join(missed)) if missed else None
+
+    def _set_complete(self, complete: dict[str, Any], attributes: dict[str, int]) -> list[str]:
+        """Returns what the env's set_state did not bring back."""
+        self._reset(self._start["seed"], copy_plain(self.options))
+        self.snapshots.set_complete(complete)
+        is_same = digest(self.snapshots.own_state()) == digest(complete["own"])
+        return self._attributes.differing(attributes) or ([] if is_same else ["what its get_state() returns"])
+
+    def _repeat_episode(self, actions: Nest) -> str | None:
+        if not self._max_log:
+            return "replay_envs is off"
+        if actions is None:
+            return "its actions were not kept (see max_replay_steps)"
+        return None if self._replay(actions) else "repeating its episode gave other results"
 
     def _replay(self, actions: Nest) -> bool:
-        if self._start["anchor"] is not None:
-            self.env.reset(seed=self._start["seed"], options=copy_plain(self.options))
+        if self._start["anchor"] is not None and self.snapshots.has_own_state:
+            self._reset(self._start["seed"], copy_plain(self.options))
             self.snapshots.set_own_state(self._start["anchor"])
         self.snapshots.set_statistics(self._start["statistics"])
-        raw, _ = self.env.reset(seed=self._start["seed"], options=copy_plain(self.options))
-        obs, checksums = join_observations(self._spec.obs, [raw]), list[int]()
+        obs, checksums = self._reset(self._start["seed"], copy_plain(self.options))[0], list[int]()
         for action in split_actions(self._spec.action, actions):
-            raw, reward, terminated, truncated, _ = self.env.step(action)
-            next_obs = join_observations(self._spec.obs, [raw])
-            outcomes = obs, next_obs, np.float32(reward), np.bool_(terminated), np.bool_(truncated)
+            try:
+                result = self.env.step(action)
+            except (Exception, SystemExit) as error:
+                self._reader.blame(error, "step")
+            next_obs = self._reader.observations(result[:1])
+            reward, terminated, truncated = self._reader.outcomes(*([value] for value in result[1:4]), count=1)
+            outcomes = obs, next_obs, reward.astype(np.float32), terminated, truncated
             obs, checksums = next_obs, extend_checksums(checksums, outcomes)
-            if terminated or truncated:
+            if terminated[0] or truncated[0]:
                 break
         return checksums == self._checksums

@@ -48,12 +48,18 @@ class InlineHost:
         call, self._call = self._call, lambda: None
         try:
             return call()
+        except SystemExit as error:
+            raise ParmodError(f"{self.name} called sys.exit({error.code!r}).") from None
         except Exception as error:
             error.add_note(f"Raised in {self.name}.")
             raise
 
     def close(self) -> None:
         self.target.close()
+
+
+class _TimeIsUp(BaseException):
+    """No Exception, so that an env's `except Exception` lets it through."""
 
 
 @contextlib.contextmanager
@@ -67,16 +73,31 @@ def alarm(name: str, seconds: float | None) -> Iterator[Callable[[], Any]]:
         yield lambda: None
         return
 
+    has_rung = False
+
     def ring(*_signal: object) -> None:
-        raise timed_out([name], seconds)
+        nonlocal has_rung
+        has_rung = True
+        raise _TimeIsUp
+
+    def wind_up() -> None:
+        if has_rung:
+            raise _TimeIsUp
+        signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # again and again, for a bare `except`
 
     signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
-        yield lambda: signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            wind_up()
+            yield wind_up
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except _TimeIsUp:
+        pass
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    if has_rung:
+        raise timed_out([name], seconds)
 
 
 class Placement:

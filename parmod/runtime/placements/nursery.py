@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 
 from parmod.runtime.placements import channel
-from parmod.runtime.stopping import STOP_SIGNALS
+from parmod.runtime.stopping import STOP_SIGNALS, let_children_be_terminated
 from parmod.utils.importing import import_quickly
 
 _PRELOADED = ("parmod.runtime.worker", "parmod.runtime.learner", "parmod.utils.fast", "tf2onnx", "onnxruntime")
@@ -75,6 +75,7 @@ def _serve(connection: socket.socket) -> None:
 def _run_child(descriptors: list[int]) -> None:
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        let_children_be_terminated()
         os.dup2(descriptors[1], 1)
         os.dup2(descriptors[2], 2)
         for descriptor in descriptors:

@@ -68,8 +68,9 @@ class ProcessHost:
 
 
 class ProcessPlacement(Placement):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, *, learns_in_driver: bool = True) -> None:
         super().__init__(plan)
+        self._learns_in_driver = learns_in_driver
         self._shipment = Shipment.pack(plan)
 
     def _start(self, name: str, build: Callable[..., Any], arguments: tuple, **environment: str) -> Host:
@@ -80,7 +81,7 @@ class ProcessPlacement(Placement):
         return self._start(name, build, arguments, CUDA_VISIBLE_DEVICES="")
 
     def start_learner(self, name: str, build: Callable[..., Any], scope: str) -> Host:
-        if len(self.plan.modules) == 1:  # the driver would only wait for it
+        if len(self.plan.modules) == 1 and self._learns_in_driver:  # the driver would only wait for it
             return super().start_learner(name, build, scope)
         return self._start(name, build, (scope,))
 

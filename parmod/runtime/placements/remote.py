@@ -39,6 +39,7 @@ class Shipment(NamedTuple):
     sys_path: list[str]
     texts: dict[str, list[str]]
     onednn: str
+    keras_settings: dict[str, Any] | None = None
 
     @classmethod
     def pack(cls, value: Any) -> "Shipment":
@@ -53,7 +54,7 @@ class Shipment(NamedTuple):
         known = sources.known_sources()
         texts = {name: known[name] for name in known if name.encode(errors="replace") in pickled}
         sys_path = [str(Path(entry).absolute()) for entry in sys.path]
-        return cls(pickled, sys_path, texts, libraries.describe_machine()["onednn"])
+        return cls(pickled, sys_path, texts, libraries.describe_machine()["onednn"], libraries.keras_settings())
 
     def unpack(self, threads: int | None = None) -> Any:
         sys.path += [entry for entry in self.sys_path if entry not in sys.path]
@@ -62,6 +63,7 @@ class Shipment(NamedTuple):
         libraries.use_onednn(self.onednn)
         if threads:
             libraries.set_threads(threads)
+        libraries.use_keras_settings(self.keras_settings or {})
         entries, value = pickling.loads(self.pickled)
         registry.adopt(entries)
         return value
@@ -84,7 +86,9 @@ class Server:
             value = (self._build if method == "build" else getattr(self._target, method))(*arguments)
         except ParmodError as error:
             failure = (UsageError if isinstance(error, UsageError) else ParmodError)(f"{error} (in {self._name})")
-        except (Exception, SystemExit):
+        except SystemExit as error:
+            failure = ParmodError(f"{self._name} called sys.exit({error.code!r}).")
+        except Exception:
             failure = RemoteError(f"{self._name} raised an exception.\n{traceback.format_exc().rstrip()}")
         records = [self._records.get() for _ in range(self._records.qsize())]
         return Reply(value, failure, [(record.name, record.levelno, record.getMessage()) for record in records])

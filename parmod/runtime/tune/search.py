@@ -1,7 +1,9 @@
 """Runs or resumes a search with Tune's own searchers and schedulers, and ranks its trials."""
 
+import copy
 import json
 import logging
+import math
 import os
 import statistics
 import time
@@ -22,6 +24,7 @@ from parmod.stores import DataStoreParameters
 from parmod.stores.waiting import within
 from parmod.utils import libraries
 from parmod.utils.errors import ParmodError, UsageError
+from parmod.utils.settings import as_strict_json
 
 logger = logging.getLogger(__name__)
 _EXPERIMENT, _DEFINITION = "trials", "search.json"
@@ -61,19 +64,43 @@ def _storage(place: str | Path) -> tuple[Any, str]:
     return filesystems.S3FileSystem(endpoint_override=endpoint), f"{parts.hostname}{unquote(parts.path)}".rstrip("/")
 
 
-def _claim(filesystem: Any, root: str, definition: dict[str, Any]) -> None:
-    """Write what this search is, or refuse a place that holds another."""
+def _definition_in(filesystem: Any, root: str, new: dict[str, Any]) -> dict[str, Any]:
+    """What the search in this place is. If there is none yet, it is `new`."""
     path = f"{root}/{_DEFINITION}"
     try:
         if not filesystem.get_file_info(path).is_file:
             with filesystem.open_output_stream(path) as file:
-                file.write(json.dumps(definition, indent=1).encode())
+                file.write(json.dumps(new, indent=1).encode())
         with filesystem.open_input_stream(path) as file:
-            stored = json.loads(file.read())
+            return as_strict_json(json.loads(file.read()))
     except OSError as error:
         raise UsageError(f"Cannot use {root} for the search: {error}") from None
-    if differing := [key for key, value in json.loads(json.dumps(definition)).items() if stored.get(key) != value]:
+
+
+def _definition(job: Job, search: SearchConfig, plan: Plan) -> dict[str, Any]:
+    described = as_strict_json({key: value for key, value in vars(search).items() if key != "parallel"})
+    own = {"job": job.identity, "steps": plan.config.steps, "seed": plan.config.seed}
+    return described | own | {"settings": learning_settings(plan.stored())}
+
+
+def _claim(filesystem: Any, root: str, job: Job, search: SearchConfig) -> tuple[Job, Plan]:
+    """Refuse a place that holds another search. One begun with fewer settings keeps the values that it had."""
+    plan = make_plan(job)
+    definition = _definition(job, search, plan)
+    stored = within(12, lambda: _definition_in(filesystem, root, definition), root)
+    if stored.get("job") == job.identity and stored["settings"].keys() < definition["settings"].keys():
+        job, flat = job.with_settings(), stored["settings"].items()
+        modules = {
+            scope: {"config": {key.partition(".")[2]: value for key, value in flat if key.startswith(f"{scope}.")}}
+            for scope in job.modules
+        }
+        job._earlier = {"job": {key: value for key, value in flat if "." not in key}, "modules": modules}
+        plan = make_plan(job)
+        definition = _definition(job, search, plan)
+        stored["settings"] = learning_settings(plan.completed(job._earlier))
+    if differing := [key for key, value in definition.items() if stored.get(key) != value]:
         raise UsageError(f"{root} holds another search, which differs in {', '.join(differing)}. Choose another place.")
+    return job, plan
 
 
 def _domain(tune: Any, dimension: list[Any] | Range) -> Any:
@@ -138,18 +165,26 @@ def _progress(tune: Any, show: Callable[[str], None]) -> Any:
     return Progress()
 
 
+def _variants_in(tune: Any, root: str) -> Any:
+    """In a search that has been moved, Tune would send the trials that it has yet to begin to the old place."""
+
+    class Variants(tune.search.BasicVariantGenerator):
+        def next_trial(self) -> Any:
+            if trial := super().next_trial():
+                storage = copy.copy(trial.storage)
+                storage.storage_fs_path = root
+                trial.set_storage(storage)
+            return trial
+
+    return Variants
+
+
 def run_search(job: Job, search: SearchConfig, space: Space, place: str | Path, show: Callable[[str], None]) -> Outcome:
-    plan = make_plan(job)
-    config, tune = plan.config, import_ray("ray.tune")
+    make_plan(job).require_room()
+    tune = import_ray("ray.tune")
     filesystem, root = _storage(place)
-    described = {key: value for key, value in vars(search).items() if key != "parallel"}
-    definition = described | {
-        "job": job.identity,
-        "steps": config.steps,
-        "seed": config.seed,
-        "settings": learning_settings(plan.stored()),
-    }
-    within(12, lambda: _claim(filesystem, root, definition), root)
+    job, plan = _claim(filesystem, root, job, search)
+    config = plan.config
 
     is_grid = search.method in ("grid", "asha")
     param_space = {
@@ -162,12 +197,17 @@ def run_search(job: Job, search: SearchConfig, space: Space, place: str | Path, 
     os.environ.setdefault("TUNE_GLOBAL_CHECKPOINT_S", "1")
     os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each trial has parmod's own logs
+    samples = search.samples or (1 if only_grid else 8)
+    grids = [len(dimension) for dimension in space.values() if is_grid and isinstance(dimension, list)]
+    trials = samples * search.seeds * math.prod(grids)
+    draws = {"constant_grid_search": True, "random_state": config.seed, "max_concurrent": search.parallel or 0}
     cpus = max(libraries.usable_cores(), config.threads * (search.parallel or 1))
     with connected(config.ray_address, cpus):
         experiment = f"{root}/{_EXPERIMENT}"
         if _has_state(tune, filesystem, experiment):
             show(f"Resuming the search in {root}.")
             tuner = tune.Tuner.restore(experiment, trainable, storage_filesystem=filesystem)
+            tuner._local_tuner._tune_config.search_alg = _variants_in(tune, root)(**draws)
         else:
             tuner = tune.Tuner(
                 trainable,
@@ -176,10 +216,8 @@ def run_search(job: Job, search: SearchConfig, space: Space, place: str | Path, 
                     metric="episode_return",
                     mode="max",
                     scheduler=_scheduler(tune, search, space, config.steps),
-                    search_alg=tune.search.BasicVariantGenerator(
-                        constant_grid_search=True, random_state=config.seed, max_concurrent=search.parallel or 0
-                    ),
-                    num_samples=search.samples or (1 if only_grid else 8),
+                    search_alg=tune.search.BasicVariantGenerator(**draws),
+                    num_samples=samples,
                     reuse_actors=True,  # or every trial would import TensorFlow anew
                     trial_dirname_creator=lambda trial: trial.trial_id,
                 ),
@@ -193,7 +231,7 @@ def run_search(job: Job, search: SearchConfig, space: Space, place: str | Path, 
                 ),
             )
         try:
-            return _rank(tuner.fit(), space)
+            return _rank(tuner.fit(), space, trials)
         except tune.TuneError as error:
             raise ParmodError(f"The search failed: {error}") from error
 
@@ -213,12 +251,13 @@ def _describe(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
 
 
-def _rank(grid: Any, space: Space) -> Outcome:
+def _rank(grid: Any, space: Space, trials: int) -> Outcome:
     groups, failures = defaultdict(list), []
-    for result in grid:
+    begun = grid._experiment_analysis.trials
+    for result, trial in zip(grid, begun, strict=True):
         values = {key: (result.config or {}).get(key) for key in space}
-        if result.error:
-            failures.append((values, _describe(result.error)))
+        if trial.status == trial.ERROR:
+            failures.append((values, _describe(result.error) if result.error else f"see {result.path}/error.txt"))
         elif "episode_return" in (result.metrics or {}):
             groups[json.dumps(values, default=float)].append(result)
     candidates = [
@@ -226,4 +265,6 @@ def _rank(grid: Any, space: Space) -> Outcome:
         for values, results in groups.items()
     ]
     ranking = sorted(candidates, key=lambda candidate: -candidate.mean("episode_return"))
-    return Outcome(ranking, failures, grid.num_terminated + grid.num_errors == len(grid))
+    # Tune counts an interrupted trial as terminated, and leaves out those that it has not begun.
+    ended = sum(trial.is_finished() for trial in begun)
+    return Outcome(ranking, failures, ended >= trials)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from parmod.runtime.job import Job
 from parmod.runtime.plan import make_plan
-from parmod.utils import settings
+from parmod.utils import limits, settings
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import setting
 
@@ -15,13 +15,15 @@ from parmod.utils.settings import setting
 class SearchConfig:
     method: Literal["grid", "random", "asha", "pbt"] = setting("grid", "how to search")
     space: dict[str, Any] = setting({}, "for each setting, a list of values or a table with low, high and log")
-    samples: int | None = setting(None, "draws from the space; none is 8, or 1 where it is a grid alone", low=1)
-    seeds: int = setting(1, "seeds for each draw, counted from `seed`", low=1)
+    samples: int | None = setting(
+        None, "draws from the space; none is 8, or 1 where it is a grid alone", low=1, high=limits.TRIALS
+    )
+    seeds: int = setting(1, "seeds for each draw, counted from `seed`", low=1, high=limits.TRIALS)
     report_every: int | None = setting(None, "env steps between results; none gives 20 results", low=1)
     grace_steps: int | None = setting(None, "asha: env steps before any trial is stopped; none is an eighth", low=1)
     reduction: float = setting(2.0, "asha: one in this many trials goes on at each rung", above=1)
     perturb_every: int | None = setting(None, "pbt: env steps between exploits; none is a fifth", low=1)
-    parallel: int | None = setting(None, "trials at a time; none fills the CPUs", low=1)
+    parallel: int | None = setting(None, "trials at a time; none fills the CPUs", low=1, high=limits.WORKERS)
 
     def __post_init__(self) -> None:
         if self.method == "pbt" and self.parallel:

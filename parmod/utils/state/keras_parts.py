@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from parmod.utils.adam import Adam
+from parmod.utils.freezing import unwrap
 
 # Keras's own lists of what a layer holds: positions in them shift when the layer is edited.
 _BOOKKEEPING = {
@@ -22,10 +23,6 @@ _BOOKKEEPING = {
 }
 KERAS_HOLDERS = (keras.layers.Layer, keras.metrics.Metric, keras.random.SeedGenerator)
 OPTIMIZERS = (Adam, keras.optimizers.Optimizer)
-
-
-def unwrap(variable: Any) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 def holder_contents(holder: Any) -> dict[str, tuple[Any, bool]]:

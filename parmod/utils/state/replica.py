@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from parmod.utils.archive import copy_plain
+from parmod.utils.state import live_settings
 from parmod.utils.state.leaves import Kind, Leaf, VariableLeaf
 from parmod.utils.state.snapshot import Snapshot, read_leaves, write_state
 from parmod.utils.state.walker import StateTree
@@ -27,11 +28,13 @@ class ReplicaLink:
     def read(self) -> dict[str, Any]:
         _, others, _ = self._walk()
         own = copy_plain(self.module.get_params()[1]) if self._sends_own_format else None
-        return {"vector": self._vector.read(), "others": read_leaves(others), "own": own}
+        settings = live_settings.changed(self.module)
+        return {"vector": self._vector.read(), "others": read_leaves(others), "own": own, "settings": settings}
 
     def write(self, state: dict[str, Any]) -> None:
         tree, _, floats = self._walk()
         others: Snapshot = state["others"]
+        live_settings.adopt(self.module, state.get("settings", {}))
         if others:
             write_state(tree, others, Kind.REPLICATED, self.scopes, new_attributes=True, keep=floats)
         if self._sends_own_format:

@@ -29,7 +29,7 @@ _STATELESS = (
     *(gym.Space, tf.DType, tf.TensorShape, tf.TypeSpec, tf.types.experimental.Callable),
     *(keras.losses.Loss, keras.Initializer, keras.Regularizer, keras.optimizers.schedules.LearningRateSchedule),
 )
-_NOT_STATE = {"_scope", "_logger", "_jobdir", "_seed"}
+_NOT_STATE = {"_scope", "_logger", "_jobdir", "_seed", "_config_as_built"}
 _TF_MODULE_INTERNALS = ("_self_", "_tf_api_", "_name_scope", "_scope_name")
 
 
@@ -88,6 +88,7 @@ class StateTree:
         self.owners: dict[str, Any] = {}
         self.unbuilt: list[str] = []
         self.traced: list[Traced] = []
+        self.keras_layers: list[Any] = []  # the outermost ones
         self._root_name = type(root).__name__
         self._scopes = None if scopes is None else tuple(scopes)
         self._layer_cache = {} if layer_cache is None else layer_cache
@@ -178,6 +179,7 @@ class StateTree:
 
     def _visit_keras(self, holder: Any, path: str) -> None:
         found: dict[str, Leaf] = {}
+        self.keras_layers += [holder] if isinstance(holder, keras.Layer) else []
         contents = keras_parts.holder_contents(holder)
         for name, (value, is_rng) in contents.items():
             if isinstance(value, keras_parts.OPTIMIZERS):

@@ -1,0 +1,158 @@
+"""Turns what an env returns into arrays, and names the env and the field wherever it slips.
+
+What cannot be read is an error. A value that can be read but lies outside its space is a warning, given once.
+"""
+
+import logging
+import re
+import reprlib
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from parmod.utils.errors import EnvError
+from parmod.utils.nest import Nest, named_leaves
+from parmod.utils.spaces import Space, leaves_like
+
+logger = logging.getLogger(__name__)
+_FIELDS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
+_OLD_API = "If it was written for the old Gym API, port it to Gymnasium's, or wrap it with Shimmy."
+
+
+def _shown(value: Any) -> str:
+    return f"an array of shape {value.shape}" if getattr(value, "ndim", 0) else reprlib.repr(value)
+
+
+class EnvReader:
+    def __init__(self, name: str, spaces: Nest) -> None:
+        self.name, self._spaces = name, spaces
+        self._said: set[str] = set()
+        self._bounded = {path: space for path, space in named_leaves(spaces, "obs") if _can_be_left(space)}
+
+    def warn(self, slip: str, detail: str) -> None:
+        if slip not in self._said:
+            self._said.add(slip)
+            logger.warning("%s %s: %s", self.name, slip, detail)
+
+    def blame(self, error: BaseException, method: str) -> NoReturn:
+        """For whatever a call of the env raised. Its own exceptions go on as they are."""
+        if isinstance(error, SystemExit):
+            raise EnvError(f"{self.name} called sys.exit({error.code!r}) in {method}().") from None
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_library = frame.f_globals.get("__name__", "").startswith(("gymnasium.", "parmod.runtime."))
+        if is_library and isinstance(error, TypeError) and re.search("keyword argument '(seed|options)'", str(error)):
+            raise EnvError(f"{self.name}'s reset() must take seed and options. {_OLD_API}") from None
+        if is_library and isinstance(error, (TypeError, ValueError)) and "unpack" in str(error):
+            raise self._wrong_fields(method, f"something else ({error})") from None
+        error.add_note(f"Raised by the env {self.name}.")
+        raise error
+
+    def _wrong_fields(self, method: str, got: str) -> EnvError:
+        return EnvError(f"{self.name}'s {method}() must return ({', '.join(_FIELDS[method])}), not {got}. {_OLD_API}")
+
+    def check_fields(self, results: Sequence[Any], method: str) -> None:
+        count = len(_FIELDS[method])
+        for result in results:
+            if not isinstance(result, (tuple, list)):
+                raise self._wrong_fields(method, _shown(result))
+            if len(result) != count:
+                raise self._wrong_fields(method, f"{len(result)} values")
+            if type(result[-1]) is not dict and not isinstance(result[-1], Mapping):
+                hint = f" {_OLD_API}" if method == "reset" else ""
+                raise EnvError(f"{self.name}'s {method}() must return a dict as info, not {_shown(result[-1])}.{hint}")
+
+    def outcomes(self, *columns: Any, count: int) -> list[np.ndarray]:
+        """The rewards, terminated and truncated of `count` envs, as fresh `[envs]` arrays."""
+        reward, terminated, truncated = columns
+        return [
+            self._numbers("reward", reward, count, np.float64),
+            self._numbers("terminated", terminated, count, bool),
+            self._numbers("truncated", truncated, count, bool),
+        ]
+
+    def _numbers(self, field: str, values: Any, count: int, dtype: Any) -> np.ndarray:
+        array = _regular(values)
+        if array is None or array.shape != (count,):
+            if not hasattr(values, "__len__") or len(values) != count:
+                raise EnvError(f"{self.name} returned {_shown(values)} as {field}, for {count} envs.")
+            array = np.array([self._mended(field, value, (), "one number") for value in values])
+        return array.astype(dtype, copy=False)
+
+    def observations(self, values: Sequence[Any]) -> Nest:
+        """One observation of each env, joined into fresh arrays."""
+        return self._joined(self._spaces, values, "obs", is_batch=False)
+
+    def batch_of_observations(self, batch: Any) -> Nest:
+        return self._joined(self._spaces, batch, "obs", is_batch=True)
+
+    def _joined(self, spaces: Nest, values: Any, path: str, is_batch: bool) -> Nest:
+        if isinstance(spaces, Space):
+            return self._array(spaces, values, path)
+        parts = {}
+        for key, inner in spaces.items() if isinstance(spaces, dict) else enumerate(spaces):
+            own = self._part(values, key, path) if is_batch else [self._part(value, key, path) for value in values]
+            parts[key] = self._joined(inner, own, f"{path}/{key}", is_batch)
+        first = values if is_batch else values[0]
+        if len(first) > len(spaces):
+            extra = [key for key in first if key not in spaces] if isinstance(spaces, dict) else "its last parts"
+            self.warn(f"returned more in {path} than its space declares", f"no module will see {extra}.")
+        return parts if isinstance(spaces, dict) else tuple(parts.values())
+
+    def _part(self, value: Any, key: Any, path: str) -> Any:
+        try:
+            return value[key]
+        except (IndexError, KeyError, TypeError, ValueError):
+            got = f"only {list(value)}" if isinstance(value, Mapping) else _shown(value)
+            raise EnvError(f"{self.name} returned no {path}/{key}, which its space declares. It gave {got}.") from None
+
+    def _array(self, space: Space, values: Any, path: str) -> np.ndarray:
+        array = _regular(values)
+        if array is None or not array.ndim or array.shape[1:] != space.shape:
+            rows = values if np.iterable(values) else [values]
+            array = np.array([self._mended(path, value, space.shape, f"a value of {space.source}") for value in rows])
+        if array.dtype != space.dtype and space.dtype.kind != "f":
+            with np.errstate(invalid="ignore"):
+                exact, array = array, array.astype(space.dtype)
+            if (is_lost := array != exact).any():
+                detail = f"{exact[is_lost][0]} was read as {array[is_lost][0]}. Its space is {space.source}."
+                self.warn(f"returned {path} that does not fit {space.source.dtype}", detail)
+        return space.from_env(array, copy=None)
+
+    def _mended(self, field: str, value: Any, shape: tuple[int, ...], wanted: str) -> np.ndarray:
+        """An array of one element counts as that element."""
+        try:
+            has_none = any(item is None for item in np.array(value, object).flat)
+            array = None if has_none else np.array(value, np.float64)
+        except (TypeError, ValueError):
+            array = None
+        if array is None or not (array.shape == shape or array.size == np.prod(shape) == 1):
+            raise EnvError(f"{self.name} returned {_shown(value)} as {field}, which must be {wanted}.")
+        return array.reshape(shape)
+
+    def check_bounds(self, batch: Mapping[str, Any]) -> None:
+        """Once a rollout. A terminal observation is never learned from, and often lies just outside."""
+        paths = (path for path, _ in named_leaves(self._spaces, "obs")) if self._bounded else ()
+        for path, values in zip(paths, leaves_like(self._spaces, batch["obs"]), strict=False):
+            if (space := self._bounded.get(path)) and (
+                is_outside := (values < space.low) | (values > space.high)
+            ).any():
+                value = (values + getattr(space.source, "start", 0))[is_outside][0]
+                self.warn(f"returned {path} outside its space", f"{value:g} is not in {space.source}.")
+                del self._bounded[path]
+
+
+def _regular(values: Any) -> np.ndarray | None:
+    """A fresh array of numbers, if they make one."""
+    try:
+        array = np.array(values)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in "fiub" else None
+
+
+def _can_be_left(space: Space) -> bool:
+    if space.dtype == np.uint8:
+        return bool(space.low.any() or (space.high < 255).any())
+    return bool(np.isfinite(space.low).any() or np.isfinite(space.high).any())

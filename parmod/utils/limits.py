@@ -1,0 +1,15 @@
+"""The largest sizes that settings may have. They lie far above real use, and turn a slip of the keys into an error."""
+
+WORKERS = 4_096
+ENVS = 1_000_000  # of all workers together
+THREADS = 1_024
+ROLLOUT = 10_000_000
+EPISODES = 1_000_000
+SECONDS = 100_000_000  # a timer cannot hold much more
+WIDTH = 65_536
+BATCH = 1_000_000
+UPDATES = 1_000_000
+EPOCHS = 10_000
+HORIZON = 10_000
+SIMULATIONS = 100_000
+TRIALS = 100_000

@@ -1,0 +1,41 @@
+"""Gradient steps for each env step, which keep an algorithm the same whatever the shape of its rounds."""
+
+import functools
+from fractions import Fraction
+from typing import Any
+
+from parmod.utils import limits
+from parmod.utils.settings import setting
+
+PER_STEP, PER_ROUND = "updates_per_step", "updates_per_round"
+
+
+def per_step_setting() -> float | None:
+    summary = "gradient steps for each env step; whichever of this and `updates_per_round` is set later counts"
+    return setting(None, summary, above=0, high=limits.UPDATES, was=None)
+
+
+class PlannedRate(float):
+    """Remembers the updates_per_round that a job made of it, so that a subclass which replaces that one is obeyed."""
+
+    per_round: int
+
+
+def planned_rate(rate: float, steps_per_round: int) -> PlannedRate:
+    planned = PlannedRate(rate)
+    planned.per_round = max(round(rate * steps_per_round), 1)
+    return planned
+
+
+@functools.lru_cache
+def _as_fraction(rate: float) -> Fraction:
+    return Fraction(rate).limit_denominator(10**9)  # so that a sixth of 240 steps is 40 in every round
+
+
+def updates_due(config: Any, env_steps: int, new_steps: int) -> int:
+    """For the `new_steps` that end at `env_steps`. What a round leaves over counts towards the next."""
+    rate = config.updates_per_step
+    if rate is None or (isinstance(rate, PlannedRate) and rate.per_round != config.updates_per_round):
+        return config.updates_per_round
+    updates, steps = _as_fraction(rate).as_integer_ratio()
+    return env_steps * updates // steps - (env_steps - new_steps) * updates // steps

@@ -1,0 +1,227 @@
+"""Each loss against numbers worked out on paper, and each agent's update against a twin in NumPy."""
+
+import copy
+from math import exp, log
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import parmod as pm
+from parmod.modules import td3
+from parmod.modules.continuous import critic_loss
+from parmod.modules.dqn import q_loss, q_target
+from parmod.modules.muzero.losses import consistency_loss, prediction_loss
+from parmod.modules.ppo import ppo_loss
+from parmod.modules.soft import policy_loss, soft_target
+from parmod.utils.nest import map_nest
+from tests.support.envs import AnySpaces
+
+F = np.float32
+
+
+def floats(**columns):
+    return {name: F(column) for name, column in columns.items()}
+
+
+def assert_close(actual, expected):
+    map_nest(lambda want, got: np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6), expected, actual)
+
+
+def test_ppo_clips_only_where_the_ratio_would_gain():
+    """The advantages standardise to 1, 1, -1, -1. The objectives are 1.2, 0.5, -2 and -0.8."""
+    batch = floats(log_prob=[0] * 4, advantage=[5, 5, 1, 1], target=[1, 0, 0, 3])
+    config = SimpleNamespace(clip=0.2, value_weight=0.5, entropy_weight=0.1)
+    loss, metrics = ppo_loss(np.log(F([2, 0.5, 2, 0.5])), F([1, 2, 3, 2]), F([0, 0, 1, 1]), batch, config)
+    assert_close(metrics, {"policy_loss": 1.1 / 4, "value_loss": 0.75, "entropy": 2, "kl": 0.25})
+    assert_close(loss, 0.275 + 0.375 - 0.2)
+
+
+def test_the_q_target_takes_the_choosers_best_allowed_action():
+    next_q, chooser = F([[10, 20, 30]] * 3), F([[3, 2, 1]] * 3)
+    batch = floats(reward=[1, 1, 1], discount=[0.5, 0.5, 0])
+    assert_close(q_target(next_q, chooser, batch), F([6, 6, 1]))
+    batch["next_mask"] = np.array([[0, 1, 1], [0, 0, 1], [1, 1, 1]], bool)
+    assert_close(q_target(next_q, chooser, batch), F([11, 16, 1]))
+
+
+def test_the_q_loss_is_hubers_and_weighted():
+    q, target, batch = F([[9, 0.5], [1, 9]]), F([0, 4]), {"action": np.array([1, 0])}
+    assert_close(q_loss(q, target, batch), {"loss": (0.125 + 2.5) / 2, "q": 0.75, "errors": F([0.5, -3])})
+    assert_close(q_loss(q, target, batch | floats(weight=[1, 0.2]))["loss"], (0.125 + 0.5) / 2)
+
+
+def test_the_twin_critics_loss_is_weighted():
+    values, target = [F([1, 2]), F([3, -2])], F([0, 1])
+    assert_close(critic_loss(values, target, {}), {"critic_loss": 5, "q": 1.5, "errors": F([2, 2])})
+    assert_close(critic_loss(values, target, floats(weight=[1, 0.5]))["critic_loss"], 3.75)
+
+
+def test_soft_targets_take_the_lower_critic_and_add_entropy():
+    values, log_prob = [F([4, 1]), F([2, 6])], F([-2, 4])
+    assert_close(soft_target(values, log_prob, 0.5, floats(reward=[1, 2], discount=[0.9, 0.5])), F([3.7, 1.5]))
+    loss, metrics = policy_loss(values, log_prob, 0.5, F(log(0.5)), target_entropy=-3)
+    assert_close(metrics, {"actor_loss": (-3 + 1) / 2, "entropy": -1})
+    assert_close(loss, -1 + log(0.5) * 2)
+
+
+def test_td3_smooths_takes_the_lower_critic_and_follows_the_first():
+    values = [F([4, 1]), F([2, 6])]
+    assert_close(td3.smoothed(F([0.9, 0, -0.9]), F([0.3, 0.3, -0.3])), F([1, 0.3, -1]))
+    assert_close(td3.twin_target(values, floats(reward=[1, 2], discount=[0.9, 0.5])), F([2.8, 2.5]))
+    assert_close(td3.actor_loss(values), -2.5)
+
+
+@pytest.mark.parametrize("value_prefix", [False, True])
+def test_muzeros_prediction_loss(value_prefix):
+    """One sequence of two steps, with weight 0.5. The bins are -1, 0 and 1, and 8 squashes past the last."""
+    batch = floats(
+        weight=[0.5],
+        action=[[0, 1]],
+        policy=[[[1, 0], [0.5, 0.5], [0, 1]]],
+        acted=[[1, 1, 0]],
+        value=[[8, 0, -8]],
+        known=[[1, 0, 1]],
+        reward=[[8, -8]],
+        reward_known=[[1, 1]],
+    )
+    policy, bins = np.log(F([[[0.25, 0.75]] * 3])), np.log(F([[[0.1, 0.3, 0.6]] * 3]))
+    config = SimpleNamespace(support=1, value_prefix=value_prefix, value_weight=0.25)
+    expected = {
+        "policy_loss": -0.5 * log(0.25) - 0.25 * (0.5 * log(0.25) + 0.5 * log(0.75)),
+        "value_loss": -0.5 * log(0.6) - 0.25 * log(0.1),
+        "reward_loss": -0.25 * log(0.6) - 0.25 * log(0.3 if value_prefix else 0.1),
+    }
+    loss, terms = prediction_loss(policy, bins, bins[:, 1:], batch, config)
+    assert_close(terms, expected)
+    assert_close(loss, expected["policy_loss"] + expected["value_loss"] / 4 + expected["reward_loss"])
+
+
+def test_muzeros_consistency_loss_counts_only_steps_that_were_taken():
+    batch = floats(weight=[1, 0.5], action=[[0, 0]] * 2, acted=[[1, 1, 0], [1, 0, 0]])
+    imagined, seen = F([[1, 0]] * 4), F([[2, 0], [0, 3], [-1, 0], [-1, 0]])  # the distances are 0, 1, 2 and 2
+    assert_close(consistency_loss(imagined, seen, batch), (0.5 * 1 + 0.25 * 2) / 2)
+
+
+class Twin:
+    """An agent with random weights in all of its networks, a batch for it, and those networks in NumPy."""
+
+    def __init__(self, name, actions, **settings):
+        cls, rng = pm.lookup("module", name), np.random.default_rng(0)
+        spec = pm.Spec.from_env(AnySpaces(spaces.Box(-1, 1, (3,)), actions))
+        self.agent = cls("agent", spec, cls.Config(hidden=(5,), **settings))
+        self.params = self.agent.get_params()[1]
+        self.params |= {
+            k: F(rng.normal(0, 0.6, v.shape)) for k, v in self.params.items() if k.endswith(("kernel", "bias"))
+        }
+        self.agent.set_params(self.params)
+        self.agent.set_seed(0)
+        self.rng = copy.deepcopy(self.agent.rng)
+        action = rng.integers(3, size=32, dtype=np.int32) if actions.shape == () else F(rng.uniform(0, 4, (32, 2)))
+        self.batch = floats(obs=rng.normal(size=(32, 3)), next_obs=rng.normal(size=(32, 3)), reward=rng.normal(size=32))
+        self.batch |= floats(discount=rng.choice([0, 0.9], 32), weight=rng.random(32)) | {"action": action}
+
+    def net(self, path, *inputs, activation=lambda x: np.maximum(x, 0)):
+        hidden = activation(
+            np.concatenate(inputs, -1) @ self.params[f"{path}/0/kernel"] + self.params[f"{path}/0/bias"]
+        )
+        return hidden @ self.params[f"{path}/1/kernel"] + self.params[f"{path}/1/bias"]
+
+    def critics(self, path, *inputs):
+        return np.array([self.net(f"{path}/heads/{index}", *inputs)[:, 0] for index in range(2)])
+
+    def update(self):
+        """The rate is so small that what is computed after a step still sees the first weights."""
+        metrics = self.agent.update(map_nest(lambda column: column[None], self.batch), 1e-12)
+        return {name: values[0] for name, values in metrics.items()}
+
+    def critic_loss(self, values, next_value):
+        errors = values - self.batch["reward"] - self.batch["discount"] * next_value
+        return 0.5 * np.mean(self.batch["weight"] * (errors**2).sum(0))
+
+    def squashed(self, obs, noise):
+        mean, log_std = np.split(np.float64(self.net("actor/head", obs)), 2, -1)
+        std = np.exp(log_std.clip(-20, 2))
+        raw = mean + std * noise
+        density = np.exp(-(noise**2) / 2) / (std * np.sqrt(2 * np.pi)) * np.cosh(raw) ** 2
+        return np.tanh(raw), np.log(density).sum(-1)
+
+
+BOX = spaces.Box(0, 4, (2,))
+
+
+@pytest.mark.parametrize("double", [True, False])
+def test_dqns_update(double):
+    twin = Twin("dqn", spaces.Discrete(3), double=double)
+    batch, rows = twin.batch, np.arange(32)
+    batch["next_mask"] = np.arange(3) != rows[:, None] % 4
+
+    def q(path, obs):
+        outputs = twin.net(f"{path}/head", obs)
+        return outputs[:, :1] + outputs[:, 1:] - outputs[:, 1:].mean(1, keepdims=True)
+
+    best = np.where(batch["next_mask"], q("q" if double else "q_target", batch["next_obs"]), -np.inf).argmax(1)
+    target = batch["reward"] + batch["discount"] * q("q_target", batch["next_obs"])[rows, best]
+    errors = q("q", batch["obs"])[rows, batch["action"]] - target
+    huber = [error**2 / 2 if abs(error) < 1 else abs(error) - 0.5 for error in errors]
+    assert_close(twin.update(), {"errors": errors, "loss": np.mean(batch["weight"] * huber)})
+
+
+def test_sacs_update():
+    twin = Twin("sac", BOX, temperature=0.3)
+    batch, (noise, next_noise) = twin.batch, twin.rng.standard_normal((2, 32, 2), np.float32)
+    next_action, next_log_prob = twin.squashed(batch["next_obs"], next_noise)
+    next_value = twin.critics("critic_target", batch["next_obs"], next_action).min(0) - 0.3 * next_log_prob
+    action, log_prob = twin.squashed(batch["obs"], noise)
+    expected = {
+        "critic_loss": twin.critic_loss(twin.critics("critic", batch["obs"], batch["action"] / 2 - 1), next_value),
+        "actor_loss": np.mean(0.3 * log_prob - twin.critics("critic", batch["obs"], action).min(0)),
+        "entropy": -log_prob.mean(),
+    }
+    assert_close(twin.update(), expected)
+
+
+def test_td3s_update():
+    twin = Twin("td3", BOX, target_noise=0.4)
+    batch, noise = twin.batch, (0.4 * twin.rng.standard_normal((32, 2))).clip(-0.5, 0.5)
+    next_action = (np.tanh(twin.net("actor_target/head", batch["next_obs"])) + noise).clip(-1, 1)
+    next_value = twin.critics("critic_target", batch["next_obs"], next_action).min(0)
+    values = twin.critics("critic", batch["obs"], batch["action"] / 2 - 1)
+    assert_close(twin.update(), {"critic_loss": twin.critic_loss(values, next_value)})
+
+
+def test_crossqs_update_normalises_both_steps_as_one_batch():
+    twin = Twin("crossq", BOX, temperature=0.3, critic_hidden=(5,))
+    batch, (_, next_noise) = twin.batch, twin.rng.standard_normal((2, 32, 2), np.float32)
+    next_action, next_log_prob = twin.squashed(batch["next_obs"], next_noise)
+    inputs = np.block([[batch["obs"], batch["action"] / 2 - 1], [batch["next_obs"], next_action]])
+
+    def normalised(x):
+        return (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-3)
+
+    options = {"activation": lambda x: normalised(np.maximum(x, 0))}
+    both = np.array([twin.net(f"critic/heads/{index}", normalised(inputs), **options)[:, 0] for index in range(2)])
+    expected = twin.critic_loss(both[:, :32], both[:, 32:].min(0) - 0.3 * next_log_prob)
+    assert_close(twin.update(), {"critic_loss": expected})
+
+
+def test_ppos_update():
+    twin = Twin("ppo", spaces.Discrete(3), normalize_obs=False, clip=0.1)
+    batch = twin.batch | floats(log_prob=np.full(32, -1.1), advantage=twin.batch["reward"], target=twin.batch["weight"])
+    policy = np.exp(twin.net("actor", batch["obs"], activation=np.tanh))
+    policy /= policy.sum(1, keepdims=True)
+    ratios = policy[np.arange(32), batch["action"]] / exp(-1.1)
+    advantages = (batch["advantage"] - batch["advantage"].mean()) / batch["advantage"].std()
+    gains = [a * (min(r, 1.1) if a > 0 else max(r, 0.9)) for r, a in zip(ratios, advantages, strict=True)]
+    errors = twin.net("critic", batch["obs"], activation=np.tanh)[:, 0] - batch["target"]
+    entropy = -(policy * np.log(policy)).sum(1).mean()
+    metrics = twin.agent._update(map_nest(lambda column: column[None], batch), 1e-12)
+    assert_close(metrics, {"policy_loss": -np.mean(gains), "value_loss": np.mean(errors**2) / 2, "entropy": entropy})
+
+
+def test_the_forward_models_loss_is_the_squared_error_of_the_change():
+    twin = Twin("forward_model", BOX)
+    obs, action, next_obs = transition = [twin.batch[name] for name in ("obs", "action", "next_obs")]
+    expected = ((obs + twin.net("net", obs, action) - next_obs) ** 2).sum(1).mean()
+    assert_close(twin.agent._step([column[None] for column in transition], 1e-12), expected)
