@@ -31,6 +31,10 @@ def halved(env):
     return gym.wrappers.TransformReward(env, lambda reward: reward / 2)
 
 
+def combined(parts, combine):
+    return halved(gym.wrappers.TransformReward(Paid(parts), combine))
+
+
 def warnings_in(caplog):
     return " ".join(record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
 
@@ -41,6 +45,8 @@ def warnings_in(caplog):
         (lambda: halved(Paid()), {}, 1),
         (lambda: halved(Paid()), {"returns": "wrapped"}, 0.5),
         (lambda: gym.wrappers.ClipReward(gym.wrappers.NormalizeReward(Paid(4)), 0.5, 0.5), {}, 4),
+        (lambda: combined(np.array([3.0, -2.0]), np.sum), {}, 1),
+        (lambda: combined({"sales": 3, "costs": -2}, lambda parts: sum(parts.values())), {}, 1),
         (lambda num_envs: vector.ClipReward(SyncVectorEnv([Paid] * num_envs), 0, 0.5), {"vector": True}, 1),
         (lambda num_envs: SyncVectorEnv([lambda: halved(Paid())] * num_envs), {"vector": True}, 1),
     ],

@@ -73,7 +73,7 @@ class EnvReader:
         ]
 
     def _numbers(self, field: str, values: Any, count: int, dtype: Any) -> np.ndarray:
-        array = _regular(values)
+        array = as_numbers(values)
         if array is None or array.shape != (count,):
             if not hasattr(values, "__len__") or len(values) != count:
                 raise EnvError(f"{self.name} returned {_shown(values)} as {field}, for {count} envs.")
@@ -108,7 +108,7 @@ class EnvReader:
             raise EnvError(f"{self.name} returned no {path}/{key}, which its space declares. It gave {got}.") from None
 
     def _array(self, space: Space, values: Any, path: str) -> np.ndarray:
-        array = _regular(values)
+        array = as_numbers(values)
         if array is None or not array.ndim or array.shape[1:] != space.shape:
             rows = values if np.iterable(values) else [values]
             array = np.array([self._mended(path, value, space.shape, f"a value of {space.source}") for value in rows])
@@ -143,7 +143,7 @@ class EnvReader:
                 del self._bounded[path]
 
 
-def _regular(values: Any) -> np.ndarray | None:
+def as_numbers(values: Any) -> np.ndarray | None:
     """A fresh array of numbers, if they make one."""
     try:
         array = np.array(values)

@@ -5,16 +5,24 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from parmod.runtime.envs.reading import as_numbers
 from parmod.utils import wrappers
 
 
 class _Tap:
+    """`paid` is None where the env gave no single number, such as reward parts that the wrapper has yet to combine."""
+
     env: Any
     paid: Any = 0.0
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self.paid = self.paid + np.array(result[1], np.float64).ravel()  # an outer wrapper may take several steps
+        _, reward, *_ = result
+        numbers, envs = as_numbers(reward), self.env.num_envs if isinstance(self.env, gym.vector.VectorEnv) else 1
+        if self.paid is None or numbers is None or numbers.size != envs:
+            self.paid = None
+        else:
+            self.paid = self.paid + numbers.astype(np.float64).ravel()  # an outer wrapper may take several steps
         return result
 
 
@@ -26,30 +34,30 @@ class VectorRewardTap(_Tap, gym.vector.VectorWrapper):
     pass
 
 
-def tap(env: Any) -> _Tap | None:
-    """Put a tap under the innermost reward wrapper, if there is one."""
+def _put_taps(env: Any) -> list[_Tap]:
+    """One under each reward wrapper, from the outermost in."""
     changers: list[Any] = [layer for layer in wrappers.layers(env) if isinstance(layer, wrappers.CHANGE_REWARDS)]
-    if not changers:
-        return None
-    inner = changers[-1].env
-    if not isinstance(inner, _Tap):
-        changers[-1].env = VectorRewardTap(inner) if isinstance(inner, gym.vector.VectorEnv) else RewardTap(inner)
-    return changers[-1].env
+    for changer in changers:
+        if not isinstance(inner := changer.env, _Tap):
+            changer.env = VectorRewardTap(inner) if isinstance(inner, gym.vector.VectorEnv) else RewardTap(inner)
+    return [changer.env for changer in changers]
 
 
 class TaskRewards:
     """For a group's single envs, or for its vector env and the envs in that."""
 
     def __init__(self, envs: list[Any], vector_env: Any = None) -> None:
-        taps = [(slice(None), tap(vector_env)), *((slice(row, row + 1), tap(env)) for row, env in enumerate(envs))]
-        self._taps = [(rows, own) for rows, own in taps if own]
+        tapped = [(slice(None), vector_env), *((slice(row, row + 1), env) for row, env in enumerate(envs))]
+        self._taps = [(rows, tap) for rows, env in tapped for tap in _put_taps(env)]
 
     def before_step(self) -> None:
-        for _, own in self._taps:
-            own.paid = 0.0
+        for _, tap in self._taps:
+            tap.paid = 0.0
 
     def beneath(self, reward: np.ndarray) -> np.ndarray:
+        """The innermost reward that is a number."""
         reward = reward.copy() if self._taps else reward
-        for rows, own in self._taps:
-            reward[rows] = own.paid
+        for rows, tap in self._taps:
+            if tap.paid is not None:
+                reward[rows] = tap.paid
         return reward
