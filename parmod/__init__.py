@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from parmod.modules.base import Episode, ParallelModule, RoundInfo
     from parmod.modules.off_policy import OffPolicyAgent
     from parmod.runtime.config.spec import module
+    from parmod.runtime.trained.evaluating import evaluate
     from parmod.runtime.trained.loading import load
+    from parmod.runtime.trained.tables import results
     from parmod.stores.shared_storage import SharedStorage
     from parmod.tuning.trainable import as_trainable, register_trainable
     from parmod.utils.errors import ParmodError, UsageError
@@ -39,6 +41,7 @@ __all__ = [
     "UsageError",
     "as_trainable",
     "compiled",
+    "evaluate",
     "fast",
     "load",
     "lookup",
@@ -47,6 +50,7 @@ __all__ = [
     "register_env",
     "register_module",
     "register_trainable",
+    "results",
     "setting",
 ]
 _HOMES = {
@@ -58,7 +62,9 @@ _HOMES = {
     "modules.base": ("Episode", "ParallelModule", "RoundInfo"),
     "modules.off_policy": ("OffPolicyAgent",),
     "runtime.config.spec": ("module",),
+    "runtime.trained.evaluating": ("evaluate",),
     "runtime.trained.loading": ("load",),
+    "runtime.trained.tables": ("results",),
     "stores.shared_storage": ("SharedStorage",),
     "tuning.trainable": ("as_trainable", "register_trainable"),
     "utils.errors": ("ParmodError", "UsageError"),

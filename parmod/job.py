@@ -25,17 +25,25 @@ class Job(JobSpec):
         allow_changes: bool = False,
         init_from: str | None = None,
         skip_lost_segments: bool = False,
+        overwrite: bool = False,
+        quiet: bool = False,
         **settings: Any,
     ) -> "Summary":
-        """Train, or go on from the folder's last checkpoint.
+        """Train, or go on from the folder's last checkpoint. `overwrite` starts afresh, and `quiet` hides the progress.
 
         The result holds what `parmod inspect` shows, such as `env_steps`, `exact`, `digest` and `best`. Its `status`
-        is "finished" or "stopped".
+        is "finished" or "stopped", and its `metrics` are a pandas table. It can stand for the job's folder.
         """
+        from parmod.cli.progress import progress_display
         from parmod.runtime.loop.session import StartOptions, run_job
+        from parmod.runtime.trained.evaluating import remember
 
-        options = StartOptions(max_minutes, allow_changes, init_from, skip_lost_segments)
-        return run_job(self.with_settings(jobdir=jobdir or self.jobdir, **settings), options)
+        job = self.with_settings(jobdir=jobdir or self.jobdir, **settings)
+        options = StartOptions(max_minutes, allow_changes, init_from, skip_lost_segments, overwrite=overwrite)
+        with progress_display(quiet=quiet) as observe:
+            summary = run_job(job, options, observe)
+        remember(job)
+        return summary
 
     def main(self, argv: Sequence[str] | None = None) -> NoReturn:
         """Run the command line for this job, and exit. With no verb it trains."""

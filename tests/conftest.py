@@ -20,6 +20,9 @@ os.environ.update(
     ORT_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
     MINIO_UPDATE="off",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
     PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 )
 # Ray lowers its workers' priority, and beside other tests they then run several times slower.

@@ -151,6 +151,14 @@ class DQN(OffPolicyAgent):
     def greedy_action(self, obs: Nest, mask: Any = None) -> tf.Tensor:
         return tf.argmax(masked(self.q(obs), mask), -1, tf.int32)
 
+    def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        q_values = np.where(True if ctx.mask is None else ctx.mask, self._q_values(obs), -np.inf)
+        return {"values": q_values.max(-1), "q_values": q_values}
+
+    @fast
+    def _q_values(self, obs: Nest) -> tf.Tensor:
+        return self.q(obs)
+
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
         if self.env_steps // self.config.target_every > self.copied_at // self.config.target_every:
             self._copy_to_target()

@@ -137,6 +137,17 @@ class PPO(Agent):
         outputs = self.actor(self._features(obs))
         return self.distribution.sample(outputs, tf.zeros_like(outputs), mask)[0]
 
+    def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        estimates = self._estimate(obs, ctx.mask)
+        scale = np.sqrt(self.return_moments.variance.numpy() + 1e-8) if self.config.normalize_reward else 1
+        return estimates | {"values": estimates["values"] * scale}
+
+    @fast
+    def _estimate(self, obs: Nest, mask: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        features = self._features(obs)
+        shares = self.distribution.probabilities(self.actor(features), mask)
+        return {"values": self.critic(features)[:, 0]} | ({} if shares is None else {"probabilities": shares})
+
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         self._batch = batch
         steps_before = info.env_steps - batch["reward"].size

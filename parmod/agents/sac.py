@@ -105,6 +105,13 @@ class SAC(OffPolicyAgent):
         mean, log_std = tf.split(self.actor(obs), 2, -1)
         return squashed_sample(mean, tf.clip_by_value(log_std, -20, 2), noise)
 
+    def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        return {"values": self._greedy_value(obs)}
+
+    @fast
+    def _greedy_value(self, obs: Nest) -> tf.Tensor:
+        return tf.minimum(*self.critic(obs, self._policy(obs, 0.0)[0]))
+
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
         noise, next_noise = self.rng.standard_normal((2, *batches["reward"].shape, self.spec.action.size), np.float32)
         return self._step(batches | {"noise": noise, "next_noise": next_noise}, lr)

@@ -72,6 +72,13 @@ class TD3(OffPolicyAgent):
     def greedy_action(self, obs: Nest, mask: Any = None) -> tf.Tensor:
         return self.scale.to_box(tf.tanh(self.actor(obs)))
 
+    def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        return {"values": self._greedy_value(obs)}
+
+    @fast
+    def _greedy_value(self, obs: Nest) -> tf.Tensor:
+        return tf.minimum(*self.critic(obs, tf.tanh(self.actor(obs))))
+
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
         config = self.config
         noise = config.target_noise * self.rng.standard_normal((*batches["reward"].shape, self.spec.action.size))

@@ -1,28 +1,47 @@
 """The verb check."""
 
 from argparse import Namespace
+from typing import Any
 
-from parmod.cli.training import assignments
+from parmod.cli.imported import class_named, defined_classes
+from parmod.cli.parser import assignments
 from parmod.runtime.config.job_config import ENV_SETTINGS
 from parmod.runtime.config.resolved import resolve
-from parmod.runtime.config.spec import module
+from parmod.runtime.config.spec import ModuleRecipe, module
+from parmod.utils import registry
+from parmod.utils.errors import UsageError, unknown
+
+
+def _subjects(arguments: Namespace) -> tuple[list[ModuleRecipe], Any, dict[str, Any]]:
+    """The modules to check, their env and its settings."""
+    job = arguments.job
+    if job is None and arguments.agent is None and len(arguments.imported_jobs) == 1:
+        job = arguments.imported_jobs[0]
+    if job:
+        config = resolve(job).config
+        return list(job.modules.values()), job.env, {name: getattr(config, name) for name in ENV_SETTINGS}
+    classes, name = defined_classes(arguments, "module"), arguments.agent
+    if name is None:
+        # A base class that the file builds on need not work by itself.
+        leaves = [cls for cls in classes.values() if not any(cls in other.__mro__[1:] for other in classes.values())]
+        if not leaves:
+            raise UsageError("Name a module to check, or give --import a file that defines a ParallelModule.")
+        return list(map(module, dict.fromkeys(leaves))), None, {}
+    if not ((cls := class_named(arguments, "module", name)) or registry.canonical_name("module", name)):
+        raise UsageError(unknown("agent or module", name, [*registry.names("module"), *classes]))
+    return [module(cls or name)], arguments.env and (class_named(arguments, "env", arguments.env) or arguments.env), {}
 
 
 def check(arguments: Namespace) -> int:
-    settings = assignments(arguments.set)
-    if arguments.job:
-        subjects, env = list(arguments.job.modules.values()), arguments.job.env
-        config = resolve(arguments.job).config
-        settings = {name: getattr(config, name) for name in ENV_SETTINGS} | settings
-    else:
-        subjects, env = [module(arguments.agent)], arguments.env
+    given = assignments(arguments.set)
+    subjects, env, settings = _subjects(arguments)
     names = [subject.name for subject in subjects]  # a typo is reported before TensorFlow loads
 
     from parmod import testing
 
     status = 0
     for name, subject in zip(names, subjects, strict=True):
-        findings = testing.check(subject, env, probes=not arguments.no_probes, **settings)
+        findings = testing.check(subject, env, probes=not arguments.no_probes, **settings | given)
         print(
             "\n".join(f"{name}, {found.check}: {found.message}" for found in findings) or f"{name} passes every check."
         )

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from parmod.cli.parser import parse
 from parmod.runtime.config.spec import JobSpec
+from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.signals import EXIT_STOPPED
 
@@ -42,16 +43,19 @@ def _import_user_module(name: str) -> ModuleType:
 
 def run(argv: Sequence[str] | None = None, job: JobSpec | None = None) -> int:
     log, console = logging.getLogger("parmod"), _Console()
+    old_level = log.level
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv, is_script=job is not None)
         console.setLevel(logging.WARNING if getattr(arguments, "quiet", False) else logging.INFO)
         log.addHandler(console)
+        log.setLevel(min(logging.INFO, log.getEffectiveLevel()))
         arguments.stdout = sys.stdout
         # With --json nothing else may reach standard output, whatever the user's code prints.
-        with contextlib.redirect_stdout(sys.stderr if getattr(arguments, "json", False) else sys.stdout):
+        others = sys.stderr if getattr(arguments, "json", False) else sys.stdout
+        with contextlib.redirect_stdout(others), caller.command_line():
             imported = [_import_user_module(name) for name in arguments.imports]
             found = [value for module in imported for value in vars(module).values() if isinstance(value, JobSpec)]
-            arguments.job, arguments.imported_jobs = job, found
+            arguments.job, arguments.imported_jobs, arguments.imported = job, found, imported
             home, function = arguments.handler.split(":")
             return getattr(importlib.import_module(f"parmod.cli.{home}"), function)(arguments) or 0
     except ParmodError as error:
@@ -65,6 +69,7 @@ def run(argv: Sequence[str] | None = None, job: JobSpec | None = None) -> int:
         return 1
     finally:
         log.removeHandler(console)
+        log.setLevel(old_level)
 
 
 def main(argv: Sequence[str] | None = None, job: JobSpec | None = None) -> NoReturn:

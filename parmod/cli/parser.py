@@ -29,6 +29,18 @@ FLAGS = (
 )
 
 
+def assignments(texts: list[str], flag: str = "--set", example: str = "lr=3e-4") -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for assignment in texts:
+        key, has_value, value = assignment.partition("=")
+        if not (key.strip() and has_value):
+            raise UsageError(f"{flag} takes KEY=VALUE, as in {flag} {example}, not {assignment!r}.")
+        if key.strip() == "log_info" and given.get("log_info") and value:  # its keys add up
+            value = f"{given['log_info']},{value}"
+        given[key.strip()] = settings.Untyped(value)
+    return given
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -51,6 +63,7 @@ def _add_start_flags(verb: argparse.ArgumentParser) -> None:
         )
         verb.add_argument("--" + name.replace("_", "-"), metavar=metavar, help=fields[name].metadata["help"])
     verb.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting; see `parmod list`")
+    verb.add_argument("--tracker", action="append", metavar="mlflow|wandb", help="also send the metrics there")
     verb.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON; flags win over it")
     verb.add_argument("--max-minutes", metavar="M", help="then write a checkpoint and exit with status 75")
     verb.add_argument("--allow-changes", action="store_true", help="resume although learning settings differ")
@@ -87,31 +100,54 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
         train.add_argument("agent", metavar="AGENT", nargs="?", help="a registered agent, such as ppo")
         train.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id or a registered env")
     _add_start_flags(train)
+    train.add_argument("--overwrite", action="store_true", help="delete the job in the folder, and start afresh")
+    study = train.add_argument_group("a study", "Runs every combination, each in a folder under --jobdir.")
+    study.add_argument("--seeds", action="append", default=[], metavar="LIST", help="such as 0,1,2 or 0-4")
+    study.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="values of a setting; it repeats")
+    study.add_argument("--parallel", metavar="N", help="runs at a time (default: as many as fill the cores)")
     _add_start_flags(add("resume", "training:resume", "go on with a job, using its stored settings", "DIR|URL"))
 
     evaluate = add("eval", "results:evaluate", "play greedy episodes with a trained agent", "DIR")
     evaluate.add_argument("--episodes", default="20", metavar="N", help="default: 20")
+    evaluate.add_argument("--env", metavar="ENV", help="play this env in place of the job's")
+    evaluate.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as env_kwargs.g=5")
+    evaluate.add_argument("--out", metavar="FILE", help="also write the episodes as .csv, .md or .json")
     evaluate.add_argument("--video", metavar="FILE", help="record the first env's episodes as .mp4 or .gif")
     export = add("export", "results:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
     export.add_argument("--out", metavar="FOLDER", help="default: DIR/export")
     for verb in (evaluate, export):
         verb.add_argument("--best", action="store_true", help="use the best checkpoint, not the newest")
+        verb.add_argument("--checkpoint", metavar="STEPS", help="use the one at these steps; `inspect` lists them")
     inspect = add("inspect", "results:inspect", "show a job's status, steps and digest", "DIR|URL")
     inspect.add_argument("--verify", action="store_true", help="check every file of every checkpoint")
-    for verb in (evaluate, inspect):
-        verb.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
     plot = add("plot", "plotting:plot", "draw learning curves, with runs grouped by their settings")
-    plot.add_argument("folders", metavar="DIR", nargs="*" if is_script else "+", help="jobs, or folders of jobs")
-    plot.add_argument("--out", default="curves.png", metavar="FILE", help=".png or .svg (default: curves.png)")
+    compare = add("compare", "comparing:compare", "tabulate the scores of groups of runs, with their uncertainty")
+    for verb in (plot, compare):
+        verb.add_argument("folders", metavar="DIR", nargs="*" if is_script else "+", help="jobs, or folders of jobs")
+    plot.add_argument("--out", default="curves.png", metavar="FILE", help=".png, .svg or .pdf (default: curves.png)")
     plot.add_argument("--x", default="steps", choices=("steps", "time"), help="default: steps")
-    plot.add_argument("--metric", default="episode_return", metavar="NAME", help="default: episode_return")
-    plot.set_defaults(folder=None)
+    plot.add_argument(
+        "--metric", action="append", default=[], metavar="NAME", help="it repeats; default: episode_return"
+    )
+    plot.add_argument("--smooth", default="1", metavar="N", help="average each run over its last N logged values")
+    compare.add_argument("--metric", action="append", default=[], metavar="NAME", help="default: eval_return")
+    compare.add_argument("--last", default="1", metavar="N", help="a run's score is the mean of its last N values")
+    compare.add_argument("--at", metavar="STEPS", help="take the scores there, and not at the end of each run")
+    compare.add_argument("--better", choices=("max", "min"), help="default: max, or best_mode for the metric best_by")
+    compare.add_argument("--baseline", metavar="GROUP", help="a label, a part of one or a folder; default: the first")
+    compare.add_argument("--out", metavar="FILE", help="also write the table as .csv, .md or .json")
+    for verb in (evaluate, inspect, compare):
+        verb.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
     check = add("check", "checking:check", "try a module in a tiny job, and say what is wrong with it")
     if not is_script:
-        check.add_argument("agent", metavar="AGENT", help="a registered module")
-        check.add_argument("env", metavar="ENV", nargs="?", help="default: the probe env")
+        check.add_argument(
+            "agent", metavar="AGENT", nargs="?", help="a module, or a class of --import; default: all those"
+        )
+        check.add_argument(
+            "env", metavar="ENV", nargs="?", help="an env, or a class of --import; default: the probe env"
+        )
     check.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of the tiny job")
     check.add_argument("--no-probes", action="store_true", help="leave out the tasks that test learning")
     check.set_defaults(quiet=True)  # the progress of its scratch jobs is no finding

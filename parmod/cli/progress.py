@@ -1,6 +1,7 @@
-"""Shows a running job: a bar on a terminal, and plain lines anywhere else."""
+"""Shows running work: a bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import datetime
+import html
 import sys
 import time
 from collections import deque
@@ -8,50 +9,71 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
+_BAR_SECONDS, _NOTEBOOK_SECONDS, _LINE_SECONDS = 0.2, 0.5, 10.0
 
 
-class _Meter:
-    """Describes the job now and then. Its rate is over recent samples, so compiling at the start soon drops out."""
+class Meter:
+    """Describes the work now and then. Its rate is over recent samples, so compiling at the start soon drops out."""
 
     def __init__(self, interval: float, show: Callable[[int, int, str], None]) -> None:
         self._interval, self._show = interval, show
         self._samples: deque[tuple[float, int]] = deque(maxlen=30)
 
-    def __call__(self, trainer: Any) -> None:
+    def update(self, steps: int, total: int, describe: Callable[[], list[str]], *, is_last: bool = False) -> None:
         now = time.monotonic()
-        if self._samples and now - self._samples[-1][0] < self._interval and not trainer.is_finished:
+        if self._samples and now - self._samples[-1][0] < self._interval and not is_last:
             return
-        steps, total, episode_return = (
-            trainer.progress.env_steps,
-            trainer.resolved.config.steps,
-            trainer.progress.episode_return,
-        )
         self._samples.append((now, steps))
         then, steps_then = self._samples[0]
-        parts = [f"{steps:,}/{total:,} steps"] + ([] if episode_return is None else [f"return {episode_return:.1f}"])
+        parts = [f"{steps:,}/{total:,} steps", *describe()]
         if steps > steps_then:
             rate = (steps - steps_then) / (now - then)
             left = datetime.timedelta(seconds=round(max(total - steps, 0) / rate))
             parts += [f"{rate:,.0f} steps/s", f"{left} left"]
         self._show(steps, total, "  ".join(parts))
 
+    def __call__(self, trainer: Any) -> None:
+        """For a job, after each round."""
+        last = trainer.progress.episode_return
+        steps = trainer.progress.env_steps, trainer.resolved.config.steps
+        self.update(*steps, lambda: [] if last is None else [f"return {last:.1f}"], is_last=trainer.is_finished)
+
+
+def _notebook_bar() -> Callable[[int, int, str], None] | None:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel"):
+        return None
+    from IPython.display import DisplayHandle
+
+    handle, is_shown = DisplayHandle(), False
+
+    def show(steps: int, total: int, text: str) -> None:
+        nonlocal is_shown
+        bar = f'<progress value="{steps}" max="{total}"></progress> <code>{html.escape(text)}</code>'
+        (handle.update if is_shown else handle.display)({"text/plain": text, "text/html": bar}, raw=True)
+        is_shown = True
+
+    return show
+
 
 @contextmanager
-def progress_display(*, quiet: bool) -> Iterator[Callable[[Any], None]]:
-    """Yields the function to call after each round."""
+def progress_display(*, quiet: bool) -> Iterator[Meter]:
     if quiet:
-        yield lambda trainer: None
-    elif not sys.stderr.isatty():
-        yield _Meter(_LINE_SECONDS, lambda steps, total, text: print(text, file=sys.stderr, flush=True))
+        yield Meter(_LINE_SECONDS, lambda steps, total, text: None)
+    elif in_notebook := _notebook_bar():
+        yield Meter(_NOTEBOOK_SECONDS, in_notebook)
+    elif not (sys.stderr and sys.stderr.isatty()):
+        yield Meter(_LINE_SECONDS, lambda steps, total, text: print(text, file=sys.stderr, flush=True))
     else:
         from rich.console import Console
         from rich.progress import BarColumn, Progress
 
-        with Progress(BarColumn(24), "{task.description}", console=Console(stderr=True), auto_refresh=False) as bar:
+        # A user's prints may only be drawn above the bar if they were not meant for a pipe.
+        options: Any = {"auto_refresh": False, "redirect_stdout": sys.stdout.isatty()}
+        with Progress(BarColumn(24), "{task.description}", console=Console(stderr=True), **options) as bar:
             task = bar.add_task("starting", total=None)
 
             def show(steps: int, total: int, text: str) -> None:
                 bar.update(task, completed=steps, total=total, description=text, refresh=True)
 
-            yield _Meter(_BAR_SECONDS, show)
+            yield Meter(_BAR_SECONDS, show)

@@ -4,27 +4,34 @@ import dataclasses
 import json
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from parmod.cli import video
+from parmod.cli import tables, video
+from parmod.cli.parser import assignments
 from parmod.runtime.checkpoints.backup_targets import summarise_store
-from parmod.runtime.checkpoints.folder import RECORD, JobFolder
+from parmod.runtime.checkpoints.folder import EXPORT, RECORD, JobFolder
+from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.trained.evaluating import Evaluation, checked_episodes
+from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.runs import Run, find_runs
 from parmod.stores import DataStore
 from parmod.stores.backends import STORE_ROOT
 from parmod.stores.parameters import is_url
-from parmod.utils import limits
 from parmod.utils.errors import UsageError
 from parmod.utils.files import json_text
-from parmod.utils.settings import convert
-
-if TYPE_CHECKING:
-    from parmod.runtime.trained.loading import Trained
 
 
 def folder_of(arguments: Namespace) -> Path | str:
     """A job script may leave the folder out."""
     return arguments.folder or arguments.job.folder
+
+
+def runs_of(arguments: Namespace) -> list[Run]:
+    """A job script may leave the folders out, for its study or else its one job."""
+    if arguments.folders:
+        return find_runs(arguments.folders)
+    return find_runs([study if (study := arguments.job.study_folder).is_dir() else arguments.job.folder])
 
 
 def store_at(place: str | Path) -> DataStore | None:
@@ -39,12 +46,10 @@ def known_job(arguments: Namespace, stored: dict[str, Any]) -> JobSpec | None:
     return next((job for job in arguments.imported_jobs if job.identity == JobSpec.identity_of(stored)), None)
 
 
-def open_trained(arguments: Namespace) -> "Trained":
-    from parmod.runtime.trained.loading import Trained
-
+def open_trained(arguments: Namespace) -> Trained:
     folder = JobFolder.to_read(folder_of(arguments))
     job = known_job(arguments, folder.require_record()["settings"])
-    return Trained.open(folder.path, best=arguments.best, job=job)
+    return Trained.open(folder.path, best=arguments.best, checkpoint=arguments.checkpoint, job=job, needs_env=False)
 
 
 def _folder_facts(folder: JobFolder, *, verify: bool) -> dict[str, Any]:
@@ -76,33 +81,39 @@ def inspect(arguments: Namespace) -> int:
 
 
 def evaluate(arguments: Namespace) -> None:
-    episodes = convert("--episodes", arguments.episodes, int)
-    if not 1 <= episodes <= limits.EPISODES:
-        raise UsageError(f"--episodes must be at least 1 and at most {limits.EPISODES:,}, not {episodes}.")
+    tables.check_suffix(arguments.out)
+    episodes, settings = checked_episodes(arguments.episodes), assignments(arguments.set)
     if arguments.video:
         video.prepare_rendering(Path(arguments.video))
-    trained = open_trained(arguments)
+    evaluation = Evaluation(open_trained(arguments), episodes, arguments.env, settings)
     if arguments.video:
-        _require_rendering(trained)
+        _require_rendering(evaluation.resolved.for_evaluation()[0])
         with video.recording(Path(arguments.video)) as record:
-            scores = trained.evaluate(episodes, record, render_mode="rgb_array")
+            scores = evaluation.play(record, render_mode="rgb_array")
     else:
-        scores = trained.evaluate(episodes)
+        scores = evaluation.play()
+    keys = list(scores["info"])
+    columns = zip(range(1, episodes + 1), scores["returns"], scores["lengths"], *scores["info"].values(), strict=True)
+    numbers = [("episode", "return", "length", *(f"info/{key}" for key in keys)), *columns]
+    shown = [*numbers, ("mean", scores["mean_return"], scores["mean_length"], *map(scores["mean_info"].get, keys))]
     if arguments.json:
         print(json_text(scores), file=arguments.stdout)
-        return
-    success = f", {scores['success_rate']:.0%} successful" if "success_rate" in scores else ""
-    print(
-        f"Mean return {scores['mean_return']:.1f} ± {scores['std_return']:.1f} over {episodes} episodes{success}, "
-        f"after {scores['env_steps']:,} steps of training"
-    )
+    else:
+        success = f", {scores['success_rate']:.0%} successful" if "success_rate" in scores else ""
+        print(
+            f"Mean return {scores['mean_return']:.1f} ± {scores['std_return']:.1f} over {episodes} episodes{success}, "
+            f"after {scores['env_steps']:,} steps of training"
+        )
+        tables.print_table(shown)
+    if arguments.out:
+        tables.write_table(arguments.out, numbers=numbers, shown=shown, data=scores)
 
 
-def _require_rendering(trained: "Trained") -> None:
-    if trained.resolved.config.vector:
+def _require_rendering(resolved: ResolvedJob) -> None:
+    if resolved.config.vector:
         raise UsageError("--video needs single envs, and this job uses a vector env.")
     try:
-        trained.resolved.make_env(render_mode="rgb_array").close()
+        resolved.make_env(render_mode="rgb_array").close()
     except TypeError as error:
         raise UsageError(f"For --video, the env or its factory must take render_mode: {error}") from error
 
@@ -112,5 +123,5 @@ def export(arguments: Namespace) -> None:
 
     from parmod.runtime.trained.export import export
 
-    for path in export(trained, Path(arguments.out or Path(folder_of(arguments), "export"))):
+    for path in export(trained, Path(arguments.out or Path(folder_of(arguments), EXPORT))):
         print(f"Wrote {path}")

@@ -4,7 +4,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from parmod.cli.parser import FLAGS
+from parmod.cli import studies
+from parmod.cli.imported import refuse_unregistered
+from parmod.cli.parser import FLAGS, assignments
 from parmod.cli.progress import progress_display
 from parmod.cli.results import folder_of, known_job, store_at
 from parmod.envs.making import canonical_env_name
@@ -20,20 +22,10 @@ from parmod.utils.settings import Untyped, convert
 from parmod.utils.signals import EXIT_STOPPED
 
 
-def assignments(texts: list[str]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    for assignment in texts:
-        key, has_value, value = assignment.partition("=")
-        if not (key.strip() and has_value):
-            raise UsageError(f"--set takes KEY=VALUE, as in --set lr=3e-4, not {assignment!r}.")
-        given[key.strip()] = Untyped(value)
-    return given
-
-
 def _flag_settings(arguments: Namespace) -> dict[str, Any]:
-    return assignments(arguments.set) | {
-        name: value for name in (*FLAGS, "jobdir") if (value := getattr(arguments, name)) is not None
-    }
+    flags = {name: value for name in (*FLAGS, "jobdir") if (value := getattr(arguments, name)) is not None}
+    trackers = {"tracker": Untyped(",".join(arguments.tracker))} if arguments.tracker else {}
+    return assignments(arguments.set) | flags | trackers
 
 
 def take_names(table: dict[str, Any]) -> tuple[str | None, str | None]:
@@ -56,15 +48,25 @@ def refuse_other_names(job: JobSpec, agent: str | None, env: str | None, path: o
 def train(arguments: Namespace) -> int:
     table = read_settings(Path(arguments.config)) if arguments.config else {}
     agent, env = take_names(table)
-    job = arguments.job
+    job, flags = arguments.job, _flag_settings(arguments)
+    varied = studies.dimensions(arguments, flags)
     if job is None:
         agent, env = arguments.agent or agent, arguments.env or env
+        if "agent" in varied and agent and not env:  # the one name that was typed
+            agent, env = None, agent
+        agent, env = varied.get("agent", [agent])[0], varied.get("env", [env])[0]
         if not (agent and env):
             raise UsageError("Name an agent and an env, as in `parmod train ppo CartPole-v1`, or in a --config file.")
+        refuse_unregistered(arguments, agent, env)
         job = JobSpec(env, {"agent": agent})
+    elif varied.keys() & {"agent", "env"}:
+        raise UsageError("A job script fixes its agent and its env, so --vary cannot change them.")
     else:
         refuse_other_names(job, agent, env, arguments.config)
-    return _run(job.with_settings(**table).with_settings(**_flag_settings(arguments)), arguments)
+    job = job.with_settings(**table).with_settings(**flags)
+    if varied:
+        return studies.run(job, varied, _start_options(job, arguments), arguments)
+    return _run(job, arguments)
 
 
 def resume(arguments: Namespace) -> int:
@@ -86,15 +88,19 @@ def resume(arguments: Namespace) -> int:
     return _run(job.with_settings(**table).with_settings(**_flag_settings(arguments)), arguments)
 
 
-def _run(job: JobSpec, arguments: Namespace) -> int:
+def _start_options(job: JobSpec, arguments: Namespace) -> StartOptions:
+    """It also gives the job any mirror."""
     if arguments.mirror:
         job.mirror = Mirror(arguments.mirror, arguments.sync_command or Mirror.sync, arguments.delete_command)
     elif arguments.sync_command or arguments.delete_command:
         raise UsageError("--sync-command and --delete-command need --mirror TARGET.")
     max_minutes = convert("--max-minutes", arguments.max_minutes, float | None)
-    options = StartOptions(
-        max_minutes, arguments.allow_changes, arguments.init_from, arguments.skip_lost_segments, owns_process=True
-    )
+    flags = arguments.allow_changes, arguments.init_from, arguments.skip_lost_segments
+    return StartOptions(max_minutes, *flags, owns_process=True, overwrite=getattr(arguments, "overwrite", False))
+
+
+def _run(job: JobSpec, arguments: Namespace) -> int:
+    options = _start_options(job, arguments)
     with progress_display(quiet=arguments.quiet) as show:
         summary = run_job(job, options, show)
     if not arguments.quiet:

@@ -15,6 +15,7 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.views import given_settings
 from parmod.tuning.search import Outcome, run_search
 from parmod.tuning.space import SearchConfig, checked_space
+from parmod.tuning.trainable import refuse_trackers
 from parmod.utils import settings
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.signals import EXIT_STOPPED
@@ -39,6 +40,7 @@ def tune(arguments: Namespace) -> int:
     refuse_other_names(job, agent, env, path)
     table = {"threads": job.given("threads", int, 1)} | table  # trials share the cores
     job = job.with_settings(**table, **({"ray_address": arguments.ray_address} if arguments.ray_address else {}))
+    refuse_trackers(job)
     space = checked_space(search, job)
     outcome = run_search(job, search, space, arguments.store or in_file["store"] or folder, _report)
 

@@ -1,13 +1,14 @@
 """A worker's envs, stepped as one batch."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parmod.envs import sharing
 from parmod.envs.attributes import Doubt
+from parmod.envs.episode_info import InfoTotals
 from parmod.envs.masks import MASK, MASK_METHOD, MaskReader
 from parmod.envs.reading import EnvReader
 from parmod.envs.rewards import TaskRewards
@@ -29,6 +30,7 @@ class Reading(NamedTuple):
     name: str = "The env"
     action_masks: str = "auto"
     returns: str = "task"
+    log_info: Mapping[str, str] = {}
 
 
 USUAL = Reading()
@@ -59,6 +61,7 @@ class EnvGroup:
         self.info_keys = info_keys
         self.reader = EnvReader(reading.name, spec.obs)
         self._masks = MaskReader(self.reader, spec.action)
+        self._info_totals = InfoTotals(reading.log_info, self.count, self.reader)
         self._takes_any_mask = reading.action_masks == "auto"
         self._mask_methods = [wrappers.own_method(env, MASK_METHOD) for env in envs]
         self._asks_for_masks = self._takes_any_mask and any(self._mask_methods)
@@ -121,6 +124,8 @@ class EnvGroup:
         reward, terminated, truncated = self.reader.outcomes(*outcomes, count=self.count)
         if self._asks_for_masks:
             infos = tuple(map(self._asked_after_step, range(self.count), infos, terminated, truncated))
+        if self._info_totals.reductions:
+            self._info_totals.add(infos)
         return self._advance(next_obs, reward, self._task_rewards.beneath(reward), terminated, truncated, infos)
 
     def _asked_after_step(self, row: int, info: Any, terminated: bool, truncated: bool) -> Any:
@@ -155,13 +160,14 @@ class EnvGroup:
                 raise UsageError(unknown(f"entry in {self.reader.name}'s step info:", key, map(str, lacking[0])))
             step[key] = np.array([info[key] for info in infos])
         for row in self.ended.nonzero()[0].tolist():
+            self._info_totals.check_spelling(infos[row])
             success = infos[row].get("is_success", infos[row].get("success"))
             self._finish(row, bool(terminated[row]), None if success is None else bool(success))
         return step
 
     def _finish(self, row: int, terminated: bool, success: bool | None) -> None:
         totals = float(self.returns[row]), int(self.lengths[row])
-        self._finished.append((row, *totals, terminated, success, self._options(row)))
+        self._finished.append((row, *totals, terminated, success, self._options(row), self._info_totals.take(row)))
 
     def _options(self, row: int) -> Any:
         return self.envs[row].options
@@ -173,7 +179,7 @@ class EnvGroup:
         self.ended = self.ended | rows
 
     def take_finished(self) -> list[tuple]:
-        """The fields of an Episode for each that ended since the last call."""
+        """What `split_episode` reads, for each episode that ended since the last call."""
         finished, self._finished = self._finished, []
         return finished
 
@@ -211,7 +217,7 @@ class EnvGroup:
 
     def get_state(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _SAVED}
-        return state | {"finished": self._finished, "envs": self._env_states()}
+        return state | {"finished": self._finished, "envs": self._env_states(), "info": self._info_totals.get_state()}
 
     def _env_states(self) -> Any:
         return [env.get_state() for env in self.envs]
@@ -222,6 +228,7 @@ class EnvGroup:
         for name in _SAVED:
             setattr(self, name, map_nest(lambda array: None if array is None else array.copy(), state[name]))
         self._finished = list(state["finished"])
+        self._info_totals.set_state(state.get("info", {}), self.ended)
         self._has_stepped = bool(self.lengths.any()) or not self.ended.all()
         cut = np.array([not (failure is None or isinstance(failure, Doubt)) for failure in failures]) & ~self.ended
         self.cut(cut)

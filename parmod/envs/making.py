@@ -110,7 +110,9 @@ class EnvMaker:
         """What a Spec builds another env with."""
         return (lambda: self.vector(1, 0)) if vector else self
 
-    def probe(self, num_envs: int, *, vector: bool, obs_encoding: Encoding = "bounds") -> Spec:
+    def probe(
+        self, num_envs: int, *, vector: bool, obs_encoding: Encoding = "bounds", of_evaluation: bool = False
+    ) -> Spec:
         """Build one env to learn its spaces, and to report a missing extra before anything is written."""
         name = self._name
         try:
@@ -128,8 +130,9 @@ class EnvMaker:
                 raise EnvError(f"{name} is no Gymnasium env; it may be the old Gym's. {error}") from None
             if not (self.kwargs and "argument" in str(error)):
                 raise
+            given = "the evaluation's arguments " if of_evaluation else "env_kwargs="
             raise UsageError(
-                f"{name} does not take env_kwargs={self.kwargs}: {str(error).split(' was raised')[0]}"
+                f"{name} does not take {given}{self.kwargs}: {str(error).split(' was raised')[0]}"
             ) from error
         if not hasattr(env, "step"):
             raise UsageError(f"{name} must return a Gymnasium env, not {env!r}.")

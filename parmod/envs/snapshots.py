@@ -81,11 +81,21 @@ class Statistics:
     def statistics(self) -> list[dict[str, Any]]:
         return [_read(layer, names) for layer, names in self._lasting]
 
-    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> None:
-        for (layer, names), values in zip(self._lasting, statistics, strict=False):
-            _write(layer, values, names)
+    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> list[dict[str, Any]]:
+        """Each wrapper takes the next of its kind, as an evaluation env may have others. Returns what is left."""
+        left = list(statistics)
+        for layer, names in self._lasting:
+            if (index := next((index for index, own in enumerate(left) if names[-1] in own), None)) is None:
+                continue
+            values = left.pop(index)
+            _write(layer, values, [name for name in names if name in values])
             if freeze:
                 layer.update_running_mean = False
+        return left
+
+
+def normalises_observations(statistics: list[dict[str, Any]]) -> bool:
+    return any("obs_rms.mean" in own for own in statistics)
 
 
 class VectorStatistics(Statistics):
@@ -98,10 +108,9 @@ class VectorStatistics(Statistics):
     def statistics(self) -> list[dict[str, Any]]:
         return super().statistics() + (self._inner[0].statistics() if self._inner else [])
 
-    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> None:
-        super().set_statistics(statistics, freeze=freeze)
-        for inner in self._inner:
-            inner.set_statistics(statistics[len(self._lasting) :], freeze=freeze)
+    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> list[dict[str, Any]]:
+        left = super().set_statistics(statistics, freeze=freeze)
+        return [left, *(inner.set_statistics(left, freeze=freeze) for inner in self._inner)][-1]
 
 
 class EnvSnapshots(Statistics):

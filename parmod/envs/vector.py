@@ -108,6 +108,12 @@ class VectorEnvGroup(EnvGroup):
             last_infos = self._split(info["final_info"]) if "final_info" in info else infos
             infos = [last if is_over else own for own, last, is_over in zip(infos, last_infos, ended, strict=True)]
         reward, task_reward = np.where(is_real, (reward, self._task_rewards.beneath(reward)), 0)
+        if self._info_totals.reductions:
+            self._info_totals.add(own if real else {} for own, real in zip(infos, is_real, strict=True))
+            if ended.any():
+                self._info_totals.check_spelling(
+                    [*info, *(info["final_info"] if has_restarted and "final_info" in info else ())]
+                )
         step = self._advance(next_obs, reward, task_reward, terminated, truncated, self._filled(infos, is_real))
         if has_restarted:
             self._observe(obs, info, ended)
@@ -118,7 +124,7 @@ class VectorEnvGroup(EnvGroup):
         return step | {IS_REAL: is_real}
 
     def _split(self, info: dict[str, Any]) -> list[dict[str, Any]]:
-        keys = [key for key in (*_INFO_KEYS, *self.info_keys) if key in info]
+        keys = [key for key in (*_INFO_KEYS, *self.info_keys, *self._info_totals.outer_keys) if key in info]
         return [_row_of(info, keys, row) for row in range(self.count)] if keys else [{}] * self.count
 
     def _filled(self, infos: list[dict[str, Any]], is_real: np.ndarray) -> list[dict[str, Any]]:
@@ -229,9 +235,11 @@ class VectorEnvGroup(EnvGroup):
 def _row_of(info: dict[str, Any], keys: Any, row: int) -> dict[str, Any]:
     """Gymnasium marks the envs that gave KEY under _KEY, and nests dicts."""
     given = [key for key in keys if f"_{key}" not in info or info[f"_{key}"][row]]
-    return {
-        key: _row_of(info[key], [own for own in info[key] if f"_{own}" in info[key]], row)
-        if isinstance(info[key], dict)
-        else info[key][row]
-        for key in given
-    }
+    return {key: _entry_of(info[key], row) for key in given}
+
+
+def _entry_of(column: Any, row: int) -> Any:
+    if isinstance(column, dict):
+        marks = {f"_{key}" for key in column}
+        return _row_of(column, [key for key in column if key not in marks], row)
+    return column if column is None or np.isscalar(column) else column[row]

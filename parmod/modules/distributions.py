@@ -151,6 +151,13 @@ class ActionDistribution(tf.Module):
         actions, log_probs = zip(*[part.sample(own, draw) for part, own, draw in inputs], strict=True)
         return pack_as(self.spaces, actions), tf.add_n(log_probs)
 
+    def probabilities(self, outputs: tf.Tensor, mask: Any = None) -> tf.Tensor | None:
+        """Of each choice, laid out like a mask. None if any part of the action is a Box."""
+        if not all(isinstance(part, Categorical) for part in self.parts):
+            return None
+        sizes = [int(size) for part in self.parts for size in part.sizes]
+        return tf.concat([tf.nn.softmax(logits) for logits in tf.split(masked(outputs, mask), sizes, -1)], -1)
+
     def log_prob_and_entropy(self, outputs: tf.Tensor, action: Nest, mask: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
         """One of each for every row, summed over the action's parts."""
         inputs = zip(self.parts, self._split(masked(outputs, mask)), leaves_like(self.spaces, action), strict=True)

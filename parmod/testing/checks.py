@@ -21,7 +21,7 @@ from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
 from parmod.testing.probes import PROBES, ProbeEnv
 from parmod.testing.stand_in import stand_in
-from parmod.utils import archive, nest
+from parmod.utils import archive, caller, nest
 from parmod.utils.errors import StateError, UsageError
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.temporary import scratch_prefix
@@ -212,8 +212,9 @@ def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any
         except StateError as error:
             return [Finding("state", str(error))]
         if probes and scope == "agent" and isinstance(probe_env, Exception):
+            way_out = caller.either("--no-probes", "probes=False")
             findings.append(
-                Finding("probe", f"The probes could not run: {probe_env!r}. Use --no-probes if that is by design.")
+                Finding("probe", f"The probes could not run: {probe_env!r}. Use {way_out} if that is by design.")
             )
         elif probes and scope == "agent":
             findings += _check_probes(stand_in(JobSpec, subject, probe_env, **probe_settings), scratch)

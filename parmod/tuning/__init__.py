@@ -1,1 +1,1 @@
-"""Jobs as Ray Tune trainables, and searches described in a file."""
+"""Many jobs for one question: studies, and searches with Ray Tune."""

@@ -15,6 +15,7 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.runtime.placements.rpc import CodeBundle
+from parmod.utils.errors import UsageError
 from parmod.utils.temporary import scratch_prefix
 
 JobSource = JobSpec | Callable[..., JobSpec]
@@ -23,6 +24,11 @@ _DEFAULT_REPORTS = 20
 
 def report_interval(report_every: int | None, steps: int) -> int:
     return report_every or max(steps // _DEFAULT_REPORTS, 1)
+
+
+def refuse_trackers(job: JobSpec) -> None:
+    if job.given("tracker", tuple[str, ...], ()):
+        raise UsageError("A search's trials cannot have a tracker, since they move, and copy each other's ids.")
 
 
 class JobTrial:
@@ -46,6 +52,7 @@ class JobTrial:
         if self._session is None:
             job = self._job.with_settings(jobdir=self._folder, store=None)
             job.mirror = None
+            refuse_trackers(job)
             if record := JobFolder(self._folder).read_record():  # after a PBT exploit, the donor's
                 job = job.with_settings(seed=record["settings"]["job"]["seed"])
             self._session = Session(job, StartOptions(allow_changes=True))

@@ -21,6 +21,7 @@ T = TypeVar("T")
 _NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?(?:\d+(?:_\d+)*)?|\.\d+)(?:e[+-]?\d{1,3})?)\s?([kmg]?)", re.I)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_PLAIN = (type(None), int, float, str, tuple, dict)
 _EXPECTED = {
     bool: "true or false",
     int: "a whole number, such as 64, 100_000, 100k or 1e6",
@@ -138,6 +139,13 @@ def _guess_all(value: Any) -> Any:
         table = {key: _guess_all(item) for key, item in value.items()}
         return _UNTAG[tag](table[tag]) if (tag := next(iter(table), None)) in _UNTAG else table
     return [_guess_all(item) for item in value] if isinstance(value, list) else value
+
+
+def from_stored(value: Any) -> Any:
+    """As plain Python, to be shown and compared. Lists and arrays become tuples."""
+    value = _guess_all(value) if isinstance(value, Mapping) else value
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(map(from_stored, value)) if isinstance(value, (list, tuple)) else value
 
 
 def _items(value: Any) -> list[Any]:
@@ -280,5 +288,5 @@ def as_strict_json(value: Any, **options: Any) -> Any:
 def completed(cls: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Stored settings as they would be stored today. One that was added since has the value that it `was`."""
     added = {name: field.metadata.get("was", field.default) for name, field in fields_of(cls).items()}
-    plain = {name: value for name, value in added.items() if isinstance(value, (type(None), int, float, str, tuple))}
+    plain = {name: value for name, value in added.items() if isinstance(value, _PLAIN)}
     return as_strict_json(plain | dict(stored))

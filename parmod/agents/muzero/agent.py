@@ -151,6 +151,13 @@ class MuZero(Agent):
             self._logger.warning("The export holds MuZero's policy network, which acts without the search.")
         return tf.argmax(masked(self.acting.root(obs)[1], mask), -1, tf.int32)
 
+    def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        if self.config.eval_search:
+            result = self._search(self.acting, obs, ctx.mask, np.zeros((len(leaves(obs)[0]), self.acting.actions)))
+            return {"values": result.value, "probabilities": result.policy}
+        _, logits, value = self.acting.root(obs)
+        return {"values": value, "probabilities": tf.nn.softmax(masked(logits, ctx.mask)).numpy()}
+
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         config, value, ends = self.config, batch["value"], (batch["terminated"], batch["truncated"])
         reward = np.sign(batch["reward"]) if config.clip_reward else batch["reward"]

@@ -14,7 +14,7 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.stores import DataStore, StoreError
 from parmod.stores.mirror import Mirror
 from parmod.stores.parameters import redact
-from parmod.utils import files
+from parmod.utils import caller, files
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import as_strict_json
 
@@ -104,7 +104,7 @@ def refuse_another_job(ours: Record, theirs: Record, place: str) -> None:
     if ours["id"] != theirs["id"]:
         raise UsageError(
             f"{place} holds another job than the folder ({JobSpec.identity_of(theirs['settings'])}, started apart). "
-            "Choose another place for this one, or an empty --jobdir to go on with that one."
+            f"Choose another place for this one, or an empty {caller.option('jobdir')} to go on with that one."
         )
 
 

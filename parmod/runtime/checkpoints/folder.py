@@ -7,13 +7,15 @@ import json
 import logging
 import math
 import os
+import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parmod.runtime.checkpoints.format import (
     CHECKPOINTS,
+    DAMAGED,
     FORMAT,
     SEGMENTS,
     Checkpoint,
@@ -22,11 +24,17 @@ from parmod.runtime.checkpoints.format import (
     refuse_newer_format,
 )
 from parmod.stores.parameters import is_url, redact
-from parmod.utils import files
+from parmod.utils import caller, files
 from parmod.utils.errors import ParmodError, UsageError
+from parmod.utils.temporary import temporary_name
+
+if TYPE_CHECKING:
+    import pandas
 
 logger = logging.getLogger(__name__)
 RECORD, LOG, METRICS, TENSORBOARD, LOCK = "job.json", "job.log", "metrics.jsonl", "tensorboard", ".lock"
+TRACKERS, EXPORT, EXPORT_DESCRIPTION = "trackers", "export", "policy.json"
+_OWN = (CHECKPOINTS, SEGMENTS, LOG, METRICS, TENSORBOARD)
 _LOCK_PATIENCE_S = 2.0  # `inspect` holds the lock for an instant, and a killed job needs a moment to die
 
 
@@ -44,14 +52,25 @@ class Summary:
     best: dict[str, Any] | None
     error: str | None
     checkpoints: list[int]
-    settings: dict[str, Any]
+    settings: dict[str, Any] = field(repr=False)
     init_from: dict[str, Any] | None = None
+
+    @property
+    def metrics(self) -> "pandas.DataFrame":
+        """The lines of metrics.jsonl, as a table."""
+        import pandas
+
+        return pandas.DataFrame(JobFolder(self.jobdir).read_metrics())
+
+    def __fspath__(self) -> str:
+        """So that it can stand for its folder, as in `pm.load(summary)`."""
+        return self.jobdir
 
 
 class JobFolder:
     def __init__(self, path: str | os.PathLike) -> None:
-        if is_url(str(path)):
-            raise UsageError(f"This needs a local folder. `parmod resume` fetches a job from {redact(str(path))}.")
+        if is_url(path := os.fspath(path)):
+            raise UsageError(f"This needs a local folder. `parmod resume` fetches a job from {redact(path)}.")
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = Checkpoints(self.path)
         self._lock: int | None = None
@@ -81,17 +100,38 @@ class JobFolder:
     def require_record(self) -> dict[str, Any]:
         record = self.read_record()
         if record is None:
-            raise UsageError(f"There is no job in {self.path}. Give the folder that holds {RECORD}.")
+            inner = min(self.path.glob(f"*/{RECORD}"), default=None)
+            example = f", such as {inner.parent}" if inner else ""
+            raise UsageError(f"There is no job in {self.path}. Give the folder that holds {RECORD}{example}.")
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:
         files.write_json(self.path / RECORD, record)
 
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Without the last line if a running job has not finished it."""
+        path = self.path / METRICS
+        try:
+            return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        except ValueError as error:
+            raise UsageError(f"{path} is damaged: {error}") from error
+
+    def clear(self) -> None:
+        """Delete what the job wrote but its record. Other files may share the folder, and stay."""
+        is_export = (self.path / EXPORT / EXPORT_DESCRIPTION).exists()
+        for name in (*_OWN, DAMAGED, TRACKERS, *([EXPORT] if is_export else [])):
+            if os.path.lexists(path := self.path / name):
+                with files.naming_failures(path):
+                    gone = path.rename(temporary_name(path))  # first, so that a kill cannot leave half of it
+                    shutil.rmtree(gone) if gone.is_dir() and not gone.is_symlink() else gone.unlink()
+
     def refuse_foreign_files(self) -> None:
         """For a new job. Other files, such as a scheduler's output, may share the folder."""
-        for name in (RECORD, LOG, METRICS, TENSORBOARD, CHECKPOINTS, SEGMENTS):
+        for name in (RECORD, *_OWN):
             if (self.path / name).exists():
-                raise UsageError(f"{self.path} holds {name} but no readable parmod job. Choose another --jobdir.")
+                raise UsageError(
+                    f"{self.path} holds {name} but no readable parmod job. Choose another {caller.option('jobdir')}."
+                )
 
     def lock(self) -> None:
         """The kernel drops this lock with its process, and a file server drops it with its node."""
@@ -106,7 +146,9 @@ class JobFolder:
         while not _try_lock(descriptor, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 os.close(descriptor)
-                raise UsageError(f"Another job is running in {self.path}. Stop it, or choose another --jobdir.")
+                raise UsageError(
+                    f"Another job is running in {self.path}. Stop it, or choose another {caller.option('jobdir')}."
+                )
             time.sleep(0.05)
         self._lock = descriptor
 
@@ -173,6 +215,21 @@ def read_whole(folder: JobFolder, *, best: bool) -> tuple[Checkpoint, dict[str, 
         else:
             logger.warning("Passing over a damaged checkpoint: %s.", checkpoint.problems[0])
     raise ParmodError(f"{folder.path} has no whole checkpoint.")
+
+
+def read_at(folder: JobFolder, env_steps: int) -> tuple[Checkpoint, dict[str, bytes]]:
+    """Like `read_whole`, for the checkpoint with these steps and no other."""
+    folder.require_record()
+    kept = {one.manifest["env_steps"]: one for one in folder.checkpoints.newest_first() if one.manifest}
+    if env_steps not in kept:
+        raise UsageError(
+            f"{folder.path} has no checkpoint at {env_steps} steps, only at {', '.join(map(str, sorted(kept)))}. "
+            "The settings checkpoint_every and keep_checkpoints decide which there are."
+        )
+    states = folder.checkpoints.read_states(kept[env_steps])
+    if problems := kept[env_steps].problems:
+        raise ParmodError(f"The checkpoint at {env_steps} steps is not whole: {problems[0]}.")
+    return kept[env_steps], states
 
 
 def whole_checkpoint(folder: JobFolder, *, best: bool) -> Checkpoint:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parmod.utils import files
+from parmod.utils import caller, files
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.temporary import TEMPORARY, temporary_name
 
@@ -235,4 +235,6 @@ def choose_checkpoint(checkpoints: Checkpoints, *, skip_lost_segments: bool) -> 
 def way_past_lost_segments(damaged: list[Checkpoint]) -> str:
     if not any(checkpoint.lacks_only_segments for checkpoint in damaged):
         return ""
-    return "Only buffer segments are lost: --skip-lost-segments resumes without them, no longer exactly."
+    return (
+        f"Only buffer segments are lost: {caller.switch('skip_lost_segments')} resumes without them, no longer exactly."
+    )

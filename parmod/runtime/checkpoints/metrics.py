@@ -1,22 +1,18 @@
 """Averages metrics over rounds, and writes them to metrics.jsonl and TensorBoard with each step appearing once."""
 
 import contextlib
-import io
 import math
 import os
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from tensorboard.compat.proto import event_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from parmod.runtime.checkpoints.folder import METRICS, TENSORBOARD
+from parmod.runtime.trackers.base import Histograms, Line, Tracker
+from parmod.runtime.trackers.tensorboard_events import EVENT_FILES, TensorBoardTracker
 from parmod.utils.files import json_text, naming_failures
-
-_AXES = ("round", "env_steps")
 
 
 class Averages:
@@ -44,6 +40,10 @@ class Averages:
             if episode.success is not None:
                 self.add("episode_success", episode.success)
 
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._sums.pop(name, None)
+
     def take(self) -> tuple[dict[str, float], dict[str, np.ndarray]]:
         means = {name: total / count for name, (total, count) in self._sums.items()}
         if "episode_return" in means:
@@ -58,11 +58,19 @@ class Averages:
 class MetricsWriter:
     """Opening it cuts the files back to `sizes`, which a checkpoint got from `sync`."""
 
-    def __init__(self, jobdir: Path, sizes: Mapping[str, int], env_steps: int, *, tensorboard: bool) -> None:
+    def __init__(
+        self,
+        jobdir: Path,
+        sizes: Mapping[str, int],
+        env_steps: int,
+        *,
+        tensorboard: bool,
+        record: Mapping[str, Any] | None = None,
+    ) -> None:
         self._jobdir = jobdir
         self._sizes: dict[str, int] = {}
         self._files: dict[str, BinaryIO] = {}
-        for path in [jobdir / METRICS, *jobdir.glob(f"{TENSORBOARD}/events.out.tfevents.*.parmod")]:
+        for path in [jobdir / METRICS, *jobdir.glob(f"{TENSORBOARD}/{EVENT_FILES}")]:
             name = path.relative_to(jobdir).as_posix()
             with naming_failures(path):
                 if path.exists() and sizes.get(name):
@@ -70,31 +78,15 @@ class MetricsWriter:
                 else:
                     path.unlink(missing_ok=True)
         self._write(METRICS, b"")
-        # A new file for each start, whose first event tells a running TensorBoard to forget the later steps.
-        self._events = f"{TENSORBOARD}/events.out.tfevents.{time.time():.6f}.parmod" if tensorboard else None
-        self._write_event(event_pb2.Event(file_version="brain.Event:2"))
-        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._write_event(event_pb2.Event(step=env_steps + 1, session_log=start))
+        self._tracker: Tracker | None = None
+        if tensorboard:
+            self._tracker = TensorBoardTracker(lambda name, data: self._write(f"{TENSORBOARD}/{name}", data))
+            self._tracker.start((record or {}).get("id", ""), (record or {}).get("settings", {}), env_steps)
 
-    def write(self, line: Mapping[str, Any], histograms: Mapping[str, np.ndarray]) -> None:
+    def write(self, line: Line, histograms: Histograms) -> None:
         self._write(METRICS, json_text(line).encode() + b"\n")
-        event = event_pb2.Event(step=line["env_steps"])
-        for name, value in line.items():
-            if name not in _AXES:
-                event.summary.value.add(tag=name, simple_value=value)
-        for name, values in histograms.items():
-            counts, edges = np.histogram(values, 30) if np.ptp(values) > 1e-9 * abs(values).max() else _one_bin(values)
-            moments = {"num": values.size, "sum": values.sum(), "sum_squares": np.square(values).sum()}
-            bins = {"min": values.min(), "max": values.max(), "bucket_limit": edges[1:], "bucket": counts}
-            event.summary.value.add(tag=f"{name}/histogram", histo=moments | bins)
-        self._write_event(event)
-
-    def _write_event(self, event: Any) -> None:
-        if self._events:
-            event.wall_time = time.time()
-            record = io.BytesIO()
-            RecordWriter(record).write(event.SerializeToString())
-            self._write(self._events, record.getvalue())
+        if self._tracker:
+            self._tracker.log(line, histograms)
 
     def _write(self, name: str, data: bytes) -> None:
         with naming_failures(self._jobdir / name):
@@ -115,10 +107,6 @@ class MetricsWriter:
         for file in self._files.values():
             with contextlib.suppress(OSError):  # every write was flushed, and a failed one was reported then
                 file.close()
-
-
-def _one_bin(values: np.ndarray) -> tuple[list[int], list[float]]:
-    return [values.size], [values.min(), values.max()]
 
 
 def _cut(path: Path, size: int) -> int:

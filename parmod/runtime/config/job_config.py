@@ -3,8 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from parmod.utils import limits
+from parmod.utils import caller, limits
+from parmod.utils.errors import unknown
 from parmod.utils.settings import setting
+
+# The names of an evaluation's scores in the job's metrics, and in what `parmod eval` returns.
+EVAL_METRICS = {
+    "eval_return": "mean_return",
+    "eval_std": "std_return",
+    "eval_length": "mean_length",
+    "eval_success": "success_rate",
+}
+EVAL_INFO = "eval_info/"
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,19 @@ class JobConfig:
     eval_every: int = setting(10_000, "env steps between evaluations; 0 turns them off", low=0)
     eval_episodes: int = setting(10, "episodes in an evaluation", low=1, high=limits.EPISODES)
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut", low=1)
+    eval_env: str | None = setting(None, "the env to evaluate on; none is the training env", was=None)
+    eval_env_kwargs: dict[str, Any] = setting({}, "arguments for that env, laid over env_kwargs", was={})
+    best_by: str = setting("eval_return", "the evaluation metric that picks the best checkpoint", was="eval_return")
+    best_mode: Literal["max", "min"] = setting("max", "whether its highest or its lowest value is best", was="max")
+    log_info: dict[str, Any] = setting(
+        {}, "info keys to log, each by its last, sum, mean, max or min in an episode, as in log_info.cost=sum", was={}
+    )
     log_every: int = setting(1_000, "env steps between lines of metrics", low=1)
     tensorboard: bool = setting(True, "also write the metrics for TensorBoard")
+    tracker: tuple[Literal["mlflow", "wandb"], ...] = setting((), "also send them to mlflow, wandb or both", was=())
+    tracker_timeout: float = setting(
+        30.0, "seconds that the end of a job waits for a tracker", above=0, high=limits.SECONDS, was=30.0
+    )
 
     def __post_init__(self) -> None:
         if (envs := self.workers * self.envs_per_worker) > limits.ENVS:
@@ -70,7 +91,13 @@ class JobConfig:
         if self.mode == "async" and self.lag:
             raise ValueError("lag is for lockstep mode. In async mode, use max_staleness.")
         if self.mode == "async" and self.local_workers == 0 and not (self.store or self.policy_store):
-            raise ValueError("With local_workers=0, workers join through a store: add --store URL.")
+            raise ValueError(
+                f"With local_workers=0, workers join through a store: give {caller.option('store')} a URL."
+            )
+        metrics = [*EVAL_METRICS, *(EVAL_INFO + key for key in self.log_info)]
+        if self.best_by not in metrics:
+            advice = f" For an entry of the env's info, name it in log_info, and set best_by={EVAL_INFO}KEY."
+            raise ValueError(unknown("evaluation metric for best_by:", self.best_by, metrics) + advice)
 
     @property
     def steps_per_round(self) -> int:
@@ -87,3 +114,5 @@ class JobConfig:
 ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encoding", "action_masks", "returns")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
+# Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's.
+YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}

@@ -12,9 +12,10 @@ from typing import Any
 
 from parmod.envs.making import EnvMaker, is_atari
 from parmod.envs.stored_spaces import spec_from
+from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
-from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.spec import JobSpec, env_label
 from parmod.stores.parameters import DataStoreParameters
 from parmod.utils import libraries, nest, registry, settings
 from parmod.utils.context import job_context
@@ -45,10 +46,17 @@ class ResolvedJob:
     config: JobConfig
     spec: Spec
     jobdir: Path | None
+    eval_env: EvalEnv | None = None  # where it is not the training env
 
     @property
     def steps_per_round(self) -> int:
         return self.config.steps_per_round
+
+    def for_evaluation(self) -> tuple["ResolvedJob", Spec]:
+        """The job with its evaluation env in the training env's place, and that env's own spaces."""
+        if self.eval_env is None:
+            return self, self.spec
+        return dataclasses.replace(self, env_name=self.eval_env.name, make_env=self.eval_env.make), self.eval_env.spec
 
     def stored(self) -> Stored:
         """The settings as they are written down, without passwords."""
@@ -118,10 +126,22 @@ def config_class(factory: Any) -> Any:
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if isinstance(value, Mapping) and value and all(isinstance(inner, str) for inner in value):
+        if settings.is_table(value) and value:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def flat_settings(stored: Stored) -> dict[str, Any]:
+    """All of a job's settings, by the keys that --set takes, and its `env` and its modules' names by scope."""
+    own = settings.completed(JobConfig, stored["job"])
+    flat = {"env": stored["env"]} | {scope: module["name"] for scope, module in stored["modules"].items()}
+    flat |= flatten(own)
+    for scope, module in stored["modules"].items():
+        for key, value in flatten(module["config"]):
+            is_bare = scope == "agent" and key.partition(".")[0] not in {*own, *stored["modules"], "env"}
+            flat[key if is_bare else f"{scope}.{key}"] = value
+    return {key: settings.from_stored(value) for key, value in flat.items() if value != {}}
 
 
 def _completed(stored: Stored, classes: Mapping[str, Any]) -> Stored:
@@ -137,20 +157,24 @@ def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tupl
     built_in = next(
         (cls for cls in getattr(factory, "__mro__", ()) if not is_users(cls) and "presets" in vars(cls)), None
     )
-    inherited = {key for own in getattr(built_in, "presets", {}).values() for key in own}
+    built_in_keys = {key for own in getattr(built_in, "presets", {}).values() for key in own}
     for pattern, preset in getattr(factory, "presets", {}).items():
         if any(fnmatch.fnmatchcase(name, pattern) for name in names):
             skipped = layers.add(preset, owners, skip_unknown=True)  # a subclass may have a Config of its own
-            if unused := [key for key in skipped if key not in inherited and key not in settings.fields_of(JobConfig)]:
+            if unused := [
+                key for key in skipped if key not in built_in_keys and key not in settings.fields_of(JobConfig)
+            ]:
                 logger.warning(
                     "The preset %r of %s names %s, which it has no setting for.", pattern, owners[-1], unused
                 )
 
 
-def resolve(job: JobSpec, stored: Stored | None = None, spaces: dict[str, Any] | None = None) -> ResolvedJob:
+def resolve(
+    job: JobSpec, stored: Stored | None = None, spaces: dict[str, Any] | None = None, *, evaluates: bool = True
+) -> ResolvedJob:
     """Defaults, then presets, then what was given. `stored` settings stand in for the presets on resume.
 
-    With stored `spaces`, no env is built.
+    With stored `spaces`, no env is built. Without `evaluates`, the evaluation env is not.
     """
     env_name = stored["env"] if stored and spaces else job.env_name
     names = {scope: recipe.name for scope, recipe in job.modules.items()}
@@ -181,17 +205,35 @@ def resolve(job: JobSpec, stored: Stored | None = None, spaces: dict[str, Any] |
         own_config = layers.module_config(scope, prefix, config.steps_per_round, stored_layers=stored_layers)
         modules[scope] = ResolvedModule(names[scope], factory, own_config)
 
-    def env_maker() -> EnvMaker:
-        wrappers = tuple(registry.lookup("preprocessor", name) for name in config.preprocessors)
-        return EnvMaker.create(job.env_name if isinstance(job.env, str) else job.env, config.env_kwargs, wrappers)
-
     if spaces:
-        make_env = EnvMaker(lambda **_: env_maker().spare(vector=config.vector)(), {}, ())
+        make_env = EnvMaker(lambda **_: training_env(job, config).spare(vector=config.vector)(), {}, ())
         spec = spec_from(spaces, num_envs, make_env, config.obs_encoding)
-    else:
-        make_env = env_maker()
-        spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
-    return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder)
+        return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder)
+    make_env = training_env(job, config)
+    spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
+    eval_env = None
+    if evaluates and (config.eval_env or config.eval_env_kwargs):
+        eval_env = probe_eval_env(*evaluation_env(job, config), config.eval_env_kwargs, config, spec)
+        config = dataclasses.replace(config, eval_env=config.eval_env and eval_env.name)
+    return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder, eval_env)
+
+
+def env_maker(source: str | Callable[..., Any], kwargs: dict[str, Any], config: JobConfig) -> EnvMaker:
+    return EnvMaker.create(source, kwargs, tuple(registry.lookup("preprocessor", own) for own in config.preprocessors))
+
+
+def training_env(job: JobSpec, config: JobConfig) -> EnvMaker:
+    return env_maker(job.env_name if isinstance(job.env, str) else job.env, config.env_kwargs, config)
+
+
+def evaluation_env(job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker]:
+    """Its name and its maker, which has yet to get eval_env_kwargs."""
+    if not config.eval_env:
+        return job.env_name, training_env(job, config)
+    source = eval_source(job, config)
+    make = env_maker(source, {}, config)
+    name = source if isinstance(source, str) else env_label(source)
+    return name, dataclasses.replace(make, kwargs=inherited(config.env_kwargs, make))
 
 
 def learning_settings(stored: Stored) -> dict[str, Any]:

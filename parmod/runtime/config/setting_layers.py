@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from parmod.runtime.config.foreign_names import COUNTERPARTS, foreign_hint
+from parmod.runtime.config.job_config import YIELD_TO_MODULES
+from parmod.runtime.config.log_info import with_log_info
 from parmod.utils import limits, settings
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.update_rate import PER_ROUND, PER_STEP, planned_rate
@@ -32,13 +34,18 @@ class SettingLayers:
         skipped = []
         for key, candidates, parts, value in self._entries(layer, owners):
             name = parts[0].replace("-", "_")
-            owner = next((owner for owner in candidates if self._takes(owner, name, skip_unknown)), None)
+            takers = [owner for owner in candidates if self._takes(owner, name, skip_unknown)]
+            owner = takers[-1 if name in YIELD_TO_MODULES else 0] if takers else None
             if owner is None and not skip_unknown:
                 raise UsageError(self._unknown(key, name, value, owners))
             if owner is None:
                 skipped.append(key)
             elif not (len(parts) == 1 and self._adds_nothing(owner, name, value)):
-                _merge(self._values[owner], [name, *parts[1:]], value)
+                own = self._values[owner]
+                if (owner, name) == (JOB, "log_info"):
+                    own[name] = with_log_info(own.get(name, {}), parts[1:], value)
+                else:
+                    _merge(own, [name, *parts[1:]], value)
                 self._set_in[owner, name] = self._layer
         return skipped
 
@@ -106,6 +113,13 @@ class SettingLayers:
     @property
     def count(self) -> int:
         return self._layer
+
+
+def laid_over(table: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(table)
+    for key, value in changes.items():
+        _merge(merged, [key], value, splits_keys=False)
+    return merged
 
 
 def _merge(table: dict[str, Any], parts: list[str], value: Any, *, splits_keys: bool = True) -> None:

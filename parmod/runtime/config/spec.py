@@ -24,6 +24,10 @@ def _label(value: Any) -> str:
     return getattr(value, "__name__", type(value).__name__).strip("<>")
 
 
+def env_label(factory: Callable[..., Any]) -> str:
+    return registry.name_of("env", factory) or _label(factory)
+
+
 @dataclass(frozen=True)
 class ModuleRecipe:
     source: str | Callable[..., Any]
@@ -79,15 +83,28 @@ class JobSpec:
         self.jobdir = jobdir
         self.callbacks = tuple(callbacks)
         self.mirror = mirror  # never stored, because what a job folder holds must not make parmod run commands
-        self._layers: list[Mapping[str, Any]] = [settings]
+        self._eval_factory: Callable[..., Any] | None = None
+        self._layers: list[Mapping[str, Any]] = [self._with_names(settings)]
         self._earlier: dict[str, Any] | None = None  # stored learning settings that go over the presets
 
     def with_settings(self, **settings: Any) -> Self:
         """A copy in which these settings win over the job's own."""
         job = copy.copy(self)
         job.jobdir = settings.pop("jobdir", self.jobdir)
-        job._layers = [*self._layers, settings]
+        job._layers = [*self._layers, job._with_names(settings)]
         return job
+
+    def _with_names(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Like `env`, `eval_env` may be a factory. Its name is what is stored."""
+        source = settings.get("eval_env")
+        if hasattr(source, "step") and not isinstance(source, type):
+            raise UsageError(
+                f"eval_env is a name or a function that builds the env, since each evaluation does: {source}"
+            )
+        if not callable(source):
+            return settings
+        self._eval_factory = source
+        return settings | {"eval_env": env_label(source)}
 
     @property
     def env_name(self) -> str:
@@ -95,7 +112,7 @@ class JobSpec:
 
         if isinstance(self.env, str):
             return canonical_env_name(self.env)
-        return registry.name_of("env", self.env) or _label(self.env)
+        return env_label(self.env)
 
     @property
     def identity(self) -> str:
@@ -112,9 +129,15 @@ class JobSpec:
     def folder(self) -> Path:
         if self.jobdir is not None:
             return Path(self.jobdir).expanduser().absolute()
-        seed = self.given("seed", int, 0)
+        return Path(f"{self.study_folder}-seed{self.given('seed', int, 0)}")
+
+    @property
+    def study_folder(self) -> Path:
+        """Where its runs go if there are several."""
+        if self.jobdir is not None:
+            return self.folder
         agent = self.modules.get("agent") or next(iter(self.modules.values()))
-        return Path("runs", re.sub(r"[^\w.-]", "_", f"{agent.name}-{self.env_name}-seed{seed}")).absolute()
+        return Path("runs", re.sub(r"[^\w.-]", "_", f"{agent.name}-{self.env_name}")).absolute()
 
     def given(self, name: str, kind: Any, default: Any) -> Any:
         """A job setting as it was given, for the few that are needed before all are resolved."""

@@ -8,7 +8,7 @@ from typing import Any
 from parmod.runtime.checkpoints.folder import JobFolder, read_whole
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.stores.parameters import is_url
-from parmod.utils import archive, nest
+from parmod.utils import archive, caller, nest
 from parmod.utils.errors import UsageError, unknown
 
 logger = logging.getLogger(__name__)
@@ -24,12 +24,16 @@ def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
     theirs = list(manifest["settings"]["modules"])
     shared = [name for name in theirs if name in hosts.learners]
     if not shared or (scope and scope not in shared):
-        raise UsageError(unknown("scope for --init-from:", scope or theirs[0], shared or hosts.learners))
+        raise UsageError(
+            unknown(f"scope for {caller.option('init_from')}:", scope or theirs[0], shared or hosts.learners)
+        )
     encoding = manifest["settings"]["job"].get("obs_encoding", "bytes")
     spaces = [replace(space, encoding="bounds") for space in nest.leaves(resolved.spec.obs)]
     if encoding != resolved.config.obs_encoding and any(space.is_read_by_bounds for space in spaces):
         logger.warning(
-            "%s saw other inputs than this job will. To keep them, add --set obs_encoding=%s.", path, encoding
+            "%s saw other inputs than this job will. To keep them, add %s.",
+            path,
+            caller.assignment("obs_encoding", encoding),
         )
     scopes = [scope] if scope else shared
     for name in scopes:

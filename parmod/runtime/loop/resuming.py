@@ -5,20 +5,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from parmod.envs.attributes import Doubt
+from parmod.runtime.checkpoints.backup import Backups
+from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import Checkpoint
 from parmod.runtime.config.resolved import ResolvedJob, Stored, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop import code_digests
-from parmod.utils import libraries
+from parmod.stores.parameters import redact
+from parmod.utils import caller, libraries
 from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
-_AFFECT_REPORTS = ("eval_every", "eval_episodes", "eval_max_steps", "log_every", "tensorboard")
+_AFFECT_REPORTS: tuple[str, ...] = ("eval_every", "eval_episodes", "eval_max_steps", "log_every", "tensorboard")
+_AFFECT_REPORTS += ("eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info")
 
 
 def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_changes: bool) -> ResolvedJob:
     def another_job(difference: str) -> UsageError:
-        return UsageError(f"{place} belongs to another job: {difference}. Choose another place for this one.")
+        advice = f"Choose another place for this one, or replace that one with {caller.switch('overwrite')}."
+        return UsageError(f"{place} belongs to another job: {difference}. {advice}")
 
     if job.identity != JobSpec.identity_of(stored):
         raise another_job(f"{JobSpec.identity_of(stored)}, not {job.identity}")
@@ -30,11 +35,29 @@ def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_change
     if changes and not allow_changes:
         raise UsageError(
             f"This would change what the job in {place} learns: {listed}. "
-            "Add --allow-changes to go on with the new values, or choose another --jobdir."
+            f"Add {caller.switch('allow_changes')} to go on with the new values, or {_start_afresh()}."
         )
     if changes:
         logger.info("Changing %s.", listed)
     return resolved
+
+
+def job_to_overwrite(job: JobSpec) -> bool:
+    """Whether the job's folder holds a job. Refuses anything else that would stand in the way of a fresh start."""
+    folder, url = JobFolder(job.folder), job.given("store", str | None, None)
+    refusal = f"{caller.switch('overwrite')} deletes only from a local job folder"
+    if job.mirror:
+        raise UsageError(f"{refusal}, and the mirror would bring the job back. Choose a new folder and a new mirror.")
+    if Backups(folder.path, None).look_at_store(url):
+        raise UsageError(f"{refusal}, and {redact(url)} holds a job. Choose another {caller.option('store')}.")
+    if folder.read_record() is None:
+        folder.refuse_foreign_files()
+        return False
+    return True
+
+
+def _start_afresh() -> str:
+    return f"start afresh with another {caller.option('jobdir')} or with {caller.switch('overwrite')}"
 
 
 def _listed(changes: dict[str, tuple[Any, Any]]) -> str:
@@ -52,8 +75,10 @@ def note_finished(resolved: ResolvedJob, checkpoint: Checkpoint, code: code_dige
     unused += [f"the edited code of {name}" for name in code_digests.edited(checkpoint.manifest.get("code"), code)]
     if unused:
         logger.warning(
-            "The job had finished, so its results know nothing of %s. Choose another --jobdir, or raise --steps.",
+            "The job had finished, so its results know nothing of %s. Raise %s, or %s.",
             " or ".join(unused),
+            caller.option("steps"),
+            _start_afresh(),
         )
 
 

@@ -17,11 +17,12 @@ from parmod.runtime.checkpoints.job_log import JobLog
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.code_digests import code_digests
-from parmod.runtime.loop.resuming import note_finished, note_resume, resolve_for_resume
+from parmod.runtime.loop.resuming import job_to_overwrite, note_finished, note_resume, resolve_for_resume
+from parmod.runtime.loop.tracking import Followers, require_trackers
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
 from parmod.stores.parameters import redact
-from parmod.utils import libraries
+from parmod.utils import caller, libraries
 from parmod.utils.errors import HostLostError, UsageError
 from parmod.utils.settings import as_strict_json
 from parmod.utils.signals import Stopper
@@ -43,6 +44,7 @@ class StartOptions:
     init_from: str | None = None
     skip_lost_segments: bool = False
     owns_process: bool = False  # it may then end the process when a stop takes too long
+    overwrite: bool = False
 
 
 class Session:
@@ -58,18 +60,22 @@ class Session:
         self._restarts = 0
         self._place = str(self.folder.path)
         self._status = "stopped"
+        self._followers = Followers(self.folder)
+        self._replaces_a_job = False
         self.backups = Backups(self.folder.path, job.mirror)
 
     def open(self) -> None:
         """Afterwards `trainer` is ready to advance, or is None if the job had already finished."""
         self.folder.lock()
-        old = self._find_job()
+        self._replaces_a_job = self._options.overwrite and job_to_overwrite(self._job)
+        old = None if self._options.overwrite else self._find_job()
         if old:
             libraries.use_onednn(old.get("onednn", "default"))
             allow_changes = self._options.allow_changes
             self.resolved = resolve_for_resume(self._job, old["settings"], self._place, allow_changes=allow_changes)
         else:
             self.resolved = resolve(self._job)
+        require_trackers(self.resolved.config)
         self._code = code_digests(self.resolved, self._job.callbacks)
         self.backups.open(self.resolved.config)
         resumes = old is not None and (old["has_checkpoint"] or any(self.folder.checkpoints.newest_first()))
@@ -90,11 +96,14 @@ class Session:
         if checkpoint and progress and old and not damaged and progress.is_finished(self.resolved.config.steps):
             logger.info("The job in %s has already finished.", self.folder.path)
             if progress.env_steps < self.resolved.config.steps:
-                logger.info("A callback ended it. It goes on with other callbacks, or with other --steps.")
+                logger.info(
+                    "A callback ended it. It goes on with other callbacks, or with other %s.", caller.option("steps")
+                )
             note_finished(self.resolved, checkpoint, self._code)
             if old["status"] != "finished":  # it was killed while tidying up
                 self.folder.checkpoints.prune(self.resolved.config.keep_checkpoints)
             self._finish(old, "finished")
+            self._followers.start(self.resolved.config, old["id"])
             return
         self.resolved.require_room()
         self._placement = self._open_placement()
@@ -156,6 +165,9 @@ class Session:
         if notice := self.trainer.collector.inexact_notice:
             record["exact"] = False
             logger.info("%s", notice)
+        if self._replaces_a_job:
+            self.folder.clear()
+            self._replaces_a_job = False
         self.folder.write_record(record)
         self._record = record
         self._log.write_to(self.folder)
@@ -167,6 +179,7 @@ class Session:
         self.trainer.begin()
         if not record["has_checkpoint"]:
             self._update_record(has_checkpoint=True)
+        self._followers.start(self.resolved.config, record["id"])
 
     def _update_record(self, **changes: Any) -> None:
         self._record |= changes
@@ -179,6 +192,7 @@ class Session:
                 trainer = self.trainer or self._roll_back()
                 while not trainer.is_finished and not stopper.reason:
                     trainer.advance()
+                    self._followers.pass_on_warnings()
                     observe(trainer)
                 stopper.grace_seconds = math.inf  # a large save or upload must be let finish
                 trainer.checkpoint()
@@ -230,6 +244,7 @@ class Session:
                 closing.callback(remove_abandoned_scratch)  # of this job's own children
                 closing.callback(self.folder.unlock)
                 closing.callback(self._log.close)
+                closing.callback(self._followers.close, status)
                 closing.callback(self.backups.close, status)
                 if self._placement:
                     closing.callback(self._placement.close)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from parmod.envs.episode_info import split_episode
 from parmod.envs.stored_spaces import store_spaces
 from parmod.modules.base import Episode, RoundInfo
 from parmod.runtime.checkpoints.backup import Backups
@@ -18,7 +19,7 @@ from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Piece
 from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
 from parmod.runtime.config.spec import Callback
-from parmod.runtime.loop import code_digests
+from parmod.runtime.loop import code_digests, scores
 from parmod.runtime.loop.collectors import open_collector
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.placements.base import Placement
@@ -76,9 +77,10 @@ class Trainer:
         self._callbacks, self._backups = callbacks, backups
         self.env_failures: list[str] = []  # why any envs could not be restored
         self.other_flaws: list[str] = []  # what else keeps a resume from being exact
-        self._code = code or code_digests.code_digests(resolved, callbacks)
+        self.code = code or code_digests.code_digests(resolved, callbacks)
         self._mask_size: int | None = None
         self._averages = Averages()
+        self._info_log = scores.InfoLog(resolved.config, resolved.env_name)
         self._log_sizes: dict[str, int] = {}
         self._writer: MetricsWriter | None = None
         self._evaluator: Evaluator | None = None
@@ -100,10 +102,16 @@ class Trainer:
         self.other_flaws = self._flaws_since(manifest, changes)
         state = archive.read(checkpoint.folder / JOB_FILE)
         self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
-        self.progress, self.last_checkpoint = Progress.of(checkpoint, self._code), checkpoint
+        self.progress, self.last_checkpoint = Progress.of(checkpoint, self.code), checkpoint
         self._mask_size = state.get("mask_size")
         if any(before[key] != now[key] for key in _DEFINE_SCORES):  # the old scores are of another task
             self.progress.best, self.progress.episode_return, self._averages = None, None, Averages()
+        elif scores.ranks_differently(before, now):
+            self.progress.best = None
+        self._info_log.seen = set(state.get("info_seen", ()))
+        self._averages.forget(
+            scores.INFO + key for key, own in before["log_info"].items() if now["log_info"].get(key) != own
+        )
         if not (_COUNT_ENVS | _DEFINE_ENVS) & changes.keys():
             self.env_failures = self.collector.set_state(archive.read(checkpoint.folder / WORKERS_FILE))
             return
@@ -113,9 +121,7 @@ class Trainer:
             self.collector.set_env_statistics(state["env_statistics"])
 
     def _flaws_since(self, manifest: dict[str, Any], changes: dict[str, Any]) -> list[str]:
-        flaws = [
-            f"the code of {name} has been edited" for name in code_digests.edited(manifest.get("code"), self._code)
-        ]
+        flaws = [f"the code of {name} has been edited" for name in code_digests.edited(manifest.get("code"), self.code)]
         if changed := changes.keys() - _COUNT_ENVS - _DEFINE_ENVS:
             flaws.append(f"{', '.join(sorted(changed))} changed on the way")
         if revisions.is_first(manifest):
@@ -127,7 +133,12 @@ class Trainer:
     def begin(self) -> None:
         """Start writing: cut the logs back to the checkpoint, or write the first one."""
         steps, tensorboard = self.progress.env_steps, self.resolved.config.tensorboard
-        self._writer = MetricsWriter(self.folder.path, self._log_sizes, steps, tensorboard=tensorboard)
+        self._writer = MetricsWriter(
+            self.folder.path, self._log_sizes, steps, tensorboard=tensorboard, record=self.record
+        )
+        config = self.resolved.config
+        if not config.eval_every and (config.best_by, config.best_mode) != ("eval_return", "max"):
+            logger.warning("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
         self._weights = self.hosts.call_learners("weights")
         self._saved_at = time.monotonic()
         self._zero_time = self._saved_at - self.progress.wall_s
@@ -146,7 +157,8 @@ class Trainer:
         rollout = self.collector.next_rollout(self._weights, progress.round, progress.env_steps)
         if rollout is None:
             return None
-        steps_before, episodes = progress.env_steps, tuple(map(Episode._make, rollout.episodes))
+        steps_before, ended = progress.env_steps, list(map(split_episode, rollout.episodes))
+        episodes = tuple(Episode._make(fields) for fields, _ in ended)
         info = RoundInfo(
             steps_before + rollout.batch["reward"].size, progress.round + 1, rollout.weights_version, episodes
         )
@@ -155,6 +167,7 @@ class Trainer:
         self.collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps
         self._averages.add_episodes(episodes)
+        self._info_log.add((own for _, own in ended), self._averages)
         for name, value in metrics.items():
             self._averages.add(name, value)
 
@@ -173,26 +186,21 @@ class Trainer:
         """Returns whether this is the best policy so far."""
         progress = self.progress
         self._evaluator = self._evaluator or Evaluator(self.resolved, self.resolved.config.eval_episodes, "evaluation")
-        scores = self._evaluator.play(self._weights, progress.env_steps, self.collector.env_statistics())
-        names = {"mean_return": "return", "std_return": "std", "mean_length": "length", "success_rate": "success"}
-        for name in filter(scores.__contains__, names):
-            self._averages.add(f"eval_{names[name]}", scores[name])
-        logger.info(
-            "Evaluation at %d steps: %.1f ± %.1f", progress.env_steps, scores["mean_return"], scores["std_return"]
-        )
-        if not math.isfinite(scores["mean_return"]):
-            logger.warning(
-                "%s paid a NaN or infinite reward in evaluation, so it has no score.", self.resolved.env_name
-            )
+        played = self._evaluator.play(self._weights, progress.env_steps, self.collector.env_statistics())
+        self._info_log.seen |= self._evaluator.keys_seen
+        metrics, config = scores.evaluation_metrics(played), self.resolved.config
+        for name, value in metrics.items():
+            self._averages.add(name, value)
+        shown = f"{played['mean_return']:.1f} ± {played['std_return']:.1f}"
+        shown += "".join(f", {key} {value:.4g}" for key, value in played["mean_info"].items())
+        logger.info("Evaluation at %d steps: %s", progress.env_steps, shown)
+        if not math.isfinite(played["mean_return"]):
+            name = self.resolved.for_evaluation()[0].env_name
+            logger.warning("%s paid a NaN or infinite reward in evaluation, so it has no score.", name)
             return False
-        is_best = progress.best is None or scores["mean_return"] >= progress.best["mean_return"]
-        if is_best:
-            progress.best = {
-                "round": progress.round,
-                "env_steps": progress.env_steps,
-                "mean_return": scores["mean_return"],
-            }
-        return is_best
+        if best := scores.as_best(metrics, progress.best, config):
+            progress.best = {"round": progress.round, "env_steps": progress.env_steps} | best
+        return best is not None
 
     def _log(self) -> None:
         assert self._writer is not None
@@ -204,6 +212,7 @@ class Trainer:
         progress.episode_return = means.get("episode_return", progress.episode_return)
         if any([_is_true(callback(dict(line))) for callback in self._callbacks]):  # noqa: C419 (all must be called)
             progress.ended_early_for = self.resolved.config.steps
+        self._info_log.name_missing_keys(is_last_chance=self.is_finished)
 
     def checkpoint(self) -> Checkpoint:
         progress, last = self.progress, self.last_checkpoint
@@ -224,11 +233,12 @@ class Trainer:
         yield Piece(WORKERS_FILE, archive.to_bytes(self.collector.get_state()))
         own: dict[str, Any] = {"averages": self._averages.get_state(), "log_sizes": self._writer.sync()}
         own |= {"spaces": store_spaces(self.resolved.spec), "mask_size": self._mask_size}
+        own |= {"info_seen": sorted(self._info_log.seen)}
         yield Piece(JOB_FILE, archive.to_bytes(own | {"env_statistics": self.collector.env_statistics()}))
 
     def _describe(self) -> dict[str, Any]:
         lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from", "settings")}
-        lineage |= {"init_from": self.record.get("init_from"), "code": self._code, "revision": revisions.REVISION}
+        lineage |= {"init_from": self.record.get("init_from"), "code": self.code, "revision": revisions.REVISION}
         machine = libraries.describe_machine() | {"threads": str(self.resolved.config.threads)}
         return dataclasses.asdict(self.progress) | {"digest": self.hosts.saved_digest(), "machine": machine} | lineage
 

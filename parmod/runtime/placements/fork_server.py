@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -73,9 +74,15 @@ def _serve(connection: socket.socket) -> None:
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    server = Server(name)
+    server, sending = Server(name), threading.Lock()
+
+    def send(reply: object) -> None:
+        with sending:
+            channel.send(connection, reply)
+
+    Server.send = send
     while True:
-        channel.send(connection, server.call(*channel.receive(connection)))
+        send(server.call(*channel.receive(connection)))
 
 
 def _run_child(descriptors: list[int]) -> None:

@@ -13,7 +13,7 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements import channel
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.fork_server import ForkServer
-from parmod.runtime.placements.rpc import CodeBundle, build_call
+from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
 from parmod.utils.errors import HostLostError
 
 _CLOSE_SECONDS = 3.0
@@ -36,6 +36,15 @@ class ProcessHost:
         except (EOFError, ConnectionError, psutil.NoSuchProcess):
             raise HostLostError(f"{self.name} died (killed, or out of memory)") from None
 
+    @property
+    def has_greeted(self) -> bool:
+        return self._process is not None
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._process is not None:
+                self._process.send_signal(number)
+
     def greet(self) -> None:
         """Waits until the child exists, and tells it what to build."""
         if self._process is None:
@@ -52,7 +61,7 @@ class ProcessHost:
     def receive(self) -> Any:
         with self._noticing_death():
             reply = channel.receive(self.connection)
-        self._is_busy = False
+        self._is_busy = isinstance(reply.value, Note)
         return reply.unwrap()
 
     def close(self) -> None:

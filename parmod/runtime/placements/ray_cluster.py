@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError, import_extra
 from parmod.utils.signals import STOP_SIGNALS
 
@@ -72,7 +73,9 @@ def _require_listener(address: str) -> None:
         if host and port.isdigit():
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except OSError as error:
-        raise UsageError(f"Cannot connect to Ray at {address}: {error}. Check --ray-address.") from error
+        raise UsageError(
+            f"Cannot connect to Ray at {address}: {error}. Check {caller.option('ray_address')}."
+        ) from error
 
 
 def _run_head(cpus: int) -> None:

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from parmod.runtime.placements import pickling
 from parmod.utils import libraries, registry, sources
@@ -30,6 +30,12 @@ class Reply(NamedTuple):
         if self.error is not None:
             raise self.error
         return self.value
+
+
+class Note(NamedTuple):
+    """A Reply's value in the middle of a long call. The real reply is still to come."""
+
+    content: Any
 
 
 class CodeBundle(NamedTuple):
@@ -56,6 +62,10 @@ class CodeBundle(NamedTuple):
         sys_path = [str(Path(entry).absolute()) for entry in sys.path]
         return cls(pickled, sys_path, texts, libraries.describe_machine()["onednn"], libraries.keras_settings())
 
+    @classmethod
+    def without_code(cls) -> "CodeBundle":
+        return cls(pickling.dumps(({}, None)), [], {}, libraries.describe_machine()["onednn"])
+
     def unpack(self, threads: int | None = None) -> Any:
         sys.path += [entry for entry in self.sys_path if entry not in sys.path]
         for name, lines in self.texts.items():
@@ -72,6 +82,8 @@ class CodeBundle(NamedTuple):
 class Server:
     """Holds one Worker or Learner. Every reply carries what was logged meanwhile, for the driver's job.log."""
 
+    send: ClassVar[Callable[[Reply], None]]  # in a child of the fork server
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._target: Any = None
@@ -79,6 +91,10 @@ class Server:
         log = logging.getLogger("parmod")
         log.handlers, log.propagate = [logging.handlers.QueueHandler(self._records)], False
         log.setLevel(logging.INFO)
+
+    @classmethod
+    def tell_driver(cls, content: Any) -> None:
+        cls.send(Reply(Note(content), None, []))
 
     def call(self, method: str, arguments: tuple) -> Reply:
         value, failure = None, None

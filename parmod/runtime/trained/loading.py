@@ -1,93 +1,226 @@
 """Opens a trained job's modules, without reading their buffers."""
 
+import dataclasses
+import logging
 import os
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from parmod.envs.making import is_registered
-from parmod.runtime.checkpoints.folder import JobFolder, read_whole
+from parmod.envs.making import canonical_env_name, is_registered
+from parmod.envs.snapshots import normalises_observations
+from parmod.runtime.checkpoints.folder import JobFolder, read_at, read_whole
 from parmod.runtime.checkpoints.format import JOB_FILE, Checkpoint
+from parmod.runtime.config.eval_env import how_to_open
 from parmod.runtime.config.resolved import ResolvedJob, Stored, resolve
 from parmod.runtime.config.spec import JobSpec
-from parmod.utils import archive, libraries, registry
+from parmod.utils import archive, caller, libraries, registry
 from parmod.utils.errors import UsageError
 from parmod.utils.seeding import GlobalStream
+from parmod.utils.settings import convert
+
+logger = logging.getLogger(__name__)
 
 
-def job_for(stored: Stored, folder: Path | str, known: JobSpec | None = None, *, needs_env: bool = True) -> JobSpec:
+class Missing:
+    """Stands in for an env or a helper module that is not registered, until something needs it."""
+
+    def __init__(self, kind: str, name: str) -> None:
+        self._kind, self.__name__ = kind, name
+
+    def __call__(self, **_arguments: Any) -> None:
+        raise UsageError(f"The {self._kind} {self.__name__!r} is needed here, but is not registered. {how_to_open()}")
+
+
+def job_for(
+    stored: Stored,
+    folder: Path | str,
+    known: JobSpec | None = None,
+    *,
+    needs_env: bool = True,
+    needs_helpers: bool = True,
+) -> JobSpec:
     """The job that `stored` describes, from `known` or from registered names. Nothing stored is ever imported."""
     if known is not None:
-        if known.identity != JobSpec.identity_of(stored):
-            raise UsageError(f"{folder} belongs to another job: {JobSpec.identity_of(stored)}, not {known.identity}.")
-        modules = {scope: recipe.source for scope, recipe in known.modules.items()}
-        return JobSpec(known.env, modules, jobdir=folder, callbacks=known.callbacks, mirror=known.mirror)
+        return _without_settings(known, stored, folder)
     names = {scope: module["name"] for scope, module in stored["modules"].items()}
-    missing = [name for name in names.values() if registry.canonical_name("module", name) is None]
+    lacking = {scope: name for scope, name in names.items() if registry.canonical_name("module", name) is None}
+    missing = list(lacking.values()) if needs_helpers or not _has_agent(names, lacking) else []
     env = stored["env"]
     if not is_registered(env) and needs_env:
         missing.append(env)
     if missing:
         raise UsageError(
-            f"The job in {folder} uses {', '.join(map(repr, missing))}, which is not registered. Open it "
-            "through its job script, or add --import MODULE for the module that registers or defines the job."
+            f"The job in {folder} uses {', '.join(map(repr, missing))}, which is not registered. {how_to_open()}"
         )
-    return JobSpec(env if is_registered(env) else _unknown_env(env), names, jobdir=folder)
+    modules: dict[str, Any] = names | {scope: Missing("module", name) for scope, name in lacking.items()}
+    return JobSpec(env if is_registered(env) else Missing("env", env), modules, jobdir=folder)
 
 
-def _unknown_env(name: str) -> Any:
-    def refuse(**_arguments: Any) -> None:
-        raise UsageError(f"The env {name!r} is needed here, but is not registered. Pass job= to pm.load.")
+def _has_agent(names: Mapping[str, str], lacking: Mapping[str, str]) -> bool:
+    if "agent" in names:
+        return "agent" not in lacking
+    return any(hasattr(registry.lookup("module", names[scope]), "act") for scope in names.keys() - lacking.keys())
 
-    return refuse
+
+def _without_settings(known: JobSpec, stored: Stored, folder: Path | str) -> JobSpec:
+    if known.identity != JobSpec.identity_of(stored):
+        raise UsageError(f"{folder} belongs to another job: {JobSpec.identity_of(stored)}, not {known.identity}.")
+    modules = {scope: recipe.source for scope, recipe in known.modules.items()}
+    job = JobSpec(known.env, modules, jobdir=folder, callbacks=known.callbacks, mirror=known.mirror)
+    job._eval_factory = known._eval_factory
+    if stored["job"].get("eval_env") and ":" in (name := known.given("eval_env", str | None, None) or ""):
+        canonical_env_name(name)  # which imports the package that registers it
+    return job
+
+
+class LazyModules(Mapping[str, Any]):
+    """By scope. Each is built when it is first asked for."""
+
+    def __init__(self, scopes: list[str], build: Callable[[str], Any]) -> None:
+        self._scopes, self._build = scopes, build
+        self.built: dict[str, Any] = {}
+
+    def __getitem__(self, scope: str) -> Any:
+        if scope not in self._scopes:
+            raise KeyError(scope)
+        if scope not in self.built:
+            self.built[scope] = self._build(scope)
+        return self.built[scope]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._scopes)
+
+    def __len__(self) -> int:
+        return len(self._scopes)
 
 
 @dataclass(frozen=True)
 class Trained:
     resolved: ResolvedJob
     checkpoint: Checkpoint
-    modules: dict[str, Any]
+    modules: LazyModules
     job_state: dict[str, Any] = field(default_factory=dict)
+    job: Any = None
+    states: dict[str, bytes] = field(default_factory=dict, repr=False)
+    _noted: set[str] = field(default_factory=set)
 
     @classmethod
     def open(
-        cls, jobdir: str | os.PathLike, *, best: bool = False, job: JobSpec | None = None, needs_env: bool = True
+        cls,
+        jobdir: str | os.PathLike,
+        *,
+        best: bool = False,
+        checkpoint: int | str | None = None,
+        job: JobSpec | None = None,
+        needs_env: bool = True,
     ) -> "Trained":
         """Without `needs_env`, the spaces come from the checkpoint if it has them."""
-        folder = JobFolder.to_read(jobdir)
-        checkpoint, states = read_whole(folder, best=best)
+        folder, steps = JobFolder.to_read(jobdir), convert(caller.option("checkpoint"), checkpoint, int | None)
+        if best and steps is not None:
+            raise UsageError(f"Give {caller.switch('best')} or {caller.option('checkpoint')}, not both.")
+        found, states = read_whole(folder, best=best) if steps is None else read_at(folder, steps)
+        return cls._of(found, states, job, needs_env=needs_env)
+
+    @classmethod
+    def _of(
+        cls, checkpoint: Checkpoint, states: dict[str, bytes], known: JobSpec | None, *, needs_env: bool
+    ) -> "Trained":
         stored, job_state = checkpoint.manifest["settings"], archive.from_bytes(states[JOB_FILE])
         spaces = None if needs_env else job_state.get("spaces")
-        resolved = resolve(job_for(stored, folder.path, job, needs_env=spaces is None), stored, spaces)
+        job = job_for(stored, checkpoint.folder.parent.parent, known, needs_env=spaces is None, needs_helpers=False)
+        resolved = resolve(job, stored, spaces, evaluates=needs_env)
 
         from parmod.state import module_state
 
-        libraries.start_for_loading()
-        with GlobalStream(0):
-            modules = {scope: resolved.build_module(scope) for scope in resolved.modules}
-            for scope, module in modules.items():
+        def build(scope: str) -> Any:
+            with GlobalStream(0):
+                module = resolved.build_module(scope)
                 module_state.restore(module, archive.from_bytes(states[f"{scope}.npz"]))
-        return cls(resolved, checkpoint, modules, job_state)
+            return module
+
+        libraries.start_for_loading()
+        trained = cls(resolved, checkpoint, LazyModules(list(resolved.modules), build), job_state, job, states)
+        trained.agent._loaded_from = trained
+        return trained
+
+    def __reduce__(self) -> tuple:
+        """A pickled or copied agent leaves its job behind."""
+        return type(None), ()
+
+    def through(self, job: JobSpec) -> "Trained":
+        """The same agent, with the env and the helper modules of `job`."""
+        other = self._of(self.checkpoint, self.states, job, needs_env=False)
+        other.modules.built[self.resolved.acting_scope] = self.agent
+        return other
 
     @property
     def agent(self) -> Any:
         return self.modules[self.resolved.acting_scope]
 
     @property
+    def helpers(self) -> Mapping[str, Any]:
+        return LazyModules([scope for scope in self.modules if scope != self.resolved.acting_scope], self.modules.get)
+
+    @property
+    def lacks_parts(self) -> bool:
+        parts = [self.job.env, *(own.factory for own in self.resolved.modules.values())]
+        lacks_eval_env = bool(self.resolved.config.eval_env) and self.job._eval_factory is None
+        return lacks_eval_env or any(isinstance(part, Missing) for part in parts)
+
+    @property
+    def env_steps(self) -> int:
+        return self.checkpoint.manifest["env_steps"]
+
+    @property
     def env_statistics(self) -> list:
         return self.job_state["env_statistics"]
 
-    def evaluate(self, episodes: int, watch: Any = None, **env_kwargs: Any) -> dict[str, Any]:
-        """Plays other starts than the evaluations that chose the best checkpoint, which would flatter it."""
+    def note_query(self, *, has_mask: bool) -> None:
+        """Say once what the agent got in training, and does not get from a caller unless they see to it."""
+        notes = []
+        if self.job_state.get("mask_size") and not has_mask:
+            notes.append("This agent was trained with action masks. Without mask=, it may pick a forbidden action.")
+        if normalises_observations(self.env_statistics):
+            notes.append(
+                "This agent's env had NormalizeObservation, so observations must be normalised with that job's "
+                "statistics. pm.evaluate does so, and an export's policy.json has them."
+            )
+        for note in set(notes) - self._noted:
+            self._noted.add(note)
+            logger.warning("%s", note)
+
+    def evaluator(self, resolved: ResolvedJob, episodes: int, **env_kwargs: Any) -> Any:
+        """It plays other starts than the evaluations that chose the best checkpoint, which would flatter it."""
         from parmod.runtime.workers.evaluation import Evaluator
+
+        present = {scope: own for scope, own in resolved.modules.items() if not isinstance(own.factory, Missing)}
+        if absent := [own.name for scope, own in resolved.modules.items() if scope not in present]:
+            logger.warning(
+                "The evaluation goes without %s, which is not registered. That matters if it has reset_options, or "
+                "if the agent reads it. %s",
+                " and ".join(absent),
+                how_to_open(),
+            )
+        return Evaluator(dataclasses.replace(resolved, modules=present), episodes, "held-out evaluation", **env_kwargs)
+
+    def play(self, evaluator: Any, watch: Any = None) -> dict[str, Any]:
         from parmod.state.replica import ReplicaLink
 
-        weights = {scope: ReplicaLink(module, module.replica_scopes).read() for scope, module in self.modules.items()}
-        env_steps = self.checkpoint.manifest["env_steps"]
-        evaluator = Evaluator(self.resolved, episodes, "held-out evaluation", **env_kwargs)
-        return evaluator.play(weights, env_steps, self.env_statistics, watch) | {"env_steps": env_steps}
+        modules = {scope: self.modules[scope] for scope in evaluator.modules}
+        weights = {scope: ReplicaLink(module, module.replica_scopes).read() for scope, module in modules.items()}
+        return evaluator.play(weights, self.env_steps, self.env_statistics, watch) | {"env_steps": self.env_steps}
+
+    def evaluate(self, episodes: int, watch: Any = None, **env_kwargs: Any) -> dict[str, Any]:
+        return self.play(self.evaluator(self.resolved, episodes, **env_kwargs), watch)
 
 
-def load(jobdir: str | os.PathLike, *, best: bool = False, job: JobSpec | None = None) -> Any:
-    """The acting module of a job's newest or best checkpoint. Pass `job` if it uses classes that are not registered."""
-    return Trained.open(jobdir, best=best, job=job, needs_env=False).agent
+def load(
+    jobdir: str | os.PathLike, *, best: bool = False, checkpoint: int | None = None, job: JobSpec | None = None
+) -> Any:
+    """The acting module of a job's newest checkpoint, its `best`, or the one at `checkpoint` steps.
+
+    It needs neither the env nor the job's other modules. Pass `job` if the agent's class is not registered.
+    """
+    return Trained.open(jobdir, best=best, checkpoint=checkpoint, job=job, needs_env=False).agent

@@ -1,11 +1,14 @@
 """Greedy episodes on envs of their own, which leave training as it was."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
 
+from parmod.envs.episode_info import EpisodeInfo, split_episode, with_empty_sums
+from parmod.envs.snapshots import normalises_observations
 from parmod.modules.base import Episode
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.replicas import Replicas, Weights
@@ -20,27 +23,38 @@ class Evaluator:
     """Every call with one `stream` plays the same starts, so that scores differ only by the policy."""
 
     def __init__(self, resolved: ResolvedJob, episodes: int, stream: str, **env_kwargs: Any) -> None:
-        self._resolved, self._episodes = resolved, episodes
-        self._stream = resolved.config.seed, stream
+        playing, own_spec = resolved.for_evaluation()
+        self._resolved, self._episodes = dataclasses.replace(playing, spec=own_spec), episodes
+        self.max_envs = _MAX_ENVS
+        self.keys_seen: set[str] = set()  # of log_info
+        self.stream = resolved.config.seed, stream
         self._globals = GlobalStream(0)
         self._replicas = Replicas(resolved, self._globals)
         self._env_kwargs = env_kwargs
+
+    @property
+    def modules(self) -> dict[str, Any]:
+        return self._replicas.modules
 
     def play(
         self, weights: Weights, env_steps: int, statistics: list, watch: Callable[[Any], None] | None = None
     ) -> dict[str, Any]:
         """`statistics` are those of a training env's normalising wrappers. `watch` sees the first env each step."""
-        ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*self._stream, "acting")), greedy=True)
+        ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*self.stream, "acting")), greedy=True)
         ctx.env_steps = env_steps
-        count = min(self._episodes, _MAX_ENVS)
+        count = min(self._episodes, self.max_envs)
         # Each env owes a fixed share: taking the first episodes to end would favour short ones.
         owed, episodes = [len(share) for share in np.array_split(range(self._episodes), count)], []
-        self._globals.seed(derive_seed(*self._stream, "globals"))
-        self._replicas.seed(*self._stream, "replica")
+        self._globals.seed(derive_seed(*self.stream, "globals"))
+        self._replicas.seed(*self.stream, "replica")
         with self._globals, ExitStack() as exits:
             # New envs each time, so that no evaluation depends on which ones came before it.
-            group = exits.enter_context(closing(make_group(self._resolved, count, self._stream, **self._env_kwargs)))
+            group = exits.enter_context(closing(make_group(self._resolved, count, self.stream, **self._env_kwargs)))
             group.set_statistics(statistics, freeze=True)
+            if statistics and normalises_observations(statistics) != normalises_observations(group.statistics()):
+                group.reader.warn(
+                    "differs from the training env in NormalizeObservation", "the policy sees other inputs."
+                )
             self._replicas.load(weights)
             wind_up = exits.enter_context(alarm("an evaluation step", self._resolved.config.timeout_seconds))
             while any(owed):
@@ -49,11 +63,12 @@ class Evaluator:
                 if watch and owed[0]:
                     watch(group.envs[0].env)
                 group.cut(group.lengths >= self._resolved.config.eval_max_steps)
-                for episode in map(Episode._make, group.take_finished()):
-                    if owed[episode.env]:
-                        owed[episode.env] -= 1
-                        episodes.append(episode)
-        return _summarise(episodes)
+                for fields, info in map(split_episode, group.take_finished()):
+                    if owed[fields[0]]:
+                        owed[fields[0]] -= 1
+                        episodes.append((Episode._make(fields), info))
+        self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
+        return _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
 
 
 def _summarise(episodes: list[Episode]) -> dict[str, Any]:
@@ -66,3 +81,17 @@ def _summarise(episodes: list[Episode]) -> dict[str, Any]:
     }
     successes = [episode.success for episode in episodes if episode.success is not None]
     return summary | ({"success_rate": sum(successes) / len(episodes)} if successes else {})
+
+
+def _each(played: list[tuple[Episode, EpisodeInfo]], reductions: Mapping[str, str]) -> dict[str, Any]:
+    """In the order of their starts, and not of their ends, so that two policies' lists pair up."""
+    episodes, infos = zip(*sorted(played, key=lambda pair: pair[0].env), strict=True)
+    filled = [with_empty_sums(info, reductions) for info in infos]
+    columns = {key: [info[key] for info in filled] for key in reductions}
+    given = {key: [value for value in values if value is not None] for key, values in columns.items()}
+    return {
+        "mean_info": {key: float(np.mean(values)) for key, values in given.items() if values},
+        "returns": [episode.total_reward for episode in episodes],
+        "lengths": [episode.length for episode in episodes],
+        "info": columns,
+    }

@@ -19,7 +19,7 @@ from parmod.utils.seeding import GlobalStream, derive_seed
 
 
 class Rollout(NamedTuple):
-    """`batch` is `[time, envs, ...]`. `episodes` holds the fields of an Episode for each that ended in it."""
+    """`batch` is `[time, envs, ...]`. `episodes` holds what `split_episode` reads, for each that ended in it."""
 
     batch: Batch
     episodes: list[tuple]
@@ -38,10 +38,8 @@ def make_group(
     resolved: ResolvedJob, count: int, stream: tuple, max_log: int = 0, *, for_training: bool = False, **env_kwargs: Any
 ) -> EnvGroup:
     config = resolved.config
-    reading, info_keys = (
-        Reading(resolved.env_name, config.action_masks, config.returns),
-        config.info_keys * for_training,
-    )
+    reading = Reading(resolved.env_name, config.action_masks, config.returns, config.log_info)
+    info_keys = config.info_keys * for_training
     if clashes := [key for key in info_keys if key in COLUMNS]:
         raise UsageError(f"info_keys names {clashes[0]!r}, which is a column already. Rename it in the env's info.")
     if config.vector:

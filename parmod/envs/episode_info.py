@@ -1,0 +1,104 @@
+"""Reduces the values in an env's step infos to one for each episode and key."""
+
+import difflib
+import math
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from parmod.envs.reading import EnvReader, as_numbers
+from parmod.utils.errors import EnvError
+
+REDUCTIONS: dict[str, Any] = {
+    "last": lambda _, value: value,
+    "sum": operator.add,
+    "mean": operator.add,
+    "max": max,
+    "min": min,
+}
+EpisodeInfo = dict[str, float | None]  # None where no step gave the key
+_EPISODE_FIELDS = 6
+
+
+def split_episode(fields: tuple) -> tuple[tuple, EpisodeInfo]:
+    """The fields of an Episode, and its info. Modules may store Episodes, which must not depend on what is logged."""
+    return tuple(fields[:_EPISODE_FIELDS]), fields[_EPISODE_FIELDS] if len(fields) > _EPISODE_FIELDS else {}
+
+
+def with_empty_sums(info: EpisodeInfo, reductions: Mapping[str, str]) -> EpisodeInfo:
+    """An event that never happened counts as 0 towards its sum, and has no last, mean or extreme value."""
+    kept = {key: value for key, value in info.items() if key in reductions}
+    return {key: 0.0 if value is None and reductions[key] == "sum" else value for key, value in kept.items()}
+
+
+def _look_up(info: Any, key: str) -> Any:
+    """Dots lead into nested dicts, unless the info has the key as it stands."""
+    if key in info or "." not in key:
+        return info.get(key)
+    outer, _, inner = key.partition(".")
+    return _look_up(info[outer], inner) if isinstance(info.get(outer), Mapping) else None
+
+
+class InfoTotals:
+    """For each key and env, the running value and the number of steps that gave one."""
+
+    def __init__(self, reductions: Mapping[str, str], envs: int, reader: EnvReader) -> None:
+        self.reductions, self._reader = dict(reductions), reader
+        self._totals: dict[str, list[Any]] = {key: [(0.0, 0)] * envs for key in reductions}
+        self._unseen = set(reductions)
+
+    @property
+    def outer_keys(self) -> list[str]:
+        return [name for key in self.reductions for name in (key, key.partition(".")[0])]
+
+    def add(self, infos: Iterable[Any]) -> None:
+        """One step's info of each env."""
+        for row, info in enumerate(infos):
+            for key, reduction in self.reductions.items():
+                value, totals = _look_up(info, key), self._totals[key]
+                if value is None or totals[row] is None:
+                    continue
+                if not math.isnan(number := self._number(key, value)):
+                    total, count = totals[row]
+                    totals[row] = REDUCTIONS[reduction](total, number) if count else number, count + 1
+                    self._unseen.discard(key)
+
+    def _number(self, key: str, value: Any) -> float:
+        if isinstance(value, (int, float)):
+            return float(value)
+        if (array := as_numbers(value)) is None or array.size != 1:
+            inner = f" Name one of its entries, as in {key}.{next(iter(value), '')}." if isinstance(value, dict) else ""
+            raise EnvError(
+                f"log_info needs one number, but {self._reader.name}'s {key!r} is {reprlib.repr(value)}.{inner}"
+            )
+        return float(array.item())
+
+    def take(self, row: int) -> EpisodeInfo:
+        """End an env's episode."""
+        info: EpisodeInfo = {}
+        for key, totals in self._totals.items():
+            if totals[row] is not None:
+                total, count = totals[row]
+                info[key] = None if not count else total / count if self.reductions[key] == "mean" else total
+            totals[row] = 0.0, 0
+        return info
+
+    def check_spelling(self, offered: Iterable[Any]) -> None:
+        """`offered` are the keys of an episode's last info. A key that is merely rare has no near twin among them."""
+        if self._unseen:
+            others = [str(name) for name in offered if name not in self.reductions and not str(name).startswith("_")]
+            for key in sorted(self._unseen):
+                for near in difflib.get_close_matches(key, set(others) - set(self.outer_keys), n=1, cutoff=0.8):
+                    self._reader.warn(f"gave no {key!r} for log_info in a whole episode", f"did you mean {near!r}?")
+
+    def get_state(self) -> dict[str, Any]:
+        return {key: (self.reductions[key], list(totals)) for key, totals in self._totals.items()}
+
+    def set_state(self, state: Mapping[str, Any], has_ended: Iterable[bool]) -> None:
+        """A key that was added since is left out of the episodes under way, as their earlier steps are unknown."""
+        for key, reduction in self.reductions.items():
+            if key in state and state[key][0] == reduction:
+                self._totals[key] = list(state[key][1])
+            else:
+                self._totals[key] = [(0.0, 0) if is_over else None for is_over in has_ended]

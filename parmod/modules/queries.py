@@ -1,0 +1,97 @@
+"""Turns the env's own observations, one or many, into a module's batch, and its answers back."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parmod.envs.masks import MASK, MaskReader
+from parmod.envs.reading import EnvReader, as_numbers
+from parmod.utils import nest
+from parmod.utils.errors import UsageError
+from parmod.utils.nest import Nest
+from parmod.utils.spaces import Space, Spec, split_actions
+
+
+class Query(NamedTuple):
+    spec: Spec
+    obs: Nest
+    mask: np.ndarray | None
+    rows: int
+    is_single: bool
+
+    @classmethod
+    def of(cls, spec: Spec, obs: Any, mask: Any) -> "Query":
+        """A batch has a leading axis on each array, or is a list of observations."""
+        if _is_list_of_nests(spec.obs, obs):
+            obs = nest.stack([_arrays(spec.obs, one, "obs") for one in obs])
+        arrays = _arrays(spec.obs, obs, "obs")
+        pairs = zip(nest.named_leaves(spec.obs, "obs"), nest.leaves(arrays), strict=True)
+        counts = {_count(path, space, array) for (path, space), array in pairs}
+        if len(counts) > 1:
+            raise UsageError(f"The parts of obs must be all single or all batches of one size, not {counts}.")
+        [count] = counts
+        batch = nest.map_nest(lambda space, x: space.from_env(x.reshape(-1, *space.shape)), spec.obs, arrays)
+        return cls(spec, batch, _masks(spec, mask, count), count or 1, count is None)
+
+    def actions(self, actions: Nest) -> Any:
+        spaces = self.spec.action
+        if self.is_single:
+            return split_actions(spaces, actions)[0]
+        return nest.map_nest(lambda space, rows: space.to_env(np.asarray(rows)), spaces, actions)
+
+    def numbers(self, rows: Any) -> Any:
+        rows = np.asarray(rows)
+        return rows if not self.is_single else rows[0] if rows.ndim > 1 else float(rows[0])
+
+
+def _is_list_of_nests(spaces: Nest, obs: Any) -> bool:
+    kind = Mapping if isinstance(spaces, dict) else tuple if isinstance(spaces, tuple) else None
+    return bool(kind and isinstance(obs, list) and obs and all(isinstance(one, kind) for one in obs))
+
+
+def _arrays(spaces: Nest, value: Any, path: str) -> Nest:
+    if isinstance(spaces, dict):
+        if not (isinstance(value, Mapping) and value.keys() >= spaces.keys()):
+            raise UsageError(f"{path} must be a dict with {list(spaces)}, not {_described(value)}.")
+        return {key: _arrays(inner, value[key], f"{path}/{key}") for key, inner in spaces.items()}
+    if isinstance(spaces, tuple):
+        if not (isinstance(value, (tuple, list)) and len(value) == len(spaces)):
+            raise UsageError(f"{path} must be a tuple of {len(spaces)} parts, not {_described(value)}.")
+        return tuple(_arrays(inner, value[index], f"{path}/{index}") for index, inner in enumerate(spaces))
+    if (array := as_numbers(value)) is None:
+        is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)
+        hint = " reset() returns (obs, info)." if is_pair else ""
+        raise UsageError(f"{path} must be numbers of {spaces.source}, not {_described(value)}.{hint}")
+    return array
+
+
+def _described(value: Any) -> str:
+    return f"one with {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+
+
+def _count(path: str, space: Space, array: np.ndarray) -> int | None:
+    """The size of the batch, or None for a single value."""
+    is_single = array.shape == space.shape
+    if not (is_single or (array.ndim and array.shape[1:] == space.shape and len(array))):
+        raise UsageError(f"{path} must have the shape {space.shape}, or be a batch of such, not {array.shape}.")
+    if not np.isfinite(array).all():
+        raise UsageError(f"{path} holds a NaN or an infinity.")
+    if space.dtype.kind != "f":  # a choice or a byte, which converting would change in silence
+        low, high = (0, 255) if space.kind == "box" else (0, space.high)
+        values = array - getattr(space.source, "start", 0)
+        if (is_wrong := (values < low) | (values > high) | (values % 1 != 0)).any():
+            raise UsageError(f"{path} holds {array[is_wrong].flat[0]}, which is not in {space.source}.")
+    return None if is_single else len(array)
+
+
+def _masks(spec: Spec, mask: Any, count: int | None) -> np.ndarray | None:
+    if mask is None:
+        return None
+    rows = [mask] if count is None else list(mask)
+    if len(rows) != (count or 1):
+        raise UsageError(f"There are {len(rows)} masks for {count} observations.")
+    masks = MaskReader(EnvReader("The caller", spec.obs), spec.action).read([{MASK: row} for row in rows], None)
+    if not masks.any(-1).all():
+        raise UsageError("A mask allows no action.")
+    return masks

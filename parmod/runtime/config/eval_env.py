@@ -1,0 +1,79 @@
+"""The env that evaluation plays, which may differ from the training env in all but its spaces."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parmod.envs.making import EnvMaker, canonical_env_name, is_registered
+from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.setting_layers import laid_over
+from parmod.runtime.config.spec import JobSpec, env_label
+from parmod.utils import caller, nest
+from parmod.utils.errors import UsageError
+from parmod.utils.spaces import Spec
+
+
+class EvalEnv(NamedTuple):
+    name: str
+    make: EnvMaker
+    spec: Spec
+
+
+def eval_source(job: JobSpec, config: JobConfig) -> str | Callable[..., Any]:
+    """The name or factory that `eval_env` stands for. A name that is only stored never causes an import."""
+    name = str(config.eval_env)
+    if job._eval_factory is not None and env_label(job._eval_factory) == name:
+        return job._eval_factory
+    if job.given("eval_env", str | None, None) == name:
+        return canonical_env_name(name)
+    if not is_registered(name):
+        raise UsageError(f"The job evaluates on {name!r}, which is not registered. {how_to_open()}")
+    return name
+
+
+def how_to_open() -> str:
+    return caller.either(
+        "Open it through its job script, or add --import MODULE for the module that registers or defines the job.",
+        "Register it, or pass the job as job=.",
+    )
+
+
+def inherited(kwargs: Mapping[str, Any], make: EnvMaker) -> dict[str, Any]:
+    """The training env's arguments that another env gets: a factory gets those that it takes and has not fixed."""
+    if not callable(make.source):
+        return dict(kwargs)
+    parameters = inspect.signature(make.source).parameters
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    fixed = getattr(make.source, "keywords", {})  # a partial's
+    return {key: value for key, value in kwargs.items() if (takes_any or key in parameters) and key not in fixed}
+
+
+def probe_eval_env(name: str, make: EnvMaker, changes: Mapping[str, Any], config: JobConfig, trained: Spec) -> EvalEnv:
+    """`changes` are laid over the maker's arguments. Builds one env, to see that the policy can play it."""
+    make = EnvMaker(make.source, laid_over(make.kwargs, changes), make.wrappers)
+    spec = make.probe(1, vector=config.vector, obs_encoding=config.obs_encoding, of_evaluation=True)
+    require_same_spaces(name, spec, trained)
+    return EvalEnv(name, make, spec)
+
+
+def require_same_spaces(name: str, spec: Spec, trained: Spec) -> None:
+    """Only the bounds of an observation's Boxes may differ, as they often follow from the task."""
+    for kind, same_boxes in (("obs", False), ("action", True)):
+        theirs, ours = (_layout(getattr(own, kind), same_boxes) for own in (spec, trained))
+        if theirs != ours:
+            attribute = "observation_space" if kind == "obs" else "action_space"
+            raise UsageError(
+                f"The evaluation env {name} has the {attribute} {getattr(spec, attribute)}, but the policy is made "
+                f"for {getattr(trained, attribute)}."
+            )
+
+
+def _layout(spaces: nest.Nest, same_boxes: bool) -> list[tuple]:
+    def choices(space: Any) -> Any:
+        if space.kind == "box" and not same_boxes:
+            return None
+        return [np.asarray(part).tolist() for part in (space.low, space.high, getattr(space.source, "start", 0))]
+
+    return [(path, own.kind, own.shape, own.dtype, choices(own)) for path, own in nest.named_leaves(spaces)]

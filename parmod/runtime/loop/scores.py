@@ -1,0 +1,69 @@
+"""Turns episodes and evaluations into metrics, and decides which evaluation is the best."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from parmod.envs.episode_info import EpisodeInfo, with_empty_sums
+from parmod.runtime.checkpoints.metrics import Averages
+from parmod.runtime.config.job_config import EVAL_INFO, EVAL_METRICS, JobConfig
+
+logger = logging.getLogger(__name__)
+INFO = "info/"
+_PATIENCE = 100  # episodes without a key of log_info, before it is taken for a mistake
+
+
+def evaluation_metrics(scores: Mapping[str, Any]) -> dict[str, float]:
+    metrics = {name: scores[own] for name, own in EVAL_METRICS.items() if own in scores}
+    return metrics | {EVAL_INFO + key: value for key, value in scores["mean_info"].items()}
+
+
+def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config: JobConfig) -> dict[str, Any] | None:
+    """The scores to record if these match or beat the `best` so far."""
+    value = metrics.get(config.best_by, math.nan)
+    if not math.isfinite(value):
+        logger.warning("This evaluation has no %s, so best_by passes it over.", config.best_by)
+        return None
+    sign = 1 if config.best_mode == "max" else -1
+    if best and sign * value < sign * best.get("value", best["mean_return"]):
+        return None
+    criterion = {} if config.best_by == "eval_return" else {"metric": config.best_by, "value": value}
+    return {"mean_return": metrics["eval_return"]} | criterion
+
+
+def ranks_differently(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether evaluations under two sets of stored settings cannot be compared, though they trained alike."""
+    key = now["best_by"].removeprefix(EVAL_INFO)
+    names = "eval_env", "eval_env_kwargs", "best_by", "best_mode"
+    return any(before[name] != now[name] for name in names) or before["log_info"].get(key) != now["log_info"].get(key)
+
+
+class InfoLog:
+    """Adds training episodes' info to the averages, and names the keys that never come."""
+
+    def __init__(self, config: JobConfig, env_name: str, seen: Iterable[str] = ()) -> None:
+        self._reductions, self._env_name = config.log_info, env_name
+        self.seen = set(seen)
+        self._named: set[str] = set()
+        self._episodes = 0
+
+    def add(self, infos: Iterable[EpisodeInfo], averages: Averages) -> None:
+        for info in filter(None, infos):
+            self._episodes += 1
+            self.seen.update(key for key, value in info.items() if value is not None)
+            for key, value in with_empty_sums(info, self._reductions).items():
+                if value is not None:
+                    averages.add(INFO + key, value)
+
+    def name_missing_keys(self, *, is_last_chance: bool) -> None:
+        if self._episodes >= (1 if is_last_chance else _PATIENCE):
+            for key in sorted(self._reductions.keys() - self.seen - self._named):
+                self._named.add(key)
+                warn_of_missing_key(key, self._env_name, self._episodes)
+
+
+def warn_of_missing_key(key: str, env_name: str, episodes: int) -> None:
+    logger.warning(
+        "log_info names %r, but no step of %s has had it in its info, in %d episodes.", key, env_name, episodes
+    )

@@ -1,0 +1,26 @@
+"""What a tracker must offer."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+Line = Mapping[str, Any]
+Histograms = Mapping[str, np.ndarray]
+
+
+class Tracker(Protocol):
+    def start(self, job_id: str, settings: Mapping[str, Any], env_steps: int) -> int:
+        """Begin or continue the job's one run. The job goes on from `env_steps`, which may lie before the last line.
+
+        Returns the steps of the last line that the tracker keeps. It is given only later ones.
+        """
+
+    def log(self, line: Line, histograms: Histograms) -> None:
+        """One line of metrics, whose `env_steps` is the axis."""
+
+    def checkpoint(self, env_steps: int) -> None:
+        """The job has a checkpoint there."""
+
+    def close(self, status: str) -> None:
+        """The job is finished, stopped or failed."""

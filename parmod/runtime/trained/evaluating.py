@@ -1,0 +1,155 @@
+"""Plays a trained agent on its job's evaluation env, or on another, with other settings."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from parmod.envs.making import canonical_env_name
+from parmod.envs.stored_spaces import store_spaces
+from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.config.eval_env import inherited, probe_eval_env
+from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.resolved import ResolvedJob, env_maker, evaluation_env, resolve
+from parmod.runtime.config.setting_layers import JOB, SettingLayers, laid_over
+from parmod.runtime.config.spec import JobSpec, env_label
+from parmod.runtime.loop.scores import warn_of_missing_key
+from parmod.runtime.trained.loading import Trained
+from parmod.utils import caller, limits
+from parmod.utils.errors import UsageError
+from parmod.utils.settings import convert
+
+_ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
+_SETTINGS = (
+    *(*_ENV_ARGUMENTS, "eval_env", "eval_max_steps", "log_info", "seed"),
+    *("preprocessors", "vector", "action_masks", "returns", "timeout_seconds"),
+)
+_run_here: dict[Path, JobSpec] = {}
+
+
+def remember(job: JobSpec) -> None:
+    """So that a script or a notebook can evaluate the job that it has run, without registering its env."""
+    _run_here[job.folder] = job
+
+
+def checked_episodes(given: Any) -> int:
+    name = caller.option("episodes")
+    if not 1 <= (episodes := convert(name, given, int)) <= limits.EPISODES:
+        raise UsageError(f"{name} must be at least 1 and at most {limits.EPISODES:,}, not {episodes}.")
+    return episodes
+
+
+class _Borrowed(gym.Wrapper):
+    def close(self) -> None:
+        pass  # it is the caller's
+
+
+class Evaluation:
+    """Checks its arguments and builds one env at once, so that a mistake shows before any episode."""
+
+    def __init__(self, trained: Trained, episodes: Any, env: Any, settings: Mapping[str, Any]) -> None:
+        self._trained, self._episodes = trained, checked_episodes(episodes)
+        self._is_live = hasattr(env, "step") and not isinstance(env, type)
+        if not (env is None or isinstance(env, (str, gym.Env)) or (callable(env) and not self._is_live)):
+            raise UsageError(f"env must be a name, a function that builds an env, or one Gymnasium env, not {env!r}.")
+        as_trained = trained.resolved
+        layers = SettingLayers(
+            {JOB: JobConfig} | {scope: type(own.config) for scope, own in as_trained.modules.items()}
+        )
+        layers.add(settings, (JOB, as_trained.acting_scope))
+        given = layers.given(JOB)
+        if unused := [name for name in given if name not in _SETTINGS]:
+            hint = f" Use {caller.option('episodes')}." if "eval_episodes" in unused else ""
+            raise UsageError(f"{unused[0]} has no say in this evaluation.{hint} These have: {', '.join(_SETTINGS)}.")
+        if env is not None and "eval_env" in given:
+            raise UsageError(f"Give {caller.option('env')} or eval_env, not both.")
+        self._module_settings = {scope: list(layers.given(scope)) for scope in as_trained.modules}
+
+        job = trained.job.with_settings(**settings).with_settings(**({"vector": False} if self._is_live else {}))
+        job = job.with_settings(best_by="eval_return")  # its key may have left log_info
+        resolved = resolve(job, trained.checkpoint.manifest["settings"], store_spaces(as_trained.spec))
+        self._seed = resolved.config.seed  # picks the starts. The modules are built from the job's own.
+        self.resolved = self._with_env(resolved, job, env, given)
+
+    def _with_env(self, resolved: ResolvedJob, job: JobSpec, env: Any, given: Mapping[str, Any]) -> ResolvedJob:
+        config = dataclasses.replace(resolved.config, seed=self._trained.resolved.config.seed)
+        if env is None:
+            name, make = evaluation_env(job, config)
+            changes = config.eval_env_kwargs
+        else:
+            name, source = _named(env)
+            make = env_maker(source, {}, config)
+            changes = inherited(laid_over(config.env_kwargs, config.eval_env_kwargs), make)
+        for table in _ENV_ARGUMENTS:  # what is given now wins over both stored tables
+            changes = laid_over(changes, convert(table, given.get(table), dict))
+        eval_env = probe_eval_env(name, make, changes, config, resolved.spec)
+        return dataclasses.replace(resolved, config=config, eval_env=eval_env)
+
+    def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
+        from parmod.graphs.baked import settings_read
+
+        evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
+        evaluator.stream = self._seed, evaluator.stream[1]
+        if self._is_live:
+            evaluator.max_envs = 1
+        with ExitStack() as watching:
+            changed = [scope for scope, names in self._module_settings.items() if names]
+            read = {
+                scope: watching.enter_context(settings_read(self.resolved.modules[scope].config)) for scope in changed
+            }
+            scores = self._trained.play(evaluator, watch)
+        for scope in changed:
+            if unused := [name for name in self._module_settings[scope] if name not in read[scope]]:
+                raise UsageError(f"{unused[0]} has no say in this evaluation: {scope} does not read it while it acts.")
+        for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
+            warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
+        return scores
+
+
+def _named(env: Any) -> tuple[str, Any]:
+    if isinstance(env, gym.Env):
+        return type(env.unwrapped).__name__, lambda: _Borrowed(env)
+    return (canonical_env_name(env),) * 2 if isinstance(env, str) else (env_label(env), env)
+
+
+def _job_run_here(folder: JobFolder, stored: Mapping[str, Any]) -> JobSpec | None:
+    job = _run_here.get(folder.path)
+    return job if job and job.identity == JobSpec.identity_of(stored) else None
+
+
+def evaluate(
+    policy_or_dir: Any,
+    env: Any = None,
+    episodes: int = 10,
+    *,
+    best: bool = False,
+    checkpoint: int | None = None,
+    job: JobSpec | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Play greedy episodes, and return what `parmod eval --json` prints.
+
+    It takes a job's folder, its `Summary`, or the agent that `load` gave. `env` is a name, a factory or a live env, in
+    place of the job's evaluation env. `settings` are such as `env_kwargs={"demand": 9}`, `log_info` and `seed`.
+
+    `returns` and `lengths` have a value for each episode, and so has each key under `info`. The means are
+    `mean_return`, `mean_length` and `mean_info`.
+    """
+    if isinstance(policy_or_dir, (str, os.PathLike)):
+        folder = JobFolder.to_read(policy_or_dir)
+        job = job or _job_run_here(folder, folder.require_record()["settings"])
+        trained = Trained.open(folder.path, best=best, checkpoint=checkpoint, job=job, needs_env=False)
+        return Evaluation(trained, episodes, env, settings).play()
+    if (trained := getattr(policy_or_dir, "_loaded_from", None)) is None:  # type: ignore[assignment]
+        raise UsageError(
+            f"evaluate takes a job's folder, or an agent from pm.load, not a {type(policy_or_dir).__name__}."
+        )
+    if best or checkpoint is not None:
+        raise UsageError("A loaded agent has its weights already. Pass best or checkpoint to pm.load.")
+    if trained.lacks_parts:
+        job = job or _job_run_here(JobFolder(trained.job.folder), trained.checkpoint.manifest["settings"])
+    return Evaluation(trained.through(job) if job else trained, episodes, env, settings).play()

@@ -1,0 +1,117 @@
+"""Finds jobs under folders, and sorts them into groups that differ only in their seed."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from parmod.runtime.checkpoints.folder import RECORD, JobFolder, Summary
+from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
+from parmod.runtime.config.resolved import flat_settings
+from parmod.runtime.config.spec import JobSpec
+from parmod.utils.errors import UsageError, unknown
+from parmod.utils.settings import fields_of
+
+_DEFINE_EVALUATION = {"eval_env", "eval_env_kwargs", "eval_max_steps"}
+_NOT_OF_A_GROUP = fields_of(JobConfig).keys() - (AFFECT_LEARNING - {"seed", "threads"}) - _DEFINE_EVALUATION
+
+
+class Run:
+    """`place` is where it was found, which for a Tune trial lies above its folder."""
+
+    def __init__(self, place: Path, folder: JobFolder) -> None:
+        self.place, self.folder = place, folder
+        self.summary: Summary = folder.summary()
+        self.identity = JobSpec.identity_of(self.summary.settings)
+        self.settings = flat_settings(self.summary.settings)
+
+    @functools.cached_property
+    def lines(self) -> list[dict[str, Any]]:
+        return self.folder.read_metrics()
+
+    def curve(self, metric: str, axis: str = "env_steps") -> list[tuple[float, float]]:
+        return [(line[axis], line[metric]) for line in self.lines if line.get(metric) is not None]
+
+
+@dataclass
+class Group:
+    label: str
+    settings: dict[str, Any]
+    """Those in the label."""
+    runs: list[Run]
+
+
+def find_runs(places: Iterable[str | os.PathLike]) -> list[Run]:
+    """Each place is a job, a Tune trial, or a folder with such at any depth."""
+    found: dict[Path, Run] = {}
+    for place in places:
+        if not (runs := _runs_in(JobFolder(place).path, set())):
+            raise UsageError(f"There is no job in {os.fspath(place)}, or under it.")
+        for run in runs:
+            found.setdefault(run.folder.path.resolve(), run)
+    return list(found.values())
+
+
+def _runs_in(place: Path, visited: set[Path]) -> list[Run]:
+    if not place.is_dir() or place.resolve() in visited:
+        return []
+    visited.add(place.resolve())
+    if ((folder := JobFolder.to_read(place)).path / RECORD).is_file() and folder.read_record():
+        return [Run(place, folder)]
+    inner = place / "trials" if (place / "trials").is_dir() else place  # a search's `best` is a copy of a trial
+    return [run for path in sorted(inner.glob("[!.]*")) for run in _runs_in(path, visited)]
+
+
+def require_metric(runs: list[Run], metric: str) -> None:
+    if not any(run.curve(metric) for run in runs):
+        raise UsageError(unknown("metric", metric, {name for run in runs for line in run.lines for name in line}))
+
+
+def differing(tables: list[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return [key for key in keys if len({repr(table.get(key)) for table in tables}) > 1]
+
+
+def group_runs(runs: list[Run], also: Iterable[str] = ()) -> list[Group]:
+    """By what they learn and what they are evaluated on, and `also` by those job settings."""
+    ignored = _NOT_OF_A_GROUP - set(also)
+    alike: dict[str, tuple[dict[str, Any], list[Run]]] = {}
+    for run in runs:
+        own = {key: value for key, value in run.settings.items() if key.partition(".")[0] not in ignored}
+        own |= {"init_from": True} if run.summary.init_from else {}
+        alike.setdefault(repr(sorted(own.items(), key=str)), (own, []))[1].append(run)
+    parts = [part for own, members in alike.values() for part in _split_repeats(own, members)]
+    groups = []
+    for own, members in parts:
+        kin = [other for other, theirs in parts if theirs[0].identity == members[0].identity]
+        shown = {key: own[key] for key in differing([own, *kin]) if key in own}
+        label = ", ".join([members[0].identity, *(f"{key}={_shown(value)}" for key, value in shown.items())])
+        groups.append(Group(label, shown, members))
+    return groups
+
+
+def repeats_a_seed(runs: list[Run]) -> bool:
+    return len({run.settings["seed"] for run in runs}) < len(runs)
+
+
+def _split_repeats(own: dict[str, Any], runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
+    """Runs with one seed and the same settings are no samples of one thing: the code, say, has changed between."""
+    if not repeats_a_seed(runs):
+        return [(own, runs)]
+    by_parent = defaultdict(list)
+    for run in runs:
+        by_parent[run.place.parent].append(run)
+    parts = {run.place: [run] for run in runs} if any(map(repeats_a_seed, by_parent.values())) else by_parent
+    common = os.path.commonpath(list(parts))
+    return [(own | {"folder": os.path.relpath(path, common)}, members) for path, members in parts.items()]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_shown, value))}]"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -1,0 +1,148 @@
+"""A study: every combination of some settings' values, each an ordinary job in a folder named after them."""
+
+import contextlib
+import copy
+import dataclasses
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from parmod.runtime.checkpoints.folder import RECORD, JobFolder
+from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.resolved import ResolvedJob, resolve
+from parmod.runtime.config.spec import JobSpec, module
+from parmod.runtime.loop.code_digests import Digests, code_digests
+from parmod.runtime.loop.resuming import job_to_overwrite, resolve_for_resume
+from parmod.runtime.loop.session import StartOptions
+from parmod.runtime.loop.tracking import require_trackers
+from parmod.runtime.placements.fork_server import ForkServer
+from parmod.stores.parameters import is_url
+from parmod.utils import libraries
+from parmod.utils.errors import UsageError
+from parmod.utils.settings import guess_value
+
+_LONGEST_NAME = 120  # bytes, of the 255 that a file system allows
+
+
+@dataclass
+class StudyRun:
+    name: str
+    job: JobSpec
+    config: JobConfig | None = None  # None if it cannot even be resolved, which running it will report
+    code: Digests | None = None
+    env_steps: int = 0
+    status: str | None = None
+    error: str = ""
+
+    @property
+    def steps(self) -> int:
+        return self.config.steps if self.config else 0
+
+
+class Study:
+    """Refuses bad input in any combination before a run starts or a folder is deleted."""
+
+    def __init__(self, job: JobSpec, varied: Mapping[str, list[Any]], options: StartOptions) -> None:
+        if job.jobdir is None and varied.keys() & {"agent", "env"}:
+            raise UsageError("With --vary agent or env, name the study's folder with --jobdir.")
+        self.folder = JobFolder(job.study_folder).path
+        if (self.folder / RECORD).exists():
+            raise UsageError(
+                f"{self.folder} holds one job, and a study needs a folder of its own. Choose another --jobdir."
+            )
+        varied = {"seed": [job.given("seed", int, 0)]} | dict(varied)
+        # Seeds vary slowest, so that a study which is cut short has some of every group.
+        combinations = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
+        self.runs = [self._run_of(job, values) for values in combinations]
+        records = [None if options.overwrite else JobFolder(run.job.folder).read_record() for run in self.runs]
+        libraries.use_onednn(next((record.get("onednn", "") for record in records if record), ""))
+        ForkServer.shared()  # it imports TensorFlow while this process does
+        self._check(combinations, records, options)
+        if options.overwrite:
+            self._clear()
+        self.options = dataclasses.replace(options, overwrite=False)
+
+    def _run_of(self, study: JobSpec, values: Mapping[str, Any]) -> StudyRun:
+        name, values = run_name(values), dict(values)
+        job = copy.copy(study)
+        job.env = str(values.pop("env")) if "env" in values else job.env
+        job.modules = {"agent": module(str(values.pop("agent")))} if "agent" in values else job.modules
+        for key in ("store", "policy_store"):
+            if url := job.given(key, str | None, None):
+                values[key] = _beneath(url, name)
+        job.mirror = job.mirror and dataclasses.replace(job.mirror, target=f"{job.mirror.target.rstrip('/')}/{name}")
+        return StudyRun(name, job.with_settings(jobdir=self.folder / name, **values))
+
+    def _check(self, combinations: list[dict[str, Any]], records: list[Any], options: StartOptions) -> None:
+        if repeated := [
+            name for name, same in itertools.groupby(sorted(run.name for run in self.runs)) if len([*same]) > 1
+        ]:
+            raise UsageError(f"A value is given twice, so two runs would be {repeated[0]}.")
+        known: dict[str, ResolvedJob | None] = {}  # seeds resolve alike, and building an env may be slow
+        for run, values, record in zip(self.runs, combinations, records, strict=True):
+            stored = record and record["settings"] | {"job": record["settings"]["job"] | {"seed": 0, "store": None}}
+            key = json.dumps([values | {"seed": 0}, stored])
+            if key not in known:
+                known[key] = _resolved(run, record, options)
+            if resolved := known[key]:
+                run.config, run.code = resolved.config, code_digests(resolved, ())
+                run.env_steps = JobFolder(run.job.folder).summary().env_steps if record else 0
+
+    def _clear(self) -> None:
+        """All at once, or a study that is interrupted would go on with old runs among the new."""
+        folders = [JobFolder(run.job.folder) for run in self.runs if job_to_overwrite(run.job)]
+        if busy := [folder for folder in folders if folder.is_in_use()]:
+            raise UsageError(f"A job is running in {busy[0].path}. Stop it first.")
+        for folder in folders:
+            folder.lock()
+            with contextlib.ExitStack() as closing:
+                closing.callback(folder.unlock)
+                folder.clear()
+                (folder.path / RECORD).unlink(missing_ok=True)
+
+
+def _resolved(run: StudyRun, record: Any, options: StartOptions) -> ResolvedJob | None:
+    try:
+        if record:
+            resolved = resolve_for_resume(
+                run.job, record["settings"], str(run.job.folder), allow_changes=options.allow_changes
+            )
+        else:
+            resolved = resolve(run.job)
+    except UsageError as error:
+        raise UsageError(f"{run.name}: {error}") from error
+    except Exception:  # the user's env failed with these values, which must not stop the other runs
+        return None
+    require_trackers(resolved.config)
+    return resolved
+
+
+def run_name(values: Mapping[str, Any]) -> str:
+    """Such as "lr=0.001,seed=0", whatever the order of the flags and however a number is spelled."""
+    pairs = [
+        (key, _spelled(guess_value(str(values[key])))) for key in sorted(values, key=lambda key: (key == "seed", key))
+    ]
+    exact = ",".join(f"{key}={text}" for key, text in pairs)
+    safe = ",".join("=".join(re.sub(r"[^\w.+-]", "_", part) for part in pair) for pair in pairs).lstrip(".-")
+    if safe == exact and len(safe.encode()) <= _LONGEST_NAME:
+        return safe
+    head = safe.rpartition(",")[0].encode()[:_LONGEST_NAME].decode(errors="ignore")
+    return f"{head}~{hashlib.sha256(repr(pairs[:-1]).encode()).hexdigest()[:8]},seed={values['seed']}"
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list) and value and all(type(item) is int for item in value):
+        return "x".join(map(str, value))
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value if isinstance(value, str) else "none" if value is None else json.dumps(value)
+
+
+def _beneath(url: str, name: str) -> str:
+    place, mark, options = url.partition("?") if is_url(url) else (url, "", "")
+    return f"{place.rstrip('/')}/{quote(name, '=,+') if url.startswith('file://') else name}{mark}{options}"

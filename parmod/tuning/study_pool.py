@@ -1,0 +1,128 @@
+"""Runs a study's jobs in a few lasting processes. Alike jobs in one process share their compiled code."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import selectors
+import signal
+from collections import deque
+from collections.abc import Callable
+
+import psutil
+
+from parmod.runtime.loop.session import StartOptions
+from parmod.runtime.placements.process import ProcessHost
+from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
+from parmod.tuning.study import StudyRun
+from parmod.tuning.study_runner import Runner, pack_job
+from parmod.utils import libraries
+from parmod.utils.errors import HostLostError, ParmodError
+from parmod.utils.signals import Stopper
+
+logger = logging.getLogger(__name__)
+_RUN_BYTES = 1_000_000_000  # about what TensorFlow and a small job take
+_POLL_SECONDS = 0.2
+
+
+@dataclasses.dataclass
+class _Slot:
+    host: ProcessHost
+    threads: int
+    run: StudyRun
+    is_built: bool = False
+
+
+def _threads(run: StudyRun) -> int:
+    """What the job would have alone, since the count changes its bits."""
+    return run.config.threads if run.config else libraries.default_threads()
+
+
+def _cores_of(run: StudyRun) -> int:
+    """Threads that nobody asked for mostly sleep, so they count as one."""
+    if run.config is None:
+        return 1
+    has_processes = run.config.placement != "inline" or run.config.mode == "async"
+    return max(run.job.given("threads", int, 0), run.config.all_workers if has_processes else 1)
+
+
+class Pool:
+    def __init__(self, runs: list[StudyRun], options: StartOptions, parallel: int | None) -> None:
+        fitting = min(
+            libraries.usable_cores() // max(map(_cores_of, runs)), psutil.virtual_memory().available // _RUN_BYTES
+        )
+        self._size, self._options = parallel or max(fitting, 1), options
+        self._bundles = {run.name: pack_job(run.job) for run in runs[:1]}  # code that cannot be sent is bad input
+        self._waiting, self._slots = deque(runs), list[_Slot]()
+        self._said: set[str] = set()
+
+    def run(self, show: Callable[[], None]) -> None:
+        """Sets the `status` of each run that it starts. `show` is called whenever there may be progress."""
+        with Stopper(self._options.max_minutes, owns_process=False) as self._stopper:
+            self._stopper.grace_seconds = math.inf  # each job has its own
+            try:
+                while self._slots or (self._waiting and not self._stopper.reason):
+                    while len(self._slots) < self._size and self._waiting and not self._stopper.reason:
+                        self._open(self._waiting.popleft())
+                    for slot in self._ready():
+                        self._hear(slot)
+                    show()
+            finally:
+                for slot in self._slots:
+                    slot.host.close()
+
+    def _open(self, run: StudyRun) -> None:
+        call = build_call(CodeBundle.without_code(), _threads(run), Runner)
+        self._slots.append(_Slot(ProcessHost(run.name, call, dict(os.environ)), _threads(run), run))
+
+    def _ready(self) -> list[_Slot]:
+        with selectors.PollSelector() as selector:
+            for slot in self._slots:
+                selector.register(slot.host.connection, selectors.EVENT_READ, slot)
+                if self._stopper.reason and slot.is_built:  # again and again, as its job may not be listening yet
+                    slot.host.signal(signal.SIGUSR1)
+            return [key.data for key, _ in selector.select(_POLL_SECONDS)]
+
+    def _hear(self, slot: _Slot) -> None:
+        run = slot.run
+        try:
+            if not slot.host.has_greeted:
+                slot.host.greet()
+                return
+            reply = slot.host.receive()
+            if isinstance(reply, Note):
+                self._note(run, reply)
+                return
+            if slot.is_built:
+                run.status, run.env_steps, run.error = reply
+                self._report(run)
+                if run.status == "failed" or not (self._waiting and _threads(self._waiting[0]) == slot.threads):
+                    return self._retire(slot)
+                run = slot.run = self._waiting.popleft()
+            slot.is_built, slot.host.name = True, run.name
+            if self._stopper.reason:
+                return self._retire(slot)
+            bundle = self._bundles.pop(run.name, None) or pack_job(run.job)
+            slot.host.send("run", bundle, dataclasses.replace(self._options, max_minutes=None), slot.threads, run.code)
+        except ParmodError as error:
+            is_lost = isinstance(error, HostLostError)
+            run.status = "stopped" if is_lost and self._stopper.reason else "failed"
+            run.error = "Its process died (killed, or out of memory)." if is_lost else str(error)
+            self._report(run)
+            self._retire(slot)
+
+    def _note(self, run: StudyRun, note: Note) -> None:
+        if isinstance(note.content, int):
+            run.env_steps = note.content
+        elif (kind := note.content.partition(": ")[0]) not in self._said:  # most warnings come from every run
+            self._said.add(kind)
+            logger.warning("%s: %s", run.name, note.content)
+
+    def _report(self, run: StudyRun) -> None:
+        logger.info("%s %s at %s steps.", run.name, run.status, f"{run.env_steps:,}")
+
+    def _retire(self, slot: _Slot) -> None:
+        self._slots.remove(slot)
+        with contextlib.suppress(OSError):
+            slot.host.close()

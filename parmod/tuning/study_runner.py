@@ -1,0 +1,105 @@
+"""One of a study's processes. It runs jobs in turn, and leaves nothing of one for the next but compiled code."""
+
+import gc
+import logging
+import sys
+import time
+import traceback
+from typing import Any
+
+import gymnasium as gym
+
+from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.loop import code_digests
+from parmod.runtime.loop.session import StartOptions, run_job
+from parmod.runtime.placements.rpc import CodeBundle, Server
+from parmod.utils import caller
+from parmod.utils.errors import ParmodError
+from parmod.utils.sources import is_users
+
+logger = logging.getLogger(__name__)
+_PROGRESS_SECONDS = 0.5
+
+
+def pack_job(job: JobSpec) -> CodeBundle:
+    """With the Gymnasium ids that the user's code has registered in this process."""
+    known = ("gymnasium.", "ale_py.")  # which any process finds by itself
+    ids = {name: spec for name, spec in gym.registry.items() if not str(spec.entry_point).startswith(known)}
+    ids |= {
+        name: gym.registry[name]
+        for name in (job.env_name, job.given("eval_env", str | None, None))
+        if name in gym.registry
+    }
+    return CodeBundle.pack((job, ids))
+
+
+class _Warnings(logging.Handler):
+    """A reply's logs would come only at the job's end."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            Server.tell_driver(record.getMessage())
+
+
+class Runner:
+    def __init__(self, _nothing: None) -> None:
+        logging.getLogger("parmod").handlers = [_Warnings()]
+        self._packages = {name.partition(".")[0] for name in sys.modules}
+        self._env_ids: list[str] = []
+        self._has_run = False
+        gc.freeze()  # so that a collection passes over the libraries
+
+    def run(self, bundle: CodeBundle, options: StartOptions, threads: int, code: Any) -> tuple[str, int, str]:
+        """Returns the job's status, its steps and any error. `code` holds the digests that the driver found."""
+        self._forget_last_job()
+        job, ids = bundle.unpack()
+        gym.registry.update(ids)
+        self._env_ids, self._code, self._steps, self._told_at = list(ids), code, 0, 0.0
+        try:
+            with caller.command_line():
+                summary = run_job(job.with_settings(threads=threads), options, self._observe)
+        except KeyboardInterrupt:  # its round outlasted the grace time
+            return "stopped", self._steps, ""
+        except Exception as error:
+            return (
+                "failed",
+                self._steps,
+                str(error) if isinstance(error, ParmodError) else f"\n{traceback.format_exc()}",
+            )
+        return summary.status, summary.env_steps, ""
+
+    def _observe(self, trainer: Any) -> None:
+        if edited := self._code and code_digests.edited(self._code, trainer.code):
+            logger.warning(
+                "The code of %s is not what the study began with. Its file has been edited, or the script changes a "
+                "value in an imported module, which does not reach other processes.",
+                " and ".join(edited),
+            )
+        self._code, self._steps = None, trainer.progress.env_steps
+        if time.monotonic() - self._told_at > _PROGRESS_SECONDS:
+            self._told_at = time.monotonic()
+            Server.tell_driver(self._steps)
+
+    def _forget_last_job(self) -> None:
+        """The user's modules are imported anew, since a job may have changed their globals. Native code cannot be."""
+        from keras.src.utils import naming
+
+        naming.reset_uids()  # layers' names end up in graphs
+        new = {name: own for name, own in sys.modules.items() if name.partition(".")[0] not in self._packages}
+        self._packages |= {name.partition(".")[0] for name, own in new.items() if not _can_be_imported_anew(own)}
+        for name in new:
+            if name.partition(".")[0] not in self._packages:
+                del sys.modules[name]
+        for name in self._env_ids:
+            gym.registry.pop(name, None)
+        if self._has_run:
+            gc.collect()  # a job's buffers may be large, and lie in cycles
+        self._has_run = True
+
+    def close(self) -> None:
+        pass
+
+
+def _can_be_imported_anew(module: Any) -> bool:
+    file = getattr(module, "__file__", None)
+    return (file.endswith(".py") if file else hasattr(module, "__path__")) and is_users(module)
