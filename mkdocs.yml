@@ -44,8 +44,11 @@ plugins:
 nav:
   - index.md
   - Guide:
+      - tutorial.md
       - jobs.md
       - envs.md
+      - experiments.md
+      - evaluating.md
       - writing-a-module.md
       - checkpoints.md
       - parallel.md

@@ -73,7 +73,7 @@ def serve(threads):
 
 def solve(threads, agent, env, seed, bar, every):
     job = pm.Job(env, {"agent": agent}, callbacks=[lambda line: line.get("eval_return", -1e9) >= float(bar)])
-    summary = job.run(SCRATCH.name, seed=seed, threads=threads, eval_every=every)
+    summary = job.run(SCRATCH.name, seed=seed, threads=threads, eval_every=every, quiet=True)
     sys.exit(int(summary.best["mean_return"] < float(bar)))
 
 

@@ -110,7 +110,7 @@ def solving(peers):
 FIRST_STEP = """
 import os, sys, parmod as pm
 job = pm.Job("CartPole-v1", {"agent": "ppo"}, callbacks=[lambda line: os._exit(0)])
-job.run(sys.argv[1], log_every=1)
+job.run(sys.argv[1], log_every=1, quiet=True)
 """
 
 

@@ -2,6 +2,7 @@ import importlib
 import json
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,24 @@ def test_the_readmes_job_script(cli):
     job = run_block("README.md", 0)[0]["job"]
     assert cli("--steps", 1500, "--placement", "inline", job=job)[0] == 0
     assert json.loads(cli("inspect", "--json", job=job)[1])["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_the_tutorial_from_a_new_env_to_an_export(cli, monkeypatch):
+    (_, script), *blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    Path("inventory.py").write_text(script)
+    monkeypatch.syspath_prepend(Path.cwd())
+    job, names = runpy.run_path("inventory.py")["job"], {}
+    for language, code in blocks:
+        if language == "python":
+            exec(code, names)
+        for line in code.splitlines() if language == "sh" else ():
+            status, _, errors = cli(*shlex.split(line.removeprefix("python inventory.py")), job=job)
+            assert status == 0 and "warning" not in errors, errors
+    assert len(names["last_lines"]) == 6 and Path("curves.pdf").exists() and Path("service.csv").exists()
+    assert names["usual"]["mean_return"] > -60  # never ordering gets -140
+    assert names["usual"]["mean_info"]["service_level"] > names["busy"]["mean_info"]["service_level"]
+    assert names["orders"].tolist() == names["exported_orders"].tolist() and names["orders"][0] > names["orders"][2]
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ def test_the_picture_shows_the_layers_that_are_enforced():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     outer, runtime = (contract["layers"] for contract in contracts if contract["type"] == "layers")
     place = outer.index("runtime")
-    layers = [*outer[:place], *(f"runtime/{name}" for name in runtime), *outer[place + 1 :]]
+    layers = [*outer[:place], *(re.sub(r"(\w+)", r"runtime/\1", row) for row in runtime), *outer[place + 1 :]]
     picture = re.search(r"```text\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
     rows = [re.findall(r"│ ([\w/]+?)(?:/|\.py) ", row) for row in picture.splitlines()]
     assert [" | ".join(names) for names in rows if names] == layers

@@ -1,6 +1,7 @@
 """Reduces the values in an env's step infos to one for each episode and key."""
 
 import difflib
+import logging
 import math
 import operator
 import reprlib
@@ -10,6 +11,7 @@ from typing import Any
 from parmod.envs.reading import EnvReader, as_numbers
 from parmod.utils.errors import EnvError
 
+logger = logging.getLogger(__name__)
 REDUCTIONS: dict[str, Any] = {
     "last": lambda _, value: value,
     "sum": operator.add,
@@ -30,6 +32,12 @@ def with_empty_sums(info: EpisodeInfo, reductions: Mapping[str, str]) -> Episode
     """An event that never happened counts as 0 towards its sum, and has no last, mean or extreme value."""
     kept = {key: value for key, value in info.items() if key in reductions}
     return {key: 0.0 if value is None and reductions[key] == "sum" else value for key, value in kept.items()}
+
+
+def warn_of_missing_key(key: str, env_name: str, episodes: int) -> None:
+    logger.warning(
+        "log_info names %r, but no step of %s has had it in its info, in %d episodes.", key, env_name, episodes
+    )
 
 
 def _look_up(info: Any, key: str) -> Any:

@@ -95,7 +95,7 @@ class Study:
 
     def _clear(self) -> None:
         """All at once, or a study that is interrupted would go on with old runs among the new."""
-        folders = [JobFolder(run.job.folder) for run in self.runs if job_to_overwrite(run.job)]
+        folders = [folder for run in self.runs if job_to_overwrite(run.job, folder := JobFolder(run.job.folder))]
         if busy := [folder for folder in folders if folder.is_in_use()]:
             raise UsageError(f"A job is running in {busy[0].path}. Stop it first.")
         for folder in folders:

@@ -1,5 +1,6 @@
 """One of a study's processes. It runs jobs in turn, and leaves nothing of one for the next but compiled code."""
 
+import contextlib
 import gc
 import logging
 import sys
@@ -12,6 +13,7 @@ import gymnasium as gym
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop import code_digests
 from parmod.runtime.loop.session import StartOptions, run_job
+from parmod.runtime.placements import pickling
 from parmod.runtime.placements.rpc import CodeBundle, Server
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError
@@ -22,15 +24,14 @@ _PROGRESS_SECONDS = 0.5
 
 
 def pack_job(job: JobSpec) -> CodeBundle:
-    """With the Gymnasium ids that the user's code has registered in this process."""
-    known = ("gymnasium.", "ale_py.")  # which any process finds by itself
-    ids = {name: spec for name, spec in gym.registry.items() if not str(spec.entry_point).startswith(known)}
-    ids |= {
-        name: gym.registry[name]
-        for name in (job.env_name, job.given("eval_env", str | None, None))
-        if name in gym.registry
-    }
-    return CodeBundle.pack((job, ids))
+    """With the Gymnasium ids that it names, and the others that were registered here, which a factory may use."""
+    names = job.env_name, job.given("eval_env", str | None, None)
+    others = {}
+    for name, spec in gym.registry.items():
+        if name not in names and not str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+            with contextlib.suppress(Exception):  # one that the job does not use must not stop it
+                others[name] = pickling.dumps(spec)
+    return CodeBundle.pack((job, {name: gym.registry[name] for name in names if name in gym.registry}, others))
 
 
 class _Warnings(logging.Handler):
@@ -52,9 +53,12 @@ class Runner:
     def run(self, bundle: CodeBundle, options: StartOptions, threads: int, code: Any) -> tuple[str, int, str]:
         """Returns the job's status, its steps and any error. `code` holds the digests that the driver found."""
         self._forget_last_job()
-        job, ids = bundle.unpack()
+        job, ids, others = bundle.unpack()
+        for name in others.keys() - gym.registry.keys():
+            with contextlib.suppress(Exception):
+                ids[name] = pickling.loads(others[name])
         gym.registry.update(ids)
-        self._env_ids, self._code, self._steps, self._told_at = list(ids), code, 0, 0.0
+        self._env_ids, self._code, self._steps, self._told_at = [*ids, *others], code, 0, 0.0
         try:
             with caller.command_line():
                 summary = run_job(job.with_settings(threads=threads), options, self._observe)

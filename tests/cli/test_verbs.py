@@ -120,7 +120,7 @@ def test_stored_names_never_cause_an_import(cli):
     assert cli("resume", "job")[0] == 2 and "this" not in sys.modules
 
 
-@pytest.mark.parametrize("argv", [["--help"], ["list"], ["inspect", "job"]])
+@pytest.mark.parametrize("argv", [["--help"], ["list"], ["inspect", "job"], ["compare", "job"]])
 def test_light_verbs_do_not_import_tensorflow(argv):
     small_job().run("job")
     command = [sys.executable, "-X", "importtime", "-m", "parmod", *argv]

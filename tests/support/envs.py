@@ -38,6 +38,44 @@ class Walk(gym.Env):
         return self.observe(), self.reward(action), self.left == 0, False, {"left": self.left}
 
 
+class Ledger(Walk):
+    """On step t of an episode of n, its info is known: see LEDGER_VALUES. It pays `pay` a step, whatever the action."""
+
+    def __init__(self, pay=1.0):
+        self.pay = pay
+
+    def reset(self, **arguments):
+        self.time = 0
+        return super().reset(**arguments)[0], {"t": 1000, "even": 1000}
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        self.time += 1
+        info = {"t": self.time, "low": np.array([-self.time]), "deep": {"t": self.time}, "high": 5.0 - self.time}
+        info |= {"even": 10.0 * self.time} if self.time % 2 == 0 else {}
+        info |= {"late": self.time, "is_late": True} if self.time > 7 else {}
+        return obs, self.pay, terminated, truncated, info | ({"paid": self.pay * self.time} if terminated else {})
+
+
+LEDGER_KEYS = {"t": "sum", "low": "min", "deep.t": "mean", "high": "max", "even": "last", "late": "mean"}
+LEDGER_KEYS |= {"is_late": "sum", "paid": "last"}
+LEDGER_VALUES = {
+    "t": lambda n: n * (n + 1) / 2,
+    "low": lambda n: -n,
+    "deep.t": lambda n: (n + 1) / 2,
+    "high": lambda n: 4,
+    "even": lambda n: 20 * (n // 2),
+    "late": lambda n: (8 + n) / 2 if n > 7 else None,
+    "is_late": lambda n: max(n - 7, 0),
+    "paid": lambda n: n,
+}
+
+
+def ledger_means(lengths, prefix=""):
+    given = {key: [value(n) for n in lengths if value(n) is not None] for key, value in LEDGER_VALUES.items()}
+    return {prefix + key: sum(values) / len(values) for key, values in given.items() if values}
+
+
 class ClockWalk(Walk):
     def reward(self, action):
         return time.perf_counter_ns() % 100_003

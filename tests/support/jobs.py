@@ -3,8 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import parmod as pm
-from tests.support.envs import Walk
+from tests.support.envs import LEDGER_KEYS, Ledger, Walk, ledger_means
 from tests.support.modules import Linear
 
 
@@ -29,6 +31,35 @@ def assert_resumes_exactly(job, stops, steps):
     assert resumed.exact
     assert resumed.resumed_from == list(stops)
     assert resumed.digest == unbroken.digest
+
+
+class Lengths(pm.ParallelModule):
+    """Reports how many episodes of each length have ended in the round."""
+
+    def store_transitions(self, batch, info):
+        self.episodes = info.episodes  # so they are in the digest
+
+    def train(self):
+        return {str(n): sum(episode.length == n for episode in self.episodes) for n in range(3, 13)}
+
+
+def assert_logs_the_ledger(env=Ledger, stops=(), **settings):
+    """Each round's line must hold the values that follow from the lengths of its episodes. Returns the digest."""
+    job = small_job(env, others={"n": Lengths}, log_info=LEDGER_KEYS, log_every=1, eval_episodes=1, **settings)
+    for steps in [*stops, 200]:
+        summary = job.run("ledger", steps=steps, eval_every=200)
+    lines = metrics("ledger")
+    for line in lines:
+        lengths = [n for n in range(3, 13) for _ in range(int(line[f"n/{n}"]))]
+        assert {key: line[key] for key in line if key.startswith("info/")} == pytest.approx(
+            ledger_means(lengths, "info/")
+        )
+    assert any("info/late" in line for line in lines) and any(
+        "info/t" in line and "info/late" not in line for line in lines
+    )
+    evaluated = {key: value for key, value in lines[-1].items() if key.startswith("eval_info/")}
+    assert evaluated == ledger_means([int(lines[-1]["eval_length"])], "eval_info/")
+    return summary.digest
 
 
 def parmod_process(*argv, **options):

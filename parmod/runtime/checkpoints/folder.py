@@ -75,6 +75,7 @@ class JobFolder:
         self.checkpoints = Checkpoints(self.path)
         self._lock: int | None = None
         self._created: list[Path] = []
+        self._is_foreign = False
 
     @classmethod
     def to_read(cls, path: str | os.PathLike) -> "JobFolder":
@@ -129,6 +130,7 @@ class JobFolder:
         """For a new job. Other files, such as a scheduler's output, may share the folder."""
         for name in (RECORD, *_OWN):
             if (self.path / name).exists():
+                self._is_foreign = True
                 raise UsageError(
                     f"{self.path} holds {name} but no readable parmod job. Choose another {caller.option('jobdir')}."
                 )
@@ -155,7 +157,7 @@ class JobFolder:
     def unlock(self) -> None:
         if self._lock is None:
             return
-        if not (self.path / RECORD).exists():  # the job never started, so leave no trace
+        if self._is_foreign or not (self.path / RECORD).exists():  # the job never started, so leave no trace
             for path in self._created:
                 with contextlib.suppress(OSError):
                     path.rmdir() if path.is_dir() else path.unlink()

@@ -42,9 +42,9 @@ def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_change
     return resolved
 
 
-def job_to_overwrite(job: JobSpec) -> bool:
+def job_to_overwrite(job: JobSpec, folder: JobFolder) -> bool:
     """Whether the job's folder holds a job. Refuses anything else that would stand in the way of a fresh start."""
-    folder, url = JobFolder(job.folder), job.given("store", str | None, None)
+    url = job.given("store", str | None, None)
     refusal = f"{caller.switch('overwrite')} deletes only from a local job folder"
     if job.mirror:
         raise UsageError(f"{refusal}, and the mirror would bring the job back. Choose a new folder and a new mirror.")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from parmod.envs.episode_info import EpisodeInfo, with_empty_sums
+from parmod.envs.episode_info import EpisodeInfo, warn_of_missing_key, with_empty_sums
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.job_config import EVAL_INFO, EVAL_METRICS, JobConfig
 
@@ -61,9 +61,3 @@ class InfoLog:
             for key in sorted(self._reductions.keys() - self.seen - self._named):
                 self._named.add(key)
                 warn_of_missing_key(key, self._env_name, self._episodes)
-
-
-def warn_of_missing_key(key: str, env_name: str, episodes: int) -> None:
-    logger.warning(
-        "log_info names %r, but no step of %s has had it in its info, in %d episodes.", key, env_name, episodes
-    )

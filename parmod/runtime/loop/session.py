@@ -67,7 +67,7 @@ class Session:
     def open(self) -> None:
         """Afterwards `trainer` is ready to advance, or is None if the job had already finished."""
         self.folder.lock()
-        self._replaces_a_job = self._options.overwrite and job_to_overwrite(self._job)
+        self._replaces_a_job = self._options.overwrite and job_to_overwrite(self._job, self.folder)
         old = None if self._options.overwrite else self._find_job()
         if old:
             libraries.use_onednn(old.get("onednn", "default"))

@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from parmod.envs.episode_info import warn_of_missing_key
 from parmod.envs.making import canonical_env_name
 from parmod.envs.stored_spaces import store_spaces
 from parmod.runtime.checkpoints.folder import JobFolder
@@ -17,7 +18,6 @@ from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, env_maker, evaluation_env, resolve
 from parmod.runtime.config.setting_layers import JOB, SettingLayers, laid_over
 from parmod.runtime.config.spec import JobSpec, env_label
-from parmod.runtime.loop.scores import warn_of_missing_key
 from parmod.runtime.trained.loading import Trained
 from parmod.utils import caller, limits
 from parmod.utils.errors import UsageError

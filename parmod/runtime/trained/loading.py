@@ -213,7 +213,9 @@ class Trained:
         return evaluator.play(weights, self.env_steps, self.env_statistics, watch) | {"env_steps": self.env_steps}
 
     def evaluate(self, episodes: int, watch: Any = None, **env_kwargs: Any) -> dict[str, Any]:
-        return self.play(self.evaluator(self.resolved, episodes, **env_kwargs), watch)
+        """Only the scores that are single numbers."""
+        scores = self.play(self.evaluator(self.resolved, episodes, **env_kwargs), watch)
+        return {name: value for name, value in scores.items() if not isinstance(value, (list, dict))}
 
 
 def load(

@@ -6,7 +6,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import parmod as pm
-from tests.support.jobs import small_job
+from tests.support.jobs import assert_logs_the_ledger, small_job
 from tests.support.modules import Messy, Replaying
 from tests.support.placements import JOBS
 
@@ -18,6 +18,10 @@ def test_one_digest_also_across_a_change_of_placement():
     job.run("moved", steps=120)
     assert job.run("moved", placement="ray").digest == job.run("inline").digest
     assert not ray.is_initialized()
+
+
+def test_info_is_logged():
+    assert_logs_the_ledger(placement="ray")
 
 
 def test_the_digest_survives_the_removal_of_a_node():

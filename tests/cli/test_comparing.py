@@ -1,0 +1,150 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import parmod as pm
+from parmod.cli.plotting import smoothed
+from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
+from tests.support.envs import Ledger
+from tests.support.jobs import metrics, small_job
+
+
+def trimmed(values, axis=0):
+    return stats.trim_mean(values, 0.25, axis)
+
+
+def mann_whitney(ours, theirs, axis=-1):
+    return (
+        stats.mannwhitneyu(ours, theirs, axis=axis, method="asymptotic").statistic / ours.shape[-1] / theirs.shape[-1]
+    )
+
+
+def scipys_interval(samples, statistic):
+    options = {"n_resamples": 20_000, "method": "percentile", "rng": np.random.default_rng(1)}
+    return tuple(stats.bootstrap(samples, statistic, **options).confidence_interval)
+
+
+@pytest.mark.parametrize("count", [2, 5, 8, 11, 30])
+def test_the_statistics_agree_with_scipys(count):
+    rng = np.random.default_rng(count)
+    ours, theirs = rng.standard_t(3, count).round(1) + 0.5, rng.normal(size=count + 3).round(1)  # with ties
+    assert interquartile_mean(ours) == pytest.approx(trimmed(ours))
+    assert iqm_interval(ours) == pytest.approx(scipys_interval([ours], trimmed), abs=0.05 * ours.std())
+    chance, *interval = improvement(ours, theirs)
+    assert chance == pytest.approx(mann_whitney(ours, theirs))
+    assert interval == pytest.approx(scipys_interval([ours, theirs], mann_whitney), abs=0.03)
+
+
+def fake(folder, scores, **settings):
+    """Finished jobs, one for each seed, whose evaluations were 0 and then that score."""
+    template = Path(small_job(**{"env": Ledger, "steps": 10} | settings).run("template", overwrite=True))
+    record = json.loads((template / "job.json").read_text())
+    for seed, score in enumerate(scores):
+        copy = shutil.copytree(template, Path(folder, str(seed)))
+        record["settings"]["job"]["seed"] = seed
+        (copy / "job.json").write_text(json.dumps(record))
+        lines = [{"env_steps": steps, "wall_s": 1, "eval_return": value} for steps, value in [(5, 0), (10, score)]]
+        (copy / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def groups(cli, *argv):
+    status, output, errors = cli("compare", *argv, "--json")
+    assert status == 0, errors
+    return json.loads(output)["groups"]
+
+
+def test_a_row_for_each_group(cli):
+    fake("runs/a", [1, 2, 3, 100], lr=0.1)
+    fake("runs/b", [2, 4, 6, 8], lr=0.2, log_every=3)
+    first, second = groups(cli, "runs")
+    assert [first[key] for key in ("label", "runs", "iqm", "improvement")] == ["Linear on Ledger, lr=0.1", 4, 2.5, None]
+    assert (second["iqm"], second["improvement"], second["scores"]) == (5, (1.5 + 3 * 3) / 16, [2, 4, 6, 8])
+    assert (second["low"], second["high"]) == scipys_interval([np.array([2.0, 4, 6, 8])], trimmed) == (2, 8)
+    assert groups(cli, "runs", "--better", "min")[1]["improvement"] == 5.5 / 16
+    for name in ("lr=0.2", "runs/b", second["label"]):
+        assert [own["improvement"] for own in groups(cli, "runs", "--baseline", name)] == [5.5 / 16, None]
+    assert groups(cli, "runs", "--last", 2)[1]["iqm"] == 2.5 and groups(cli, "runs", "--at", 5)[1]["iqm"] == 0
+    assert cli("compare", "runs")[1].splitlines()[2].split()[-9:-3] == ["4", "5", "2", "to", "8", "0.66"]
+
+
+def test_what_parts_groups(cli):
+    fake("runs/plain", [1, 2])
+    fake("runs/edited", [3, 4])
+    fake("runs/longer", [5], steps=15)
+    fake("runs/other", [6], eval_env_kwargs={"pay": 2})
+    assert [own["label"].partition(", ")[2] for own in groups(cli, "runs")] == [
+        "steps=10, folder=edited",
+        "steps=10, folder=plain",
+        "steps=15",
+        "steps=10, eval_env_kwargs.pay=2",
+    ]
+
+
+def test_an_unfinished_run_is_left_out_and_named(cli):
+    fake("runs", [1, 2, 90])
+    record = Path("runs/2/job.json")
+    record.write_text(record.read_text().replace('"finished"', '"failed"'))
+    status, output, errors = cli("compare", "runs", "--json")
+    assert json.loads(output)["groups"][0]["scores"] == [1, 2] and "1 of 3 runs, which have not finished: 2" in errors
+    assert groups(cli, "runs", "--at", 10)[0]["runs"] == 3
+    for flags, message in [
+        (["runs/2"], "add --at 10"),
+        (["runs", "--at", "1k"], "fewer than 1,000 steps"),
+        (["runs", "--metric", "eval_retrun"], "Did you mean 'eval_return'"),
+        (["runs", "--baseline", "lr=9"], "Unknown baseline"),
+        (["runs", "--out", "a.txt"], "must end in"),
+        (["absent"], "no job in absent"),
+    ]:
+        status, _, errors = cli("compare", *flags)
+        assert status == 2 and message in errors
+
+
+def test_users_text_stays_text(cli):
+    from tests.support.modules import Linear
+
+    name = '=cmd("a|b", *c*)\x1b<i>'
+    pm.register_module(name, Linear)
+    fake("runs", [-1.5, -2.5], agent=name)
+    assert "\x1b" not in cli("compare", "runs", "--out", "a.csv")[1]
+    [row] = csv.DictReader(Path("a.csv").read_text().splitlines())
+    assert (row["label"], row["iqm"]) == (f"'{name} on Ledger", "-2.0")
+    assert cli("compare", "runs", "--out", "a.md")[0] == cli("compare", "runs", "--out", "a.json")[0] == 0
+    assert Path("a.md").read_text().splitlines()[2].startswith(r'| =cmd("a\|b", \*c\*)\\x1b\<i\> on Ledger |')
+    assert json.loads(Path("a.json").read_text())["groups"][0]["label"] == f"{name} on Ledger"
+
+
+def test_results_has_every_line_and_the_settings_that_differ():
+    job = small_job(Ledger, steps=30)
+    summaries = [job.run(f"runs/{seed}-{pay}", seed=seed, env_kwargs={"pay": pay}) for seed, pay in [(0, 1), (1, 2)]]
+    table = pm.results("runs")
+    assert list(table.columns[:4]) == ["run", "seed", "env_kwargs.pay", "round"] and table.equals(
+        pm.results(*summaries)
+    )
+    own = table[table["env_kwargs.pay"] == 2]
+    assert own["agent/loss"].tolist() == [line["agent/loss"] for line in metrics("runs/1-2")] and len(table) == 6
+    assert summaries[1].metrics["agent/loss"].tolist() == own["agent/loss"].tolist()
+
+
+def test_plot_draws_each_metric_smoothed_and_as_pdf(cli):
+    assert smoothed(np.array([1.0, 3, 5, 10]), 3).tolist() == [1, 2, 3, 6]
+    small_job(Ledger, log_info="paid").run("job")
+    flags = "--metric", "info/paid", "--metric", "agent/loss,episode_length", "--smooth", 3
+    assert cli("plot", "job", *flags, "--out", "a.svg")[0] == cli("plot", "job", "--out", "a.pdf")[0] == 0
+    assert all(text in Path("a.svg").read_text() for text in ("info/paid", "agent/loss", "episode length", "over 3"))
+    assert Path("a.pdf").read_bytes().startswith(b"%PDF") and cli("plot", "job", "--smooth", 0.9)[0] == 2
+
+
+def test_results_needs_no_tensorflow():
+    fake("runs", [1, 2])
+    code = """
+import sys, parmod
+sys.modules["tensorflow"] = None
+assert len(parmod.results("runs")) == 4"""
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
