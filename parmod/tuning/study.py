@@ -21,10 +21,13 @@ from parmod.runtime.loop.resuming import job_to_overwrite, resolve_for_resume
 from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.loop.tracking import require_trackers
 from parmod.runtime.placements.fork_server import ForkServer
+from parmod.stores import StoreError
+from parmod.stores.mirror import Mirror
 from parmod.stores.parameters import is_url
 from parmod.utils import libraries
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import guess_value
+from parmod.utils.temporary import temporary_name
 
 _LONGEST_NAME = 120  # bytes, of the 255 that a file system allows
 
@@ -65,6 +68,8 @@ class Study:
         self._check(combinations, records, options)
         if options.overwrite:
             self._clear()
+        if job.mirror:
+            self._create(job.mirror)
         self.options = dataclasses.replace(options, overwrite=False)
 
     def _run_of(self, study: JobSpec, values: Mapping[str, Any]) -> StudyRun:
@@ -92,6 +97,16 @@ class Study:
             if resolved := known[key]:
                 run.config, run.code = resolved.config, code_digests(resolved, ())
                 run.env_steps = JobFolder(run.job.folder).summary().env_steps if record else 0
+
+    def _create(self, mirror: Mirror) -> None:
+        """By sending nothing. A transfer tool creates only the last folder of a target, which is the run's own."""
+        (empty := temporary_name(self.folder / "empty")).mkdir(parents=True)
+        try:
+            mirror.push(str(empty))
+        except StoreError as error:
+            raise UsageError(str(error)) from None
+        finally:
+            empty.rmdir()
 
     def _clear(self) -> None:
         """All at once, or a study that is interrupted would go on with old runs among the new."""

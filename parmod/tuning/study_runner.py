@@ -14,7 +14,7 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop import code_digests
 from parmod.runtime.loop.session import StartOptions, run_job
 from parmod.runtime.placements import pickling
-from parmod.runtime.placements.rpc import CodeBundle, Server
+from parmod.runtime.placements.rpc import CodeBundle, DriverLine
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError
 from parmod.utils.sources import is_users
@@ -39,7 +39,7 @@ class _Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING:
-            Server.tell_driver(record.getMessage())
+            DriverLine.note(record.getMessage())
 
 
 class Runner:
@@ -82,7 +82,7 @@ class Runner:
         self._code, self._steps = None, trainer.progress.env_steps
         if time.monotonic() - self._told_at > _PROGRESS_SECONDS:
             self._told_at = time.monotonic()
-            Server.tell_driver(self._steps)
+            DriverLine.note(self._steps)
 
     def _forget_last_job(self) -> None:
         """The user's modules are imported anew, since a job may have changed their globals. Native code cannot be."""

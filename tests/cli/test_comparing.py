@@ -85,6 +85,8 @@ def test_what_parts_groups(cli):
         "steps=15",
         "steps=10, eval_env_kwargs.pay=2",
     ]
+    fake("more", [7, 8], eval_episodes=3)
+    assert [own["label"][-15:] for own in groups(cli, "runs/plain", "more")] == ["val_episodes=10", "eval_episodes=3"]
 
 
 def test_an_unfinished_run_is_left_out_and_named(cli):

@@ -123,7 +123,7 @@ def test_envs_and_agents_vary_a_store_is_shared_out_and_globals_start_afresh(cli
     Path("users_file.py").write_text(USERS_FILE)
     flags = ["train", "--import", "users_file.py", "--seeds", "0,1", "--parallel", 1, "--jobdir", "study"]
     flags += ["--vary", "agent=linear", "--vary", "env=Shared-v0,Lock"]
-    assert cli(*flags, "--store", "store")[0] == 0
+    assert cli(*flags, "--store", "store", "--mirror", "mirror")[0] == 0 and len(summaries("mirror")) == 4
     assert cli("train", "linear", "Shared-v0", "--seed", 1, "--jobdir", "alone")[0] == 0
     name = "agent=linear,env=Shared-v0,seed=1"
     assert json.loads(cli("inspect", f"store/{name}", "--json")[1])["digest"] == JobFolder("alone").summary().digest

@@ -60,6 +60,8 @@ def module(source: str | Callable[..., Any], /, **settings: Any) -> ModuleRecipe
 class JobSpec:
     """All of a `Job` but the means to run it, so that the layers which run jobs can take and make one."""
 
+    _eval_factory: Callable[..., Any] | None = None
+
     def __init__(
         self,
         env: str | Callable[..., Any],
@@ -83,7 +85,6 @@ class JobSpec:
         self.jobdir = jobdir
         self.callbacks = tuple(callbacks)
         self.mirror = mirror  # never stored, because what a job folder holds must not make parmod run commands
-        self._eval_factory: Callable[..., Any] | None = None
         self._layers: list[Mapping[str, Any]] = [self._with_names(settings)]
         self._earlier: dict[str, Any] | None = None  # stored learning settings that go over the presets
 

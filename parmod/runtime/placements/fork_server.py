@@ -11,7 +11,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import traceback
 from pathlib import Path
 
@@ -67,22 +66,16 @@ class ForkServer:
 
 
 def _serve(connection: socket.socket) -> None:
-    from parmod.runtime.placements.rpc import Server
+    from parmod.runtime.placements.rpc import DriverLine, Server
 
     channel.send(connection, os.getpid())
     name, folder, environment = channel.receive(connection)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    server, sending = Server(name), threading.Lock()
-
-    def send(reply: object) -> None:
-        with sending:
-            channel.send(connection, reply)
-
-    Server.send = send
+    server, DriverLine.connection = Server(name), connection
     while True:
-        send(server.call(*channel.receive(connection)))
+        DriverLine.send(server.call(*channel.receive(connection)))
 
 
 def _run_child(descriptors: list[int]) -> None:

@@ -4,13 +4,15 @@ import logging
 import logging.handlers
 import pkgutil
 import queue
+import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from parmod.runtime.placements import pickling
+from parmod.runtime.placements import channel, pickling
 from parmod.utils import libraries, registry, sources
 from parmod.utils.errors import ParmodError, UsageError
 
@@ -36,6 +38,22 @@ class Note(NamedTuple):
     """A Reply's value in the middle of a long call. The real reply is still to come."""
 
     content: Any
+
+
+class DriverLine:
+    """A child process's connection to its driver. Any thread may send."""
+
+    connection: ClassVar[socket.socket]
+    _sending = threading.Lock()
+
+    @classmethod
+    def send(cls, reply: Reply) -> None:
+        with cls._sending:
+            channel.send(cls.connection, reply)
+
+    @classmethod
+    def note(cls, content: Any) -> None:
+        cls.send(Reply(Note(content), None, []))
 
 
 class CodeBundle(NamedTuple):
@@ -82,8 +100,6 @@ class CodeBundle(NamedTuple):
 class Server:
     """Holds one Worker or Learner. Every reply carries what was logged meanwhile, for the driver's job.log."""
 
-    send: ClassVar[Callable[[Reply], None]]  # in a child of the fork server
-
     def __init__(self, name: str) -> None:
         self._name = name
         self._target: Any = None
@@ -91,10 +107,6 @@ class Server:
         log = logging.getLogger("parmod")
         log.handlers, log.propagate = [logging.handlers.QueueHandler(self._records)], False
         log.setLevel(logging.INFO)
-
-    @classmethod
-    def tell_driver(cls, content: Any) -> None:
-        cls.send(Reply(Note(content), None, []))
 
     def call(self, method: str, arguments: tuple) -> Reply:
         value, failure = None, None

@@ -1,8 +1,8 @@
 """Finds jobs under folders, and sorts them into groups that differ only in their seed."""
 
 import functools
+import logging
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import fields_of
 
+logger = logging.getLogger(__name__)
 _DEFINE_EVALUATION = {"eval_env", "eval_env_kwargs", "eval_max_steps"}
 _NOT_OF_A_GROUP = fields_of(JobConfig).keys() - (AFFECT_LEARNING - {"seed", "threads"}) - _DEFINE_EVALUATION
 
@@ -78,12 +79,13 @@ def differing(tables: list[Mapping[str, Any]]) -> list[str]:
 def group_runs(runs: list[Run], also: Iterable[str] = ()) -> list[Group]:
     """By what they learn and what they are evaluated on, and `also` by those job settings."""
     ignored = _NOT_OF_A_GROUP - set(also)
-    alike: dict[str, tuple[dict[str, Any], list[Run]]] = {}
-    for run in runs:
+
+    def describe(run: Run) -> dict[str, Any]:
         own = {key: value for key, value in run.settings.items() if key.partition(".")[0] not in ignored}
-        own |= {"init_from": True} if run.summary.init_from else {}
-        alike.setdefault(repr(sorted(own.items(), key=str)), (own, []))[1].append(run)
-    parts = [part for own, members in alike.values() for part in _split_repeats(own, members)]
+        return own | ({"init_from": True} if run.summary.init_from else {})
+
+    alike = _gathered((describe(run), run) for run in runs)
+    parts = [part for own, members in alike for part in _split_repeats(own, members)]
     groups = []
     for own, members in parts:
         kin = [other for other, theirs in parts if theirs[0].identity == members[0].identity]
@@ -93,20 +95,33 @@ def group_runs(runs: list[Run], also: Iterable[str] = ()) -> list[Group]:
     return groups
 
 
-def repeats_a_seed(runs: list[Run]) -> bool:
+def _repeats_a_seed(runs: list[Run]) -> bool:
     return len({run.settings["seed"] for run in runs}) < len(runs)
 
 
 def _split_repeats(own: dict[str, Any], runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
-    """Runs with one seed and the same settings are no samples of one thing: the code, say, has changed between."""
-    if not repeats_a_seed(runs):
+    """Runs with one seed are no samples of one thing. What differs is another setting, or else their code."""
+    if not _repeats_a_seed(runs):
         return [(own, runs)]
-    by_parent = defaultdict(list)
-    for run in runs:
-        by_parent[run.place.parent].append(run)
-    parts = {run.place: [run] for run in runs} if any(map(repeats_a_seed, by_parent.values())) else by_parent
-    common = os.path.commonpath(list(parts))
-    return [(own | {"folder": os.path.relpath(path, common)}, members) for path, members in parts.items()]
+    keys = [key for key in differing([run.settings for run in runs]) if key not in ("seed", "store", "policy_store")]
+    common = os.path.commonpath([run.place.parent for run in runs])
+    for marks in (
+        [{key: run.settings.get(key) for key in keys} for run in runs],
+        [{"folder": os.path.relpath(run.place.parent, common)} for run in runs],
+    ):
+        parts = _gathered((own | mark, run) for mark, run in zip(marks, runs, strict=True))
+        if not any(_repeats_a_seed(members) for _, members in parts):
+            return parts
+    names = ", ".join(run.place.name for run in runs[:5])
+    logger.warning("Runs with the same settings repeat a seed, so they may not be independent: %s.", names)
+    return [(own, runs)]
+
+
+def _gathered(described: Iterable[tuple[dict[str, Any], Run]]) -> list[tuple[dict[str, Any], list[Run]]]:
+    alike: dict[str, tuple[dict[str, Any], list[Run]]] = {}
+    for own, run in described:
+        alike.setdefault(repr(sorted(own.items(), key=str)), (own, []))[1].append(run)
+    return list(alike.values())
 
 
 def _shown(value: Any) -> str:

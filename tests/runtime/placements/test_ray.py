@@ -6,6 +6,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import parmod as pm
+from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.jobs import assert_logs_the_ledger, small_job
 from tests.support.modules import Messy, Replaying
 from tests.support.placements import JOBS
@@ -22,6 +23,11 @@ def test_one_digest_also_across_a_change_of_placement():
 
 def test_info_is_logged():
     assert_logs_the_ledger(placement="ray")
+
+
+def test_a_studys_runs_may_use_ray(cli):
+    assert cli("--seeds", 1, "--placement", "ray", "--jobdir", "study", job=small_job())[0] == 0
+    assert JobFolder("study/seed=1").summary().digest == small_job(seed=1).run("alone").digest
 
 
 def test_the_digest_survives_the_removal_of_a_node():
