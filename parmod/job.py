@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from parmod.runtime.config.spec import JobSpec
+from parmod.utils.settings import convert
 
 if TYPE_CHECKING:
     from parmod.runtime.checkpoints.folder import Summary
@@ -39,7 +40,9 @@ class Job(JobSpec):
         from parmod.runtime.trained.evaluating import remember
 
         job = self.with_settings(jobdir=jobdir or self.jobdir, **settings)
-        options = StartOptions(max_minutes, allow_changes, init_from, skip_lost_segments, overwrite=overwrite)
+        options = StartOptions(
+            max_minutes, allow_changes, init_from, skip_lost_segments, overwrite=convert("overwrite", overwrite, bool)
+        )
         with progress_display(quiet=quiet) as observe:
             summary = run_job(job, options, observe)
         remember(job)

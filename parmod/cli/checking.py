@@ -1,5 +1,6 @@
 """The verb check."""
 
+import traceback
 from argparse import Namespace
 from typing import Any
 
@@ -9,7 +10,7 @@ from parmod.runtime.config.job_config import ENV_SETTINGS
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import ModuleRecipe, module
 from parmod.utils import registry
-from parmod.utils.errors import UsageError, unknown
+from parmod.utils.errors import ParmodError, UsageError, unknown
 
 
 def _subjects(arguments: Namespace) -> tuple[list[ModuleRecipe], Any, dict[str, Any]]:
@@ -41,7 +42,16 @@ def check(arguments: Namespace) -> int:
 
     status = 0
     for name, subject in zip(names, subjects, strict=True):
-        findings = testing.check(subject, env, probes=not arguments.no_probes, **settings | given)
+        try:
+            findings = testing.check(subject, env, probes=not arguments.no_probes, **settings | given)
+        except ParmodError:
+            raise
+        except Exception:  # the user's own, which must not hide the other modules' results
+            traceback.print_exc()
+            hint = "" if env else f" That was on the probe env. To use your own, run: parmod check {name} ENV"
+            print(f"{name} raised the exception above.{hint}")
+            status = 1
+            continue
         print(
             "\n".join(f"{name}, {found.check}: {found.message}" for found in findings) or f"{name} passes every check."
         )

@@ -11,7 +11,7 @@ from parmod.utils import registry
 from parmod.utils.errors import UsageError
 
 
-def defined_classes(arguments: Namespace, category: str) -> dict[str, Any]:
+def defined_classes(arguments: Namespace, category: str, *, or_imported: bool = False) -> dict[str, Any]:
     """`category` is "module" or "env"."""
 
     def fits(cls: type) -> bool:
@@ -25,7 +25,8 @@ def defined_classes(arguments: Namespace, category: str) -> dict[str, Any]:
         name: value
         for module in arguments.imported
         for name, value in vars(module).items()
-        if isinstance(value, type) and f"{value.__module__}.".startswith(f"{module.__name__}.") and fits(value)
+        if isinstance(value, type) and fits(value)
+        if or_imported or f"{value.__module__}.".startswith(f"{module.__name__}.")
     }
 
 
@@ -39,7 +40,7 @@ def _is_registered(category: str, name: str) -> bool:
 
 def class_named(arguments: Namespace, category: str, name: str) -> Any:
     """None for a name that is registered, unless it is a module class's very spelling, as in the user's own `PPO`."""
-    classes = defined_classes(arguments, category)
+    classes = defined_classes(arguments, category, or_imported=True)
     if _is_registered(category, name) and not (category == "module" and name in classes):
         return None
     return classes.get(name) or next((cls for own, cls in classes.items() if own.lower() == name.lower()), None)

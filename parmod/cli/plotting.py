@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parmod.cli.results import runs_of
-from parmod.runtime.trained.runs import Group, group_runs, require_metric
+from parmod.runtime.trained.runs import Group, group_runs, reductions_of, require_metric
 from parmod.runtime.trained.statistics import interquartile_mean, iqm_interval
 from parmod.utils.errors import UsageError
 from parmod.utils.files import atomic_file
@@ -64,7 +64,7 @@ def plot(arguments: Namespace) -> None:
         raise UsageError(f"A figure has room for {_MOST_METRICS} metrics, not {len(metrics)}.")
     for metric in metrics:
         require_metric(runs, metric)
-    groups = group_runs(runs)
+    groups = group_runs(runs, reductions_of(metrics))
 
     import matplotlib
     from matplotlib.figure import Figure

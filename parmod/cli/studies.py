@@ -29,9 +29,8 @@ def dimensions(arguments: Namespace, fixed: Mapping[str, Any]) -> dict[str, list
     seeds = [f"seed={','.join(arguments.seeds)}"] if arguments.seeds else []
     for text in [*arguments.vary, *seeds]:
         [(key, values)] = assignments([text], "--vary", "lr=1e-3,3e-4").items()
-        name, dot, rest = key.partition(".")
-        key = name.replace("-", "_") + dot + rest if not dot else key
-        if key in varied or key in {own.replace("-", "_") for own in fixed}:
+        key = key if "." in key else key.replace("-", "_")
+        if _plain(key) in map(_plain, [*varied, *fixed]):
             raise UsageError(
                 f"{key} is given twice. Give all of its values in one {'--seeds' if key == 'seed' else '--vary'}."
             )
@@ -43,6 +42,10 @@ def dimensions(arguments: Namespace, fixed: Mapping[str, Any]) -> dict[str, list
     if arguments.parallel is not None and not varied:
         raise UsageError("--parallel is for a study: add --seeds or --vary. For one job, see --workers.")
     return varied
+
+
+def _plain(key: str) -> str:
+    return key.removeprefix("agent.").lstrip(".").replace("-", "_")
 
 
 def _split(key: str, text: str) -> list[Any]:
@@ -86,12 +89,13 @@ def run(job: JobSpec, varied: dict[str, list[Any]], options: StartOptions, argum
     runs = study.runs
     with progress_display(quiet=arguments.quiet) as meter:
 
-        def show() -> None:
+        def show(is_last: bool = False) -> None:
             ended = sum(own.status is not None for own in runs)
             steps = sum(min(own.env_steps, own.steps) for own in runs), sum(own.steps for own in runs)
-            meter.update(*steps, lambda: [f"{ended}/{len(runs)} runs"], is_last=ended == len(runs))
+            meter.update(*steps, lambda: [f"{ended}/{len(runs)} runs"], is_last=is_last)
 
-        Pool(runs, study.options, parallel).run(show)
+        Pool(study, parallel).run(show)
+        show(is_last=True)
     counts = Counter(own.status or "stopped" for own in runs)
     for own in runs:
         if own.status == "failed":

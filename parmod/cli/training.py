@@ -24,7 +24,7 @@ from parmod.utils.signals import EXIT_STOPPED
 
 def _flag_settings(arguments: Namespace) -> dict[str, Any]:
     flags = {name: value for name in (*FLAGS, "jobdir") if (value := getattr(arguments, name)) is not None}
-    trackers = {"tracker": Untyped(",".join(arguments.tracker))} if arguments.tracker else {}
+    trackers = {".tracker": Untyped(",".join(arguments.tracker))} if arguments.tracker else {}
     return assignments(arguments.set) | flags | trackers
 
 
@@ -54,13 +54,19 @@ def train(arguments: Namespace) -> int:
         agent, env = arguments.agent or agent, arguments.env or env
         if "agent" in varied and agent and not env:  # the one name that was typed
             agent, env = None, agent
+        for key, name in (("agent", agent), ("env", env)):
+            if name and name.lower() not in map(str.lower, varied.get(key, [name])):
+                raise UsageError(f"--vary {key} leaves out {name}, which is named too. Add it there, or drop it.")
         agent, env = varied.get("agent", [agent])[0], varied.get("env", [env])[0]
         if not (agent and env):
             raise UsageError("Name an agent and an env, as in `parmod train ppo CartPole-v1`, or in a --config file.")
         refuse_unregistered(arguments, agent, env)
         job = JobSpec(env, {"agent": agent})
     elif varied.keys() & {"agent", "env"}:
-        raise UsageError("A job script fixes its agent and its env, so --vary cannot change them.")
+        raise UsageError(
+            "A job script fixes its agent and its env, so --vary cannot change them. Run a study from each script, "
+            "and give `parmod compare` both folders. Or register the env, and use `parmod train --import FILE`."
+        )
     else:
         refuse_other_names(job, agent, env, arguments.config)
     job = job.with_settings(**table).with_settings(**flags)

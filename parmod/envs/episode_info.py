@@ -76,9 +76,11 @@ class InfoTotals:
         if isinstance(value, (int, float)):
             return float(value)
         if (array := as_numbers(value)) is None or array.size != 1:
-            inner = f" Name one of its entries, as in {key}.{next(iter(value), '')}." if isinstance(value, dict) else ""
+            advice = "Take it out of log_info."
+            if isinstance(value, dict):
+                advice = f"Name one of its entries, as in {key}.{next(iter(value), '')}."
             raise EnvError(
-                f"log_info needs one number, but {self._reader.name}'s {key!r} is {reprlib.repr(value)}.{inner}"
+                f"log_info needs one number, but {self._reader.name}'s {key!r} is {reprlib.repr(value)}. {advice}"
             )
         return float(array.item())
 

@@ -58,6 +58,7 @@ class EnvGroup:
         self.count = count or len(envs)
         self._spec = spec
         self._stream = stream
+        self.first_row = 0  # for seeds, where it stands for a part of a larger group
         self.info_keys = info_keys
         self.reader = EnvReader(reading.name, spec.obs)
         self._masks = MaskReader(self.reader, spec.action)
@@ -78,7 +79,7 @@ class EnvGroup:
 
     def reset_ended(self, choose_options: Callable[[], Any]) -> None:
         rows = np.flatnonzero(self.ended).tolist()
-        seeds = [derive_seed(*self._stream, row, self.envs[row].episodes) for row in rows]
+        seeds = [derive_seed(*self._stream, self.first_row + row, self.envs[row].episodes) for row in rows]
         starts = [self.envs[row].reset(seed, choose_options()) for row, seed in zip(rows, seeds, strict=True)]
         first_obs = concatenate([obs for obs, _ in starts])
         self.obs = map_nest(lambda old, new: with_rows(old, rows, new), self.obs, first_obs)

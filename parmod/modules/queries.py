@@ -27,10 +27,11 @@ class Query(NamedTuple):
             obs = nest.stack([_arrays(spec.obs, one, "obs") for one in obs])
         arrays = _arrays(spec.obs, obs, "obs")
         pairs = zip(nest.named_leaves(spec.obs, "obs"), nest.leaves(arrays), strict=True)
-        counts = {_count(path, space, array) for (path, space), array in pairs}
-        if len(counts) > 1:
-            raise UsageError(f"The parts of obs must be all single or all batches of one size, not {counts}.")
-        [count] = counts
+        counts = {path: _count(path, space, array) for (path, space), array in pairs}
+        if len(set(counts.values())) > 1:
+            sizes = ", ".join(f"{path} has {count or 'no batch axis'}" for path, count in counts.items())
+            raise UsageError(f"The parts of obs must be all single or all batches of one size: {sizes}.")
+        [count] = set(counts.values())
         batch = nest.map_nest(lambda space, x: space.from_env(x.reshape(-1, *space.shape)), spec.obs, arrays)
         return cls(spec, batch, _masks(spec, mask, count), count or 1, count is None)
 

@@ -12,11 +12,10 @@ from collections.abc import Callable
 
 import psutil
 
-from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.placements.process import ProcessHost
 from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
-from parmod.tuning.study import StudyRun
-from parmod.tuning.study_runner import Runner, pack_job
+from parmod.tuning.study import Study, StudyRun, clear_runs
+from parmod.tuning.study_runner import Runner
 from parmod.utils import libraries
 from parmod.utils.errors import HostLostError, ParmodError
 from parmod.utils.signals import Stopper
@@ -48,13 +47,15 @@ def _cores_of(run: StudyRun) -> int:
 
 
 class Pool:
-    def __init__(self, runs: list[StudyRun], options: StartOptions, parallel: int | None) -> None:
+    def __init__(self, study: Study, parallel: int | None) -> None:
+        runs, options = study.runs, study.options
         fitting = min(
             libraries.usable_cores() // max(map(_cores_of, runs)), psutil.virtual_memory().available // _RUN_BYTES
         )
         self._size, self._options = parallel or max(fitting, 1), options
-        self._bundles = {run.name: pack_job(run.job) for run in runs[:1]}  # code that cannot be sent is bad input
-        self._waiting, self._slots = deque(runs), list[_Slot]()
+        self._bundle, self._has_old_runs = study.bundle, options.overwrite
+        # A finished run is opened too, since it may have something to say or to send, but last.
+        self._waiting, self._slots = deque(sorted(runs, key=lambda run: run.status == "finished")), list[_Slot]()
         self._said: set[str] = set()
 
     def run(self, show: Callable[[], None]) -> None:
@@ -79,6 +80,7 @@ class Pool:
     def _ready(self) -> list[_Slot]:
         with selectors.PollSelector() as selector:
             for slot in self._slots:
+                slot.host.notice_death()
                 selector.register(slot.host.connection, selectors.EVENT_READ, slot)
                 if self._stopper.reason and slot.is_built:  # again and again, as its job may not be listening yet
                     slot.host.signal(signal.SIGUSR1)
@@ -103,8 +105,8 @@ class Pool:
             slot.is_built, slot.host.name = True, run.name
             if self._stopper.reason:
                 return self._retire(slot)
-            bundle = self._bundles.pop(run.name, None) or pack_job(run.job)
-            slot.host.send("run", bundle, dataclasses.replace(self._options, max_minutes=None), slot.threads, run.code)
+            options = dataclasses.replace(self._options, max_minutes=None)
+            slot.host.send("run", self._bundle, run.values, options, slot.threads, run.code)
         except ParmodError as error:
             is_lost = isinstance(error, HostLostError)
             run.status = "stopped" if is_lost and self._stopper.reason else "failed"
@@ -115,6 +117,9 @@ class Pool:
     def _note(self, run: StudyRun, note: Note) -> None:
         if isinstance(note.content, int):
             run.env_steps = note.content
+            if self._has_old_runs:  # only now has the new job proved valid
+                self._has_old_runs = False
+                clear_runs(self._waiting)
         elif (kind := note.content.partition(": ")[0]) not in self._said:  # most warnings come from every run
             self._said.add(kind)
             logger.warning("%s: %s", run.name, note.content)

@@ -10,28 +10,17 @@ from typing import Any
 
 import gymnasium as gym
 
-from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop import code_digests
 from parmod.runtime.loop.session import StartOptions, run_job
 from parmod.runtime.placements import pickling
 from parmod.runtime.placements.rpc import CodeBundle, DriverLine
+from parmod.tuning.study import job_of
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError
 from parmod.utils.sources import is_users
 
 logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 0.5
-
-
-def pack_job(job: JobSpec) -> CodeBundle:
-    """With the Gymnasium ids that it names, and the others that were registered here, which a factory may use."""
-    names = job.env_name, job.given("eval_env", str | None, None)
-    others = {}
-    for name, spec in gym.registry.items():
-        if name not in names and not str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
-            with contextlib.suppress(Exception):  # one that the job does not use must not stop it
-                others[name] = pickling.dumps(spec)
-    return CodeBundle.pack((job, {name: gym.registry[name] for name in names if name in gym.registry}, others))
 
 
 class _Warnings(logging.Handler):
@@ -47,21 +36,24 @@ class Runner:
         logging.getLogger("parmod").handlers = [_Warnings()]
         self._packages = {name.partition(".")[0] for name in sys.modules}
         self._env_ids: list[str] = []
+        self._gyms_own = set(gym.registry)
         self._has_run = False
         gc.freeze()  # so that a collection passes over the libraries
 
-    def run(self, bundle: CodeBundle, options: StartOptions, threads: int, code: Any) -> tuple[str, int, str]:
+    def run(
+        self, bundle: CodeBundle, values: dict[str, Any], options: StartOptions, threads: int, code: Any
+    ) -> tuple[str, int, str]:
         """Returns the job's status, its steps and any error. `code` holds the digests that the driver found."""
         self._forget_last_job()
-        job, ids, others = bundle.unpack()
+        job, ids, others, _ = bundle.unpack()
         for name in others.keys() - gym.registry.keys():
             with contextlib.suppress(Exception):
                 ids[name] = pickling.loads(others[name])
         gym.registry.update(ids)
-        self._env_ids, self._code, self._steps, self._told_at = [*ids, *others], code, 0, 0.0
+        self._env_ids, self._code, self._steps, self._told_at = list({*ids, *others} - self._gyms_own), code, 0, 0.0
         try:
             with caller.command_line():
-                summary = run_job(job.with_settings(threads=threads), options, self._observe)
+                summary = run_job(job_of(job, values).with_settings(threads=threads), options, self._observe)
         except KeyboardInterrupt:  # its round outlasted the grace time
             return "stopped", self._steps, ""
         except Exception as error:
@@ -70,6 +62,8 @@ class Runner:
                 self._steps,
                 str(error) if isinstance(error, ParmodError) else f"\n{traceback.format_exc()}",
             )
+        finally:
+            sys.stdout.flush()
         return summary.status, summary.env_steps, ""
 
     def _observe(self, trainer: Any) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from parmod.runtime.checkpoints.backup_targets import export_job
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.placements.ray_cluster import import_ray
@@ -27,7 +28,7 @@ def report_interval(report_every: int | None, steps: int) -> int:
 
 
 def refuse_trackers(job: JobSpec) -> None:
-    if job.given("tracker", tuple[str, ...], ()):
+    if any(key.lstrip(".") == "tracker" for layer in job._layers for key in layer) and resolve(job).config.tracker:
         raise UsageError("A search's trials cannot have a tracker, since they move, and copy each other's ids.")
 
 

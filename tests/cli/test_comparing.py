@@ -14,6 +14,7 @@ from parmod.cli.plotting import smoothed
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
 from tests.support.envs import Ledger
 from tests.support.jobs import metrics, small_job
+from tests.support.modules import Linear
 
 
 def trimmed(values, axis=0):
@@ -108,9 +109,32 @@ def test_an_unfinished_run_is_left_out_and_named(cli):
         assert status == 2 and message in errors
 
 
-def test_users_text_stays_text(cli):
-    from tests.support.modules import Linear
+def test_unequal_steps_and_edited_code_are_named(cli):
+    small_job(lambda: Ledger(1), steps=20, eval_every=10).run("runs/0")
+    small_job(lambda: Ledger(2), steps=20, eval_every=15, seed=1).run("runs/1")
+    _, output, errors = cli("compare", "runs", "--at", 15, "--json")
+    assert json.loads(output)["groups"][0]["env_steps"] == [10, 15] and "unequal steps, 10 to 15" in errors
+    assert "not all trained with the same code of lambda" in errors and "unequal" not in cli("compare", "runs")[2]
 
+
+def test_a_run_that_diverged_is_not_scored_by_its_past(cli):
+    job = small_job(Ledger, eval_every=10, steps=20)
+    job.run("runs/sound")
+    job.run("runs/diverged", steps=10, seed=1)
+    job.run("runs/diverged", seed=1, eval_env_kwargs={"pay": float("nan")})
+    _, output, errors = cli("compare", "runs", "--json")
+    assert (
+        len(json.loads(output)["groups"]) == 1 and "no finite eval_return in their last evaluation: diverged" in errors
+    )
+
+
+def test_other_reductions_are_other_groups(cli):
+    for seed, reduction in enumerate(["sum", "last"]):
+        small_job(Ledger, seed=seed, log_info={"t": reduction}).run(f"runs/{seed}")
+    assert (len(groups(cli, "runs")), len(groups(cli, "runs", "--metric", "info/t"))) == (1, 2)
+
+
+def test_users_text_stays_text(cli):
     name = '=cmd("a|b", *c*)\x1b<i>'
     pm.register_module(name, Linear)
     fake("runs", [-1.5, -2.5], agent=name)

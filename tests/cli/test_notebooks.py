@@ -75,16 +75,20 @@ def test_overwrite_replaces_the_job_and_leaves_other_files(cli):
     small_job(Ledger, seed=3, checkpoint_every=20).run("job")
     Path("job/notes.txt").write_text("mine")
     Path("job/export").mkdir()
-    Path("job/export/policy.json").touch()
+    for name in ("policy.json", "serve.py"):
+        Path("job/export", name).touch()
+    assert small_job(Ledger, seed=3).run("job", overwrite="false").checkpoints == [60, 80, 100]
     assert cli("--jobdir", "job", "--steps", 30, "--overwrite", job=small_job())[0] == 0
     fresh, own = (small_job().run(folder, steps=30) for folder in ("fresh", "job"))
     assert (own.digest, own.checkpoints, own.resumed_from) == (fresh.digest, [0, 30], []) and metrics("job") == metrics(
         "fresh"
     )
     assert {path.name for path in Path("job").iterdir()} == {path.name for path in Path("fresh").iterdir()} | {
-        "notes.txt"
+        "notes.txt",
+        "export",
     }
     assert len(list(Path("job/tensorboard").iterdir())) == 1
+    assert [path.name for path in Path("job/export").iterdir()] == ["serve.py"]
 
 
 @pytest.mark.parametrize("name", ["checkpoints/mine.txt", "job.json", "metrics.jsonl"])

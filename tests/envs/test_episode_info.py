@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import parmod as pm
 from parmod.runtime.config.resolved import resolve
 from tests.support.envs import LEDGER_KEYS, LEDGER_VALUES, Ledger, Walk, ledger_means
 from tests.support.jobs import Lengths, assert_logs_the_ledger, metrics, small_job
+from tests.support.modules import Linear
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,7 @@ def test_evaluation_gives_each_episodes_values(cli):
         ("log_info: {t: sum}", ["log_info=low", "log_info=high"], {"low": "last", "high": "last"}),
         ("log_info: {t: sum}", ['log_info={"low": "max"}'], {"t": "sum", "low": "max"}),
         ("log_info: {t: sum}", ["log_info="], {}),
+        ("log_info: [t, low]", ["log_info.t="], {"low": "last"}),
         ("log_info:", [], {}),
     ],
 )
@@ -114,6 +117,14 @@ def test_bad_input(settings, message):
         small_job(Ledger, **settings).run("job")
 
 
+def test_a_key_that_leaves_the_script_leaves_the_job():
+    with pytest.raises(pm.UsageError, match="needs one number"):
+        small_job(Ledger, log_info={"t": "sum", "deep": "last"}).run("job")
+    summary = small_job(Ledger, log_info={"t": "sum"}).run("job", **{"log_info.low": "min"})
+    assert summary.settings["job"]["log_info"] == {"t": "sum", "low": "min"}
+    assert list(pm.evaluate(summary, log_info={"paid": "last"})["info"]) == ["t", "low", "paid"]
+
+
 def test_a_key_that_never_comes_is_named_and_a_rare_one_is_not(caplog):
     small_job(Ledger, log_info={"paiid": "last", "nothing": "sum", "late": "max"}).run("job")
     said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
@@ -122,12 +133,10 @@ def test_a_key_that_never_comes_is_named_and_a_rare_one_is_not(caplog):
 
 
 def test_a_modules_own_setting_keeps_a_name_that_the_job_has_too():
-    import dataclasses
-
-    from tests.support.modules import Linear
-
     class Own(Linear):
         Config = dataclasses.make_dataclass("Config", [("lr", float, 0.1), ("log_info", bool, False)], frozen=True)
 
     resolved = resolve(small_job(agent=Own, log_info=True))
     assert resolved.modules["agent"].config.log_info is True and resolved.config.log_info == {}
+    summary = small_job(Ledger, Own, log_info=True, **{".log_info": "paid"}).run("job")
+    assert list(pm.evaluate(summary)["info"]) == ["paid"]

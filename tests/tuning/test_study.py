@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 from parmod.runtime.checkpoints.folder import JobFolder
@@ -41,6 +42,10 @@ def test_each_run_has_the_digest_that_it_has_alone(cli, agent, settings):
     assert [own["runs"] for own in json.loads(cli("compare", "--at", 64, "--json", job=job)[1])["groups"]] == [3, 2]
 
 
+def say(line):
+    print(f"reached {line['env_steps']}")
+
+
 class Gated(Walk):
     """Waits in its 40th step for as long as there is a file named closed."""
 
@@ -57,7 +62,10 @@ class Gated(Walk):
 
 @pytest.mark.slow
 def test_a_study_that_is_killed_or_stopped_goes_on_to_the_same_digests(cli):
-    job, flags = small_job(Gated, jobdir="study", checkpoint_every=15), ["--seeds", "0-2", "--parallel", 2]
+    job, flags = (
+        small_job(Gated, jobdir="study", checkpoint_every=15, callbacks=[say]),
+        ["--seeds", "0-2", "--parallel", 2],
+    )
     Path("closed").touch()
     process = start(job, *flags)
     waiting = wait_until(lambda: len(found := list(Path().glob("waiting-*"))) == 2 and found)
@@ -72,6 +80,7 @@ def test_a_study_that_is_killed_or_stopped_goes_on_to_the_same_digests(cli):
     process.terminate()
     Path("closed").unlink()
     assert exit_status(process) == 75 and "3 stopped" in Path("output.txt").read_text()
+    assert Path("output.txt").read_text().count("reached 40") == 2
     steps = max(own.env_steps for own in summaries("study").values()) + 5
 
     assert cli(*flags, "--steps", steps, job=job)[0] == 0
@@ -88,6 +97,9 @@ class Fragile(Ledger):
 
     def step(self, action):
         if self.fault == "crash":
+            if not os.fork():  # a simulator, which holds the connection open
+                wait_until(Path("over").exists, 600, 0.1)
+                os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
         assert self.fault != "step", "the step broke"
         return super().step(action)
@@ -97,9 +109,24 @@ class Fragile(Ledger):
 def test_one_runs_failure_stops_no_other(cli):
     job = small_job(Fragile, jobdir="study", log_info="paiid")
     status, output, errors = cli("--vary", "env_kwargs.fault=build,crash,step,a,b", "--parallel", 1, job=job)
+    Path("over").touch()
     assert status == 1 and "3 failed, 2 finished" in output and "the step broke" in errors
     assert "fault=crash,seed=0 failed: Its process died" in errors and errors.count("did you mean 'paid'") == 1
-    assert [own.status for own in summaries("study").values()] == ["finished", "finished", "stopped", "failed"]
+    statuses = {name[17:-7]: own.status for name, own in summaries("study").items() if "crash" not in name}
+    assert statuses == {"a": "finished", "b": "finished", "step": "failed"}
+
+
+@pytest.mark.slow
+def test_a_scripts_globals_stay_fresh_and_finished_runs_stay_finished(cli):
+    rng = np.random.default_rng(0)
+    job = small_job(lambda: Ledger(rng.random()), jobdir="study")
+    assert cli("--vary", "lr=0.1,0.2", "--parallel", 1, job=job)[0] == 0
+    rng = np.random.default_rng(0)
+    assert summaries("study")["lr=0.2,seed=0"].digest == job.run("alone", lr=0.2).digest
+    before = contents("study")
+    assert cli("--vary", "lr=0.1,0.2", "--max-minutes", 1e-9, job=job)[0] == 0
+    assert cli("--vary", "lr=0.1,0.2", "--overwrite", "--init-from", "typo", job=job)[0] == 1
+    assert contents("study") == before
 
 
 USERS_FILE = """
@@ -129,6 +156,7 @@ def test_envs_and_agents_vary_a_store_is_shared_out_and_globals_start_afresh(cli
     assert json.loads(cli("inspect", f"store/{name}", "--json")[1])["digest"] == JobFolder("alone").summary().digest
     assert cli(*flags, "--overwrite", "--steps", 10)[0] == 0
     assert [own.env_steps for own in summaries("study").values()] == [10] * 4
+    assert "leaves 2 runs" in cli(*flags[:-1], "env=Lock", "--overwrite", "--steps", 5)[2]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +167,7 @@ def test_envs_and_agents_vary_a_store_is_shared_out_and_globals_start_afresh(cli
         ("--vary lr=1e-3,0.001", "two runs would be lr=0.001,seed=0"),
         ("--vary lr=1 --vary lr=2", "lr is given twice"),
         ("--vary lr=1,2 --set lr=3", "lr is given twice"),
+        ("--vary lr=1,2 --set agent.lr=3", "lr is given twice"),
         ("--seeds 0,1 --seed 2", "seed is given twice"),
         ("--vary lr", "--vary takes KEY=VALUE"),
         ("--vary lr=1,,2", "values between commas"),
@@ -163,7 +192,8 @@ def test_a_study_keeps_out_of_a_job_and_off_changed_runs(cli):
     assert "needs a folder of its own" in cli("--seeds", "0", "--jobdir", "study/seed=0", job=job)[2]
     assert "lr from 0.3 to 0.2" in cli("--seeds", "0,1", "--set", "lr=0.2", "--jobdir", "study", job=job)[2]
     assert cli("--seeds", "0", "--set", "lr=-1", "--overwrite", "--jobdir", "study", job=job)[0] == 2
-    assert list(summaries("study")) == ["seed=0"]
+    assert "holds a study" in cli("--jobdir", "study", "--overwrite", job=job)[2]
+    assert [path.name for path in Path("study").iterdir()] == list(summaries("study")) == ["seed=0"]
 
 
 def test_folder_names_are_plain_short_and_distinct():

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 RECORD, LOG, METRICS, TENSORBOARD, LOCK = "job.json", "job.log", "metrics.jsonl", "tensorboard", ".lock"
-TRACKERS, EXPORT, EXPORT_DESCRIPTION = "trackers", "export", "policy.json"
+TRACKERS, EXPORT, EXPORTED = "trackers", "export", ("policy.onnx", "saved_model", "policy.json")
 _OWN = (CHECKPOINTS, SEGMENTS, LOG, METRICS, TENSORBOARD)
 _LOCK_PATIENCE_S = 2.0  # `inspect` holds the lock for an instant, and a killed job needs a moment to die
 
@@ -118,13 +118,15 @@ class JobFolder:
             raise UsageError(f"{path} is damaged: {error}") from error
 
     def clear(self) -> None:
-        """Delete what the job wrote but its record. Other files may share the folder, and stay."""
-        is_export = (self.path / EXPORT / EXPORT_DESCRIPTION).exists()
-        for name in (*_OWN, DAMAGED, TRACKERS, *([EXPORT] if is_export else [])):
+        """Delete what the job wrote but its record. Other files stay, and so do its trackers' unsent ones."""
+        is_export = (self.path / EXPORT / EXPORTED[-1]).exists()
+        for name in (*_OWN, DAMAGED, *(f"{EXPORT}/{name}" for name in EXPORTED if is_export)):
             if os.path.lexists(path := self.path / name):
                 with files.naming_failures(path):
                     gone = path.rename(temporary_name(path))  # first, so that a kill cannot leave half of it
                     shutil.rmtree(gone) if gone.is_dir() and not gone.is_symlink() else gone.unlink()
+        if is_export and not any((self.path / EXPORT).iterdir()):
+            (self.path / EXPORT).rmdir()
 
     def refuse_foreign_files(self) -> None:
         """For a new job. Other files, such as a scheduler's output, may share the folder."""
@@ -134,6 +136,14 @@ class JobFolder:
                 raise UsageError(
                     f"{self.path} holds {name} but no readable parmod job. Choose another {caller.option('jobdir')}."
                 )
+        if run := min(self.study_runs(), default=None):
+            raise UsageError(
+                f"{self.path} holds a study, with runs such as {run.name}. Give its --seeds and --vary again, or "
+                f"choose another {caller.option('jobdir')}."
+            )
+
+    def study_runs(self) -> list[Path]:
+        return [path.parent for path in self.path.glob(f"*seed=[0-9]*/{RECORD}")]
 
     def lock(self) -> None:
         """The kernel drops this lock with its process, and a file server drops it with its node."""
@@ -207,7 +217,9 @@ def read_whole(folder: JobFolder, *, best: bool) -> tuple[Checkpoint, dict[str, 
         checkpoint, latest = newest, max(latest, newest.round)
         if best and newest.manifest:
             if not (newest.manifest["best"] and math.isfinite(newest.manifest["best"]["mean_return"])):
-                raise UsageError(f"The job in {folder.path} has no best checkpoint, because it was never evaluated.")
+                metric = newest.manifest["settings"]["job"].get("best_by", "eval_return")
+                cause = "it was never evaluated" + ("" if metric == "eval_return" else f", or never had {metric} there")
+                raise UsageError(f"The job in {folder.path} has no best checkpoint, because {cause}.")
             checkpoint = read_checkpoint(folder.checkpoints.folder(newest.manifest["best"]["round"]))
         states = folder.checkpoints.read_states(checkpoint)
         if not checkpoint.problems:

@@ -86,7 +86,7 @@ class MetricsWriter:
     def write(self, line: Line, histograms: Histograms) -> None:
         self._write(METRICS, json_text(line).encode() + b"\n")
         if self._tracker:
-            self._tracker.log(line, histograms)
+            self._tracker.log([line], histograms)
 
     def _write(self, name: str, data: bytes) -> None:
         with naming_failures(self._jobdir / name):

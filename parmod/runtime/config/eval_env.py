@@ -9,7 +9,7 @@ import numpy as np
 from parmod.envs.making import EnvMaker, canonical_env_name, is_registered
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.setting_layers import laid_over
-from parmod.runtime.config.spec import JobSpec, env_label
+from parmod.runtime.config.spec import JobSpec, eval_label
 from parmod.utils import caller, nest
 from parmod.utils.errors import UsageError
 from parmod.utils.spaces import Spec
@@ -24,7 +24,7 @@ class EvalEnv(NamedTuple):
 def eval_source(job: JobSpec, config: JobConfig) -> str | Callable[..., Any]:
     """The name or factory that `eval_env` stands for. A name that is only stored never causes an import."""
     name = str(config.eval_env)
-    if job._eval_factory is not None and env_label(job._eval_factory) == name:
+    if job._eval_factory is not None and eval_label(job._eval_factory) == name:
         return job._eval_factory
     if job.given("eval_env", str | None, None) == name:
         return canonical_env_name(name)

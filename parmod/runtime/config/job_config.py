@@ -82,7 +82,7 @@ class JobConfig:
     tensorboard: bool = setting(True, "also write the metrics for TensorBoard")
     tracker: tuple[Literal["mlflow", "wandb"], ...] = setting((), "also send them to mlflow, wandb or both", was=())
     tracker_timeout: float = setting(
-        30.0, "seconds that the end of a job waits for a tracker", above=0, high=limits.SECONDS, was=30.0
+        30.0, "seconds that a job's end waits for a silent tracker", above=0, high=limits.SECONDS, was=30.0
     )
 
     def __post_init__(self) -> None:
@@ -114,5 +114,6 @@ class JobConfig:
 ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encoding", "action_masks", "returns")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
-# Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's.
+# Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
+# and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}

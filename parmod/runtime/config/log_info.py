@@ -13,7 +13,8 @@ def with_log_info(earlier: Mapping[str, str], path: Sequence[str], value: Any) -
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = guess_value(value)
     if path or (isinstance(value, Mapping) and value):
-        return dict(earlier) | dict(_entries(".".join(path), value))
+        merged = dict(earlier) | dict(_entries(".".join(path), value))
+        return {key: reduction for key, reduction in merged.items() if reduction}
     if isinstance(value, Mapping):
         return {}
     items = convert("log_info", value, tuple[str, ...]) if isinstance(value, str) else value
@@ -22,7 +23,7 @@ def with_log_info(earlier: Mapping[str, str], path: Sequence[str], value: Any) -
             f"log_info must be keys of the env's info, or a table such as log_info.cost=sum, not {value!r}."
         )
     tables = [item if isinstance(item, Mapping) else {item: None} for item in items]
-    return {key: reduction for table in tables for key, reduction in _entries("", table)}
+    return {key: reduction for table in tables for key, reduction in _entries("", table) if reduction}
 
 
 def _entries(key: str, value: Any) -> Iterator[tuple[str, str]]:
@@ -32,7 +33,7 @@ def _entries(key: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from _entries(f"{key}.{name}" if key else name, item)
         return
     reduction = "last" if value is None else str(value).strip().lower()
-    if reduction not in REDUCTIONS:
+    if reduction and reduction not in REDUCTIONS:  # an empty one removes its key
         raise UsageError(unknown(f"value for log_info.{key}:", value, REDUCTIONS))
     name, _, ending = key.replace("=", ":").rpartition(":")
     if name and ending in REDUCTIONS and value is None:

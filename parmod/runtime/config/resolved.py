@@ -15,7 +15,7 @@ from parmod.envs.stored_spaces import spec_from
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
-from parmod.runtime.config.spec import JobSpec, env_label
+from parmod.runtime.config.spec import JobSpec, eval_label
 from parmod.stores.parameters import DataStoreParameters
 from parmod.utils import libraries, nest, registry, settings
 from parmod.utils.context import job_context
@@ -190,7 +190,7 @@ def resolve(
             layers.add(earlier["modules"][scope]["config"], (scope,), skip_unknown=True)
         own = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
         layers.add(own, (JOB,), skip_unknown=True)
-    stored_layers = layers.count if earlier else 0
+    layers.stored_layers = layers.count if earlier else 0
     for scope, recipe in job.modules.items():
         layers.add(recipe.settings, (scope,))
     for layer in job._layers:
@@ -202,7 +202,7 @@ def resolve(
     modules = {}
     for scope, factory in factories.items():
         prefix = "" if scope == acting else f"{scope}."
-        own_config = layers.module_config(scope, prefix, config.steps_per_round, stored_layers=stored_layers)
+        own_config = layers.module_config(scope, prefix, config.steps_per_round)
         modules[scope] = ResolvedModule(names[scope], factory, own_config)
 
     if spaces:
@@ -232,7 +232,7 @@ def evaluation_env(job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker]:
         return job.env_name, training_env(job, config)
     source = eval_source(job, config)
     make = env_maker(source, {}, config)
-    name = source if isinstance(source, str) else env_label(source)
+    name = source if isinstance(source, str) else eval_label(source)
     return name, dataclasses.replace(make, kwargs=inherited(config.env_kwargs, make))
 
 

@@ -26,6 +26,7 @@ class SettingLayers:
         self._fields = {owner: settings.fields_of(cls) for owner, cls in classes.items()}
         self._values: dict[str, dict[str, Any]] = {owner: {} for owner in classes}
         self._layer = 0
+        self.stored_layers = 0  # how many of the first ones hold a job's stored settings
         self._set_in: dict[tuple[str, str], int] = {}
 
     def add(self, layer: Mapping[str, Any], owners: tuple[str, ...], *, skip_unknown: bool = False) -> list[str]:
@@ -43,7 +44,11 @@ class SettingLayers:
             elif not (len(parts) == 1 and self._adds_nothing(owner, name, value)):
                 own = self._values[owner]
                 if (owner, name) == (JOB, "log_info"):
-                    own[name] = with_log_info(own.get(name, {}), parts[1:], value)
+                    # A script's whole table replaces the stored one, or a key could not be taken out of it.
+                    is_stored = self._set_in.get((owner, name), 0) <= self.stored_layers
+                    own[name] = with_log_info(
+                        {} if is_stored and not parts[1:] else own.get(name, {}), parts[1:], value
+                    )
                 else:
                     _merge(own, [name, *parts[1:]], value)
                 self._set_in[owner, name] = self._layer
@@ -90,7 +95,7 @@ class SettingLayers:
     def job_config(self) -> Any:
         return settings.build(self._classes[JOB], self._values[JOB])
 
-    def module_config(self, scope: str, prefix: str, steps_per_round: int, *, stored_layers: int) -> Any:
+    def module_config(self, scope: str, prefix: str, steps_per_round: int) -> Any:
         """With updates_per_round worked out from updates_per_step, unless it was set later."""
         cls, values, fields = self._classes[scope], dict(self._values[scope]), self._fields[scope]
         per_step, per_round = (self._set_in.get((scope, name), 0) for name in (PER_STEP, PER_ROUND))
@@ -100,7 +105,7 @@ class SettingLayers:
         if (rate := settings.convert(prefix + PER_STEP, values.pop(PER_STEP), float | None)) is None:
             return config
         rate = planned_rate(rate, steps_per_round)
-        is_torn = per_round == per_step > stored_layers and rate.per_round != getattr(config, PER_ROUND)
+        is_torn = per_round == per_step > self.stored_layers and rate.per_round != getattr(config, PER_ROUND)
         if is_torn:
             logger.warning("%s%s is given beside %s, so it is not used.", prefix, PER_STEP, PER_ROUND)
         if is_torn or per_round > per_step:

@@ -1,6 +1,7 @@
 """JobSpec: an experiment as its author wrote it."""
 
 import copy
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from parmod.utils import registry, sources
+from parmod.utils.archive import is_plain
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import convert
 
@@ -26,6 +28,18 @@ def _label(value: Any) -> str:
 
 def env_label(factory: Callable[..., Any]) -> str:
     return registry.name_of("env", factory) or _label(factory)
+
+
+def eval_label(factory: Callable[..., Any]) -> str:
+    """One that changes with a partial's arguments, and that is a registered name only if it means this factory."""
+    from parmod.envs.making import is_registered
+
+    if name := registry.name_of("env", factory):
+        return name
+    is_partial = isinstance(factory, functools.partial)
+    given = [*(("", value) for value in factory.args), *factory.keywords.items()] if is_partial else []  # type: ignore[attr-defined]
+    shown = [f"{key}={value if is_plain(value) else '...'}".lstrip("=") for key, value in given]
+    return f"{_label(factory)}({', '.join(shown)})" if shown or is_registered(_label(factory)) else _label(factory)
 
 
 @dataclass(frozen=True)
@@ -105,7 +119,7 @@ class JobSpec:
         if not callable(source):
             return settings
         self._eval_factory = source
-        return settings | {"eval_env": env_label(source)}
+        return settings | {"eval_env": eval_label(source)}
 
     @property
     def env_name(self) -> str:

@@ -22,7 +22,7 @@ def preset_settings(factory: Any, env_name: str = "") -> tuple[dict[str, Any], d
     job, given = layers.job_config(), layers.given("agent")
     own = settings.defaults_of(cls) | given
     if own.keys() >= settings.fields_of(cls).keys():
-        own = dataclasses.asdict(layers.module_config("agent", "", job.steps_per_round, stored_layers=0))
+        own = dataclasses.asdict(layers.module_config("agent", "", job.steps_per_round))
     return {name: getattr(job, name) for name in layers.given(JOB)}, own
 
 

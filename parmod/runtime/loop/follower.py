@@ -12,9 +12,8 @@ import select
 import signal
 import sys
 import threading
-import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,7 @@ from parmod.utils.signals import STOP_SIGNALS
 
 _TRACKERS: dict[str, Any] = {"mlflow": MlflowTracker, "wandb": WandbTracker}
 _POLL_SECONDS, _LONGEST_PAUSE = 1.0, 60.0
+_BATCH_VALUES = 1_000  # what MLflow takes in one request
 
 
 class _Tail:
@@ -45,9 +45,22 @@ class _Tail:
                     yield json.loads(text)
 
 
+def _batches(lines: Iterator[Line]) -> Iterator[list[Line]]:
+    batch, size = list[Line](), 0
+    for line in lines:
+        if batch and size + len(line) > _BATCH_VALUES:
+            yield batch
+            batch, size = [], 0
+        batch.append(line)
+        size += len(line)
+    if batch:
+        yield batch
+
+
 class Follower:
-    def __init__(self, tracker: Tracker, folder: JobFolder, job_id: str) -> None:
+    def __init__(self, tracker: Tracker, folder: JobFolder, job_id: str, note_progress: Callable[[], None]) -> None:
         self._tracker, self._folder, self._id = tracker, folder, job_id
+        self._note_progress = note_progress
         self._tail: _Tail | None = None
         self._sent = self._checkpoint = 0
 
@@ -61,10 +74,10 @@ class Follower:
         if tail is None:
             self._sent = self._tracker.start(self._id, flat_settings(record["settings"]), checkpoint)
             tail, self._checkpoint = _Tail(self._folder.path / METRICS), 0
-        for line in tail.new_lines():
-            if line["env_steps"] > self._sent:
-                self._tracker.log(line, {})
-                self._sent = line["env_steps"]
+        for lines in _batches(line for line in tail.new_lines() if line["env_steps"] > self._sent):
+            self._tracker.log(lines, {})
+            self._sent = lines[-1]["env_steps"]
+            self._note_progress()
         if checkpoint != self._checkpoint:
             self._tracker.checkpoint(checkpoint)
             self._checkpoint = checkpoint
@@ -74,20 +87,22 @@ class Follower:
 
 
 class _Ending(threading.Thread):
-    """Waits for the job's end, and then for `patience` seconds, after which it ends this process."""
+    """Waits for the job's end, and then ends this process once it has made no progress for `patience` seconds."""
 
     def __init__(self, job_process: int, patience: float) -> None:
         super().__init__(daemon=True)
         self._job_process, self._patience = job_process, patience
-        self.has_come, self.status = threading.Event(), None
+        self.has_come, self.has_progressed = threading.Event(), threading.Event()
+        self.status: str | None = None
 
     def run(self) -> None:
         # A child that the job forked may hold the pipe open after a kill.
         while not (is_told := select.select([0], [], [], 0.2)[0]) and os.getppid() == self._job_process:
             pass
-        self.status = (is_told and os.read(0, 64).decode().strip()) or "stopped"  # type: ignore[assignment]
+        self.status = (is_told and os.read(0, 64).decode().strip()) or "stopped"
         self.has_come.set()
-        time.sleep(self._patience)
+        while self.has_progressed.wait(self._patience):
+            self.has_progressed.clear()
         os._exit(1)
 
 
@@ -100,20 +115,29 @@ def _main(name: str, jobdir: str, job_id: str, job_process: str, patience: str) 
     ending.start()
     with contextlib.suppress(OSError):  # waits for the follower of a killed job, where there are locks
         fcntl.flock(os.open(folder.path / TRACKERS / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_EX)
+
+    def report(text: str) -> None:
+        with contextlib.suppress(OSError):  # the job has gone
+            os.write(reports, " ".join(text.split())[:300].rstrip(".").encode() + b"\n")
+
+    def note_progress() -> None:
+        ending.has_progressed.set()
+        if ending.status:
+            report("")
+
     follower, pause = None, _POLL_SECONDS
     while True:
         status = ending.status
         try:
-            follower = follower or Follower(_TRACKERS[name](_run_name(folder), folder.path / TRACKERS), folder, job_id)
+            follower = follower or Follower(
+                _TRACKERS[name](_run_name(folder), folder.path / TRACKERS), folder, job_id, note_progress
+            )
             follower.catch_up(status)
             pause = _POLL_SECONDS
         except Exception as error:  # the libraries' errors share no base class
             if pause == _POLL_SECONDS:  # once for each outage
                 print(_without_passwords(traceback.format_exc()), flush=True)
-                with contextlib.suppress(OSError):
-                    os.write(
-                        reports, " ".join(_without_passwords(str(error)).split())[:300].rstrip(".").encode() + b"\n"
-                    )
+                report(_without_passwords(str(error) or repr(error)))
             pause = min(2 * pause, _LONGEST_PAUSE)
         if status:
             return int(pause != _POLL_SECONDS)

@@ -26,7 +26,10 @@ def require_trackers(config: JobConfig) -> None:
 
 
 class Followers:
-    """Each is told on its standard input how the job ended, and reports any trouble on its standard output."""
+    """Each is told on its standard input how the job ended, and reports trouble on its standard output.
+
+    An empty line there says that it is still catching up.
+    """
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
@@ -52,17 +55,23 @@ class Followers:
             except OSError as error:
                 logger.warning("The tracker %s could not start, and the job goes on without it: %s", name, error)
                 continue
+            logger.info("Tracking with %s, under the id %s.", name, job_id)
             assert process.stdout is not None
             os.set_blocking(process.stdout.fileno(), False)
 
     def _log_of(self, name: str) -> Path:
         return self._folder.path / TRACKERS / f"{name}.log"
 
-    def pass_on_warnings(self) -> None:
+    def pass_on_warnings(self) -> bool:
+        """Returns whether any has made progress."""
+        has_progressed = False
         for name, process in self._processes.items():
             assert process.stdout is not None
             for line in (process.stdout.read() or b"").decode(errors="replace").splitlines():
-                logger.warning("The tracker %s failed: %s. The job goes on, and it is tried again.", name, line)
+                if line:
+                    logger.warning("The tracker %s failed: %s. The job goes on, and it is tried again.", name, line)
+                has_progressed |= not line
+        return has_progressed
 
     def close(self, status: str) -> None:
         for process in self._processes.values():
@@ -70,9 +79,10 @@ class Followers:
             with contextlib.suppress(OSError), process.stdin:
                 process.stdin.write(f"{status}\n".encode())
         deadline = time.monotonic() + self._patience
-        for process in self._processes.values():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
+        while time.monotonic() < deadline and any(process.poll() is None for process in self._processes.values()):
+            time.sleep(0.02)
+            if self.pass_on_warnings():
+                deadline = time.monotonic() + self._patience
         self.pass_on_warnings()
         while self._processes:
             name, process = self._processes.popitem()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import selectors
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,11 @@ class ProcessHost:
     @property
     def has_greeted(self) -> bool:
         return self._process is not None
+
+    def notice_death(self) -> None:
+        """Make the connection end with the child, even if a process that it forked holds the other end open."""
+        if self._process is not None and not self._process.is_running():
+            self.connection.shutdown(socket.SHUT_RD)
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,6 +1,6 @@
 """What a tracker must offer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +16,8 @@ class Tracker(Protocol):
         Returns the steps of the last line that the tracker keeps. It is given only later ones.
         """
 
-    def log(self, line: Line, histograms: Histograms) -> None:
-        """One line of metrics, whose `env_steps` is the axis."""
+    def log(self, lines: Sequence[Line], histograms: Histograms) -> None:
+        """Lines of metrics, whose `env_steps` is the axis. The histograms belong to the last."""
 
     def checkpoint(self, env_steps: int) -> None:
         """The job has a checkpoint there."""

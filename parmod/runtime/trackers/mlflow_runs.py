@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,11 +73,12 @@ class MlflowTracker:
                 return found.experiment_id
             raise
 
-    def log(self, line: Line, histograms: Histograms) -> None:
-        now, steps, metric = int(time.time() * 1000), line["env_steps"], self._mlflow.entities.Metric
-        metrics = [
-            metric(_allowed(name), float(value), now, steps) for name, value in line.items() if value is not None
+    def log(self, lines: Sequence[Line], histograms: Histograms) -> None:
+        now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
+        points = [
+            (name, value, line["env_steps"]) for line in lines for name, value in line.items() if value is not None
         ]
+        metrics = [metric(_allowed(name), float(value), now, steps) for name, value, steps in points]
         self._client.log_batch(self._run, metrics, synchronous=True)
 
     def checkpoint(self, env_steps: int) -> None:

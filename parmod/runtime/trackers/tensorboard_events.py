@@ -2,7 +2,7 @@
 
 import io
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,11 @@ class TensorBoardTracker:
         self._write(event_pb2.Event(step=env_steps + 1, session_log=start))
         return env_steps
 
-    def log(self, line: Line, histograms: Histograms) -> None:
+    def log(self, lines: Sequence[Line], histograms: Histograms) -> None:
+        for line in lines:
+            self._write(self._event(line, histograms if line is lines[-1] else {}))
+
+    def _event(self, line: Line, histograms: Histograms) -> Any:
         event = event_pb2.Event(step=line["env_steps"])
         for name, value in line.items():
             if name not in _AXES:
@@ -39,7 +43,7 @@ class TensorBoardTracker:
             moments = {"num": values.size, "sum": values.sum(), "sum_squares": np.square(values).sum()}
             bins = {"min": values.min(), "max": values.max(), "bucket_limit": edges[1:], "bucket": counts}
             event.summary.value.add(tag=f"{name}/histogram", histo=moments | bins)
-        self._write(event)
+        return event
 
     def _write(self, event: Any) -> None:
         event.wall_time = time.time()

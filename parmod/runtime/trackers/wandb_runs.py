@@ -1,7 +1,7 @@
 """A job as a Weights & Biases run, in the project and the mode that its own variables and settings name."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +53,10 @@ class WandbTracker:
             self._steps = int(run.summary.get("env_steps", 0))
         return self._steps
 
-    def log(self, line: Line, histograms: Histograms) -> None:
-        self._run.log(dict(line), step=line["env_steps"], commit=True)
-        self._steps = line["env_steps"]
+    def log(self, lines: Sequence[Line], histograms: Histograms) -> None:
+        for line in lines:
+            self._run.log(dict(line), step=line["env_steps"], commit=True)
+            self._steps = line["env_steps"]
 
     def checkpoint(self, env_steps: int) -> None:
         self._run.summary["checkpoint_steps"] = env_steps

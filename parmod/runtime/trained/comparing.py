@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from parmod.runtime.trained.runs import Group, Run, group_runs, require_metric
+from parmod.runtime.trained.runs import Group, Run, group_runs, reductions_of, require_metric
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
 from parmod.utils.errors import UsageError, unknown
 
 logger = logging.getLogger(__name__)
-_FEW_RUNS = 5
+_FEW_RUNS, _ALIKE_STEPS = 5, 0.9
 
 
 def compare(
@@ -27,12 +27,15 @@ def compare(
     runs = _far_enough(runs, at)
     metric = metric or ("eval_return" if all(run.curve("eval_return") for run in runs) else "episode_return")
     require_metric(runs, metric)
-    values = {run: [y for x, y in run.curve(metric) if at is None or x <= _round_up(run, at)][-last:] for run in runs}
-    runs = _keep(runs, [run for run in runs if values[run]], f"no {metric}" + (f" by {at:,} steps" if at else ""))
-    is_least_best = all((run.settings["best_by"], run.settings["best_mode"]) == (metric, "min") for run in runs)
+    values = {run: _last_values(run, metric, at, last) for run in runs}
+    where = "their last evaluation" if metric.startswith("eval_") else "their metrics"
+    cause = f"no finite {metric} in {where}" + (f" by {at:,} steps" if at else "")
+    runs = _keep(runs, [run for run in runs if values[run]], cause)
+    criteria = {(run.settings["best_by"].removeprefix("eval_"), run.settings["best_mode"]) for run in runs}
+    is_least_best = criteria == {(metric.removeprefix("eval_").removeprefix("episode_"), "min")}
     better = better or ("min" if is_least_best else "max")
-    groups = group_runs(runs, ["steps"] if at is None else [])
-    scores = {id(group): np.array([np.mean(values[run]) for run in group.runs]) for group in groups}
+    groups = group_runs(runs, reductions_of([metric]) + (["steps"] if at is None else []))
+    scores = {id(group): np.array([np.mean([y for _, y in values[run]]) for run in group.runs]) for group in groups}
     chosen = [_find_group(groups, baseline)] if baseline else []
     rows = []
     for group in groups:
@@ -43,10 +46,26 @@ def compare(
         row = {"label": group.label, "runs": len(own), "iqm": float(interquartile_mean(own)), "low": low, "high": high}
         row |= dict(zip(("improvement", "improvement_low", "improvement_high"), chances, strict=True))
         row |= {"baseline": rival.label, "scores": own.tolist(), "folders": [str(run.place) for run in group.runs]}
-        rows.append(row)
+        rows.append(row | {"env_steps": [values[run][-1][0] for run in group.runs]})
+    steps = [own[-1][0] for own in values.values() if own]
+    if (at or len({run.settings["steps"] for run in runs}) == 1) and min(steps) < _ALIKE_STEPS * max(steps):
+        logger.warning(
+            "The scores are from unequal steps, %s to %s, where the runs logged them.", min(steps), max(steps)
+        )
     if (fewest := min(len(group.runs) for group in groups)) < _FEW_RUNS:
         logger.info("With only %d run%s in a group, its interval is too narrow.", fewest, "s" * (fewest > 1))
     return {"metric": metric, "better": better, "groups": rows}
+
+
+def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple[int, float]]:
+    """With their steps. An evaluation that lacks the metric, as after a NaN, does not give way to an earlier one."""
+    marks = {metric, "eval_length"} if metric.startswith("eval_") else {metric}
+    lines = [
+        line for line in run.lines if marks & line.keys() and (at is None or line["env_steps"] <= _round_up(run, at))
+    ]
+    if not lines or lines[-1].get(metric) is None:
+        return []
+    return [(line["env_steps"], line[metric]) for line in lines[-last:] if line.get(metric) is not None]
 
 
 def _env(group: Group) -> str:
@@ -74,7 +93,7 @@ def _far_enough(runs: list[Run], at: int | None) -> list[Run]:
 
 def _keep(runs: list[Run], kept: list[Run], cause: str, advice: str = "") -> list[Run]:
     if not kept:
-        raise UsageError(f"There is nothing to compare: every run has {cause}.{advice}")
+        raise UsageError(f"There is nothing to compare: the runs have {cause}.{advice}")
     if left_out := [run.place.name for run in runs if run not in kept]:
         names = ", ".join(left_out[:5]) + (", ..." if left_out[5:] else "")
         logger.warning("Left out %d of %d runs, which have %s: %s.%s", len(left_out), len(runs), cause, names, advice)

@@ -1,7 +1,9 @@
 """Plays a trained agent on its job's evaluation env, or on another, with other settings."""
 
 import dataclasses
+import logging
 import os
+import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,12 +19,13 @@ from parmod.runtime.config.eval_env import inherited, probe_eval_env
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, env_maker, evaluation_env, resolve
 from parmod.runtime.config.setting_layers import JOB, SettingLayers, laid_over
-from parmod.runtime.config.spec import JobSpec, env_label
+from parmod.runtime.config.spec import JobSpec, eval_label
 from parmod.runtime.trained.loading import Trained
 from parmod.utils import caller, limits
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import convert
 
+logger = logging.getLogger(__name__)
 _ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 _SETTINGS = (
     *(*_ENV_ARGUMENTS, "eval_env", "eval_max_steps", "log_info", "seed"),
@@ -67,10 +70,13 @@ class Evaluation:
             raise UsageError(f"{unused[0]} has no say in this evaluation.{hint} These have: {', '.join(_SETTINGS)}.")
         if env is not None and "eval_env" in given:
             raise UsageError(f"Give {caller.option('env')} or eval_env, not both.")
+        if self._is_live and given.keys() & _ENV_ARGUMENTS:
+            raise UsageError("A live env has been built already, so it cannot take env_kwargs. Pass its class.")
         self._module_settings = {scope: list(layers.given(scope)) for scope in as_trained.modules}
 
-        job = trained.job.with_settings(**settings).with_settings(**({"vector": False} if self._is_live else {}))
-        job = job.with_settings(best_by="eval_return")  # its key may have left log_info
+        # The stored log_info comes again so that a table adds to it, and best_by goes since its key may leave it.
+        job = trained.job.with_settings(**{".log_info": as_trained.config.log_info, ".best_by": "eval_return"})
+        job = job.with_settings(**settings).with_settings(**({"vector": False} if self._is_live else {}))
         resolved = resolve(job, trained.checkpoint.manifest["settings"], store_spaces(as_trained.spec))
         self._seed = resolved.config.seed  # picks the starts. The modules are built from the job's own.
         self.resolved = self._with_env(resolved, job, env, given)
@@ -81,9 +87,9 @@ class Evaluation:
             name, make = evaluation_env(job, config)
             changes = config.eval_env_kwargs
         else:
-            name, source = _named(env)
+            name, source = _named(job.env if isinstance(env, str) and env == job.env_name else env)
             make = env_maker(source, {}, config)
-            changes = inherited(laid_over(config.env_kwargs, config.eval_env_kwargs), make)
+            changes = inherited(config.env_kwargs, make)
         for table in _ENV_ARGUMENTS:  # what is given now wins over both stored tables
             changes = laid_over(changes, convert(table, given.get(table), dict))
         eval_env = probe_eval_env(name, make, changes, config, resolved.spec)
@@ -92,10 +98,13 @@ class Evaluation:
     def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
         from parmod.graphs.baked import settings_read
 
+        playing = self.resolved.for_evaluation()[0]
+        arguments = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in playing.make_env.kwargs.items())
+        if arguments or playing.env_name != self.resolved.env_name:
+            logger.info("Playing %s%s.", playing.env_name, arguments and f" with {arguments}")
         evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
         evaluator.stream = self._seed, evaluator.stream[1]
-        if self._is_live:
-            evaluator.max_envs = 1
+        evaluator.has_one_env = self._is_live
         with ExitStack() as watching:
             changed = [scope for scope, names in self._module_settings.items() if names]
             read = {
@@ -106,14 +115,14 @@ class Evaluation:
             if unused := [name for name in self._module_settings[scope] if name not in read[scope]]:
                 raise UsageError(f"{unused[0]} has no say in this evaluation: {scope} does not read it while it acts.")
         for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
-            warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
+            warn_of_missing_key(key, playing.env_name, self._episodes)
         return scores
 
 
 def _named(env: Any) -> tuple[str, Any]:
     if isinstance(env, gym.Env):
         return type(env.unwrapped).__name__, lambda: _Borrowed(env)
-    return (canonical_env_name(env),) * 2 if isinstance(env, str) else (env_label(env), env)
+    return (canonical_env_name(env),) * 2 if isinstance(env, str) else (eval_label(env), env)
 
 
 def _job_run_here(folder: JobFolder, stored: Mapping[str, Any]) -> JobSpec | None:

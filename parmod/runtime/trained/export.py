@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from parmod.graphs import onnx_graph, tracing
 from parmod.modules.agent import Agent
-from parmod.runtime.checkpoints.folder import EXPORT_DESCRIPTION
+from parmod.runtime.checkpoints.folder import EXPORTED
 from parmod.runtime.trained.loading import Trained
 from parmod.runtime.workers.worker import make_group
 from parmod.utils import files, nest
@@ -21,7 +21,7 @@ from parmod.utils.spaces import Space, leaves_like
 from parmod.utils.temporary import remove_abandoned, temporary_name
 
 logger = logging.getLogger(__name__)
-_ONNX, _SAVED_MODEL = "policy.onnx", "saved_model"
+_ONNX, _SAVED_MODEL, _DESCRIPTION = EXPORTED
 
 
 def _named(spaces: nest.Nest, root: str) -> dict[str, Space]:
@@ -74,9 +74,7 @@ def export(trained: Trained, folder: Path) -> list[Path]:
             f"To be exported, {type(trained.agent).__name__} needs greedy_action(obs, mask) in TensorFlow."
         )
     remove_abandoned(folder)
-    if folder.exists() and not (
-        folder.is_dir() and ((folder / EXPORT_DESCRIPTION).exists() or not any(folder.iterdir()))
-    ):
+    if folder.exists() and not (folder.is_dir() and ((folder / _DESCRIPTION).exists() or not any(folder.iterdir()))):
         raise UsageError(f"{folder} holds other files than an earlier export. Choose another --out.")
     concrete, specs, outputs = _trace_policy(trained, _mask_size(trained))
     try:
@@ -96,7 +94,7 @@ def export(trained: Trained, folder: Path) -> list[Path]:
         "env_wrapper_statistics": nest.map_nest(lambda value: np.asarray(value).tolist(), trained.env_statistics),
     }
     with files.naming_failures(folder):
-        files.write_json(folder / EXPORT_DESCRIPTION, described)
+        files.write_json(folder / _DESCRIPTION, described)
         with tempfile.TemporaryDirectory(prefix=temporary_name(folder / _SAVED_MODEL).name, dir=folder) as scratch:
             tf.saved_model.save(holder, f"{scratch}/new", holder.policy)
             if (folder / _SAVED_MODEL).exists():
@@ -109,6 +107,6 @@ def export(trained: Trained, folder: Path) -> list[Path]:
         file.write(model.SerializeToString())
     if trained.resolved.config.preprocessors or trained.env_statistics:
         logger.warning(
-            "The env's wrappers are not in the export: apply them first. %s has their statistics.", EXPORT_DESCRIPTION
+            "The env's wrappers are not in the export: apply them first. %s has their statistics.", _DESCRIPTION
         )
     return [folder / _ONNX, folder / _SAVED_MODEL]

@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from parmod.runtime.checkpoints.folder import RECORD, JobFolder, Summary
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.resolved import flat_settings
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.loop import code_digests
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import fields_of
 
@@ -33,6 +34,12 @@ class Run:
     def lines(self) -> list[dict[str, Any]]:
         return self.folder.read_metrics()
 
+    @functools.cached_property
+    def code(self) -> Any:
+        """The digests of the user's code in its newest checkpoint."""
+        newest = next(self.folder.checkpoints.newest_first(), None)
+        return newest and newest.manifest.get("code")
+
     def curve(self, metric: str, axis: str = "env_steps") -> list[tuple[float, float]]:
         return [(line[axis], line[metric]) for line in self.lines if line.get(metric) is not None]
 
@@ -40,8 +47,6 @@ class Run:
 @dataclass
 class Group:
     label: str
-    settings: dict[str, Any]
-    """Those in the label."""
     runs: list[Run]
 
 
@@ -66,8 +71,17 @@ def _runs_in(place: Path, visited: set[Path]) -> list[Run]:
     return [run for path in sorted(inner.glob("[!.]*")) for run in _runs_in(path, visited)]
 
 
+def reductions_of(metrics: Iterable[str]) -> list[str]:
+    """The settings that say what these metrics mean."""
+    return [f"log_info.{name.partition('/')[2]}" for name in metrics if name.startswith(("info/", "eval_info/"))]
+
+
 def require_metric(runs: list[Run], metric: str) -> None:
     if not any(run.curve(metric) for run in runs):
+        kind, _, key = metric.partition("/")
+        if any(name in run.settings for name in reductions_of([metric]) for run in runs):
+            when = "an evaluation" if kind == "eval_info" else "training"
+            raise UsageError(f"No run has logged {metric}, because no episode of {when} has had {key!r} in its info.")
         raise UsageError(unknown("metric", metric, {name for run in runs for line in run.lines for name in line}))
 
 
@@ -76,12 +90,15 @@ def differing(tables: list[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if len({repr(table.get(key)) for table in tables}) > 1]
 
 
-def group_runs(runs: list[Run], also: Iterable[str] = ()) -> list[Group]:
+def group_runs(runs: list[Run], also: Collection[str] = ()) -> list[Group]:
     """By what they learn and what they are evaluated on, and `also` by those job settings."""
-    ignored = _NOT_OF_A_GROUP - set(also)
 
     def describe(run: Run) -> dict[str, Any]:
-        own = {key: value for key, value in run.settings.items() if key.partition(".")[0] not in ignored}
+        own = {
+            key: value
+            for key, value in run.settings.items()
+            if key in also or key.partition(".")[0] not in _NOT_OF_A_GROUP
+        }
         return own | ({"init_from": True} if run.summary.init_from else {})
 
     alike = _gathered((describe(run), run) for run in runs)
@@ -91,7 +108,10 @@ def group_runs(runs: list[Run], also: Iterable[str] = ()) -> list[Group]:
         kin = [other for other, theirs in parts if theirs[0].identity == members[0].identity]
         shown = {key: own[key] for key in differing([own, *kin]) if key in own}
         label = ", ".join([members[0].identity, *(f"{key}={_shown(value)}" for key, value in shown.items())])
-        groups.append(Group(label, shown, members))
+        groups.append(Group(label, members))
+        codes = [run.code for run in members if run.code]
+        if edited := sorted({name for code in codes for name in code_digests.edited(codes[0], code)}):
+            logger.warning("The runs of %s were not all trained with the same code of %s.", label, " and ".join(edited))
     return groups
 
 
@@ -105,10 +125,9 @@ def _split_repeats(own: dict[str, Any], runs: list[Run]) -> list[tuple[dict[str,
         return [(own, runs)]
     keys = [key for key in differing([run.settings for run in runs]) if key not in ("seed", "store", "policy_store")]
     common = os.path.commonpath([run.place.parent for run in runs])
-    for marks in (
-        [{key: run.settings.get(key) for key in keys} for run in runs],
-        [{"folder": os.path.relpath(run.place.parent, common)} for run in runs],
-    ):
+    by_settings = [{key: run.settings.get(key) for key in keys} for run in runs]
+    by_folder: list[dict[str, Any]] = [{"folder": os.path.relpath(run.place.parent, common)} for run in runs]
+    for marks in (by_settings, by_folder):
         parts = _gathered((own | mark, run) for mark, run in zip(marks, runs, strict=True))
         if not any(_repeats_a_seed(members) for _, members in parts):
             return parts

@@ -1,7 +1,7 @@
 """Greedy episodes on envs of their own, which leave training as it was."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -25,7 +25,7 @@ class Evaluator:
     def __init__(self, resolved: ResolvedJob, episodes: int, stream: str, **env_kwargs: Any) -> None:
         playing, own_spec = resolved.for_evaluation()
         self._resolved, self._episodes = dataclasses.replace(playing, spec=own_spec), episodes
-        self.max_envs = _MAX_ENVS
+        self.has_one_env = False  # it then plays the same starts in turn
         self.keys_seen: set[str] = set()  # of log_info
         self.stream = resolved.config.seed, stream
         self._globals = GlobalStream(0)
@@ -42,21 +42,30 @@ class Evaluator:
         """`statistics` are those of a training env's normalising wrappers. `watch` sees the first env each step."""
         ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*self.stream, "acting")), greedy=True)
         ctx.env_steps = env_steps
-        count = min(self._episodes, self.max_envs)
         # Each env owes a fixed share: taking the first episodes to end would favour short ones.
-        owed, episodes = [len(share) for share in np.array_split(range(self._episodes), count)], []
+        shares = [len(share) for share in np.array_split(range(self._episodes), min(self._episodes, _MAX_ENVS))]
         self._globals.seed(derive_seed(*self.stream, "globals"))
         self._replicas.seed(*self.stream, "replica")
-        with self._globals, ExitStack() as exits:
-            # New envs each time, so that no evaluation depends on which ones came before it.
-            group = exits.enter_context(closing(make_group(self._resolved, count, self.stream, **self._env_kwargs)))
-            group.set_statistics(statistics, freeze=True)
-            if statistics and normalises_observations(statistics) != normalises_observations(group.statistics()):
-                group.reader.warn(
-                    "differs from the training env in NormalizeObservation", "the policy sees other inputs."
+        episodes: list[tuple[Episode, EpisodeInfo]] = []
+        for first_row, owed in enumerate([[share] for share in shares] if self.has_one_env else [shares]):
+            with self._globals, ExitStack() as exits:
+                # New envs each time, so that no evaluation depends on which ones came before it.
+                group = exits.enter_context(
+                    closing(make_group(self._resolved, len(owed), self.stream, **self._env_kwargs))
                 )
-            self._replicas.load(weights)
-            wind_up = exits.enter_context(alarm("an evaluation step", self._resolved.config.timeout_seconds))
+                group.first_row = first_row
+                group.set_statistics(statistics, freeze=True)
+                if statistics and normalises_observations(statistics) != normalises_observations(group.statistics()):
+                    group.reader.warn(
+                        "differs from the training env in NormalizeObservation", "the policy sees other inputs."
+                    )
+                self._replicas.load(weights)
+                episodes += self._play_shares(group, owed, dataclasses.replace(ctx), watch)
+        self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
+        return _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
+
+    def _play_shares(self, group: Any, owed: list[int], ctx: Any, watch: Any) -> Iterator[tuple[Episode, EpisodeInfo]]:
+        with alarm("an evaluation step", self._resolved.config.timeout_seconds) as wind_up:
             while any(owed):
                 self._replicas.step(group, ctx)
                 wind_up()
@@ -66,9 +75,7 @@ class Evaluator:
                 for fields, info in map(split_episode, group.take_finished()):
                     if owed[fields[0]]:
                         owed[fields[0]] -= 1
-                        episodes.append((Episode._make(fields), info))
-        self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
-        return _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
+                        yield Episode._make(fields), info
 
 
 def _summarise(episodes: list[Episode]) -> dict[str, Any]:

@@ -91,7 +91,8 @@ def test_what_is_set_now_wins_over_both_stored_tables(cli):
     job.run()
     assert pay_of(json.loads(cli("eval", "--json", "--set", "env_kwargs.pay=4", job=job)[1])) == 4
     assert pay_of(pm.evaluate("job", eval_env_kwargs={"pay": 5})) == 5
-    assert pay_of(pm.evaluate("job", Ledger)) == 3 and pay_of(pm.evaluate("job", lambda: Ledger(6))) == 6
+    assert pay_of(pm.evaluate("job", Ledger)) == pay_of(pm.evaluate("job", "Ledger")) == 2
+    assert pay_of(pm.evaluate("job", lambda: Ledger(6))) == 6
     assert max(pm.evaluate("job", eval_max_steps=2)["lengths"]) == 2
     usual, again, other = (pm.evaluate("job", **own)["lengths"] for own in ({}, {"seed": 0}, {"seed": 1}))
     assert usual == again != other
@@ -110,6 +111,7 @@ def test_a_live_env_plays_in_turn_and_stays_open():
 
     env = Watched(8)
     assert pay_of(pm.evaluate(small_job(Ledger).run("job"), env, 4)) == 8 and (env.resets, env.closes) == (4, 0)
+    assert pm.evaluate("job", env, 23)["returns"] == pm.evaluate("job", lambda: Ledger(8), 23)["returns"]
 
 
 def test_a_checkpoint_by_its_steps_and_the_table_of_episodes(cli):
@@ -157,6 +159,15 @@ def test_a_bad_evaluation_env_is_refused_before_anything_is_written(settings, me
     with pytest.raises(pm.UsageError, match=message):
         small_job(Ledger, **settings).run("job")
     assert not Path("job").exists()
+
+
+def test_a_partial_is_not_taken_for_its_registered_class(cli):
+    pm.register_env("Ledger", Ledger)
+    pm.register_module("linear", Linear)
+    job = small_job("Ledger", eval_every=10)
+    job.run("job", steps=10, eval_env=functools.partial(Ledger, pay=100))
+    assert "'Ledger(pay=100)', which is not registered" in cli("eval", "job")[2]
+    assert job.run("job", steps=20, eval_env=functools.partial(Ledger, pay=1)).best["env_steps"] == 20
 
 
 def test_a_stored_evaluation_env_causes_no_import(cli):
