@@ -80,7 +80,7 @@ def test_a_study_that_is_killed_or_stopped_goes_on_to_the_same_digests(cli):
     process.terminate()
     Path("closed").unlink()
     assert exit_status(process) == 75 and "3 stopped" in Path("output.txt").read_text()
-    assert Path("output.txt").read_text().count("reached 40") == 2
+    assert Path("output.txt").read_text().count("reached 40\n") == 2
     steps = max(own.env_steps for own in summaries("study").values()) + 5
 
     assert cli(*flags, "--steps", steps, job=job)[0] == 0

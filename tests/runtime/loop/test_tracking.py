@@ -51,6 +51,7 @@ def test_one_run_has_every_step_once_across_a_kill(cli):
     import mlflow
 
     job = small_job(Odd, jobdir="job", checkpoint_every=40, log_info=["rate (%)"], callbacks=[die_at_70])
+    job = job.with_settings(tracker_timeout=120)
     assert exit_status(start(job, "--tracker", "mlflow", "--tracker", "wandb")) == -signal.SIGKILL
     wait_until(lambda: list(Path("job/trackers").glob("wandb-*.steps")) and Path("mlflow.db").exists())
     client = mlflow.MlflowClient(f"sqlite:///{Path('mlflow.db').absolute()}")
