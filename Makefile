@@ -13,7 +13,7 @@ demo: $(VENV)/.core
 # Compiled first, since the tests start many processes, and Python may be set to keep no bytecode.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q parmod tests/support
-	$(BIN)/pytest -n 2 --dist loadfile --durations 10
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

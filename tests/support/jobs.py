@@ -43,12 +43,20 @@ class Lengths(pm.ParallelModule):
         return {str(n): sum(episode.length == n for episode in self.episodes) for n in range(3, 13)}
 
 
+def ledger_job(env=Ledger, **settings):
+    job = small_job(env, others={"n": Lengths}, log_info=LEDGER_KEYS, log_every=1, steps=200, **settings)
+    return job.with_settings(eval_every=200, eval_episodes=1)
+
+
 def assert_logs_the_ledger(env=Ledger, stops=(), **settings):
-    """Each round's line must hold the values that follow from the lengths of its episodes. Returns the digest."""
-    job = small_job(env, others={"n": Lengths}, log_info=LEDGER_KEYS, log_every=1, eval_episodes=1, **settings)
     for steps in [*stops, 200]:
-        summary = job.run("ledger", steps=steps, eval_every=200)
-    lines = metrics("ledger")
+        ledger_job(env, **settings).run("ledger", steps=steps)
+    assert_holds_the_ledger("ledger")
+
+
+def assert_holds_the_ledger(folder):
+    """Each round's line must hold the values that follow from the lengths of its episodes."""
+    lines = metrics(folder)
     for line in lines:
         lengths = [n for n in range(3, 13) for _ in range(int(line[f"n/{n}"]))]
         assert {key: line[key] for key in line if key.startswith("info/")} == pytest.approx(
@@ -59,7 +67,6 @@ def assert_logs_the_ledger(env=Ledger, stops=(), **settings):
     )
     evaluated = {key: value for key, value in lines[-1].items() if key.startswith("eval_info/")}
     assert evaluated == ledger_means([int(lines[-1]["eval_length"])], "eval_info/")
-    return summary.digest
 
 
 def parmod_process(*argv, **options):

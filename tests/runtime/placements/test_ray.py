@@ -7,7 +7,7 @@ from ray.cluster_utils import Cluster
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
-from tests.support.jobs import assert_logs_the_ledger, small_job
+from tests.support.jobs import assert_holds_the_ledger, ledger_job, small_job
 from tests.support.modules import Messy, Replaying
 from tests.support.placements import JOBS
 
@@ -21,13 +21,10 @@ def test_one_digest_also_across_a_change_of_placement():
     assert not ray.is_initialized()
 
 
-def test_info_is_logged():
-    assert_logs_the_ledger(placement="ray")
-
-
-def test_a_studys_runs_may_use_ray(cli):
-    assert cli("--seeds", 1, "--placement", "ray", "--jobdir", "study", job=small_job())[0] == 0
-    assert JobFolder("study/seed=1").summary().digest == small_job(seed=1).run("alone").digest
+def test_a_studys_run_may_use_ray_and_logs_its_info(cli):
+    assert cli("--seeds", 0, "--placement", "ray", "--jobdir", "study", job=ledger_job())[0] == 0
+    assert JobFolder("study/seed=0").summary().digest == ledger_job().run("alone").digest
+    assert_holds_the_ledger("study/seed=0")
 
 
 def test_the_digest_survives_the_removal_of_a_node():
