@@ -139,7 +139,7 @@ class PPO(Agent):
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         estimates = self._estimate(obs, ctx.mask)
-        scale = np.sqrt(self.return_moments.variance.numpy() + 1e-8) if self.config.normalize_reward else 1
+        scale = self._reward_scale() if self.config.normalize_reward else 1
         return estimates | {"values": estimates["values"] * scale}
 
     @fast
@@ -181,7 +181,10 @@ class PPO(Agent):
         returns, carried = running_returns(reward, batch["terminated"] | batch["truncated"], self.config.gamma, carried)
         self.carried_returns = carried.tolist()
         self.return_moments.update(returns)
-        return np.clip(reward / np.sqrt(self.return_moments.variance.numpy() + 1e-8), -10, 10)
+        return np.clip(reward / self._reward_scale(), -10, 10)
+
+    def _reward_scale(self) -> np.ndarray:
+        return np.sqrt(self.return_moments.variance.numpy() + 1e-8)
 
     @compiled(jit=False)  # two forward passes do not repay XLA's compile time
     def _values(self, *observations: Nest) -> list[tf.Tensor]:

@@ -4,22 +4,23 @@ import dataclasses
 import json
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parmod.cli import tables, video
 from parmod.cli.parser import assignments
 from parmod.runtime.checkpoints.backup_targets import summarise_store
 from parmod.runtime.checkpoints.folder import EXPORT, RECORD, JobFolder
-from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.trained.evaluating import Evaluation, checked_episodes
-from parmod.runtime.trained.loading import Trained
-from parmod.runtime.trained.runs import Run, find_runs
 from parmod.stores import DataStore
 from parmod.stores.backends import STORE_ROOT
 from parmod.stores.parameters import is_url
 from parmod.utils.errors import UsageError
 from parmod.utils.files import json_text
+
+if TYPE_CHECKING:  # these load Gymnasium, which `inspect` does without
+    from parmod.runtime.config.resolved import ResolvedJob
+    from parmod.runtime.trained.loading import Trained
+    from parmod.runtime.trained.runs import Run
 
 
 def folder_of(arguments: Namespace) -> Path | str:
@@ -27,8 +28,10 @@ def folder_of(arguments: Namespace) -> Path | str:
     return arguments.folder or arguments.job.folder
 
 
-def runs_of(arguments: Namespace) -> list[Run]:
+def runs_of(arguments: Namespace) -> list["Run"]:
     """A job script may leave the folders out, for its study or else its one job."""
+    from parmod.runtime.trained.runs import find_runs
+
     if arguments.folders:
         return find_runs(arguments.folders)
     return find_runs([study if (study := arguments.job.study_folder).is_dir() else arguments.job.folder])
@@ -46,7 +49,9 @@ def known_job(arguments: Namespace, stored: dict[str, Any]) -> JobSpec | None:
     return next((job for job in arguments.imported_jobs if job.identity == JobSpec.identity_of(stored)), None)
 
 
-def open_trained(arguments: Namespace) -> Trained:
+def open_trained(arguments: Namespace) -> "Trained":
+    from parmod.runtime.trained.loading import Trained
+
     folder = JobFolder.to_read(folder_of(arguments))
     job = known_job(arguments, folder.require_record()["settings"])
     return Trained.open(folder.path, best=arguments.best, checkpoint=arguments.checkpoint, job=job, needs_env=False)
@@ -81,6 +86,8 @@ def inspect(arguments: Namespace) -> int:
 
 
 def evaluate(arguments: Namespace) -> None:
+    from parmod.runtime.trained.evaluating import Evaluation, checked_episodes
+
     tables.check_suffix(arguments.out)
     episodes, settings = checked_episodes(arguments.episodes), assignments(arguments.set)
     if arguments.video:
@@ -109,7 +116,7 @@ def evaluate(arguments: Namespace) -> None:
         tables.write_table(arguments.out, numbers=numbers, shown=shown, data=scores)
 
 
-def _require_rendering(resolved: ResolvedJob) -> None:
+def _require_rendering(resolved: "ResolvedJob") -> None:
     if resolved.config.vector:
         raise UsageError("--video needs single envs, and this job uses a vector env.")
     try:

@@ -55,10 +55,7 @@ class InfoTotals:
         self.reductions, self._reader = dict(reductions), reader
         self._totals: dict[str, list[Any]] = {key: [(0.0, 0)] * envs for key in reductions}
         self._unseen = set(reductions)
-
-    @property
-    def outer_keys(self) -> list[str]:
-        return [name for key in self.reductions for name in (key, key.partition(".")[0])]
+        self.outer_keys = list(dict.fromkeys(name for key in reductions for name in (key, key.partition(".")[0])))
 
     def add(self, infos: Iterable[Any]) -> None:
         """One step's info of each env."""
@@ -97,9 +94,9 @@ class InfoTotals:
     def check_spelling(self, offered: Iterable[Any]) -> None:
         """`offered` are the keys of an episode's last info. A key that is merely rare has no near twin among them."""
         if self._unseen:
-            others = [str(name) for name in offered if name not in self.reductions and not str(name).startswith("_")]
+            others = {str(name) for name in offered if not str(name).startswith("_")} - set(self.outer_keys)
             for key in sorted(self._unseen):
-                for near in difflib.get_close_matches(key, set(others) - set(self.outer_keys), n=1, cutoff=0.8):
+                for near in difflib.get_close_matches(key, others, n=1, cutoff=0.8):
                     self._reader.warn(f"gave no {key!r} for log_info in a whole episode", f"did you mean {near!r}?")
 
     def get_state(self) -> dict[str, Any]:

@@ -81,7 +81,10 @@ class Statistics:
     def statistics(self) -> list[dict[str, Any]]:
         return [_read(layer, names) for layer, names in self._lasting]
 
-    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> list[dict[str, Any]]:
+    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> None:
+        self._take(statistics, freeze)
+
+    def _take(self, statistics: list[dict[str, Any]], freeze: bool) -> list[dict[str, Any]]:
         """Each wrapper takes the next of its kind, as an evaluation env may have others. Returns what is left."""
         left = list(statistics)
         for layer, names in self._lasting:
@@ -108,9 +111,10 @@ class VectorStatistics(Statistics):
     def statistics(self) -> list[dict[str, Any]]:
         return super().statistics() + (self._inner[0].statistics() if self._inner else [])
 
-    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> list[dict[str, Any]]:
-        left = super().set_statistics(statistics, freeze=freeze)
-        return [left, *(inner.set_statistics(left, freeze=freeze) for inner in self._inner)][-1]
+    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> None:
+        left = self._take(statistics, freeze)
+        for inner in self._inner:
+            inner.set_statistics(left, freeze=freeze)
 
 
 class EnvSnapshots(Statistics):

@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
 
 from parmod.utils.errors import UsageError
@@ -21,6 +22,11 @@ def import_quickly(name: str) -> ModuleType:
             gc.freeze()
             gc.unfreeze()
         gc.enable()
+
+
+def absolute_sys_path() -> list[str]:
+    """For another process, which must find the same modules from any folder."""
+    return [str(Path(entry).absolute()) for entry in sys.path]
 
 
 def _wrong_backend(backend: str) -> UsageError:

@@ -218,20 +218,24 @@ def resolve(
     return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder, eval_env)
 
 
-def env_maker(source: str | Callable[..., Any], kwargs: dict[str, Any], config: JobConfig) -> EnvMaker:
+def _env_maker(source: str | Callable[..., Any], kwargs: dict[str, Any], config: JobConfig) -> EnvMaker:
     return EnvMaker.create(source, kwargs, tuple(registry.lookup("preprocessor", own) for own in config.preprocessors))
 
 
 def training_env(job: JobSpec, config: JobConfig) -> EnvMaker:
-    return env_maker(job.env_name if isinstance(job.env, str) else job.env, config.env_kwargs, config)
+    return _env_maker(job.env_name if isinstance(job.env, str) else job.env, config.env_kwargs, config)
 
 
 def evaluation_env(job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker]:
     """Its name and its maker, which has yet to get eval_env_kwargs."""
     if not config.eval_env:
         return job.env_name, training_env(job, config)
-    source = eval_source(job, config)
-    make = env_maker(source, {}, config)
+    return other_env(eval_source(job, config), config)
+
+
+def other_env(source: str | Callable[..., Any], config: JobConfig) -> tuple[str, EnvMaker]:
+    """Its name, and its maker with the preprocessors and arguments that it inherits from the training env."""
+    make = _env_maker(source, {}, config)
     name = source if isinstance(source, str) else eval_label(source)
     return name, dataclasses.replace(make, kwargs=inherited(config.env_kwargs, make))
 

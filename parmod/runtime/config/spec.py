@@ -26,6 +26,10 @@ def _label(value: Any) -> str:
     return getattr(value, "__name__", type(value).__name__).strip("<>")
 
 
+def is_live_env(value: Any) -> bool:
+    return hasattr(value, "step") and not isinstance(value, type)
+
+
 def env_label(factory: Callable[..., Any]) -> str:
     return registry.name_of("env", factory) or _label(factory)
 
@@ -112,7 +116,7 @@ class JobSpec:
     def _with_names(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Like `env`, `eval_env` may be a factory. Its name is what is stored."""
         source = settings.get("eval_env")
-        if hasattr(source, "step") and not isinstance(source, type):
+        if is_live_env(source):
             raise UsageError(
                 f"eval_env is a name or a function that builds the env, since each evaluation does: {source}"
             )

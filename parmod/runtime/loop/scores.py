@@ -42,9 +42,9 @@ def ranks_differently(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool
 class InfoLog:
     """Adds training episodes' info to the averages, and names the keys that never come."""
 
-    def __init__(self, config: JobConfig, env_name: str, seen: Iterable[str] = ()) -> None:
+    def __init__(self, config: JobConfig, env_name: str) -> None:
         self._reductions, self._env_name = config.log_info, env_name
-        self.seen = set(seen)
+        self.seen: set[str] = set()
         self._named: set[str] = set()
         self._episodes = 0
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from parmod.runtime.checkpoints.folder import TRACKERS, JobFolder
 from parmod.runtime.config.job_config import JobConfig
 from parmod.utils.errors import missing_extra
+from parmod.utils.importing import absolute_sys_path
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,6 @@ class Followers:
 
     def start(self, config: JobConfig, job_id: str) -> None:
         self._patience = config.tracker_timeout
-        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         for name in set(config.tracker) - self._processes.keys():
             arguments = name, str(self._folder.path), job_id, str(os.getpid()), str(self._patience)
             try:
@@ -49,7 +49,7 @@ class Followers:
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         stderr=log,
-                        env=os.environ | {"PYTHONPATH": path},
+                        env=os.environ | {"PYTHONPATH": os.pathsep.join(absolute_sys_path())},
                         start_new_session=True,  # so that it outlives a kill, and closes the run
                     )
             except OSError as error:

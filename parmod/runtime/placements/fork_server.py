@@ -12,10 +12,9 @@ import socket
 import subprocess
 import sys
 import traceback
-from pathlib import Path
 
 from parmod.runtime.placements import channel
-from parmod.utils.importing import import_quickly
+from parmod.utils.importing import absolute_sys_path, import_quickly
 from parmod.utils.signals import STOP_SIGNALS, let_children_be_terminated
 
 _PRELOADED = (
@@ -34,7 +33,7 @@ class ForkServer:
 
     def __init__(self) -> None:
         self._connection, theirs = socket.socketpair()
-        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        path = os.pathsep.join(absolute_sys_path())
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],

@@ -9,12 +9,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from parmod.runtime.placements import channel, pickling
 from parmod.utils import libraries, registry, sources
 from parmod.utils.errors import ParmodError, UsageError
+from parmod.utils.importing import absolute_sys_path
 
 
 class RemoteError(ParmodError):
@@ -77,7 +77,7 @@ class CodeBundle(NamedTuple):
         # Code that is pickled by value names its file.
         known = sources.known_sources()
         texts = {name: known[name] for name in known if name.encode(errors="replace") in pickled}
-        sys_path = [str(Path(entry).absolute()) for entry in sys.path]
+        sys_path = absolute_sys_path()
         return cls(pickled, sys_path, texts, libraries.describe_machine()["onednn"], libraries.keras_settings())
 
     @classmethod

@@ -1,6 +1,7 @@
 """One score for each run, and one row of statistics for each group of runs."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +61,8 @@ def compare(
 def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple[int, float]]:
     """With their steps. An evaluation that lacks the metric, as after a NaN, does not give way to an earlier one."""
     marks = {metric, "eval_length"} if metric.startswith("eval_") else {metric}
-    lines = [
-        line for line in run.lines if marks & line.keys() and (at is None or line["env_steps"] <= _round_up(run, at))
-    ]
+    until = math.inf if at is None else _round_up(run, at)
+    lines = [line for line in run.lines if marks & line.keys() and line["env_steps"] <= until]
     if not lines or lines[-1].get(metric) is None:
         return []
     return [(line["env_steps"], line[metric]) for line in lines[-last:] if line.get(metric) is not None]

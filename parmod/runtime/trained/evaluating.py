@@ -12,14 +12,14 @@ from typing import Any
 import gymnasium as gym
 
 from parmod.envs.episode_info import warn_of_missing_key
-from parmod.envs.making import canonical_env_name
+from parmod.envs.making import EnvMaker, canonical_env_name
 from parmod.envs.stored_spaces import store_spaces
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.runtime.config.eval_env import inherited, probe_eval_env
+from parmod.runtime.config.eval_env import probe_eval_env
 from parmod.runtime.config.job_config import JobConfig
-from parmod.runtime.config.resolved import ResolvedJob, env_maker, evaluation_env, resolve
+from parmod.runtime.config.resolved import ResolvedJob, evaluation_env, other_env, resolve
 from parmod.runtime.config.setting_layers import JOB, SettingLayers, laid_over
-from parmod.runtime.config.spec import JobSpec, eval_label
+from parmod.runtime.config.spec import JobSpec, is_live_env
 from parmod.runtime.trained.loading import Trained
 from parmod.utils import caller, limits
 from parmod.utils.errors import UsageError
@@ -56,7 +56,7 @@ class Evaluation:
 
     def __init__(self, trained: Trained, episodes: Any, env: Any, settings: Mapping[str, Any]) -> None:
         self._trained, self._episodes = trained, checked_episodes(episodes)
-        self._is_live = hasattr(env, "step") and not isinstance(env, type)
+        self._is_live = is_live_env(env)
         if not (env is None or isinstance(env, (str, gym.Env)) or (callable(env) and not self._is_live)):
             raise UsageError(f"env must be a name, a function that builds an env, or one Gymnasium env, not {env!r}.")
         as_trained = trained.resolved
@@ -83,13 +83,8 @@ class Evaluation:
 
     def _with_env(self, resolved: ResolvedJob, job: JobSpec, env: Any, given: Mapping[str, Any]) -> ResolvedJob:
         config = dataclasses.replace(resolved.config, seed=self._trained.resolved.config.seed)
-        if env is None:
-            name, make = evaluation_env(job, config)
-            changes = config.eval_env_kwargs
-        else:
-            name, source = _named(job.env if isinstance(env, str) and env == job.env_name else env)
-            make = env_maker(source, {}, config)
-            changes = inherited(config.env_kwargs, make)
+        name, make = evaluation_env(job, config) if env is None else _given_env(env, job, config)
+        changes = config.eval_env_kwargs if env is None else {}
         for table in _ENV_ARGUMENTS:  # what is given now wins over both stored tables
             changes = laid_over(changes, convert(table, given.get(table), dict))
         eval_env = probe_eval_env(name, make, changes, config, resolved.spec)
@@ -103,14 +98,12 @@ class Evaluation:
         if arguments or playing.env_name != self.resolved.env_name:
             logger.info("Playing %s%s.", playing.env_name, arguments and f" with {arguments}")
         evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
-        evaluator.stream = self._seed, evaluator.stream[1]
-        evaluator.has_one_env = self._is_live
         with ExitStack() as watching:
             changed = [scope for scope, names in self._module_settings.items() if names]
             read = {
                 scope: watching.enter_context(settings_read(self.resolved.modules[scope].config)) for scope in changed
             }
-            scores = self._trained.play(evaluator, watch)
+            scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._is_live)
         for scope in changed:
             if unused := [name for name in self._module_settings[scope] if name not in read[scope]]:
                 raise UsageError(f"{unused[0]} has no say in this evaluation: {scope} does not read it while it acts.")
@@ -119,10 +112,11 @@ class Evaluation:
         return scores
 
 
-def _named(env: Any) -> tuple[str, Any]:
+def _given_env(env: Any, job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker]:
     if isinstance(env, gym.Env):
-        return type(env.unwrapped).__name__, lambda: _Borrowed(env)
-    return (canonical_env_name(env),) * 2 if isinstance(env, str) else (eval_label(env), env)
+        return type(env.unwrapped).__name__, other_env(lambda: _Borrowed(env), config)[1]
+    source = job.env if isinstance(env, str) and env == job.env_name else env
+    return other_env(canonical_env_name(source) if isinstance(source, str) else source, config)
 
 
 def _job_run_here(folder: JobFolder, stored: Mapping[str, Any]) -> JobSpec | None:

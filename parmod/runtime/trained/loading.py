@@ -121,7 +121,9 @@ class Trained:
         if best and steps is not None:
             raise UsageError(f"Give {caller.switch('best')} or {caller.option('checkpoint')}, not both.")
         found, states = read_whole(folder, best=best) if steps is None else read_at(folder, steps)
-        return cls._of(found, states, job, needs_env=needs_env)
+        trained = cls._of(found, states, job, needs_env=needs_env)
+        trained.agent._loaded_from = trained
+        return trained
 
     @classmethod
     def _of(
@@ -141,9 +143,7 @@ class Trained:
             return module
 
         libraries.start_for_loading()
-        trained = cls(resolved, checkpoint, LazyModules(list(resolved.modules), build), job_state, job, states)
-        trained.agent._loaded_from = trained
-        return trained
+        return cls(resolved, checkpoint, LazyModules(list(resolved.modules), build), job_state, job, states)
 
     def __reduce__(self) -> tuple:
         """A pickled or copied agent leaves its job behind."""
@@ -205,12 +205,13 @@ class Trained:
             )
         return Evaluator(dataclasses.replace(resolved, modules=present), episodes, "held-out evaluation", **env_kwargs)
 
-    def play(self, evaluator: Any, watch: Any = None) -> dict[str, Any]:
+    def play(self, evaluator: Any, watch: Any = None, **options: Any) -> dict[str, Any]:
         from parmod.state.replica import ReplicaLink
 
         modules = {scope: self.modules[scope] for scope in evaluator.modules}
         weights = {scope: ReplicaLink(module, module.replica_scopes).read() for scope, module in modules.items()}
-        return evaluator.play(weights, self.env_steps, self.env_statistics, watch) | {"env_steps": self.env_steps}
+        scores = evaluator.play(weights, self.env_steps, self.env_statistics, watch, **options)
+        return scores | {"env_steps": self.env_steps}
 
     def evaluate(self, episodes: int, watch: Any = None, **env_kwargs: Any) -> dict[str, Any]:
         """Only the scores that are single numbers."""

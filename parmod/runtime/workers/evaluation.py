@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,8 @@ class Evaluator:
     def __init__(self, resolved: ResolvedJob, episodes: int, stream: str, **env_kwargs: Any) -> None:
         playing, own_spec = resolved.for_evaluation()
         self._resolved, self._episodes = dataclasses.replace(playing, spec=own_spec), episodes
-        self.has_one_env = False  # it then plays the same starts in turn
         self.keys_seen: set[str] = set()  # of log_info
-        self.stream = resolved.config.seed, stream
+        self._stream = stream
         self._globals = GlobalStream(0)
         self._replicas = Replicas(resolved, self._globals)
         self._env_kwargs = env_kwargs
@@ -37,22 +36,30 @@ class Evaluator:
         return self._replicas.modules
 
     def play(
-        self, weights: Weights, env_steps: int, statistics: list, watch: Callable[[Any], None] | None = None
+        self,
+        weights: Weights,
+        env_steps: int,
+        statistics: list,
+        watch: Callable[[Any], None] | None = None,
+        *,
+        seed: int | None = None,
+        in_turn: bool = False,
     ) -> dict[str, Any]:
-        """`statistics` are those of a training env's normalising wrappers. `watch` sees the first env each step."""
-        ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*self.stream, "acting")), greedy=True)
+        """`statistics` are those of a training env's normalising wrappers. `watch` sees the first env each step.
+
+        `seed` picks other starts than the job's. With `in_turn`, one env at a time plays them.
+        """
+        stream = self._resolved.config.seed if seed is None else seed, self._stream
+        ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*stream, "acting")), greedy=True)
         ctx.env_steps = env_steps
         # Each env owes a fixed share: taking the first episodes to end would favour short ones.
         shares = [len(share) for share in np.array_split(range(self._episodes), min(self._episodes, _MAX_ENVS))]
-        self._globals.seed(derive_seed(*self.stream, "globals"))
-        self._replicas.seed(*self.stream, "replica")
+        self._globals.seed(derive_seed(*stream, "globals"))
+        self._replicas.seed(*stream, "replica")
         episodes: list[tuple[Episode, EpisodeInfo]] = []
-        for first_row, owed in enumerate([[share] for share in shares] if self.has_one_env else [shares]):
-            with self._globals, ExitStack() as exits:
-                # New envs each time, so that no evaluation depends on which ones came before it.
-                group = exits.enter_context(
-                    closing(make_group(self._resolved, len(owed), self.stream, **self._env_kwargs))
-                )
+        for first_row, owed in enumerate([[share] for share in shares] if in_turn else [shares]):
+            # New envs each time, so that no evaluation depends on which ones came before it.
+            with self._globals, closing(make_group(self._resolved, len(owed), stream, **self._env_kwargs)) as group:
                 group.first_row = first_row
                 group.set_statistics(statistics, freeze=True)
                 if statistics and normalises_observations(statistics) != normalises_observations(group.statistics()):
