@@ -8,6 +8,7 @@ class SoftAgent(SAC):
 
     Config = SoftConfig  # type: ignore[assignment]
     presets = {}
+    _takes_discrete = False
 
     def _build_critics(self, beta1: float) -> None:
         pass

@@ -6,8 +6,10 @@ from parmod.agents.dqn import DQN
 from parmod.agents.forward_model import ForwardModel
 from parmod.agents.muzero.agent import MuZero
 from parmod.agents.ppo import PPO
+from parmod.agents.pqn import PQN
 from parmod.agents.sac import SAC
 from parmod.agents.task_selector import TaskSelector
 from parmod.agents.td3 import TD3
+from parmod.agents.tqc import TQC
 
-__all__ = ["DQN", "PPO", "SAC", "TD3", "CrossQ", "ForwardModel", "MuZero", "TaskSelector"]
+__all__ = ["DQN", "PPO", "PQN", "SAC", "TD3", "TQC", "CrossQ", "ForwardModel", "MuZero", "TaskSelector"]

@@ -7,11 +7,13 @@ import tensorflow as tf
 
 from parmod.agents.presets import CONTINUOUS, PENDULUM, PROBE, Presets
 from parmod.agents.sac import SAC, SoftConfig, critic_loss, soft_target
-from parmod.graphs.adam import Adam
+from parmod.graphs import freezing
 from parmod.graphs.compiled import compiled
 from parmod.modules.base import Batch
-from parmod.modules.networks import MLP, encoder, learnable
-from parmod.modules.training import TrainingPass, encode
+from parmod.modules.extra_loss import MainPass
+from parmod.modules.networks import MLP, Makers
+from parmod.modules.open_agent import beta1_setting
+from parmod.modules.training import encode
 from parmod.utils import limits
 from parmod.utils.nest import Nest, map_nest
 from parmod.utils.settings import setting
@@ -34,7 +36,7 @@ class BatchRenorm(tf.Module):
 
     def __call__(self, features: tf.Tensor, renormalise: Any) -> tf.Tensor:
         running_inverse = tf.math.rsqrt(self.variance + 1e-3)
-        if renormalise is None:
+        if renormalise is None or freezing.is_marked_frozen(self):
             return (features - self.mean) * (running_inverse * self.scale) + self.offset
         mean, variance = tf.nn.moments(features, [0])
         inverse = tf.math.rsqrt(variance + 1e-3)
@@ -47,23 +49,29 @@ class BatchRenorm(tf.Module):
 
 
 class NormalisedCritic(tf.Module):
-    """Twin critics, with a `BatchRenorm` before each dense layer."""
+    """Twin critics, with a `BatchRenorm` before each dense layer of an MLP, or before a head of another kind."""
 
-    def __init__(self, spec: Spec, config: Any) -> None:
+    def __init__(self, spec: Spec, config: Any, makers: Makers | None = None) -> None:
         super().__init__()
-        self.encoder, features = encoder(spec, config.model)
-        sizes = [features + spec.action.size, *config.critic_hidden]
-        self.heads = [MLP(sizes[0], sizes[1:], 1) for _ in range(2)]
-        self.norms = [[BatchRenorm(size) for size in sizes] for _ in range(2)]
+        makers = makers or Makers.plain(spec, config.model, config.critic_hidden)
+        self.encoder, features = makers.encoder()
+        inputs = features + spec.action.size
+        self.heads = [makers.head(inputs, 1) for _ in range(2)]
+        sizes = [[inputs, *(layer.kernel.shape[0] for layer in _layers(head)[1:])] for head in self.heads]
+        self.norms = [[BatchRenorm(size) for size in own] for own in sizes]
 
     def __call__(self, obs: Nest, action: tf.Tensor, renormalise: Any = None) -> list[tf.Tensor]:
         inputs, values = tf.concat([encode(self.encoder, obs), action], -1), []
         for head, norms in zip(self.heads, self.norms, strict=True):
             features = inputs
-            for layer, norm in zip(head.layers, norms, strict=True):
-                features = layer(norm(features, renormalise))
+            for layer, norm in zip(_layers(head), norms, strict=True):
+                features = encode(layer, norm(features, renormalise))
             values.append(features[:, 0])
         return values
+
+
+def _layers(head: Any) -> list[Any]:
+    return head.layers if type(head) is MLP else [head]
 
 
 class CrossQ(SAC):
@@ -76,15 +84,17 @@ class CrossQ(SAC):
         critic_hidden: tuple[int, ...] = setting((256, 256), "layer sizes of each critic", low=1, high=limits.WIDTH)
         policy_delay: int = setting(3, "critic updates for each actor update", low=1)
         renorm_after: int = setting(100_000, "gradient steps of plain batch norm before renormalisation", low=0)
+        beta1: float = beta1_setting(0.5)
 
     presets = PRESETS
+    _takes_discrete = False
 
-    def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
-        super().__init__(scope, spec, config, beta1=0.5)
+    def make_critic(self, inputs: int, outputs: int) -> Any:
+        return MLP(inputs, self.config.critic_hidden, outputs)
 
     def _build_critics(self, beta1: float) -> None:
-        self.critic = NormalisedCritic(self.spec, self.config)
-        self.critic_optimizer = Adam(learnable(self.critic), beta1=beta1)
+        self.critic = NormalisedCritic(self.spec, self.config, self._makers("make_critic"))
+        self.critic_optimizer = self._new_adam(self.critic, beta1=beta1)
 
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -93,16 +103,17 @@ class CrossQ(SAC):
         # One pass over both, so that the batch statistics cover the policy's actions as well as the buffer's.
         pairs = (batch["obs"], self.scale.to_unit(batch["action"])), (batch["next_obs"], next_action)
         obs, action = map_nest(lambda *halves: tf.concat(halves, 0), *pairs)
-        with tf.GradientTape() as tape, TrainingPass(self.critic) as training:
+        with MainPass(self, self.critic) as main:
             halves = [tf.split(value, 2) for value in self.critic(obs, action, updates >= config.renorm_after)]
             values, next_values = zip(*halves, strict=True)
             target = tf.stop_gradient(soft_target(next_values, next_log_prob, temperature, batch))
             metrics = critic_loss(list(values), target, batch)
-            loss = training.regularised(metrics["critic_loss"])
-        self.critic_optimizer.minimize(tape, loss, lr)
+            loss = main.total(metrics["critic_loss"], batch, rows=target.shape[0])
+        main.leave_for_actor(batch, self.actor, self.log_temperature)
+        self.critic_optimizer.minimize(main.tape, loss, lr)
 
         def update_actor() -> None:
             self._improve_policy(batch, temperature, lr)
 
         tf.cond(tf.equal(updates % config.policy_delay, 0), update_actor, lambda: None)
-        return metrics | {"entropy": -tf.reduce_mean(next_log_prob), "temperature": temperature}
+        return metrics | main.terms | {"entropy": -tf.reduce_mean(next_log_prob), "temperature": temperature}

@@ -1,22 +1,25 @@
-"""Deep Q-learning (Mnih et al., 2015), with double Q-learning and a dueling head."""
+"""Deep Q-learning (Mnih et al., 2015), with double Q-learning, a dueling head and quantile regression."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from parmod.agents.presets import ATARI, GOALS, Presets, lasting
-from parmod.graphs.adam import Adam
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.distributions import masked
-from parmod.modules.networks import MLP, encoder, learnable, soft_update
+from parmod.modules.exploration import epsilon_greedy, q_estimates
+from parmod.modules.extra_loss import MainPass
+from parmod.modules.networks import MLP, Makers, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
+from parmod.modules.open_agent import OpenConfig, OpenReplayAgent
+from parmod.modules.quantiles import huber, quantile_loss
 from parmod.modules.returns import linear_schedule
-from parmod.modules.training import TrainingPass, encode
+from parmod.modules.subclasses import later_setting
+from parmod.modules.training import encode
 from parmod.utils import limits
 from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
@@ -78,19 +81,28 @@ PRESETS: Presets = {
 
 
 class QNetwork(tf.Module):
-    transient = ("dueling",)
+    """With `atoms`, each action has that many quantiles of its return, and their mean is its Q-value."""
 
-    def __init__(self, spec: Spec, config: Any) -> None:
+    transient = ("dueling", "actions", "atoms")
+
+    def __init__(self, spec: Spec, config: Any, makers: Makers | None = None, atoms: int = 0) -> None:
         super().__init__()
-        self.dueling = config.dueling
-        self.encoder, features = encoder(spec, config.model)
-        self.head = MLP(features, config.hidden, spec.discrete_actions("dqn") + config.dueling)
+        makers = makers or Makers.plain(spec, config.model, config.hidden)
+        self.dueling, self.actions, self.atoms = config.dueling, spec.discrete_actions("dqn"), atoms
+        self.encoder, features = makers.encoder()
+        self.head = makers.head(features, (self.actions + self.dueling) * max(atoms, 1))
 
     def __call__(self, obs: Nest) -> tf.Tensor:
-        outputs = self.head(encode(self.encoder, obs))
+        return tf.reduce_mean(self.outputs(obs), 1) if self.atoms else self.outputs(obs)
+
+    def outputs(self, obs: Nest) -> tf.Tensor:
+        """`[batch, actions]`, or `[batch, atoms, actions]`."""
+        outputs = encode(self.head, encode(self.encoder, obs))
+        if self.atoms:
+            outputs = tf.reshape(outputs, (-1, self.atoms, self.actions + self.dueling))
         if not self.dueling:
             return outputs
-        value, advantages = outputs[:, :1], outputs[:, 1:]
+        value, advantages = (outputs[:, :, :1], outputs[:, :, 1:]) if self.atoms else (outputs[:, :1], outputs[:, 1:])
         return value + advantages - tf.reduce_mean(advantages, -1, keepdims=True)
 
 
@@ -104,56 +116,80 @@ def q_loss(q: tf.Tensor, target: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor
     """Huber's loss on the actions taken, weighted where the batch was drawn by priority."""
     taken = tf.reduce_sum(q * tf.one_hot(batch["action"], q.shape[-1]), -1)
     errors = taken - target
-    huber = tf.where(tf.abs(errors) < 1, 0.5 * tf.square(errors), tf.abs(errors) - 0.5)
-    return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * huber), "q": tf.reduce_mean(taken), "errors": errors}
+    loss = huber(errors)
+    return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * loss), "q": tf.reduce_mean(taken), "errors": errors}
 
 
-class DQN(OffPolicyAgent):
+def _atoms_of(action: tf.Tensor, atoms: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(atoms * tf.one_hot(action, atoms.shape[-1])[:, None], -1)
+
+
+def atoms_target(next_atoms: tf.Tensor, chooser: tf.Tensor, batch: Batch) -> tf.Tensor:
+    """As `q_target`, for each of `[batch, atoms, actions]`. The choice goes by the means."""
+    next_action = tf.argmax(masked(tf.reduce_mean(chooser, 1), batch.get("next_mask")), -1, tf.int32)
+    return batch["reward"][:, None] + batch["discount"][:, None] * _atoms_of(next_action, next_atoms)
+
+
+def atoms_loss(atoms: tf.Tensor, target: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
+    taken = _atoms_of(batch["action"], atoms)
+    errors = quantile_loss(taken, target)
+    return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * errors), "q": tf.reduce_mean(taken), "errors": errors}
+
+
+class DQN(OpenReplayAgent):
     """Double, dueling deep Q-learning, for Discrete actions."""
 
     @dataclass(frozen=True)
-    class Config(OffPolicyAgent.Config):
+    class Config(OpenConfig, OffPolicyAgent.Config):
         batch_size: int = setting(64, "transitions in a gradient step", low=1, high=limits.BATCH)
         double: bool = setting(True, "the online network picks the action that the target network values")
         dueling: bool = setting(True, "split the head into a value and advantages")
         target_every: int = setting(500, "env steps between copies to the target network", low=1)
-        final_epsilon: float = setting(0.05, "the share of random actions, once it has fallen from 1", low=0, high=1)
+        epsilon: float = setting(1.0, "the first share of random actions", low=0, high=1, was=1.0)
+        final_epsilon: float = setting(0.05, "that share, once it has fallen", low=0, high=1)
         explore_steps: int = setting(20_000, "env steps over which that share falls", low=1)
         max_grad_norm: float = setting(10.0, "gradient norm limit; 0 is none", low=0)
         eval_epsilon: float = setting(0.0, "the share of random actions in evaluation", low=0, high=1, was=0.0)
+        atoms: int = setting(0, "quantiles of each action's return; 0 learns its mean", low=0, high=limits.ATOMS, was=0)
 
     presets = PRESETS
     replica_scopes = ("q",)
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
-        self.q, self.q_target = QNetwork(spec, self.config), QNetwork(spec, self.config)
+        makers, atoms = self._makers("make_q"), later_setting(self, "atoms")
+        self.q, self.q_target = (QNetwork(spec, self.config, makers, atoms) for _ in range(2))
         soft_update(self.q_target, self.q)
-        self.optimizer = Adam(learnable(self.q), max_grad_norm=self.config.max_grad_norm)
+        self.optimizer = self._new_adam(self.q, max_grad_norm=self.config.max_grad_norm)
         self.copied_at = 0
+
+    def make_q(self, inputs: int, outputs: int) -> Any:
+        """The network from the encoder's features to the Q-values, or to what `dueling` and `atoms` make them from."""
+        return MLP(inputs, self.config.hidden, outputs)
+
+    def features_of(self, obs: Nest) -> tf.Tensor:
+        return encode(self.q.encoder, obs)
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         config, action = self.config, self.greedy_action(obs, ctx.mask)
         if ctx.greedy and not config.eval_epsilon:
             return {"action": action}
-        explores = ctx.rng.random(len(action)) < (config.eval_epsilon if ctx.greedy else self._epsilon(ctx.env_steps))
-        if np.count_nonzero(explores):
-            scores = ctx.rng.random((len(explores), self.spec.action.sizes))
-            action[explores] = (scores if ctx.mask is None else scores + ctx.mask).argmax(-1)[explores]
-        return {"action": action}
+        epsilon = config.eval_epsilon if ctx.greedy else self._epsilon(ctx.env_steps)
+        return {"action": epsilon_greedy(action, epsilon, self.spec.action.sizes, ctx)}
 
     def _epsilon(self, env_steps: int) -> float:
         if env_steps < self.config.warmup_steps:
             return 1.0
-        return linear_schedule(1.0, self.config.final_epsilon, self.config.explore_steps, env_steps)
+        return linear_schedule(
+            later_setting(self, "epsilon"), self.config.final_epsilon, self.config.explore_steps, env_steps
+        )
 
     @fast
     def greedy_action(self, obs: Nest, mask: Any = None) -> tf.Tensor:
         return tf.argmax(masked(self.q(obs), mask), -1, tf.int32)
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        q_values = np.where(True if ctx.mask is None else ctx.mask, self._q_values(obs), -np.inf)
-        return {"values": q_values.max(-1), "q_values": q_values}
+        return q_estimates(self._q_values(obs), ctx.mask)
 
     @fast
     def _q_values(self, obs: Nest) -> tf.Tensor:
@@ -171,10 +207,13 @@ class DQN(OffPolicyAgent):
 
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        next_q = self.q_target(batch["next_obs"])
-        target = q_target(next_q, self.q(batch["next_obs"]) if self.config.double else next_q, batch)
-        with tf.GradientTape() as tape, TrainingPass(self.q) as training:
-            metrics = q_loss(self.q(batch["obs"]), target, batch)
-            loss = training.regularised(metrics["loss"])
-        self.optimizer.minimize(tape, loss, lr)
-        return metrics
+        has_atoms = later_setting(self, "atoms")
+        online, lagging = (own.outputs if has_atoms else own for own in (self.q, self.q_target))
+        target_of, loss_of = (atoms_target, atoms_loss) if has_atoms else (q_target, q_loss)
+        next_q = lagging(batch["next_obs"])
+        target = target_of(next_q, online(batch["next_obs"]) if self.config.double else next_q, batch)
+        with MainPass(self, self.q) as main:
+            metrics = loss_of(online(batch["obs"]), target, batch)
+            loss = main.total(metrics["loss"], batch)
+        self.optimizer.minimize(main.tape, loss, lr)
+        return metrics | main.terms

@@ -1,6 +1,7 @@
 """Learns the env's dynamics, and reports how much each transition surprises it (Stadie et al., 2015)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +12,8 @@ from parmod.graphs.adam import Adam
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
-from parmod.modules.networks import MLP, Encoder, encoder, learnable
+from parmod.modules.networks import MLP, Encoder, encoder, learnable, model_kwargs_setting
+from parmod.modules.subclasses import later_setting
 from parmod.modules.training import encode
 from parmod.utils import limits
 from parmod.utils.nest import Nest, map_nest
@@ -33,6 +35,7 @@ class ForwardModel(ParallelModule):
         lr: float = setting(1e-3, "Adam's learning rate", above=0)
         hidden: tuple[int, ...] = setting((128, 128), "layer sizes", low=1, high=limits.WIDTH)
         model: str = setting("auto", "registered encoder for the observations")
+        model_kwargs: dict[str, Any] = model_kwargs_setting()
         batch_size: int = setting(128, "transitions in a gradient step", low=1, high=limits.BATCH)
         updates_per_round: int = setting(16, "gradient steps in a round", low=1, high=limits.UPDATES)
         updates_per_step: float | None = per_step_setting()
@@ -43,7 +46,7 @@ class ForwardModel(ParallelModule):
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
-        self.encoder, features = encoder(spec, self.config.model)
+        self.encoder, features = encoder(spec, self.config.model, later_setting(self, "model_kwargs"))
         self.action_encoder = Encoder(spec.action)
         no_action = map_nest(lambda space: np.zeros((1, *space.shape), space.dtype), spec.action)
         self.net = MLP(features + self.action_encoder(no_action).shape[1], self.config.hidden, features)

@@ -7,18 +7,20 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.agents.presets import ATARI, MUJOCO, Presets, for_each
-from parmod.graphs.adam import Adam
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
-from parmod.modules.agent import Agent, Context
+from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.distributions import ActionDistribution
-from parmod.modules.networks import MLP, encoder, learnable
+from parmod.modules.extra_loss import MainPass, with_all_columns, with_terms_named
+from parmod.modules.minibatches import as_rows, shuffled
+from parmod.modules.networks import MLP
 from parmod.modules.normalizer import Normalizer, RunningMoments
+from parmod.modules.open_agent import OpenAgent, OpenConfig
 from parmod.modules.returns import gae, linear_schedule, running_returns
-from parmod.modules.training import TrainingPass, encode
+from parmod.modules.training import encode
 from parmod.utils import limits
-from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
@@ -78,11 +80,11 @@ def ppo_loss(
     return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
 
 
-class PPO(Agent):
+class PPO(OpenAgent):
     """Proximal policy optimisation, for any action space."""
 
     @dataclass(frozen=True)
-    class Config:
+    class Config(OpenConfig):
         lr: float = setting(3e-4, "Adam's learning rate", above=0)
         anneal_steps: int = setting(0, "env steps over which lr falls to a fiftieth; 0 keeps it level", low=0)
         gamma: float = setting(0.99, "discount", low=0, high=1)
@@ -111,15 +113,26 @@ class PPO(Agent):
         super().__init__(scope, spec, config)
         config = self.config
         self.normalizer = Normalizer(spec.obs, config.normalize_obs)
-        self.encoder, features = encoder(spec, config.model)
+        self.encoder, features = self._new_encoder()
         self.distribution = ActionDistribution(spec.action, config.log_std)
-        self.actor = MLP(features, config.hidden, self.distribution.size, config.activation, output_gain=0.01)
-        self.critic = MLP(features, config.hidden, 1, config.activation, output_gain=1.0)
-        trained = learnable(self.encoder, self.actor, self.distribution, self.critic)
-        self.optimizer = Adam(trained, epsilon=1e-5, max_grad_norm=config.max_grad_norm)
+        self.actor = self._new_head("make_actor", features, self.distribution.size)
+        self.critic = self._new_head("make_critic", features, 1)
+        trained = self.encoder, self.actor, self.distribution, self.critic
+        self.optimizer = self._new_adam(*trained, epsilon=1e-5, max_grad_norm=config.max_grad_norm)
         self.return_moments = RunningMoments()
         self.carried_returns: list[float] = []
         self._batch: Batch | None = None
+
+    def make_actor(self, inputs: int, outputs: int) -> Any:
+        """The network from the encoder's features to the actions' logits or means."""
+        return MLP(inputs, self.config.hidden, outputs, self.config.activation, output_gain=0.01)
+
+    def make_critic(self, inputs: int, outputs: int) -> Any:
+        """The network from the encoder's features to the value."""
+        return MLP(inputs, self.config.hidden, outputs, self.config.activation, output_gain=1.0)
+
+    def features_of(self, obs: Nest) -> tf.Tensor:
+        return self._features(obs)
 
     def _features(self, obs: Nest) -> tf.Tensor:
         return encode(self.encoder, self.normalizer(obs))
@@ -131,10 +144,10 @@ class PPO(Agent):
 
     @fast
     def _sample(self, obs: Nest, noise: tf.Tensor, mask: tf.Tensor | None) -> tuple[Nest, tf.Tensor]:
-        return self.distribution.sample(self.actor(self._features(obs)), noise, mask)
+        return self.distribution.sample(encode(self.actor, self._features(obs)), noise, mask)
 
     def greedy_action(self, obs: Nest, mask: Any = None) -> Nest:
-        outputs = self.actor(self._features(obs))
+        outputs = encode(self.actor, self._features(obs))
         return self.distribution.sample(outputs, tf.zeros_like(outputs), mask)[0]
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
@@ -145,10 +158,11 @@ class PPO(Agent):
     @fast
     def _estimate(self, obs: Nest, mask: tf.Tensor | None) -> dict[str, tf.Tensor]:
         features = self._features(obs)
-        shares = self.distribution.probabilities(self.actor(features), mask)
-        return {"values": self.critic(features)[:, 0]} | ({} if shares is None else {"probabilities": shares})
+        shares = self.distribution.probabilities(encode(self.actor, features), mask)
+        return {"values": encode(self.critic, features)[:, 0]} | ({} if shares is None else {"probabilities": shares})
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
+        self._begin_round(info)
         self._batch = batch
         steps_before = info.env_steps - batch["reward"].size
         self._lr = linear_schedule(self.config.lr, self.config.lr / 50, self.config.anneal_steps, steps_before)
@@ -157,21 +171,18 @@ class PPO(Agent):
         config, batch, self._batch = self.config, self._batch, None
         if batch is None:
             return {}
-        count = batch["reward"].size
-        rows = map_nest(lambda column: column.reshape(count, *column.shape[2:]), batch)
+        rows = as_rows(batch)
         value, next_value = (v.reshape(batch["reward"].shape) for v in self._values(rows["obs"], rows["next_obs"]))
         ends = batch["terminated"], batch["truncated"]
         advantage, target = gae(self._rewards(batch), value, next_value, *ends, config.gamma, config.gae_lambda)
-        rows = {name: rows[name] for name in ("obs", "action", "log_prob", "mask") if name in rows}
-        rows |= {"advantage": advantage.ravel(), "target": target.ravel()}
+        used: Batch = {name: rows[name] for name in ("obs", "action", "log_prob", "mask") if name in rows}
+        used = with_all_columns(self, used | {"advantage": advantage.ravel(), "target": target.ravel()}, rows)
 
-        size = min(config.batch_size, count)
-        orders = [self.rng.permutation(count)[: count - count % size] for _ in range(config.epochs)]
-        order = np.reshape(orders, (-1, size))
-        metrics = self._update(map_nest(lambda column: column.take(order, 0), rows), self._lr)
+        metrics = self._update(shuffled(used, self.rng, config.epochs, config.batch_size), self._lr)
         self.normalizer.update(batch["obs"])  # only now, or the stored log-probabilities would not match
         explained = 1 - advantage.var() / (target.var() + 1e-8)
-        return {name: v.mean() for name, v in metrics.items()} | {"explained_variance": explained, "lr": self._lr}
+        means = {name: v.mean() for name, v in metrics.items()}
+        return with_terms_named(self, means | {"explained_variance": explained, "lr": self._lr})
 
     def _rewards(self, batch: Batch) -> np.ndarray:
         reward = np.sign(batch["reward"]) if self.config.clip_reward else batch["reward"]
@@ -188,15 +199,15 @@ class PPO(Agent):
 
     @compiled(jit=False)  # two forward passes do not repay XLA's compile time
     def _values(self, *observations: Nest) -> list[tf.Tensor]:
-        return [self.critic(self._features(obs)) for obs in observations]
+        return [encode(self.critic, self._features(obs)) for obs in observations]
 
     @compiled(loop=True)
     def _update(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        with tf.GradientTape() as tape, TrainingPass(self.encoder, self.actor, self.critic) as training:
+        with MainPass(self, self.encoder, self.actor, self.critic) as main:
             features = self._features(batch["obs"])
-            outputs = self.actor(features)
+            outputs = encode(self.actor, features)
             log_prob, entropy = self.distribution.log_prob_and_entropy(outputs, batch["action"], batch.get("mask"))
-            loss, metrics = ppo_loss(log_prob, entropy, self.critic(features)[:, 0], batch, self.config)
-            loss = training.regularised(loss)
-        self.optimizer.minimize(tape, loss, lr)
-        return metrics
+            loss, metrics = ppo_loss(log_prob, entropy, encode(self.critic, features)[:, 0], batch, self.config)
+            loss = main.total(loss, batch)
+        self.optimizer.minimize(main.tape, loss, lr)
+        return metrics | main.terms

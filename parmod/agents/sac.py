@@ -1,27 +1,34 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018).
 
 A gradient step moves the two critics, then the policy and the temperature, then the target critics. The policy works
-in [-1, 1], and its actions are scaled to the env's box.
+in [-1, 1], and its actions are scaled to the env's box. With Discrete actions, the policy's probabilities stand where
+its sampled action does, and their expected logarithm where its log-probability does.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from parmod.agents.presets import CONTINUOUS, PENDULUM, Presets
-from parmod.graphs.adam import Adam
+from parmod.agents.discrete_sac import DiscreteCritic, expected_value, highest_entropy, whole_policy
+from parmod.agents.presets import CONTINUOUS, PENDULUM, Presets, lasting
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
-from parmod.modules.distributions import ActionScale, squashed_sample
-from parmod.modules.networks import Actor, TwinCritic, learnable, soft_update
+from parmod.modules.distributions import ActionScale, masked, squashed_sample
+from parmod.modules.exploration import q_estimates
+from parmod.modules.extra_loss import MainPass, with_extra_terms
+from parmod.modules.networks import MLP, Actor, Makers, TwinCritic, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
-from parmod.modules.training import TrainingPass
+from parmod.modules.open_agent import OpenConfig, OpenReplayAgent
+from parmod.modules.subclasses import default_setting, later_setting
+from parmod.modules.training import TrainingPass, encode
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
@@ -29,6 +36,8 @@ from parmod.utils.spaces import Spec
 PRESETS: Presets = CONTINUOUS | {
     "Pendulum-v*": PENDULUM | {"warmup_steps": 400, "batch_size": 64, "lr": 4e-3, "tau": 0.05, "temperature": 0.3},
     "HalfCheetah-v*": CONTINUOUS["HalfCheetah-v*"] | {"lr": 7e-4},
+    "CartPole-v*": lasting(50_000)
+    | {"eval_every": 2_500, "updates_per_step": 0.5, "lr": 1e-3, "hidden": [64, 64], "batch_size": 64, "n_step": 3},
 }
 
 
@@ -36,7 +45,7 @@ def soft_target(
     next_values: Sequence[tf.Tensor], next_log_prob: tf.Tensor, temperature: Any, batch: Batch
 ) -> tf.Tensor:
     """The reward, and the lower of the two critics' next values with the entropy of the next action."""
-    return batch["reward"] + batch["discount"] * (tf.minimum(*next_values) - temperature * next_log_prob)
+    return batch["reward"] + batch["discount"] * (reduce(tf.minimum, next_values) - temperature * next_log_prob)
 
 
 def critic_loss(values: list[tf.Tensor], target: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
@@ -47,72 +56,150 @@ def critic_loss(values: list[tf.Tensor], target: tf.Tensor, batch: Batch) -> dic
 
 
 def policy_loss(
-    values: Sequence[tf.Tensor], log_prob: tf.Tensor, temperature: Any, log_temperature: Any, target_entropy: float
+    values: Sequence[tf.Tensor], log_prob: tf.Tensor, temperature: Any, log_temperature: Any, target_entropy: Any
 ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
     """The actor's loss plus the temperature's. They share no variable, so a step on the sum is a step on each."""
-    actor_loss = tf.reduce_mean(temperature * log_prob - tf.minimum(*values))
+    actor_loss = tf.reduce_mean(temperature * log_prob - reduce(tf.minimum, values))
     entropy = -tf.stop_gradient(tf.reduce_mean(log_prob))
     return actor_loss + log_temperature * (entropy - target_entropy), {"actor_loss": actor_loss, "entropy": entropy}
 
 
 @dataclass(frozen=True)
-class SoftConfig(OffPolicyAgent.Config):
+class SoftConfig(OpenConfig, OffPolicyAgent.Config):
     """SAC's settings but for its target networks, which CrossQ lacks."""
 
     temperature: float = setting(1.0, "first weight of the entropy", above=0)
     target_entropy: float = setting(-1.0, "entropy to steer towards, for each action dimension")
 
 
-class SAC(OffPolicyAgent):
-    """Soft actor-critic, for Box actions with finite bounds."""
+def tau_setting() -> float:
+    return setting(0.005, "how far the target critics move in a gradient step", above=0, high=1)
+
+
+class SAC(OpenReplayAgent):
+    """Soft actor-critic, for Box actions with finite bounds and for Discrete ones."""
 
     @dataclass(frozen=True)
     class Config(SoftConfig):
-        tau: float = setting(0.005, "how far the target critics move in a gradient step", above=0, high=1)
+        tau: float = tau_setting()
+        entropy_share: float = setting(
+            0.5, "for Discrete actions, the entropy to steer towards, as a share of the highest", low=0, high=1, was=0.5
+        )
 
     presets = PRESETS
     replica_scopes = ("actor",)
+    _main_optimizer = "critic_optimizer"
+    _takes_discrete: ClassVar[bool] = True
 
-    def __init__(self, scope: str, spec: Spec, config: SoftConfig | None = None, *, beta1: float = 0.9) -> None:
+    def __init__(self, scope: str, spec: Spec, config: SoftConfig | None = None, *, beta1: float | None = None) -> None:
+        """`beta1` replaces the default of that setting."""
         super().__init__(scope, spec, config)
-        self.scale = ActionScale(spec.bounded_actions(type(self).__name__.lower()))
-        self.actor = Actor(spec, self.config, 2 * spec.action.size)
+        name = type(self).__name__.lower()
+        if self._is_discrete:
+            outputs = spec.discrete_actions(name)
+        else:
+            self.scale, outputs = ActionScale(spec.bounded_actions(name)), 2 * spec.action.size
+        self._refuse_the_other_entropy()
+        if beta1 is None or later_setting(self, "beta1") != default_setting(self, "beta1"):
+            beta1 = later_setting(self, "beta1")
+        self.actor = Actor(spec, self.config, outputs, self._makers("make_actor"))
         self.log_temperature = tf.Variable(math.log(self.config.temperature))
-        self.actor_optimizer = Adam(learnable(self.actor, self.log_temperature), beta1=beta1)
+        self.actor_optimizer = self._new_adam(self.actor, self.log_temperature, beta1=beta1)
         self._build_critics(beta1)
 
+    @property
+    def _is_discrete(self) -> bool:
+        return self._takes_discrete and getattr(self.spec.action, "kind", None) == "discrete"
+
+    def _refuse_the_other_entropy(self) -> None:
+        used, unused = ("entropy_share", "target_entropy")[:: 1 if self._is_discrete else -1]
+        is_changed = self._takes_discrete and later_setting(self, unused) != default_setting(self, unused)
+        if is_changed or unused in self._parsed_schedules:
+            raise UsageError(f"{unused} has no meaning for the actions {self.spec.action_space}. Set {used}.")
+
+    def make_actor(self, inputs: int, outputs: int) -> Any:
+        """The network from the encoder's features to the means and then the log deviations, or to the logits."""
+        return MLP(inputs, self.config.hidden, outputs)
+
+    def make_critic(self, inputs: int, outputs: int) -> Any:
+        """One critic: from the encoder's features and the action to its value, or from the features to all values."""
+        return MLP(inputs, self.config.hidden, outputs)
+
+    def features_of(self, obs: Nest) -> tf.Tensor:
+        return encode(self.critic.encoder, obs)
+
+    def _new_critics(self, makers: Makers) -> Any:
+        if self._is_discrete:
+            return DiscreteCritic(int(self.spec.action.sizes), makers)
+        return TwinCritic(self.spec, self.config, makers)
+
     def _build_critics(self, beta1: float) -> None:
-        self.critic: Any = TwinCritic(self.spec, self.config)
-        self.critic_target = TwinCritic(self.spec, self.config)
+        self.critic, self.critic_target = (self._new_critics(self._makers("make_critic")) for _ in range(2))
         soft_update(self.critic_target, self.critic)
-        self.critic_optimizer = Adam(learnable(self.critic), beta1=beta1)
+        self.critic_optimizer = self._new_adam(self.critic, beta1=beta1)
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        is_random = ctx.env_steps < self.config.warmup_steps and not ctx.greedy
+        if self._is_discrete:
+            logits = self._logits(obs) * (not is_random)
+            scores = logits if ctx.greedy else logits + ctx.rng.gumbel(size=logits.shape)
+            return {"action": np.where(True if ctx.mask is None else ctx.mask, scores, -np.inf).argmax(-1)}
         shape = len(leaves(obs)[0]), self.spec.action.size
-        if ctx.env_steps < self.config.warmup_steps and not ctx.greedy:
+        if is_random:
             return {"action": self.scale.to_box(ctx.rng.uniform(-1, 1, shape).astype(np.float32))}
         noise = np.zeros(shape, np.float32) if ctx.greedy else ctx.rng.standard_normal(shape, np.float32)
         return {"action": self._sample(obs, noise)}
+
+    @fast
+    def _logits(self, obs: Nest) -> tf.Tensor:
+        return self.actor(obs)
 
     @fast
     def _sample(self, obs: Nest, noise: Any) -> tf.Tensor:
         return self.scale.to_box(self._policy(obs, noise)[0])
 
     def greedy_action(self, obs: Nest, mask: Any = None) -> tf.Tensor:
+        if self._is_discrete:
+            return tf.argmax(masked(self.actor(obs), mask), -1, tf.int32)
         return self.scale.to_box(self._policy(obs, 0.0)[0])
 
     def _policy(self, obs: Nest, noise: Any) -> tuple[tf.Tensor, tf.Tensor]:
         mean, log_std = tf.split(self.actor(obs), 2, -1)
         return squashed_sample(mean, tf.clip_by_value(log_std, -20, 2), noise)
 
+    def _policy_on(self, batch: Batch, prefix: str = "") -> tuple[tf.Tensor, tf.Tensor]:
+        if self._is_discrete:
+            return whole_policy(self.actor(batch[prefix + "obs"]), batch.get(prefix + "mask"))
+        return self._policy(batch[prefix + "obs"], batch[prefix + "noise"])
+
+    def _judge(self, critic: Any, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
+        """The values of the policy's action, of which the lowest counts."""
+        return [expected_value(critic(obs), action)] if self._is_discrete else critic(obs, action)
+
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        if self._is_discrete:
+            q_values, probabilities = self._discrete_estimates(obs, ctx.mask)
+            values = (probabilities * q_values).sum(-1)
+            return q_estimates(q_values, ctx.mask) | {"values": values, "probabilities": probabilities}
         return {"values": self._greedy_value(obs)}
 
     @fast
+    def _discrete_estimates(self, obs: Nest, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.minimum(*self.critic(obs)), whole_policy(self.actor(obs), mask)[0]
+
+    @fast
     def _greedy_value(self, obs: Nest) -> tf.Tensor:
-        return tf.minimum(*self.critic(obs, self._policy(obs, 0.0)[0]))
+        return reduce(tf.minimum, self._judge(self.critic, obs, self._policy(obs, 0.0)[0]))
+
+    def _to_store(self, batch: Batch) -> Batch:
+        return super()._to_store(batch) | ({"mask": batch["mask"]} if "next_mask" in batch else {})
+
+    def _to_learn_from(self, sample: Batch) -> Batch:
+        return super()._to_learn_from(sample) | ({"mask": sample["mask"]} if "next_mask" in sample else {})
 
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
+        if self._is_discrete:
+            return self._step(batches, lr)
         noise, next_noise = self.rng.standard_normal((2, *batches["reward"].shape, self.spec.action.size), np.float32)
         return self._step(batches | {"noise": noise, "next_noise": next_noise}, lr)
 
@@ -124,22 +211,36 @@ class SAC(OffPolicyAgent):
         soft_update(self.critic_target, self.critic, self.config.tau)
         return metrics | {"temperature": temperature}
 
+    def _critics_target(self, batch: Batch, temperature: tf.Tensor) -> tf.Tensor:
+        next_action, next_log_prob = self._policy_on(batch, "next_")
+        next_values = self._judge(self.critic_target, batch["next_obs"], next_action)
+        return soft_target(next_values, next_log_prob, temperature, batch)
+
+    def _critics_loss(self, values: list[tf.Tensor], target: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
+        return critic_loss(values, target, batch)
+
     def _improve_critics(self, batch: Batch, temperature: tf.Tensor, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        next_action, next_log_prob = self._policy(batch["next_obs"], batch["next_noise"])
-        target = soft_target(self.critic_target(batch["next_obs"], next_action), next_log_prob, temperature, batch)
-        with tf.GradientTape() as tape, TrainingPass(self.critic) as training:
-            metrics = critic_loss(self.critic(batch["obs"], self.scale.to_unit(batch["action"])), target, batch)
-            loss = training.regularised(metrics["critic_loss"])
-        self.critic_optimizer.minimize(tape, loss, lr)
-        return metrics
+        target = self._critics_target(batch, temperature)
+        with MainPass(self, self.critic) as main:
+            taken = batch["action"] if self._is_discrete else self.scale.to_unit(batch["action"])
+            metrics = self._critics_loss(self.critic(batch["obs"], taken), target, batch)
+            loss = main.total(metrics["critic_loss"], batch)
+        main.leave_for_actor(batch, self.actor, self.log_temperature)
+        self.critic_optimizer.minimize(main.tape, loss, lr)
+        return metrics | main.terms
+
+    def _entropy_aim(self, batch: Batch) -> Any:
+        if self._is_discrete:
+            return later_setting(self, "entropy_share") * highest_entropy(self.spec.action.sizes, batch.get("mask"))
+        return self.config.target_entropy * self.spec.action.size
 
     def _improve_policy(self, batch: Batch, temperature: tf.Tensor, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        target_entropy = self.config.target_entropy * self.spec.action.size
+        target_entropy = self._entropy_aim(batch)
         with tf.GradientTape() as tape:
             with TrainingPass(self.actor) as training:
-                action, log_prob = self._policy(batch["obs"], batch["noise"])
-            values = self.critic(batch["obs"], action)
+                action, log_prob = self._policy_on(batch)
+            values = self._judge(self.critic, batch["obs"], action)
             loss, metrics = policy_loss(values, log_prob, temperature, self.log_temperature, target_entropy)
-            loss = training.regularised(loss)
+            loss = with_extra_terms(training.regularised(loss), batch)
         self.actor_optimizer.minimize(tape, loss, lr)
         return metrics

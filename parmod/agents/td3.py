@@ -9,15 +9,16 @@ import tensorflow as tf
 
 from parmod.agents.presets import CONTINUOUS
 from parmod.agents.sac import critic_loss
-from parmod.graphs.adam import Adam
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.distributions import ActionScale
-from parmod.modules.networks import Actor, TwinCritic, learnable, soft_update
+from parmod.modules.extra_loss import MainPass, with_extra_terms
+from parmod.modules.networks import MLP, Actor, TwinCritic, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
-from parmod.modules.training import TrainingPass
+from parmod.modules.open_agent import OpenConfig, OpenReplayAgent
+from parmod.modules.training import TrainingPass, encode
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
@@ -36,11 +37,11 @@ def actor_loss(values: Sequence[tf.Tensor]) -> tf.Tensor:
     return -tf.reduce_mean(values[0])
 
 
-class TD3(OffPolicyAgent):
+class TD3(OpenReplayAgent):
     """Twin delayed DDPG, for Box actions with finite bounds."""
 
     @dataclass(frozen=True)
-    class Config(OffPolicyAgent.Config):
+    class Config(OpenConfig, OffPolicyAgent.Config):
         tau: float = setting(0.005, "how far the target networks move at an actor update", above=0, high=1)
         policy_delay: int = setting(2, "critic updates for each actor update", low=1)
         action_noise: float = setting(0.1, "standard deviation of the exploration noise, in radii of the box", low=0)
@@ -49,14 +50,27 @@ class TD3(OffPolicyAgent):
 
     presets = CONTINUOUS
     replica_scopes = ("actor",)
+    _main_optimizer = "critic_optimizer"
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
         self.scale = ActionScale(spec.bounded_actions("td3"))
-        self.actor, self.actor_target = (Actor(spec, self.config, spec.action.size) for _ in range(2))
-        self.critic, self.critic_target = (TwinCritic(spec, self.config) for _ in range(2))
+        actors, critics = self._makers("make_actor"), self._makers("make_critic")
+        self.actor, self.actor_target = (Actor(spec, self.config, spec.action.size, actors) for _ in range(2))
+        self.critic, self.critic_target = (TwinCritic(spec, self.config, critics) for _ in range(2))
         soft_update([self.actor_target, self.critic_target], [self.actor, self.critic])
-        self.actor_optimizer, self.critic_optimizer = Adam(learnable(self.actor)), Adam(learnable(self.critic))
+        self.actor_optimizer, self.critic_optimizer = self._new_adam(self.actor), self._new_adam(self.critic)
+
+    def make_actor(self, inputs: int, outputs: int) -> Any:
+        """The network from the encoder's features to the action before its tanh."""
+        return MLP(inputs, self.config.hidden, outputs)
+
+    def make_critic(self, inputs: int, outputs: int) -> Any:
+        """One critic, from the encoder's features and the action to its value."""
+        return MLP(inputs, self.config.hidden, outputs)
+
+    def features_of(self, obs: Nest) -> tf.Tensor:
+        return encode(self.critic.encoder, obs)
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         shape = len(leaves(obs)[0]), self.spec.action.size
@@ -88,18 +102,19 @@ class TD3(OffPolicyAgent):
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         next_action = smoothed(tf.tanh(self.actor_target(batch["next_obs"])), batch["noise"])
         target = twin_target(self.critic_target(batch["next_obs"], next_action), batch)
-        with tf.GradientTape() as tape, TrainingPass(self.critic) as training:
+        with MainPass(self, self.critic) as main:
             metrics = critic_loss(self.critic(batch["obs"], self.scale.to_unit(batch["action"])), target, batch)
-            loss = training.regularised(metrics["critic_loss"])
-        self.critic_optimizer.minimize(tape, loss, lr)
+            loss = main.total(metrics["critic_loss"], batch)
+        main.leave_for_actor(batch, self.actor)
+        self.critic_optimizer.minimize(main.tape, loss, lr)
 
         def update_actor() -> None:
             with tf.GradientTape() as tape:
                 with TrainingPass(self.actor) as training:
                     action = tf.tanh(self.actor(batch["obs"]))
-                loss = training.regularised(actor_loss(self.critic(batch["obs"], action)))
+                loss = with_extra_terms(training.regularised(actor_loss(self.critic(batch["obs"], action))), batch)
             self.actor_optimizer.minimize(tape, loss, lr)
             soft_update([self.actor_target, self.critic_target], [self.actor, self.critic], self.config.tau)
 
         tf.cond(tf.equal(self.critic_optimizer.iterations % self.config.policy_delay, 0), update_actor, lambda: None)
-        return metrics
+        return metrics | main.terms

@@ -67,7 +67,7 @@ def _add_start_flags(verb: argparse.ArgumentParser) -> None:
     verb.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON; flags win over it")
     verb.add_argument("--max-minutes", metavar="M", help="then write a checkpoint and exit with status 75")
     verb.add_argument("--allow-changes", action="store_true", help="resume although learning settings differ")
-    verb.add_argument("--init-from", metavar="DIR[:SCOPE]", help="start a new job from another's weights")
+    verb.add_argument("--init-from", metavar="DIR[:SCOPE[/PATH]]", help="start a new job from another's weights")
     verb.add_argument("--skip-lost-segments", action="store_true", help="resume without lost parts of a buffer")
     verb.add_argument("--mirror", metavar="TARGET", help="keep a copy of the folder there, with the commands below")
     verb.add_argument("--sync-command", metavar="TEMPLATE", help="default: rsync -a -s {source}/ {target}/")

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import tracing
-from parmod.utils.nest import Nest, leaves, map_nest, pack_as, stack
+from parmod.utils.nest import Nest, leaves, pack_as, stack
 
 
 class Compiled(tracing.Traced):
@@ -16,24 +16,18 @@ class Compiled(tracing.Traced):
         if not tf.executing_eagerly():
             return self.function(*arguments, **keywords)
         arrays: list[np.ndarray] = []
+        keywords = self._with_scheduled(keywords) if self._scheduled else keywords
         signature = tracing.split_arguments((arguments, keywords), arrays, free_axes=0)
         return self._trace_for(signature, (arguments, keywords), arrays)(arrays)
 
     def _build(self, arguments: Nest, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], Nest]:
-        template = map_nest(lambda value: 0 if isinstance(value, np.ndarray) else value, arguments)
-        function = self.function
-
-        def call(*tensors: tf.Tensor) -> Nest:
-            positional, keywords = tracing.join_arguments(template, tensors)
-            return function(*positional, **keywords)
-
         specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
         looped = len(leaves(arguments[0][0])) if self.options["loop"] else 0
         step_specs = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in specs[:looped]] + specs[looped:]
         jit = self.options["jit"]
-        step = tracing.trace(call, step_specs, of=function, jit=jit)
+        step = self._traced(arguments, step_specs, jit=jit)
         used = set(tracing.operations(step))
-        tracing.refuse_unsaveable_randomness(function.__qualname__, step, used)
+        tracing.refuse_unsaveable_randomness(self.function.__qualname__, step, used)
         if not looped:
             return tracing.DirectCall(step, shared=jit)
         # Convolutions run many times slower inside an XLA loop than outside it.

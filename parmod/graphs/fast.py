@@ -1,7 +1,7 @@
 """Acting: a TensorFlow method, converted once and run in ONNX Runtime with the current weights as inputs."""
 
-import logging
 import operator
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from parmod.graphs import canonical, onnx_graph, tracing
 from parmod.graphs.weights import WeightVector, mirror_of
+from parmod.utils import context, findings
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
 from parmod.utils.seeding import preserved_globals
 
-logger = logging.getLogger(__name__)
 _CHECK_ROWS = 3
 _MAX_BINDINGS = 4
 
@@ -44,6 +44,7 @@ class Conversion(NamedTuple):
 
 
 _checked_conversions: dict[Hashable, Conversion] = {}  # shared by a process's replicas, evaluators and later jobs
+_fallbacks: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the last reason given for each method
 
 
 def _conversion_key(concrete: Any) -> Hashable:
@@ -150,7 +151,8 @@ class Fast(tracing.Traced):
         if not tf.executing_eagerly():
             return self.function(*arguments, **keywords)
         signature = tracing.split_arguments(arguments, arrays, 1)
-        if keywords:
+        if keywords or self._scheduled:
+            keywords = self._with_scheduled(keywords) if self._scheduled else keywords
             signature = signature, tracing.split_arguments(keywords, arrays, 1)
         engine, pack = self._trace_for(signature, (arguments, keywords), arrays)
         return pack(engine(arrays))
@@ -161,17 +163,15 @@ class Fast(tracing.Traced):
         return [engine.fallback_reason for engine, _ in self.traces.values() if engine.fallback_reason]
 
     def _build(self, arguments: Nest, arrays: list[np.ndarray]) -> tuple[Any, Callable[[list], Nest]]:
-        function, structures = self.function, []
+        structures = []
 
-        def call(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            positional, keywords = tracing.join_arguments(arguments, tensors)
-            outputs = function(*positional, **keywords)
+        def flattened(outputs: Nest) -> list[tf.Tensor]:
             structures.append(map_nest(lambda _: 0, outputs))
             return leaves(outputs)
 
         specs = [tf.TensorSpec((None, *array.shape[1:]) if array.ndim else (), array.dtype) for array in arrays]
         with tf.device("/CPU:0"), preserved_globals():
-            concrete = tracing.trace(call, specs, of=function)
+            concrete = self._traced(arguments, specs, finish=flattened)
             engine = self._choose_engine(concrete, arrays)
         structure = structures[-1]
         if isinstance(structure, tuple) and structure == (0,) * len(structure):
@@ -201,7 +201,10 @@ class Fast(tracing.Traced):
             raise  # no property of the graph, so it must not pick the engine
         except Exception as error:  # the converter and the runtime share no base class
             reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-            logger.warning("%s runs in TensorFlow, which is several times slower: %s", name, reason)
+            method = getattr(self.function, "__func__", self.function)
+            if context.get_jobdir() or _fallbacks.get(method) != reason:  # a job's log drops its own repeats
+                findings.report("speed", f"{name} runs in TensorFlow, which is several times slower: {reason}")
+            _fallbacks[method] = reason
             return TensorFlowEngine(concrete, reason)
 
 

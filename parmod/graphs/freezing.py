@@ -5,6 +5,8 @@ from typing import Any
 import keras
 
 _OWNERS = "_parmod_owners"
+FROZEN = "_parmod_frozen"
+_MOVED = "_parmod_moved"
 
 
 def link(variable: Any, owner: Any) -> None:
@@ -24,8 +26,26 @@ def _owners(variable: Any) -> Any:
     return vars(variable).get(_OWNERS, {}).values()
 
 
+def freeze(part: Any) -> None:
+    """For a variable or a tf.Module. Unlike `trainable = False`, this adds nothing to a checkpoint."""
+    vars(part)[FROZEN] = True
+
+
+def is_marked_frozen(part: Any) -> bool:
+    return getattr(part, FROZEN, False)
+
+
 def is_frozen(variable: Any) -> bool:
-    return any(getattr(owner, "trainable", True) is False for owner in _owners(variable))
+    return is_marked_frozen(variable) or any(getattr(owner, "trainable", True) is False for owner in _owners(variable))
+
+
+def note_moved(variable: Any) -> None:
+    """A gradient reaches it, or it follows another variable."""
+    vars(variable)[_MOVED] = True
+
+
+def is_moved(variable: Any) -> bool:
+    return getattr(variable, _MOVED, False)
 
 
 def constraint_of(variable: Any) -> Any:

@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from parmod.graphs import onnx_ops
+
 OPSET = 18
 
 
@@ -28,17 +30,6 @@ def captured_variables(concrete: Any) -> dict[str, tf.Variable]:
     """The variables that a function reads, by the name of the graph node that stands for each."""
     by_handle = {id(variable.handle): variable for variable in concrete.variables}
     return {inner.op.name: by_handle[id(outer)] for outer, inner in concrete.graph.captures if id(outer) in by_handle}
-
-
-def _erfc(graph: Any, node: Any, _name: str, _arguments: list) -> None:
-    """ONNX has no Erfc, which Keras's gelu uses."""
-    from tf2onnx import utils
-
-    dtype = utils.map_onnx_to_numpy_type(graph.get_dtype(node.input[0]))
-    one = graph.make_const(utils.make_name("one"), np.ones((), dtype))
-    erf = graph.make_node("Erf", [node.input[0]])
-    node.type = "Sub"
-    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 def to_onnx(
@@ -66,7 +57,7 @@ def to_onnx(
             output_names=outputs,
             tensors_to_rename=dict(zip(inputs + outputs, names, strict=False)),
             opset=OPSET,
-            custom_op_handlers={"Erfc": (_erfc, [])},
+            custom_op_handlers=onnx_ops.HANDLERS,
         )
     return model, inputs, outputs
 

@@ -1,5 +1,6 @@
 """What `fast` and `compiled` share: NumPy arguments in, one trace for each signature."""
 
+import contextlib
 import itertools
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,7 +15,7 @@ from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework.ops import EagerTensor
 
 from parmod.graphs import canonical
-from parmod.graphs.baked import Baked
+from parmod.graphs.baked import Baked, Body, label_of
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.seeding import preserved_globals
@@ -23,6 +24,7 @@ from parmod.utils.temporary import process_scratch
 
 _FLOAT64 = np.dtype(np.float64)
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"  # without a device, making a tensor runs an op to place it
+SCHEDULED = "scheduled settings"  # the keyword under which their values enter a trace
 
 
 def _generated_file(**options: Any) -> Any:
@@ -43,11 +45,36 @@ class Traced:
         self.traces: dict[Hashable, Any] = {}
         self.baked = Baked()
         self.__doc__ = function.__doc__
+        self.sources: list[tuple[Any, Callable[[], Any]]] = []  # each graph, and what traces it anew
+        self._owner: Any = getattr(function, "__self__", None)
+        self._scheduled = tuple(getattr(self._owner, "_parsed_schedules", ()))
+
+    def _with_scheduled(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        return keywords | {SCHEDULED: {name: float(getattr(self._owner.config, name)) for name in self._scheduled}}
+
+    def _traced(self, arguments: Nest, specs: Sequence[tf.TensorSpec], *, jit: bool = False, finish: Any = None) -> Any:
+        """The graph of the function on `arguments`, with `specs` for their arrays. `finish` reshapes its result."""
+        function, owner, label = self.function, self._owner, label_of(self.function)
+        template = map_nest(lambda value: value if _is_static(value) else 0, arguments)
+
+        def call(*tensors: tf.Tensor) -> Nest:
+            positional, keywords = join_arguments(template, tensors)
+            with Body(label, owner, keywords.pop(SCHEDULED, None)):
+                outputs = function(*positional, **keywords)
+            return outputs if finish is None else finish(outputs)
+
+        def again() -> Any:
+            with Baked().tracing(owner):
+                return trace(call, specs, of=function, jit=jit)
+
+        concrete = trace(call, specs, of=function, jit=jit)
+        self.sources.append((concrete, again))
+        return concrete
 
     def _trace_for(self, signature: Hashable, arguments: Nest, arrays: list[np.ndarray]) -> Any:
         self.baked.refuse_changes(self.function)
         if (found := self.traces.get(signature)) is None:
-            with self.baked.tracing(getattr(self.function, "__self__", None)):
+            with self.baked.tracing(self._owner):
                 found = self.traces[signature] = self._build(arguments, arrays)
         return found
 
@@ -99,9 +126,16 @@ def join_arguments(arguments: Nest, tensors: Sequence[Any]) -> Nest:
 
 def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, of: Any, jit: bool = False) -> Any:
     """Trace `function`, which wraps the method `of`. AutoGraph takes a second or two, and only users' code needs it."""
-    autograph = not of.__module__.startswith("parmod.")
-    with preserved_globals(), pins_held():
-        return tf.function(function, jit_compile=jit, autograph=autograph).get_concrete_function(*specs)
+
+    def attempt(*, autograph: bool) -> Any:
+        with preserved_globals(), pins_held():
+            return tf.function(function, jit_compile=jit, autograph=autograph).get_concrete_function(*specs)
+
+    if of.__module__.startswith("parmod."):
+        # This error means that a user's hook or network branches on a tensor.
+        with contextlib.suppress(tf.errors.OperatorNotAllowedInGraphError):
+            return attempt(autograph=False)
+    return attempt(autograph=True)
 
 
 def operations(concrete: Any) -> Iterator[str]:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -140,10 +140,12 @@ class ParallelModule:
 
     def get_global_params(self, scope: str = "") -> tuple[str, Any]:
         """The params, and optimizer slots, counters and RNGs."""
+        self._finish_building()
         return self._scope, flat.get_params(self, Kind.ALL, scope)
 
     def set_global_params(self, params: Any, scope: str = "") -> None:
         """Like `set_params`, for what `get_global_params` gives."""
+        self._finish_building()
         flat.set_params(self, params, Kind.ALL, scope)
 
     def save_params(self, path: Folder, prefix: str = "") -> tuple[str, tuple[str, Any]]:
@@ -160,6 +162,7 @@ class ParallelModule:
 
     def load_global_params(self, path: Folder, prefix: str = "") -> None:
         """Read and assign what `save_global_params` wrote."""
+        self._finish_building()
         self._load("set_global_params", Kind.ALL, self._read(path, prefix))
 
     def save_buffer(self, path: Folder, prefix: str = "") -> None:
@@ -178,6 +181,22 @@ class ParallelModule:
         self._seed = seed
         self.rng.bit_generator.state = type(self.rng.bit_generator)(seed).state
         seed_globals(seed)
+
+    def _finish_building(self) -> None:
+        """The __init__ of every subclass has run. A job says so at once; without one, it is learned at first use."""
+
+    def _reach_step(self, env_steps: int) -> None:
+        """The job has taken this many steps."""
+
+    def _set_by_schedules(self) -> Collection[str]:
+        return ()
+
+    def _round_report(self) -> dict[str, float]:
+        """Called after `train`, for what a job logs beside its metrics."""
+        return {}
+
+    def _replicated(self) -> tuple[str, ...] | None:
+        return self.replica_scopes
 
     def _close(self) -> None:
         """Its job is over."""

@@ -1,9 +1,11 @@
 """Networks that agents share. Each is built when it is returned, so that its variables exist from the start."""
 
+import copy
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -15,9 +17,10 @@ from parmod.modules.training import encode
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, is_under
 from parmod.utils import registry
-from parmod.utils.errors import UsageError
+from parmod.utils.errors import UsageError, unknown
 from parmod.utils.memory import require_memory
 from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.settings import setting
 from parmod.utils.spaces import Space, Spec, leaves_like
 
 __all__ = ["MLP", "Encoder", "ImageEncoder", "encoder", "soft_update", "trainable"]
@@ -167,38 +170,69 @@ def _to_unit(values: Any, low: Any, high: Any) -> tf.Tensor:
     return (values - constant(low) if low.any() else values) * constant(1 / np.maximum(high - low, 1))
 
 
-def encoder(spec: Spec, model: str = "auto") -> tuple[Any, int]:
+def model_kwargs_setting() -> dict[str, Any]:
+    return setting({}, "arguments for the registered model, as in model_kwargs.width=64", was={})
+
+
+def encoder(spec: Spec, model: str = "auto", model_kwargs: Mapping[str, Any] | None = None) -> tuple[Any, int]:
     """Build the registered model `model` for the observations. Returns it and the size of its features."""
-    network = registry.lookup("model", model)(spec.obs)
+    factory = registry.lookup("model", model)
+    if model_kwargs:
+        _require_arguments(model, factory, model_kwargs)
+    network = factory(spec.obs, **copy.deepcopy(model_kwargs or {}))
     features = encode(network, map_nest(tf.constant, spec.zero_obs()))
     if len(features.shape) != 2:
         raise UsageError(f"The model {model!r} must return [batch, features], not the shape {features.shape}.")
     return network, int(features.shape[1])
 
 
-class Actor(tf.Module):
-    """An encoder and an MLP, from the settings `model` and `hidden`."""
+def _require_arguments(model: str, factory: Any, model_kwargs: Mapping[str, Any]) -> None:
+    _, *parameters = inspect.signature(factory).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return
+    names = [parameter.name for parameter in parameters]
+    for name in (name for name in model_kwargs if name not in names):
+        if not names:
+            raise UsageError(f"model_kwargs has {name!r}, but the model {model!r} takes no arguments.")
+        raise UsageError(unknown(f"argument of the model {model!r} in model_kwargs:", name, names))
 
-    def __init__(self, spec: Spec, config: Any, outputs: int) -> None:
+
+class Makers(NamedTuple):
+    """What builds the two halves of a network."""
+
+    encoder: Callable[[], tuple[Any, int]]
+    head: Callable[[int, int], Any]  # from the numbers of its inputs and outputs
+
+    @classmethod
+    def plain(cls, spec: Spec, model: str, hidden: Sequence[int]) -> "Makers":
+        return cls(lambda: encoder(spec, model), lambda inputs, outputs: MLP(inputs, hidden, outputs))
+
+
+class Actor(tf.Module):
+    """An encoder and a head. Without `makers`, they follow the settings `model` and `hidden`."""
+
+    def __init__(self, spec: Spec, config: Any, outputs: int, makers: Makers | None = None) -> None:
         super().__init__()
-        self.encoder, features = encoder(spec, config.model)
-        self.head = MLP(features, config.hidden, outputs)
+        makers = makers or Makers.plain(spec, config.model, config.hidden)
+        self.encoder, features = makers.encoder()
+        self.head = makers.head(features, outputs)
 
     def __call__(self, obs: Nest) -> tf.Tensor:
-        return self.head(encode(self.encoder, obs))
+        return encode(self.head, encode(self.encoder, obs))
 
 
 class TwinCritic(tf.Module):
     """Two Q-functions of an observation and a flat action, over one encoder."""
 
-    def __init__(self, spec: Spec, config: Any) -> None:
+    def __init__(self, spec: Spec, config: Any, makers: Makers | None = None) -> None:
         super().__init__()
-        self.encoder, features = encoder(spec, config.model)
-        self.heads = [MLP(features + spec.action.size, config.hidden, 1) for _ in range(2)]
+        makers = makers or Makers.plain(spec, config.model, config.hidden)
+        self.encoder, features = makers.encoder()
+        self.heads = [makers.head(features + spec.action.size, 1) for _ in range(2)]
 
     def __call__(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
         inputs = tf.concat([encode(self.encoder, obs), action], -1)
-        return [head(inputs)[:, 0] for head in self.heads]
+        return [encode(head, inputs)[:, 0] for head in self.heads]
 
 
 def trainable(*networks: Any) -> list[tf.Variable]:
@@ -224,5 +258,8 @@ def _variables(*networks: Any) -> list[tf.Variable]:
 def soft_update(targets: Any, sources: Any, tau: float | tf.Tensor = 1.0) -> None:
     """Move the target networks' variables a share `tau` of the way to the source networks'."""
     for target, source in zip(_variables(targets), _variables(sources), strict=True):
+        if freezing.is_marked_frozen(target):
+            continue
+        freezing.note_moved(target)
         is_copy = isinstance(tau, float) and tau == 1.0
         target.assign(source if is_copy else target + tau * (source - target), read_value=False)

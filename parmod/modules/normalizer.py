@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from parmod.graphs import freezing
 from parmod.utils.nest import Nest, leaves, pack_as
 from parmod.utils.spaces import leaves_like
 
@@ -23,7 +24,9 @@ class RunningMoments(tf.Module):
         self.count = tf.Variable(0.0, trainable=False)
 
     def update(self, values: np.ndarray) -> None:
-        """Merge in values with any leading axes, by Chan's parallel formula."""
+        """Merge in values with any leading axes, by Chan's parallel formula. Frozen statistics stay as they are."""
+        if freezing.is_marked_frozen(self.mean):
+            return
         rows = np.asarray(values, np.float64).reshape(-1, *self.mean.shape)
         count, mean = float(self.count), self.mean.numpy()
         share = len(rows) / (count + len(rows))

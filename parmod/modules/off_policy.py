@@ -1,7 +1,7 @@
 """The replay settings and bookkeeping that off-policy agents share."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class OffPolicyAgent(Agent):
         frame_stack: int = setting(1, "frames on an observation's first axis, each stored once", low=1)
         clip_reward: bool = setting(False, "learn from the sign of the reward")
 
-    transient = ("_updates_due", "_goal_env", "_has_checked_rewards")
+    transient: ClassVar[tuple[str, ...]] = ("_updates_due", "_goal_env", "_has_checked_rewards")
 
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
@@ -88,13 +88,19 @@ class OffPolicyAgent(Agent):
             env.close()
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
-        stored = {name: batch[name] for name in _STORED if name in batch}
+        stored = self._to_store(batch)
         stored |= {"reward": np.sign(batch["reward"])} if self.config.clip_reward else {}
         if self.config.hindsight != "off" and not self._has_checked_rewards:
             self._check_goal_rewards(stored)
         self._buffer.add(stored)
         self.env_steps = info.env_steps
         self._updates_due = updates_due(self.config, info.env_steps, batch["reward"].size)
+
+    def _to_store(self, batch: Batch) -> Batch:
+        return {name: batch[name] for name in _STORED if name in batch}
+
+    def _to_learn_from(self, sample: Batch) -> Batch:
+        return {name: sample[name] for name in _LEARNED_FROM if name in sample}
 
     def _check_goal_rewards(self, batch: Batch) -> None:
         self._has_checked_rewards = True
@@ -114,7 +120,7 @@ class OffPolicyAgent(Agent):
         beta = linear_schedule(config.priority_beta, 1.0, config.beta_steps, self.env_steps)
         sample = self._buffer.sample(config.batch_size, self._updates_due, beta=beta)
         lr = linear_schedule(config.lr, config.lr / 50, config.anneal_steps, self.env_steps)
-        metrics = self.update({name: sample[name] for name in _LEARNED_FROM if name in sample}, lr)
+        metrics = self.update(self._to_learn_from(sample), lr)
         errors = metrics.pop("errors", None)
         if config.prioritized:
             if not np.isfinite(errors).all():

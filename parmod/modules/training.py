@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.layers.layer import CallContext
 
+from parmod.graphs import baked, freezing
 from parmod.state.walker import StateTree
 from parmod.utils.nest import Nest
 
@@ -17,6 +18,7 @@ __all__ = ["TrainingPass", "encode"]
 
 _KERAS_CALL = "current_call_ctx"
 _is_training: ContextVar[bool] = ContextVar("is_training", default=False)
+_results: ContextVar[list[tf.Tensor] | None] = ContextVar("results", default=None)
 
 
 def keras_layers(*networks: Any) -> list[keras.Layer]:
@@ -31,9 +33,17 @@ def takes_training_flag(network: Any) -> bool:
 
 def encode(network: Any, obs: Nest) -> tf.Tensor:
     """A model's features as float32, whatever Keras's dtype policy."""
-    is_training = _is_training.get() and getattr(network, "trainable", True) is not False
-    features = network(obs, training=is_training) if takes_training_flag(network) else network(obs)
-    return tf.cast(features, tf.float32)
+    is_frozen = getattr(network, "trainable", True) is False or freezing.is_marked_frozen(network)
+    options = {"training": _is_training.get() and not is_frozen} if takes_training_flag(network) else {}
+    results, token = _results.get(), _results.set(None)
+    try:
+        with baked.UsersCode(getattr(network, "__name__", type(network).__name__)):
+            features = tf.cast(network(obs, **options), tf.float32)
+    finally:
+        _results.reset(token)
+    if results is not None:
+        results.append(features)
+    return features
 
 
 class TrainingPass:
@@ -42,6 +52,7 @@ class TrainingPass:
     def __init__(self, *networks: Any) -> None:
         self._layers = keras_layers(*networks)
         self._added: list[tf.Tensor] = []
+        self._encoded: list[tf.Tensor] = []  # what the outermost calls of `encode` gave
 
     def __enter__(self) -> "TrainingPass":
         self._take_added_losses()  # those of earlier calls
@@ -49,12 +60,14 @@ class TrainingPass:
         call = CallContext(entry_layer=self)
         call.set_value("training", True)
         self._outer = global_state.get_global_attribute(_KERAS_CALL), _is_training.set(True)
+        self._outer_results = _results.set(self._encoded)
         global_state.set_global_attribute(_KERAS_CALL, call)
         return self
 
     def __exit__(self, *_error: object) -> None:
         global_state.set_global_attribute(_KERAS_CALL, self._outer[0])
         _is_training.reset(self._outer[1])
+        _results.reset(self._outer_results)
         self._added += self._take_added_losses()
 
     def _take_added_losses(self) -> list[tf.Tensor]:

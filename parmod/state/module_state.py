@@ -1,12 +1,12 @@
 """What a checkpoint holds of one module, buffers aside."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from parmod.graphs import freezing
-from parmod.state import live_settings
+from parmod.state import live_settings, parts
 from parmod.state.leaves import DataLeaf, Kind, VariableLeaf
 from parmod.state.snapshot import read_leaves, write_state
 from parmod.state.walker import StateTree, holds_weights, is_under
@@ -31,11 +31,12 @@ def check_finite(tree: StateTree, scope: str, env_steps: int) -> None:
 
 def capture(module: Any, tree: StateTree, as_built: dict[str, str]) -> dict[str, Any]:
     own = {name: getattr(module, name)()[1] for name in ("get_params", "get_global_params") if module._overrides(name)}
+    changed = live_settings.changed(module)
     return {
         "version": module.state_version,
         "state": read_leaves(tree.leaves),
         "own": own,
-        "settings": live_settings.changed(module),
+        "settings": {name: pair for name, pair in changed.items() if name not in module._set_by_schedules()},
         "as_built": [path for path, digest in constants(tree).items() if as_built.get(path) == digest],
     }
 
@@ -83,6 +84,7 @@ def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = F
         getattr(module, getter.replace("get_", "set_"))(archive.copy_plain(value))
     state = {path: value for path, value in state.items() if path not in keep} | kept
     live_settings.adopt(module, saved.get("settings", {}))
+    module._reach_step(saved.get("env_steps", 0))
     try:
         tree = StateTree(module)
         write_state(tree, _without_slots_of_frozen(state, tree), new_attributes=True)
@@ -93,9 +95,12 @@ def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = F
         ) from error
 
 
-def take_weights(module: Any, saved: Mapping[str, Any]) -> None:
+def take_weights(module: Any, saved: Mapping[str, Any], only: Sequence[str] = ()) -> None:
     """Take weights and statistics from another job's module, and leave optimizers, counters and RNGs fresh."""
     state = module._upgraded(dict(saved["state"]), saved["version"])
+    if only:
+        parts.take(module, state, only)
+        return
     tree = StateTree(module)
     keep = _unchanged_since_built(saved, tree)
     if "get_params" in saved["own"]:

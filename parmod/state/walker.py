@@ -16,6 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from parmod.graphs.freezing import FROZEN
 from parmod.graphs.tracing import Traced
 from parmod.state import keras_parts
 from parmod.state.leaves import DataLeaf, Kind, Leaf, ObjectLeaf, RngLeaf, VariableLeaf
@@ -29,7 +30,7 @@ _STATELESS = (
     *(gym.Space, tf.DType, tf.TensorShape, tf.TypeSpec, tf.types.experimental.Callable),
     *(keras.losses.Loss, keras.Initializer, keras.Regularizer, keras.optimizers.schedules.LearningRateSchedule),
 )
-_NOT_STATE = {"_scope", "_logger", "_jobdir", "_seed", "_config_as_built", "_loaded_from"}
+_NOT_STATE = {"_scope", "_logger", "_jobdir", "_seed", "_config_as_built", "_loaded_from", FROZEN}
 _TF_MODULE_INTERNALS = ("_self_", "_tf_api_", "_name_scope", "_scope_name")
 
 
@@ -60,8 +61,12 @@ def _is_config(value: Any) -> bool:
             return all(map(is_constant, item))
         return item is None or isinstance(item, (str, int, float, enum.Enum, *_STATELESS)) or _is_config(item)
 
+    def holds_constant(field: dataclasses.Field) -> bool:
+        item = getattr(value, field.name)
+        return is_constant(item) or ("was" in field.metadata and isinstance(item, dict))  # a table of settings
+
     is_frozen = dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
-    return is_frozen and all(is_constant(getattr(value, field.name)) for field in dataclasses.fields(value))
+    return is_frozen and all(map(holds_constant, dataclasses.fields(value)))
 
 
 def holds_weights(value: Any) -> bool:

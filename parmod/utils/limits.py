@@ -14,3 +14,4 @@ HORIZON = 10_000
 SIMULATIONS = 100_000
 TRIALS = 100_000
 RUNS = 10_000  # of a study
+ATOMS = 1_000  # the quantile loss compares every pair

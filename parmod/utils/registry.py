@@ -14,9 +14,11 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "forward_model": "parmod.agents.forward_model:ForwardModel",
         "muzero": "parmod.agents.muzero.agent:MuZero",
         "ppo": "parmod.agents.ppo:PPO",
+        "pqn": "parmod.agents.pqn:PQN",
         "sac": "parmod.agents.sac:SAC",
         "task_selector": "parmod.agents.task_selector:TaskSelector",
         "td3": "parmod.agents.td3:TD3",
+        "tqc": "parmod.agents.tqc:TQC",
     },
     "env": {
         "BitFlip": "parmod.envs.toy_envs:BitFlip",

@@ -47,7 +47,7 @@ def setting(
     if was is not dataclasses.MISSING:
         options = {"metadata": options["metadata"] | {"was": was}, "kw_only": True}  # positions stay as they were
     if isinstance(default, (dict, list)):
-        return typing.cast(T, dataclasses.field(default_factory=default.copy, **options))
+        return typing.cast(T, dataclasses.field(default_factory=default.copy, hash=False, **options))
     return dataclasses.field(default=default, **options)
 
 
@@ -208,7 +208,7 @@ def _convert_scalar(name: str, value: Any, kind: type) -> Any:
     raise UsageError(f"{name} must be {_EXPECTED[kind]}, not {value!r}.")
 
 
-def _check_range(name: str, value: Any, limits: Mapping[str, Any]) -> None:
+def check_range(name: str, value: Any, limits: Mapping[str, Any]) -> None:
     low, high, above = limits.get("low"), limits.get("high"), limits.get("above")
     for item in value if isinstance(value, (tuple, list)) else [value]:
         if not isinstance(item, (int, float)):
@@ -255,7 +255,7 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
         if _is_stored_default(value, fields[name]):  # a default never had to fit its annotation
             continue
         converted[name] = convert(prefix + name, value, kinds[name])
-        _check_range(prefix + name, converted[name], fields[name].metadata)
+        check_range(prefix + name, converted[name], fields[name].metadata)
     try:
         return cls(**converted)
     except (TypeError, ValueError) as error:  # a field without a default, or the class's own __post_init__

@@ -18,8 +18,9 @@ from parmod.graphs.compiled import compiled
 from parmod.modules.agent import Agent, Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.distributions import masked
-from parmod.modules.networks import learnable, soft_update
+from parmod.modules.networks import learnable, model_kwargs_setting, soft_update
 from parmod.modules.returns import gae, linear_schedule, running_returns
+from parmod.modules.subclasses import later_setting
 from parmod.modules.training import TrainingPass
 from parmod.utils import limits
 from parmod.utils.nest import Nest, leaves, map_nest
@@ -68,6 +69,7 @@ class MuZero(Agent):
         hidden: tuple[int, ...] = setting((128,), "layer sizes of each network", low=1, high=limits.WIDTH)
         latent_size: int = setting(64, "size of the learned state", low=2, high=limits.WIDTH)
         model: str = setting("auto", "registered encoder for the observations")
+        model_kwargs: dict[str, Any] = model_kwargs_setting()
         support: int = setting(
             20, "bins each side of 0 for squashed values and rewards; 20 reaches ±420", low=1, high=limits.WIDTH
         )
@@ -106,8 +108,8 @@ class MuZero(Agent):
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
-        config = self.config
-        self.online, self.acting, self.target = (Model(spec, config) for _ in range(3))
+        config, model_kwargs = self.config, later_setting(self, "model_kwargs")
+        self.online, self.acting, self.target = (Model(spec, config, model_kwargs) for _ in range(3))
         soft_update(self.acting, self.online)
         soft_update(self.target, self.online)
         self.optimizer = Adam(learnable(self.online), max_grad_norm=5.0)

@@ -6,8 +6,9 @@ import logging.handlers
 
 from parmod.envs import reading
 from parmod.runtime.checkpoints.folder import LOG, JobFolder
+from parmod.utils import findings
 
-_SLIPS = reading.logger.name
+_SAID_ONCE = reading.logger, findings.logger
 
 
 class JobLog(logging.handlers.MemoryHandler):
@@ -21,10 +22,11 @@ class JobLog(logging.handlers.MemoryHandler):
         self._source.setLevel(min(logging.INFO, self._source.getEffectiveLevel()))
         self._source.addHandler(self)
         self._slips: set[str] = set()
-        logging.getLogger(_SLIPS).addFilter(self._is_new_slip)
+        for logger in _SAID_ONCE:
+            logger.addFilter(self._is_new_slip)
 
     def _is_new_slip(self, record: logging.LogRecord) -> bool:
-        """Every worker and evaluation meets the same slip of an env, with other values after the colon."""
+        """Every worker and evaluation meets the same slip of an env or a module, with other values after the colon."""
         slip = record.getMessage().partition(": ")[0]
         is_new = slip not in self._slips
         self._slips.add(slip)
@@ -43,7 +45,8 @@ class JobLog(logging.handlers.MemoryHandler):
 
     def close(self) -> None:
         self._source.removeHandler(self)
-        logging.getLogger(_SLIPS).removeFilter(self._is_new_slip)
+        for logger in _SAID_ONCE:
+            logger.removeFilter(self._is_new_slip)
         self._source.setLevel(self._old_level)
         if self.target:
             with contextlib.suppress(OSError):

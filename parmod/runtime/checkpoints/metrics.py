@@ -13,6 +13,7 @@ from parmod.runtime.checkpoints.folder import METRICS, TENSORBOARD
 from parmod.runtime.trackers.base import Histograms, Line, Tracker
 from parmod.runtime.trackers.tensorboard_events import EVENT_FILES, TensorBoardTracker
 from parmod.utils.files import json_text, naming_failures
+from parmod.utils.schedules import InForce
 
 
 class Averages:
@@ -23,6 +24,8 @@ class Averages:
         self._histograms: dict[str, np.ndarray] = dict(state["histograms"]) if state else {}
 
     def add(self, name: str, value: Any) -> None:
+        if isinstance(value, InForce):
+            self.forget([name])
         if getattr(value, "ndim", 0):
             finite = value[np.isfinite(value)]
             if not finite.size:

@@ -15,7 +15,7 @@ COUNTERPARTS = {
     "n_steps": Counterpart("rollout_steps", "For n-step returns, set `n_step`"),
     "train_freq": Counterpart("rollout_steps"),
     "gradient_steps": Counterpart("updates_per_round", "Or set `updates_per_step`"),
-    "learning_rate": Counterpart("lr", "For a linear schedule, add `anneal_steps`"),
+    "learning_rate": Counterpart("lr", "For a linear schedule, add `schedules.lr=linear:0`"),
     "learning_starts": Counterpart("warmup_steps"),
     "n_epochs": Counterpart("epochs"),
     "clip_range": Counterpart("clip"),
@@ -31,6 +31,10 @@ COUNTERPARTS = {
     "activation_fn": Counterpart("activation"),
     "log_std_init": Counterpart("log_std"),
     "features_extractor_class": Counterpart("model", "It names a registered encoder"),
+    "features_extractor_kwargs": Counterpart("model_kwargs"),
+    "optimizer_kwargs": Counterpart("weight_decay", "See also `beta1` and `beta2`"),
+    "n_quantiles": Counterpart("atoms"),
+    "top_quantiles_to_drop_per_net": Counterpart("dropped_atoms"),
     "normalize": Counterpart("normalize_obs", "There is also `normalize_reward`"),
     "norm_obs": Counterpart("normalize_obs"),
     "norm_reward": Counterpart("normalize_reward"),
@@ -48,7 +52,7 @@ COUNTERPARTS = {
     "sde_sample_freq": Counterpart(None, "There is no state-dependent exploration"),
     "target_kl": Counterpart(None, "PPO always runs all of its `epochs`"),
     "clip_range_vf": Counterpart(None, "Values are not clipped"),
-    "exploration_initial_eps": Counterpart(None, "It is always 1"),
+    "exploration_initial_eps": Counterpart("epsilon"),
     "noise_type": Counterpart(None, "TD3's noise is always normal"),
 }
 

@@ -7,6 +7,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import JobSpec, eval_label
 from parmod.stores.parameters import DataStoreParameters
-from parmod.utils import libraries, nest, registry, settings
+from parmod.utils import libraries, nest, registry, schedules, settings
 from parmod.utils.context import job_context
 from parmod.utils.errors import UsageError
 from parmod.utils.memory import require_memory
@@ -85,7 +86,9 @@ class ResolvedJob:
     def build_module(self, scope: str, *, learns: bool = False) -> Any:
         """Seeds the global RNGs first, because initializers draw from them. Call it inside a GlobalStream."""
         from parmod.modules.base import ParallelModule
+        from parmod.modules.subclasses import report_uncalled_hooks
         from parmod.state.live_settings import building
+        from parmod.state.walker import StateTree
 
         recipe, seed = self.modules[scope], derive_seed(self.config.seed, "module", scope)
         seed_globals(seed)
@@ -97,6 +100,10 @@ class ResolvedJob:
         if scope == self.acting_scope and not hasattr(built, "act"):
             raise UsageError(f"{recipe.name} cannot be the acting module: it does not subclass Agent.")
         note_built(built)
+        report_uncalled_hooks(built)
+        with job_context(self.jobdir, replica=not learns):
+            for part in [part for part in StateTree(built).owners.values() if isinstance(part, ParallelModule)]:
+                part._finish_building()
         return built
 
 
@@ -191,6 +198,7 @@ def resolve(
         own = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
         layers.add(own, (JOB,), skip_unknown=True)
     layers.stored_layers = layers.count if earlier else 0
+    layers.implied_layers = layers.count
     for scope, recipe in job.modules.items():
         layers.add(recipe.settings, (scope,))
     for layer in job._layers:
@@ -203,6 +211,7 @@ def resolve(
     for scope, factory in factories.items():
         prefix = "" if scope == acting else f"{scope}."
         own_config = layers.module_config(scope, prefix, config.steps_per_round)
+        own_config = _with_schedule_length(own_config, config.steps, partial(layers.was_given, scope))
         modules[scope] = ResolvedModule(names[scope], factory, own_config)
 
     if spaces:
@@ -216,6 +225,20 @@ def resolve(
         eval_env = probe_eval_env(*evaluation_env(job, config), config.eval_env_kwargs, config, spec)
         config = dataclasses.replace(config, eval_env=config.eval_env and eval_env.name)
     return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder, eval_env)
+
+
+def _with_schedule_length(config: Any, steps: int, was_given: Callable[[str], bool]) -> Any:
+    """It is stored with the job, so that more steps later do not stretch a schedule."""
+    table = getattr(config, "schedules", None)
+    if not (isinstance(table, dict) and hasattr(config, "schedule_steps")):
+        return config
+    scheduled = schedules.given(table)
+    for name in scheduled:
+        for ramp in (own for own in schedules.RAMPS.get(name, ()) if was_given(own) and getattr(config, own)):
+            logger.warning("%s has a schedule, so %s is not used.", name, ramp)
+    if not scheduled and was_given("schedule_steps") and config.schedule_steps:
+        logger.warning("There are no schedules, so schedule_steps is not used.")
+    return dataclasses.replace(config, schedule_steps=config.schedule_steps or steps) if scheduled else config
 
 
 def _env_maker(source: str | Callable[..., Any], kwargs: dict[str, Any], config: JobConfig) -> EnvMaker:

@@ -27,6 +27,7 @@ class SettingLayers:
         self._values: dict[str, dict[str, Any]] = {owner: {} for owner in classes}
         self._layer = 0
         self.stored_layers = 0  # how many of the first ones hold a job's stored settings
+        self.implied_layers = 0  # and how many hold those or presets
         self._set_in: dict[tuple[str, str], int] = {}
 
     def add(self, layer: Mapping[str, Any], owners: tuple[str, ...], *, skip_unknown: bool = False) -> list[str]:
@@ -91,6 +92,9 @@ class SettingLayers:
     def given(self, owner: str) -> dict[str, Any]:
         """What the layers so far have set, not yet converted or checked."""
         return dict(self._values[owner])
+
+    def was_given(self, owner: str, name: str) -> bool:
+        return self._set_in.get((owner, name), 0) > self.implied_layers
 
     def job_config(self) -> Any:
         return settings.build(self._classes[JOB], self._values[JOB])

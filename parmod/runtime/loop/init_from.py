@@ -1,24 +1,34 @@
 """Starts a new job's modules from another job's weights."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from parmod.envs.snapshots import normalises_observations
 from parmod.runtime.checkpoints.folder import JobFolder, read_whole
+from parmod.runtime.checkpoints.format import JOB_FILE
 from parmod.runtime.loop.hosts import HostGroup
-from parmod.stores.parameters import is_url
+from parmod.stores.parameters import is_url, redact
 from parmod.utils import archive, caller, nest
-from parmod.utils.errors import UsageError, unknown
+from parmod.utils.errors import StateError, UsageError, unknown
 
 logger = logging.getLogger(__name__)
 
 
+def _split(source: str, scopes: Collection[str]) -> tuple[str, str, list[str]]:
+    """The other job's place, the scope if one is named, and the attribute paths within it."""
+    path, colon, tail = source.rpartition(":")
+    scope, _, paths = tail.strip().partition("/")
+    if not colon or Path(source).exists() or (is_url(source) and scope not in scopes):
+        return source, "", []
+    return path, scope, [part.strip().removeprefix(f"{scope}/") for part in paths.split(",") if part.strip()]
+
+
 def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
-    """`source` is DIR, for every scope that both jobs have, or DIR:scope for one. Returns what was taken."""
-    path, scope = source, ""
-    if ":" in source and not (Path(source).exists() or is_url(source)):
-        path, _, scope = source.rpartition(":")
+    """`source` is DIR for every scope that both jobs have, DIR:SCOPE, or DIR:SCOPE/PATH,... Returns what was taken."""
+    path, scope, parts = _split(source, hosts.learners)
     checkpoint, states = read_whole(JobFolder.to_read(path), best=False)
     manifest, resolved = checkpoint.manifest, hosts.placement.resolved
     theirs = list(manifest["settings"]["modules"])
@@ -35,7 +45,13 @@ def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
             path,
             caller.assignment("obs_encoding", encoding),
         )
+    if parts and normalises_observations(archive.from_bytes(states[JOB_FILE])["env_statistics"]):
+        logger.warning("%s had NormalizeObservation around its env, whose statistics do not carry over.", redact(path))
     scopes = [scope] if scope else shared
     for name in scopes:
-        hosts.call([hosts.learners[name]], "init_from", archive.from_bytes(states[f"{name}.npz"]))
+        try:
+            hosts.call([hosts.learners[name]], "init_from", archive.from_bytes(states[f"{name}.npz"]), parts)
+        except StateError as error:
+            advice = "" if parts else f" To take only a part, name it, as in {redact(path)}:{name}/encoder."
+            raise StateError(f"{error}{advice}") from error
     return {"source": source, "scopes": scopes} | {key: manifest[key] for key in ("id", "env_steps", "digest")}

@@ -209,7 +209,7 @@ class Trained:
         from parmod.state.replica import ReplicaLink
 
         modules = {scope: self.modules[scope] for scope in evaluator.modules}
-        weights = {scope: ReplicaLink(module, module.replica_scopes).read() for scope, module in modules.items()}
+        weights = {scope: ReplicaLink(module, module._replicated()).read() for scope, module in modules.items()}
         scores = evaluator.play(weights, self.env_steps, self.env_statistics, watch, **options)
         return scores | {"env_steps": self.env_steps}
 

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ class Learner:
         self._as_built = module_state.constants(tree)
         self._live_parts = module_state.live_parts(tree)
         self._has_trained = False
-        self._link = ReplicaLink(self.module, self.module.replica_scopes)
+        self._link = ReplicaLink(self.module, self.module._replicated())
         self._target_link = ReplicaLink(self.module, self.module.target_scopes)
         self._has_helpers = resolved.config.mode == "async" and resolved.config.helpers > 0
         self._pieces: Iterator[Piece] = iter(())
@@ -53,9 +53,10 @@ class Learner:
     def weights(self) -> dict[str, Any]:
         return self._link.read()
 
-    def learn(self, batch: Batch, info: RoundInfo) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def learn(self, batch: Batch, info: RoundInfo) -> tuple[dict[str, Any], dict[str, Any]]:
         """One round. Returns the metrics, and the new weights for the replicas."""
         with self._stream, job_context(self._jobdir):
+            self.module._reach_step(info.env_steps)
             self.module.store_transitions(nest.read_only(batch), info)
             for task in [] if self._has_helpers else self.module.side_tasks():
                 self.module.finish_side_task(self.module.run_side_task(task))
@@ -64,7 +65,7 @@ class Learner:
             self._has_trained = True
             self._saveable_tree()
         self._report_outdated_settings()
-        return self._checked(metrics, info.env_steps), self.weights()
+        return self._checked(metrics, info.env_steps) | self.module._round_report(), self.weights()
 
     def _report_outdated_settings(self) -> None:
         config = getattr(self.module, "config", None)
@@ -132,7 +133,7 @@ class Learner:
         tree = self._saveable_tree()
         module_state.check_finite(tree, self._scope, env_steps)
         saved = module_state.capture(self.module, tree, self._as_built)
-        data = archive.to_bytes(saved | {"globals": self._stream.get_state()})
+        data = archive.to_bytes(saved | {"globals": self._stream.get_state(), "env_steps": env_steps})
         for start in range(0, len(data), files.CHUNK_BYTES):
             yield Piece(f"{self._scope}.npz", data[start : start + files.CHUNK_BYTES])
         buffers = BufferFiles(self._scope, tree.buffers)
@@ -156,9 +157,9 @@ class Learner:
         self._stream.set_state(saved["globals"])
         self._empty_inbox()
 
-    def init_from(self, saved: Mapping[str, Any]) -> None:
+    def init_from(self, saved: Mapping[str, Any], parts: Sequence[str] = ()) -> None:
         with self._stream, job_context(self._jobdir):
-            module_state.take_weights(self.module, saved)
+            module_state.take_weights(self.module, saved, parts)
 
     def close(self) -> None:
         self._empty_inbox()

@@ -24,7 +24,7 @@ class Replicas:
             self.modules = {scope: resolved.build_module(scope) for scope in resolved.modules}
         self.agent = self.modules[resolved.acting_scope]
         self._actions = resolved.spec.action
-        self._links = {scope: ReplicaLink(module, module.replica_scopes) for scope, module in self.modules.items()}
+        self._links = {scope: ReplicaLink(module, module._replicated()) for scope, module in self.modules.items()}
         self._others = MappingProxyType({s: m for s, m in self.modules.items() if m is not self.agent})
         self._choosers = [module for module in self.modules.values() if module._overrides("reset_options")]
         self._annotators = [module for module in self.modules.values() if module._overrides("annotate")]

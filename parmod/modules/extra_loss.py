@@ -1,0 +1,113 @@
+"""The pass that computes an agent's main loss, which a subclass's `extra_loss` joins."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from parmod.graphs import baked, freezing
+from parmod.modules.base import Batch
+from parmod.modules.networks import trainable
+from parmod.modules.training import TrainingPass
+from parmod.utils import findings
+from parmod.utils.errors import UsageError
+
+_OWN = ":own"  # ends the name of a column that only the hook reads, so that it can clash with none of the agent's
+_TERM = "extra_loss/"
+_ACTOR_GRADIENTS = "actor gradients"
+
+
+def for_hook(columns: Batch) -> Batch:
+    return {name + _OWN: column for name, column in columns.items()}
+
+
+def with_all_columns(agent: Any, learned_from: Batch, rows: Batch) -> Batch:
+    """For an agent without a buffer: what its update needs, and every column of `rows` if it has the hook."""
+    others = {name: column for name, column in rows.items() if learned_from.get(name) is not column}
+    return learned_from | for_hook(others) if agent._has_extra_loss else learned_from
+
+
+def is_for_hook(name: str) -> bool:
+    return name.endswith(_OWN)
+
+
+class MainPass(TrainingPass):
+    """A training pass with its `tape`. After `total`, `terms` holds the hook's terms, to return among the metrics."""
+
+    def __init__(self, agent: Any, *networks: Any) -> None:
+        self._agent, self._is_hooked = agent, agent._has_extra_loss
+        super().__init__(*networks, *agent._added_networks())
+        self.tape = tf.GradientTape(persistent=self._is_hooked)
+        self.terms: dict[str, tf.Tensor] = {}
+
+    def __enter__(self) -> "MainPass":
+        self.tape.__enter__()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self.tape.__exit__(*error)
+        if self.terms and error[0] is None:
+            self._report_idle_terms()
+
+    def total(self, loss: tf.Tensor, batch: Batch, *, rows: int | None = None) -> tf.Tensor:
+        """`loss` with the hook's terms and the regularisers. `rows` is for a pass over more than the batch."""
+        if self._is_hooked:
+            features = self._encoded[0] if self._encoded else self._agent.features_of(batch["obs"])
+            columns = {name: column for name, column in batch.items() if not is_for_hook(name)}
+            columns |= {name.removesuffix(_OWN): column for name, column in batch.items() if is_for_hook(name)}
+            with baked.UsersCode(self._label):
+                terms = self._agent.extra_loss(columns, features if rows is None else features[:rows])
+            self.terms = self._checked(terms)
+        return self.regularised(sum(self.terms.values(), loss))
+
+    @property
+    def _label(self) -> str:
+        return f"{type(self._agent).__name__}.extra_loss"
+
+    def _checked(self, terms: Any) -> dict[str, tf.Tensor]:
+        if not (isinstance(terms, Mapping) and all(isinstance(name, str) for name in terms)):
+            raise UsageError(f'{self._label} must return its terms by name, as in {{"aux": loss}}, not {terms!r}.')
+        checked = {}
+        for name, term in terms.items():
+            if not (tf.is_tensor(term) or isinstance(term, (int, float))):
+                raise UsageError(f"The term {name!r} of {self._label} must be a tensor, not {term!r}.")
+            checked[_TERM + name] = tf.reduce_mean(tf.cast(term, tf.float32))
+        return checked
+
+    def _report_idle_terms(self) -> None:
+        variables = [variable for variable in self.tape.watched_variables() if not freezing.is_frozen(variable)]
+        for name, term in self.terms.items():
+            if all(gradient is None for gradient in self.tape.gradient(term, variables)):
+                findings.report(
+                    "untrained",
+                    f"The term {name.removeprefix(_TERM)!r} of {self._label} trains nothing: no gradient leads from "
+                    "it to a variable that is not frozen.",
+                )
+
+    def leave_for_actor(self, batch: Batch, *networks: Any) -> None:
+        """Where the actor has a loss of its own, the terms' gradient on it waits in `batch` for `with_extra_terms`."""
+        if self.terms:
+            variables = trainable(*networks)
+            pairs = zip(variables, self.tape.gradient(list(self.terms.values()), variables), strict=True)
+            batch[_ACTOR_GRADIENTS] = [
+                (variable, tf.convert_to_tensor(own)) for variable, own in pairs if own is not None
+            ]
+
+
+def with_extra_terms(actor_loss: tf.Tensor, batch: Batch) -> tf.Tensor:
+    """A loss whose gradient is the actor's own plus that of the hook's terms."""
+    for variable, gradient in batch.get(_ACTOR_GRADIENTS, ()):
+        actor_loss += tf.reduce_sum(variable * tf.stop_gradient(gradient))
+    return actor_loss
+
+
+def with_terms_named(agent: Any, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """A round's metrics, with each term under the name that the hook gave it."""
+    terms = {name.removeprefix(_TERM): value for name, value in metrics.items() if name.startswith(_TERM)}
+    for name in terms.keys() & {*metrics, *agent._parsed_schedules}:
+        raise UsageError(
+            f"{type(agent).__name__}.extra_loss returns {name!r}, which is logged already. Rename the term."
+        )
+    return {name: value for name, value in metrics.items() if not name.startswith(_TERM)} | terms

@@ -1,0 +1,105 @@
+"""Parts of a module as users name them, to freeze them or to take them from another job."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from parmod.graphs import freezing
+from parmod.state.leaves import Kind, VariableLeaf
+from parmod.state.snapshot import write_state
+from parmod.state.walker import StateTree, is_under
+from parmod.utils.errors import StateError, UsageError, unknown
+
+logger = logging.getLogger(__name__)
+_ENCODER, _STATISTICS = "encoder", "normalizer"
+_TARGET = "_target"
+
+
+def _roots(part: str, paths: Iterable[str]) -> list[str]:
+    """The part itself, or else that part of each network but the targets: `encoder` may be `actor/encoder`."""
+    part, paths = part.strip().replace(".", "/").strip("/"), list(paths)
+    if any(is_under(path, [part]) for path in paths):
+        return [part]
+    holders = (path.partition("/") for path in paths)
+    found = (
+        f"{holder}/{part}" for holder, _, rest in holders if is_under(rest, [part]) and not holder.endswith(_TARGET)
+    )
+    return list(dict.fromkeys(found))
+
+
+def _own_roots(module: Any, tree: StateTree, part: str, purpose: str) -> list[str]:
+    """An encoder comes with the statistics that standardise its inputs."""
+    weights = tree.select(Kind.WEIGHT)
+    if not (roots := _roots(part, [*weights, *filter(None, tree.owners)])):
+        depths = range(1, max(part.count("/"), 1) + 2)
+        known = {"/".join(path.split("/")[:depth]) for path in weights for depth in depths}
+        raise UsageError(unknown(f"part of {type(module).__name__} to {purpose}:", part, known))
+    roots += [_STATISTICS] if roots == [_ENCODER] and _STATISTICS in tree.owners else []
+    if not tree.select(Kind.WEIGHT, roots):
+        advice = " The model `auto` has weights only for images." if part.endswith(_ENCODER) else ""
+        raise UsageError(f"{type(module).__name__}'s {part} has no weights to {purpose}.{advice}")
+    return roots
+
+
+def freeze(module: Any, parts: Iterable[str]) -> None:
+    tree = StateTree(module)
+    for part in parts:
+        roots = _own_roots(module, tree, part, "freeze")
+        variables = [leaf.value for leaf in tree.select(Kind.WEIGHT, roots).values() if isinstance(leaf, VariableLeaf)]
+        if not variables:
+            raise UsageError(f"{type(module).__name__}'s {part} is no variable, so freeze cannot keep it as it is.")
+        networks = [own for path, own in tree.owners.items() if is_under(path, roots) and callable(own)]
+        for frozen in [*variables, *networks]:
+            freezing.freeze(frozen)
+    # A Keras layer must know too, or batch norm would go on learning its statistics.
+    for layer in (layer for root in tree.keras_layers for layer in root._flatten_layers()):
+        if layer.weights and all(freezing.is_marked_frozen(weight.value) for weight in layer.weights):
+            layer.trainable = False
+
+
+def take(module: Any, state: Mapping[str, Any], parts: Iterable[str]) -> None:
+    """Assign these parts from another module's `state`, which may be of another kind of agent."""
+    tree = StateTree(module)
+    taken: dict[str, Any] = {}
+    for part in parts:
+        roots, theirs = _own_roots(module, tree, part, "take"), _roots(part, state)
+        if part.strip("/ ").endswith(_ENCODER):
+            _warn_of_other_inputs(bool(tree.select(Kind.WEIGHT, [_STATISTICS])), bool(_under(state, _STATISTICS)))
+        for root in roots:
+            source = root if root == _STATISTICS or root in theirs else min(theirs, default=root)
+            if source != root:
+                logger.info("%s starts from the other job's %s.", root, source)
+            if root != _STATISTICS or _under(state, root) or roots == [root]:
+                taken |= _fitting(tree, state, source, root)
+    if not taken:
+        raise UsageError(f"The other job has no weights for {', '.join(parts)}.")
+    for path, value in list(taken.items()):  # a target network starts as a copy
+        network, slash, rest = path.partition("/")
+        taken |= {
+            copy: value for copy in [network + _TARGET + slash + rest] if copy in tree.leaves and copy not in taken
+        }
+    write_state(tree, taken, Kind.WEIGHT, list(taken))
+
+
+def _under(state: Mapping[str, Any], root: str) -> dict[str, Any]:
+    return {path.removeprefix(root): value for path, value in state.items() if is_under(path, [root])}
+
+
+def _fitting(tree: StateTree, state: Mapping[str, Any], source: str, root: str) -> dict[str, Any]:
+    given = {root + rest: value for rest, value in _under(state, source).items()}
+    wanted = tree.select(Kind.WEIGHT, [root])
+    # Streams for dropout are not taken, and so need not match.
+    spare = [path for path in given if path not in tree.leaves and "seed_generator" not in path]
+    if lacking := [path for path in wanted if path not in given]:
+        raise StateError(f"The other job has nothing for {lacking[0]}. Give both jobs the same network there.")
+    if spare:
+        raise StateError(f"This job has no place for the other's {spare[0]}. Give both jobs the same network there.")
+    return {path: given[path] for path in wanted}
+
+
+def _warn_of_other_inputs(standardises: bool, other_standardised: bool) -> None:
+    if standardises != other_standardised:
+        then, now = ("raw", "standardised") if standardises else ("standardised", "raw")
+        logger.warning(
+            "The encoder learned on %s observations, and will get %s ones. See PPO's normalize_obs.", then, now
+        )
