@@ -7,10 +7,18 @@ from typing import Any
 from parmod.cli.imported import class_named, defined_classes
 from parmod.cli.parser import assignments
 from parmod.runtime.config.job_config import ENV_SETTINGS
-from parmod.runtime.config.resolved import resolve
+from parmod.runtime.config.resolved import ResolvedModule, resolve
 from parmod.runtime.config.spec import ModuleRecipe, module
 from parmod.utils import registry
 from parmod.utils.errors import ParmodError, UsageError, unknown
+
+_SIZES = ("batch_size", "buffer_size", "warmup_steps", "updates_per_round", "updates_per_step", "explore_steps")
+
+
+def _with_job_settings(recipe: ModuleRecipe, resolved: ResolvedModule) -> ModuleRecipe:
+    """With the module's settings that were given to the job, but for those that would make a check long."""
+    given = {name: getattr(resolved.config, name) for name in resolved.given if name not in _SIZES}
+    return module(recipe.source, **dict(recipe.settings) | given)
 
 
 def _subjects(arguments: Namespace) -> tuple[list[ModuleRecipe], Any, dict[str, Any]]:
@@ -19,8 +27,9 @@ def _subjects(arguments: Namespace) -> tuple[list[ModuleRecipe], Any, dict[str, 
     if job is None and arguments.agent is None and len(arguments.imported_jobs) == 1:
         job = arguments.imported_jobs[0]
     if job:
-        config = resolve(job).config
-        return list(job.modules.values()), job.env, {name: getattr(config, name) for name in ENV_SETTINGS}
+        resolved = resolve(job)
+        recipes = [_with_job_settings(recipe, resolved.modules[scope]) for scope, recipe in job.modules.items()]
+        return recipes, job.env, {name: getattr(resolved.config, name) for name in ENV_SETTINGS}
     classes, name = defined_classes(arguments, "module"), arguments.agent
     if name is None:
         # A base class that the file builds on need not work by itself.

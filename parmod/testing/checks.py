@@ -4,37 +4,35 @@ import contextlib
 import functools
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
+from parmod.agents.sac import SAC
 from parmod.envs.attributes import Doubt
 from parmod.graphs.fast import Fast
 from parmod.modules.agent import Context
 from parmod.runtime.config.job_config import ENV_SETTINGS
-from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.resolved import resolve
+from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.loop.trainer import Trainer
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
+from parmod.testing.constants import frozen_values, tf_functions
 from parmod.testing.probes import PROBES, ProbeEnv
 from parmod.testing.stand_in import stand_in
 from parmod.utils import archive, caller, nest
 from parmod.utils.errors import StateError, UsageError
+from parmod.utils.findings import Finding, collected
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.temporary import scratch_prefix
 
+Result = TypeVar("Result")
 _ROUNDS = 4
 _PROBE_STEPS, _PROBE_STREAK = 30_000, 10
-
-
-class Finding(NamedTuple):
-    """`check` is one of state, act, retracing, speed, replica, env and probe."""
-
-    check: str
-    message: str
 
 
 @contextlib.contextmanager
@@ -62,8 +60,12 @@ def _replicas(trainer: Trainer) -> Any:
     return trainer.hosts.workers[0].target._replicas  # type: ignore[attr-defined]
 
 
-def _digests(module: Any) -> dict[str, str]:
-    return {path: archive.digest(leaf.get()) for path, leaf in StateTree(module).leaves.items()}
+def _copies(trainer: Trainer, scope: str) -> tuple[Any, Any]:
+    return _learner(trainer, scope), _replicas(trainer).modules[scope]
+
+
+def _digests(subject: Any) -> dict[str, str]:
+    return {path: archive.digest(leaf.get()) for path, leaf in StateTree(subject).leaves.items()}
 
 
 def _differing(first: dict[str, str], second: dict[str, str]) -> str:
@@ -73,13 +75,11 @@ def _differing(first: dict[str, str], second: dict[str, str]) -> str:
 
 def _trace_counts(trainer: Trainer, scope: str) -> dict[str, int]:
     counts: dict[str, int] = {}
-    for module in (_learner(trainer, scope), _replicas(trainer).modules[scope]):
-        for traced in StateTree(module).traced:
+    for copy in _copies(trainer, scope):
+        for traced in StateTree(copy).traced:
             counts[traced.name] = counts.get(traced.name, 0) + len(traced.traces)
-        for name in {*vars(module), *(name for cls in type(module).__mro__ for name in vars(cls))}:
-            declared = vars(module).get(name, getattr(type(module), name, None))
-            if hasattr(declared, "experimental_get_tracing_count"):
-                counts[name] = counts.get(name, 0) + getattr(module, name).experimental_get_tracing_count()
+        for name, function in tf_functions(copy).items():
+            counts[name] = counts.get(name, 0) + function.experimental_get_tracing_count()
     return counts
 
 
@@ -89,6 +89,22 @@ def _act(agent: Any, obs: nest.Nest, mask: Any, others: Any, *, greedy: bool) ->
     ctx.carry = agent._restarted_carry(None, ctx.first)
     with GlobalStream(0):
         return nest.map_nest(np.array, agent.act(obs, ctx))
+
+
+def _annotations(annotator: Any, batch: dict[str, Any]) -> Any:
+    if not annotator._overrides("annotate"):
+        return {}
+    state = annotator.rng.bit_generator.state
+    annotator.rng.bit_generator.state = type(annotator.rng.bit_generator)(0).state
+    with GlobalStream(0):
+        columns = nest.map_nest(np.array, dict(annotator.annotate(nest.read_only(batch)) or {}))
+    annotator.rng.bit_generator.state = state
+    return columns
+
+
+def _are_close(first: nest.Nest, second: nest.Nest) -> bool:
+    pairs = zip(nest.leaves(first), nest.leaves(second), strict=True)
+    return all(np.allclose(ours, theirs, atol=1e-5, equal_nan=True) for ours, theirs in pairs)
 
 
 def _check_acting(trainer: Trainer, scope: str, batch: dict[str, Any]) -> Iterator[Finding]:
@@ -105,21 +121,21 @@ def _check_acting(trainer: Trainer, scope: str, batch: dict[str, Any]) -> Iterat
     if changed := _differing(before, _digests(replica)):
         advice = "Acting must leave the module unchanged: draw noise from ctx.rng, and keep per-env state in ctx.carry."
         yield Finding("act", f"act() or a hook changes {changed}. {advice}")
-    elif replica is replicas.agent:
-        expected = [_act(learner, obs, mask, others, greedy=greedy) for greedy in (False, True)]
-        pairs = zip(nest.leaves(acted), nest.leaves(expected), strict=True)
-        if not all(np.allclose(ours, theirs, atol=1e-5) for ours, theirs in pairs):
+    else:
+        is_agent = replica is replicas.agent
+        acts_alike = not is_agent or _are_close(
+            acted, [_act(learner, obs, mask, others, greedy=g) for g in (False, True)]
+        )
+        if not (acts_alike and _are_close(_annotations(replica, batch), _annotations(learner, batch))):
             held = _digests(learner) | {"rng": before["rng"]}  # each replica has its own, and act() did not draw
             missing = _differing(before, held) or "nothing that the walker finds"
             hidden = ", ".join(sorted(transient_names(type(learner)))) or "nothing"
             advice = f"It does not receive {missing} (see replica_scopes), and {hidden} is marked transient."
-            yield Finding("replica", f"A worker's replica acts unlike the learner. {advice}")
+            verb = "annotates" if acts_alike else "acts"
+            yield Finding("replica", f"A worker's replica {verb} unlike the learner. {advice}")
 
     tree = StateTree(replica)
     fast = [traced for traced in tree.traced if isinstance(traced, Fast)]
-    for traced in fast:
-        for reason in traced.fallback_reasons[:1]:
-            yield Finding("speed", f"{traced.name} runs in TensorFlow and not in ONNX Runtime: {reason}.")
     has_variables = any(isinstance(leaf, VariableLeaf) for leaf in tree.select(Kind.WEIGHT).values())
     if replica is replicas.agent and has_variables and not fast:
         yield Finding(
@@ -127,7 +143,8 @@ def _check_acting(trainer: Trainer, scope: str, batch: dict[str, Any]) -> Iterat
         )
 
 
-def _check_job(job: JobSpec, scope: str, scratch: Path) -> Iterator[Finding]:
+def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding]) -> Iterator[Finding]:
+    """`reported` fills with what the module's job warns of."""
     with _running(job, scratch / "unbroken") as trainer:
         _advance(trainer, _ROUNDS)
         trainer.checkpoint()
@@ -142,7 +159,12 @@ def _check_job(job: JobSpec, scope: str, scratch: Path) -> Iterator[Finding]:
                 )
                 yield Finding("retracing", f"{name} was traced {count} times in {2 * _ROUNDS} rounds. {advice}")
         findings = list(_check_acting(trainer, scope, batch))
-    yield from findings
+        if not any(found.check == "constant" for found in reported):
+            findings += dict.fromkeys(found for copy in _copies(trainer, scope) for found in frozen_values(copy))
+    # Each trace freezes a value of its own, which is why replicas and resumed jobs then differ.
+    is_frozen = any(found.check == "constant" for found in [*reported, *findings])
+    yield from (found for found in findings if not (is_frozen and found.check == "replica"))
+    is_explained = is_frozen or any(found.check == "act" for found in findings)
     with _running(job, scratch / "resumed") as trainer:
         if trainer.env_failures:
             advice = "Draw all its randomness from self.np_random, or give it get_state() and set_state(state)."
@@ -152,7 +174,7 @@ def _check_job(job: JobSpec, scope: str, scratch: Path) -> Iterator[Finding]:
             yield Finding("env", f"{trainer.resolved.env_name} cannot be restored: {reason}. {advice}")
             return
         _advance(trainer, _ROUNDS)
-        if trainer.checkpoint().manifest["digest"] != digest and not any(found.check == "act" for found in findings):
+        if trainer.checkpoint().manifest["digest"] != digest and not is_explained:
             learner = _learner(trainer, scope)
             suspects = "".join(f"the transient {name}, " for name in sorted(transient_names(type(learner))))
             differing = _differing(state, _digests(learner)) or "the buffer"
@@ -162,10 +184,10 @@ def _check_job(job: JobSpec, scope: str, scratch: Path) -> Iterator[Finding]:
             )
 
 
-def _check_probes(job: JobSpec, scratch: Path) -> Iterator[Finding]:
+def _check_probes(job: JobSpec, folder: Path) -> Iterator[Finding]:
     obs, answers = ProbeEnv.observe(np.arange(len(PROBES))), np.array([probe.answer for probe in PROBES])
     streaks = np.zeros(len(PROBES), int)
-    with _running(job, scratch / "probes") as trainer:
+    with _running(job, folder) as trainer:
         while streaks.min() < _PROBE_STREAK and trainer.progress.env_steps < _PROBE_STEPS:
             trainer.advance()
             action = _act(_learner(trainer, "agent"), obs, None, {}, greedy=True)["action"]
@@ -178,15 +200,12 @@ def _check_probes(job: JobSpec, scratch: Path) -> Iterator[Finding]:
         )
 
 
-def _probe_env(subject: Any, settings: dict[str, Any], scratch: Path) -> Any:
-    """The kind that the module takes, or else the reason that it takes neither."""
+def _on_a_probe_env(attempt: Callable[[Any, Path], Result], scratch: Path, *, box_first: bool) -> Result | Exception:
+    """What `attempt` gives for the first kind that the module takes, or else the reason that it takes neither."""
     refusals = []
-    for continuous in (False, True):
-        env = functools.partial(ProbeEnv, continuous)
+    for continuous in (box_first, not box_first):
         try:
-            with _running(stand_in(JobSpec, subject, env, **settings), scratch / f"trial-{continuous}") as trainer:
-                trainer.advance()
-            return env
+            return attempt(functools.partial(ProbeEnv, continuous), scratch / f"continuous-{continuous}")
         except StateError:
             raise
         except Exception as error:  # a user's agent may refuse a space in any way
@@ -199,23 +218,36 @@ def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any
 
     Without `env` it runs on the probe env. `settings` apply to the stand-in job. The probes assume a gamma over 0.5.
     """
-    with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder:
+    probe_settings = {key: value for key, value in settings.items() if not key.startswith(ENV_SETTINGS)}
+    factory = (subject if isinstance(subject, ModuleRecipe) else module(subject)).factory
+    box_first = isinstance(factory, type) and issubclass(factory, SAC)  # most of its subclasses know only a Box
+
+    def taken(probe_env: Any, folder: Path) -> Any:
+        with _running(stand_in(JobSpec, subject, probe_env, **probe_settings), folder) as trainer:
+            trainer.advance()
+        return probe_env
+
+    def probed(probe_env: Any, folder: Path) -> list[Finding]:
+        return list(_check_probes(stand_in(JobSpec, subject, probe_env, **probe_settings), folder))
+
+    with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder, collected() as reported:
         scratch = Path(folder)
-        probe_settings = {key: value for key, value in settings.items() if not key.startswith(ENV_SETTINGS)}
         try:
-            probe_env: Any = _probe_env(subject, probe_settings, scratch) if probes or env is None else None
-            if env is None and isinstance(probe_env, Exception):
-                raise probe_env
-            job = stand_in(JobSpec, subject, env or probe_env, **settings)
+            if isinstance(env := env or _on_a_probe_env(taken, scratch / "trial", box_first=box_first), Exception):
+                raise env
+            job = stand_in(JobSpec, subject, env, **settings)
             scope = "module" if "module" in job.modules else "agent"
-            findings = list(_check_job(job, scope, scratch))
+            findings = list(_check_job(job, scope, scratch, reported))
+            findings = reported + findings
+            if probes and scope == "agent":
+                box_first = box_first and resolve(job).spec.action.kind == "box"
+                learned = _on_a_probe_env(probed, scratch / "probes", box_first=box_first)
+                findings += [_could_not_probe(learned)] if isinstance(learned, Exception) else learned
         except StateError as error:
             return [Finding("state", str(error))]
-        if probes and scope == "agent" and isinstance(probe_env, Exception):
-            way_out = caller.either("--no-probes", "probes=False")
-            findings.append(
-                Finding("probe", f"The probes could not run: {probe_env!r}. Use {way_out} if that is by design.")
-            )
-        elif probes and scope == "agent":
-            findings += _check_probes(stand_in(JobSpec, subject, probe_env, **probe_settings), scratch)
         return findings
+
+
+def _could_not_probe(error: Exception) -> Finding:
+    way_out = caller.either("--no-probes", "probes=False")
+    return Finding("probe", f"The probes could not run: {error!r}. Use {way_out} if that is by design.")

@@ -7,7 +7,6 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +35,7 @@ class ResolvedModule:
     name: str
     factory: Callable[..., Any]
     config: Any
+    given: tuple[str, ...] = ()  # the settings that come from no default or preset
 
 
 @dataclass(frozen=True)
@@ -211,8 +211,9 @@ def resolve(
     for scope, factory in factories.items():
         prefix = "" if scope == acting else f"{scope}."
         own_config = layers.module_config(scope, prefix, config.steps_per_round)
-        own_config = _with_schedule_length(own_config, config.steps, partial(layers.was_given, scope))
-        modules[scope] = ResolvedModule(names[scope], factory, own_config)
+        given = layers.not_implied(scope)
+        own_config = _with_schedule_length(own_config, config.steps, given)
+        modules[scope] = ResolvedModule(names[scope], factory, own_config, given)
 
     if spaces:
         make_env = EnvMaker(lambda **_: training_env(job, config).spare(vector=config.vector)(), {}, ())
@@ -227,16 +228,16 @@ def resolve(
     return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder, eval_env)
 
 
-def _with_schedule_length(config: Any, steps: int, was_given: Callable[[str], bool]) -> Any:
+def _with_schedule_length(config: Any, steps: int, given: tuple[str, ...]) -> Any:
     """It is stored with the job, so that more steps later do not stretch a schedule."""
     table = getattr(config, "schedules", None)
     if not (isinstance(table, dict) and hasattr(config, "schedule_steps")):
         return config
     scheduled = schedules.given(table)
     for name in scheduled:
-        for ramp in (own for own in schedules.RAMPS.get(name, ()) if was_given(own) and getattr(config, own)):
+        for ramp in (own for own in schedules.RAMPS.get(name, ()) if own in given and getattr(config, own)):
             logger.warning("%s has a schedule, so %s is not used.", name, ramp)
-    if not scheduled and was_given("schedule_steps") and config.schedule_steps:
+    if not scheduled and "schedule_steps" in given and config.schedule_steps:
         logger.warning("There are no schedules, so schedule_steps is not used.")
     return dataclasses.replace(config, schedule_steps=config.schedule_steps or steps) if scheduled else config
 

@@ -93,8 +93,8 @@ class SettingLayers:
         """What the layers so far have set, not yet converted or checked."""
         return dict(self._values[owner])
 
-    def was_given(self, owner: str, name: str) -> bool:
-        return self._set_in.get((owner, name), 0) > self.implied_layers
+    def not_implied(self, owner: str) -> tuple[str, ...]:
+        return tuple(name for name in self._fields[owner] if self._set_in.get((owner, name), 0) > self.implied_layers)
 
     def job_config(self) -> Any:
         return settings.build(self._classes[JOB], self._values[JOB])
