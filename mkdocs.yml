@@ -49,6 +49,8 @@ nav:
       - envs.md
       - experiments.md
       - evaluating.md
+      - changing-an-agent.md
+      - recipes.md
       - writing-a-module.md
       - checkpoints.md
       - parallel.md
@@ -58,7 +60,9 @@ nav:
   - Agents:
       - agents/ppo.md
       - agents/dqn.md
+      - agents/pqn.md
       - agents/sac.md
+      - agents/tqc.md
       - agents/td3.md
       - agents/crossq.md
       - agents/muzero.md

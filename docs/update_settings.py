@@ -1,18 +1,20 @@
-"""Rewrites the tables that these pages mark with a comment, from the Config classes and the presets."""
+"""Rewrites the tables that these pages mark with a comment, from the Config classes, presets and recipes."""
 
 import re
 from pathlib import Path
 
 import parmod as pm
 from parmod.cli.listing import as_typed, describe_module, describe_settings
+from parmod.modules.open_agent import OpenConfig
 from parmod.runtime.config.foreign_names import COUNTERPARTS
 from parmod.runtime.config.job_config import JobConfig
 from parmod.tuning.space import SearchConfig
 
-REPLAY_AGENTS = {"dqn": "DQN", "sac": "SAC", "td3": "TD3", "crossq": "CrossQ", "muzero": "MuZero"}
-AGENTS = {"ppo": "PPO"} | REPLAY_AGENTS
+REPLAY_AGENTS = {"dqn": "DQN", "sac": "SAC", "tqc": "TQC", "td3": "TD3", "crossq": "CrossQ", "muzero": "MuZero"}
+AGENTS = {"ppo": "PPO", "pqn": "PQN"} | REPLAY_AGENTS
 NETWORK_SETTINGS = {"lr", "anneal_steps", "gamma", "hidden", "model"}
 REPLAY = {name: text for name, _, text in describe_settings(pm.OffPolicyAgent.Config) if name not in NETWORK_SETTINGS}
+SHARED = {name: text for name, _, text in describe_settings(OpenConfig)}
 
 
 def table(head, rows):
@@ -26,9 +28,21 @@ def own_rows(module):
 def settings_table(topic):
     config = {"job": JobConfig, "search": SearchConfig}.get(topic)
     rows = describe_settings(config) if config else own_rows(topic)
-    stated_elsewhere = REPLAY if topic in REPLAY_AGENTS else {}
+    stated_elsewhere = (REPLAY if topic in REPLAY_AGENTS else {}) | (
+        SHARED if topic in AGENTS.keys() - {"muzero"} else {}
+    )
     rows = [(f"`{name}`", value, text) for name, value, text in rows if stated_elsewhere.get(name) != text]
     return table(["Setting", "Default", "Meaning"], rows)
+
+
+def shared_table():
+    return table(
+        ["Setting", "Default", "Meaning"], [(f"`{name}`", *rest) for name, *rest in describe_settings(OpenConfig)]
+    )
+
+
+def recipe(name):
+    return f"```python\n{(Path(__file__).parent.parent / f'jobs/recipe_{name}.py').read_text()}```\n"
 
 
 def replay_table():
@@ -69,6 +83,8 @@ def names_table():
 
 TABLES = {
     "settings": settings_table,
+    "shared": shared_table,
+    "recipe": recipe,
     "replay": replay_table,
     "rounds": rounds_table,
     "presets": presets_table,
