@@ -12,6 +12,7 @@ from docs.update_settings import with_tables
 from parmod.runtime.config.resolved import resolve
 from tests.compatibility.jobs import UNCHANGED
 from tests.support.jobs import metrics
+from tests.support.open_agents import tiny_job
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -97,13 +98,14 @@ def test_the_api_reference_has_every_public_name():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "td3", "crossq", "muzero"])
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "td3", "crossq", "muzero", "tqc", "pqn"])
 def test_each_metric_is_explained(name):
     def explained(page):
         section = (ROOT / "docs" / page).read_text().partition("## Metrics")[2].partition("\n## ")[0]
         return {name for line in section.splitlines() for name in re.findall(r"`(\w+)`", line.split(" | ")[0])}
 
-    UNCHANGED[name].run("job", **({"consistency_weight": 1} if name == "muzero" else {}))
+    job = UNCHANGED.get(name) or tiny_job(name)
+    job.run("job", **({"consistency_weight": 1} if name == "muzero" else {}))
     logged = {key for line in metrics("job") for key in line}
     own = {key.removeprefix("agent/") for key in logged if key.startswith("agent/")}
     assert own == explained(f"agents/{name}.md")

@@ -37,7 +37,8 @@ PRESETS: Presets = CONTINUOUS | {
     "Pendulum-v*": PENDULUM | {"warmup_steps": 400, "batch_size": 64, "lr": 4e-3, "tau": 0.05, "temperature": 0.3},
     "HalfCheetah-v*": CONTINUOUS["HalfCheetah-v*"] | {"lr": 7e-4},
     "CartPole-v*": lasting(50_000)
-    | {"eval_every": 2_500, "updates_per_step": 0.5, "lr": 1e-3, "hidden": [64, 64], "batch_size": 64, "n_step": 3},
+    | {"eval_every": 2_500, "updates_per_step": 0.5, "hidden": [64, 64], "batch_size": 64, "n_step": 3}
+    | {"lr": 2e-3, "anneal_steps": 50_000, "tau": 0.02, "entropy_share": 0.8},
 }
 
 
@@ -83,7 +84,7 @@ class SAC(OpenReplayAgent):
     class Config(SoftConfig):
         tau: float = tau_setting()
         entropy_share: float = setting(
-            0.5, "for Discrete actions, the entropy to steer towards, as a share of the highest", low=0, high=1, was=0.5
+            0.7, "for Discrete actions, the entropy to steer towards, as a share of the highest", low=0, high=1, was=0.7
         )
 
     presets = PRESETS

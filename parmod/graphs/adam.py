@@ -66,7 +66,8 @@ class Adam:
                 target.assign_sub(constants["lr"] * _now(self.weight_decay) * target, read_value=False)
         for (target, m, v), gradient in zip(moving, gradients, strict=True):
             tf.raw_ops.ResourceApplyAdam(var=target.handle, m=m.handle, v=v.handle, grad=gradient, **constants)
-            if constraint := freezing.constraint_of(target):
+            constraint = freezing.constraint_of(target)
+            if constraint:
                 target.assign(constraint(target), read_value=False)
 
     def _frozen(self) -> list[int]:

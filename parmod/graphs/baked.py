@@ -29,7 +29,8 @@ WHAT_VARIES = (
 
 def note(key: Hashable, label: str, read: Reader) -> None:
     """The trace under way, if there is one, depends on what `read` returns."""
-    if (noted := _noted.get()) is not None:
+    noted = _noted.get()
+    if noted is not None:
         noted[key] = label, read
 
 
@@ -107,9 +108,14 @@ class Body:
     def __enter__(self) -> None:
         self._states, self._token = self._read_states(), _body.set(self)
 
-    def __exit__(self, *_error: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         _body.reset(self._token)
-        self.report_draws(self.label)
+        if error is None:
+            self.report_draws(self.label)
+        elif self.scheduled and isinstance(error, (TypeError, NotImplementedError)):
+            error.add_note(
+                f"A setting with a schedule is a tensor here, for tf's functions: {', '.join(self.scheduled)}."
+            )
 
     def _read_states(self) -> dict[str, bytes]:
         def state_of(own: Any) -> Any:
@@ -138,8 +144,8 @@ class UsersCode:
             self._body.report_draws(self._body.label)
             self._outer, self._body.label = self._body.label, self._label
 
-    def __exit__(self, *_error: object) -> None:
-        if self._body:
+    def __exit__(self, *error: object) -> None:
+        if self._body and error[0] is None:
             self._body.report_draws(self._label)
             self._body.label = self._outer
 

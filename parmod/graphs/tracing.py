@@ -153,7 +153,8 @@ def refuse_unsaveable_randomness(name: str, concrete: Any, used: set[str]) -> No
     if unsaveable:
         raise UsageError(
             f"{name} uses the random op {unsaveable[0]}, whose state no checkpoint can hold. Draw the noise from "
-            "self.rng (in act(), from ctx.rng) and pass it in, or pass a seed to a tf.random.stateless_* op."
+            "self.rng (in act(), from ctx.rng) and pass it in, or pass a seed to a tf.random.stateless_* op. In a "
+            "network or in extra_loss, use Keras's layers, or keras.random with a SeedGenerator that is an attribute."
         )
 
 

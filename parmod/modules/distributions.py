@@ -20,7 +20,8 @@ def masked(logits: tf.Tensor, mask: Any) -> tf.Tensor:
     """Make the logits of forbidden choices too low to be picked. A mask of None allows all."""
     if mask is None:
         return logits
-    if (size := np.shape(mask)[-1]) != logits.shape[-1]:
+    size = np.shape(mask)[-1]  # AutoGraph cannot convert a := here
+    if size != logits.shape[-1]:
         raise UsageError(
             f"The action mask has {size} entries, but it needs one for each of {logits.shape[-1]} choices."
         )

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from parmod.graphs import baked, freezing
+from parmod.modules.added_variables import report_outside_variables
 from parmod.modules.base import Batch
 from parmod.modules.networks import trainable
 from parmod.modules.training import TrainingPass
@@ -39,6 +40,7 @@ class MainPass(TrainingPass):
         super().__init__(*networks, *agent._added_networks())
         self.tape = tf.GradientTape(persistent=self._is_hooked)
         self.terms: dict[str, tf.Tensor] = {}
+        self._only_logged: set[str] = set()
 
     def __enter__(self) -> "MainPass":
         self.tape.__enter__()
@@ -57,10 +59,21 @@ class MainPass(TrainingPass):
             features = self._encoded[0] if self._encoded else self._agent.features_of(batch["obs"])
             columns = {name: column for name, column in batch.items() if not is_for_hook(name)}
             columns |= {name.removesuffix(_OWN): column for name, column in batch.items() if is_for_hook(name)}
-            with baked.UsersCode(self._label):
-                terms = self._agent.extra_loss(columns, features if rows is None else features[:rows])
-            self.terms = self._checked(terms)
+            self.terms = self._checked(self._call_hook(columns, features if rows is None else features[:rows]))
         return self.regularised(sum(self.terms.values(), loss))
+
+    def _call_hook(self, columns: Batch, features: tf.Tensor) -> Any:
+        self._agent._has_called_extra_loss = True
+        try:
+            with baked.UsersCode(self._label), tf.variable_creator_scope(self._refuse_variable):
+                return self._agent.extra_loss(columns, features)
+        except KeyError as error:
+            names = ", ".join(columns)
+            error.add_note(f"The batch has the columns {names}. A key of the env's info needs the setting info_keys.")
+            raise
+
+    def _refuse_variable(self, *_creator: Any, **_options: Any) -> None:
+        raise UsageError(f"{self._label} creates a variable. Build its layers in __init__, and call each once there.")
 
     @property
     def _label(self) -> str:
@@ -73,17 +86,22 @@ class MainPass(TrainingPass):
         for name, term in terms.items():
             if not (tf.is_tensor(term) or isinstance(term, (int, float))):
                 raise UsageError(f"The term {name!r} of {self._label} must be a tensor, not {term!r}.")
+            if tf.is_symbolic_tensor(term) and term.op.type == "StopGradient":
+                self._only_logged.add(_TERM + name)
             checked[_TERM + name] = tf.reduce_mean(tf.cast(term, tf.float32))
         return checked
 
     def _report_idle_terms(self) -> None:
         variables = [variable for variable in self.tape.watched_variables() if not freezing.is_frozen(variable)]
         for name, term in self.terms.items():
-            if all(gradient is None for gradient in self.tape.gradient(term, variables)):
+            gradients = zip(variables, self.tape.gradient(term, variables), strict=True)
+            reached = [variable for variable, gradient in gradients if gradient is not None]
+            report_outside_variables(self._agent, reached)
+            if not reached and name not in self._only_logged:
                 findings.report(
                     "untrained",
                     f"The term {name.removeprefix(_TERM)!r} of {self._label} trains nothing: no gradient leads from "
-                    "it to a variable that is not frozen.",
+                    "it to a variable that is not frozen. To only log it, return it through tf.stop_gradient.",
                 )
 
     def leave_for_actor(self, batch: Batch, *networks: Any) -> None:

@@ -9,16 +9,17 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from parmod.graphs.adam import Adam
-from parmod.modules import added_variables
+from parmod.modules import added_variables, unheeded
 from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.extra_loss import for_hook, is_for_hook, with_terms_named
 from parmod.modules.networks import Makers, encoder, learnable, model_kwargs_setting
 from parmod.modules.off_policy import OffPolicyAgent
-from parmod.modules.subclasses import built_in_of, is_overridden, later_setting, own_settings, uses_hook
+from parmod.modules.subclass_code import built_in_of, names_used_by, state_read_by
+from parmod.modules.subclasses import is_overridden, later_setting, own_settings, uses_hook
 from parmod.modules.training import encode
 from parmod.state import parts
-from parmod.utils import context, schedules
+from parmod.utils import context, findings, schedules
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
@@ -47,6 +48,13 @@ class OpenConfig:
     )
 
 
+def takes_schedules(factory: Any, config: Any) -> bool:
+    """A module may have settings of its own under those names."""
+    is_subclass = isinstance(factory, type) and issubclass(factory, OpenAgent)
+    own = own_settings(factory, type(config)) if is_subclass else frozenset()
+    return isinstance(config, OpenConfig) and not own & {"schedules", "schedule_steps"}
+
+
 class _FeatureSize:
     """A property that a subclass may assign over."""
 
@@ -58,24 +66,28 @@ class OpenAgent(Agent):
     """The base of the agents that have hooks. Each calls `_begin_round`, and learns in a `MainPass`."""
 
     transient: ClassVar[tuple[str, ...]] = ("_parsed_schedules", "_has_extra_loss", "_encoded_size", "_adopted")
-    transient += ("_built_in_optimizers", "_heads_made", "_idle_watch")
+    transient += ("_built_in_optimizers", "_heads_made", "_idle_watch", "_has_called_extra_loss")
     _main_optimizer: ClassVar[str] = "optimizer"
     feature_size = _FeatureSize()
     """The number of features that `extra_loss` gets for each row."""
 
+    # A subclass may skip this class's __init__.
+    _parsed_schedules: dict[str, schedules.Schedule] = {}
+    _has_extra_loss = _has_called_extra_loss = False
+    _encoded_size = 0
+    _adopted: list[str] | None = None  # until the subclass's __init__ is over
+    _idle_watch: added_variables.IdleWatch | bool = True  # True until it is made, False once it has spoken
+
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
+        self._prepare_hooks()
+
+    def _prepare_hooks(self) -> None:
         table, length = later_setting(self, "schedules"), later_setting(self, "schedule_steps")
         self._parsed_schedules = schedules.parse_all(table, self.config, length, _ONLY_FOR_BUILDING)
-        self._has_extra_loss = uses_hook(self, "extra_loss")
-        self._encoded_size = 0
-        self._adopted: list[str] | None = None  # until the subclass's __init__ is over
+        self._has_extra_loss = uses_hook(type(self), "extra_loss")
         self._built_in_optimizers: list[Adam] = []
         self._heads_made: dict[str, set[int]] = {}
-        self._idle_watch: added_variables.IdleWatch | bool = True  # True until it is made, False once it has spoken
-        if (own := own_settings(type(self), type(self.config))) and not context.is_replica():
-            names = type(self).__name__, ", ".join(sorted(own)), built_in_of(type(self)).__name__
-            self._logger.info("%s declares %s for its own use, so %s does not apply it.", *names)
 
     def extra_loss(self, batch: Batch, features: tf.Tensor) -> dict[str, tf.Tensor]:
         """Terms by name, whose means join the loss and are logged. This is TensorFlow code, which is traced once.
@@ -93,7 +105,7 @@ class OpenAgent(Agent):
         return network, self._encoded_size
 
     def _new_head(self, hook: str, inputs: int, outputs: int) -> Any:
-        if not uses_hook(self, hook):
+        if not uses_hook(type(self), hook):
             return getattr(built_in_of(type(self)), hook)(self, inputs, outputs)
         head, label = getattr(self, hook)(inputs, outputs), f"{type(self).__name__}.{hook}"
         if not callable(head) or isinstance(head, type):
@@ -124,15 +136,21 @@ class OpenAgent(Agent):
     def _finish_building(self) -> None:
         if self._adopted is not None:
             return
+        if "_built_in_optimizers" not in vars(self):
+            self._prepare_hooks()
         self._adopted, self._heads_made = [], {}
+        if type(self) is not built_in_of(type(self)) and not context.is_replica():
+            unheeded.report_own_meanings(self)
+            scheduled = [name for name in _ADAM if name in self._parsed_schedules]
+            unheeded.report_replaced_optimizers(self, self._built_in_optimizers, scheduled)
         optimizer = getattr(self, self._main_optimizer, None)
         if self._has_extra_loss and isinstance(optimizer, Adam):
-            learnable(self)  # which links each variable to the networks whose `trainable` it obeys
             self._adopted = added_variables.adopt(self, optimizer)
         if frozen := later_setting(self, "freeze"):
             parts.freeze(self, [frozen] if isinstance(frozen, str) else frozen)
         if as_built := getattr(self, "_config_as_built", None):
-            for name in self._parsed_schedules.keys() & {"gamma", *_ADAM}:  # what was built from these follows them
+            followed = {"gamma", *_ADAM} - names_used_by(type(self), "__init__")  # by what the built-in made of them
+            for name in self._parsed_schedules.keys() & followed:
                 as_built.read_by_init.pop(name, None)
         self._reach_step(0)
 
@@ -143,9 +161,11 @@ class OpenAgent(Agent):
         return [getattr(self, name) for name in self._adopted or ()]
 
     def _replicated(self) -> tuple[str, ...] | None:
-        """What a subclass runs on replicas may read any attribute."""
-        runs_own_code = any(is_overridden(self, name) for name in ("act", "annotate", "reset_options"))
-        return None if runs_own_code and not is_overridden(self, "replica_scopes") else self.replica_scopes
+        """What a subclass runs on replicas may read more than the built-in's acting does."""
+        if self.replica_scopes is None or is_overridden(type(self), "replica_scopes") or "replica_scopes" in vars(self):
+            return self.replica_scopes
+        read = state_read_by(type(self), ("act", "annotate", "reset_options")) - {"config", "spec", "rng"}
+        return (*self.replica_scopes, *sorted(read.difference(self.replica_scopes)))
 
     def _reach_step(self, env_steps: int) -> None:
         if self._parsed_schedules:
@@ -164,13 +184,18 @@ class OpenAgent(Agent):
         self._reach_step(info.env_steps)
         if self._idle_watch is True:
             is_plain = type(self) is built_in_of(type(self)) and self.config.model == "auto"
-            self._idle_watch = not is_plain and added_variables.IdleWatch(self)
+            optimizer = getattr(self, self._main_optimizer, None)
+            self._idle_watch = (
+                not is_plain and isinstance(optimizer, Adam) and added_variables.IdleWatch(self, optimizer)
+            )
 
     def _round_report(self) -> dict[str, float]:
         watch = self._idle_watch
-        if not isinstance(watch, bool) and any(own.iterations.numpy() for own in self._built_in_optimizers):
+        if not isinstance(watch, bool) and watch.has_seen_an_update():
             self._idle_watch = False
             watch.report(self._built_in_optimizers)
+            if self._has_extra_loss and not self._has_called_extra_loss:
+                findings.report("hook", f"Nothing calls {type(self).__name__}.extra_loss: its update is its own.")
         return {name: schedules.InForce(getattr(self.config, name)) for name in self._parsed_schedules}
 
 
@@ -190,7 +215,10 @@ class OpenReplayAgent(OpenAgent, OffPolicyAgent):
         others = [name for name in sample if is_for_hook(name) or name in ("terminated", "truncated")]
         return super()._to_learn_from(sample) | {name: sample[name] for name in others if self._has_extra_loss}
 
-    def train(self) -> Metrics:
+    def _reach_step(self, env_steps: int) -> None:
+        super()._reach_step(env_steps)
         if "gamma" in self._parsed_schedules:
             self._buffer.gamma = self.config.gamma
+
+    def train(self) -> Metrics:
         return with_terms_named(self, super().train())

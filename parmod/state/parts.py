@@ -62,11 +62,14 @@ def take(module: Any, state: Mapping[str, Any], parts: Iterable[str]) -> None:
     tree = StateTree(module)
     taken: dict[str, Any] = {}
     for part in parts:
-        roots, theirs = _own_roots(module, tree, part, "take"), _roots(part, state)
+        theirs, (network, _, inner) = _roots(part, state), part.strip().replace(".", "/").partition("/")
+        if inner and theirs and network not in tree.owners:  # it names the other agent's network, which this one lacks
+            part = inner
+        roots = _own_roots(module, tree, part, "take")
         if part.strip("/ ").endswith(_ENCODER):
             _warn_of_other_inputs(bool(tree.select(Kind.WEIGHT, [_STATISTICS])), bool(_under(state, _STATISTICS)))
         for root in roots:
-            source = root if root == _STATISTICS or root in theirs else min(theirs, default=root)
+            source = root if root == _STATISTICS or root in theirs else max(theirs, default=root)  # the critic's
             if source != root:
                 logger.info("%s starts from the other job's %s.", root, source)
             if root != _STATISTICS or _under(state, root) or roots == [root]:

@@ -143,6 +143,15 @@ def _check_acting(trainer: Trainer, scope: str, batch: dict[str, Any]) -> Iterat
         )
 
 
+def _unstepped_optimizers(learner: Any) -> Iterator[Finding]:
+    """Beside an `extra_loss`, one may think that parmod steps them."""
+    for path, optimizer in StateTree(learner).optimizers.items():
+        is_added = getattr(learner, "_has_called_extra_loss", False) and optimizer not in learner._built_in_optimizers
+        if is_added and not optimizer.iterations.numpy():
+            advice = "Step it in train(), or take it out, and the agent's own will train its variables."
+            yield Finding("untrained", f"{path} took no step in {2 * _ROUNDS} rounds. {advice}")
+
+
 def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding]) -> Iterator[Finding]:
     """`reported` fills with what the module's job warns of."""
     with _running(job, scratch / "unbroken") as trainer:
@@ -159,6 +168,7 @@ def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding])
                 )
                 yield Finding("retracing", f"{name} was traced {count} times in {2 * _ROUNDS} rounds. {advice}")
         findings = list(_check_acting(trainer, scope, batch))
+        findings += _unstepped_optimizers(_learner(trainer, scope))
         if not any(found.check == "constant" for found in reported):
             findings += dict.fromkeys(found for copy in _copies(trainer, scope) for found in frozen_values(copy))
     # Each trace freezes a value of its own, which is why replicas and resumed jobs then differ.

@@ -59,6 +59,7 @@ def _users_line(concrete: Any, numbers: Counter[bytes]) -> str:
 
 
 def frozen_values(module: Any) -> Iterator[Finding]:
+    module._reach_step(10**15)  # to the end of its schedules
     for label, concrete, again in _graphs(module):
         anew = again()
         before, now = _numbers(concrete), _numbers(anew)

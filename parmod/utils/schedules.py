@@ -37,7 +37,16 @@ class InForce(float):
 
 def given(table: Mapping[str, Any]) -> dict[str, Any]:
     """`none` takes out a schedule that an earlier layer of settings has set."""
-    return {name.replace("-", "_"): text for name, text in table.items() if text is not None}
+    return {name.replace("-", "_"): text for name, text in table.items() if str(text).strip().lower() != "none"}
+
+
+def first_value(text: Any) -> float | None:
+    """That of a point at step 0, if there is one."""
+    try:
+        step, value = _pairs(text)[0]
+        return float(value) if float(step) == 0 else None
+    except (IndexError, TypeError, ValueError):  # `parse_all` says what is wrong
+        return None
 
 
 def parse_all(table: Mapping[str, Any], config: Any, length: int, fixed: tuple[str, ...]) -> dict[str, Schedule]:

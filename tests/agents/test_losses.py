@@ -13,7 +13,10 @@ from parmod.agents import td3
 from parmod.agents.dqn import q_loss, q_target
 from parmod.agents.muzero.losses import consistency_loss, prediction_loss
 from parmod.agents.ppo import ppo_loss
+from parmod.agents.pqn import lambda_returns
 from parmod.agents.sac import critic_loss, policy_loss, soft_target
+from parmod.agents.tqc import truncated_target
+from parmod.modules.quantiles import quantile_loss
 from parmod.utils.nest import map_nest
 from tests.support.envs import AnySpaces
 
@@ -70,6 +73,28 @@ def test_td3_smooths_takes_the_lower_critic_and_follows_the_first():
     assert_close(td3.smoothed(F([0.9, 0, -0.9]), F([0.3, 0.3, -0.3])), F([1, 0.3, -1]))
     assert_close(td3.twin_target(values, floats(reward=[1, 2], discount=[0.9, 0.5])), F([2.8, 2.5]))
     assert_close(td3.actor_loss(values), -2.5)
+
+
+def test_the_quantile_loss_weighs_each_side_by_the_atoms_level():
+    """The levels are 1/4 and 3/4. The errors are 0.5 and 3 for the first atom, and -1.5 and 1 for the second."""
+    expected = (0.25 * 0.125 + 0.25 * 2.5 + 0.25 * 1 + 0.75 * 0.5) / 4
+    assert_close(quantile_loss(F([[0, 2]]), F([[0.5, 3]])), F([expected]))
+
+
+def test_tqc_drops_the_highest_of_the_pooled_atoms():
+    """Both that go are the first critic's."""
+    batch, atoms = floats(reward=[1, 2], discount=[0.5, 0]), [F([[9, 1, 8]] * 2), F([[4, 2, 3]] * 2)]
+    assert_close(truncated_target(atoms, F([1, 1]), 1, batch), F([[2, 2.5, 3, 3.5], [2, 2, 2, 2]]))
+
+
+def test_lambda_returns_stop_at_an_episodes_end_and_bootstrap_unless_it_terminated():
+    """The columns run on, terminate at the second step, and are truncated there."""
+    ends = np.array([[0, 0, 0], [0, 1, 2], [0, 0, 0]])
+    batch = floats(reward=[[1] * 3, [2] * 3, [3] * 3]) | {"terminated": ends == 1, "truncated": ends == 2}
+    last = 3 + 0.5 * 30
+    second = np.array([2 + 0.5 * (0.75 * 20 + 0.25 * last), 2, 2 + 0.5 * 20])
+    expected = F([1 + 0.5 * (0.75 * 10 + 0.25 * second), second, [last] * 3])
+    assert_close(lambda_returns(batch, F([[10] * 3, [20] * 3, [30] * 3]), gamma=0.5, q_lambda=0.25), expected)
 
 
 @pytest.mark.parametrize("value_prefix", [False, True])
@@ -179,6 +204,93 @@ def test_sacs_update():
         "entropy": -log_prob.mean(),
     }
     assert_close(twin.update(), expected)
+
+
+def pinball(atoms, targets):
+    """One row's quantile loss, pair by pair."""
+    total = 0
+    for index, atom in enumerate(atoms):
+        for error in targets - atom:
+            huber = error**2 / 2 if abs(error) < 1 else abs(error) - 0.5
+            total += abs((2 * index + 1) / (2 * len(atoms)) - (error < 0)) * huber
+    return total / len(atoms) / len(targets)
+
+
+def test_the_update_of_dqn_with_atoms():
+    twin = Twin("dqn", spaces.Discrete(3), atoms=4)
+    batch, rows = twin.batch, np.arange(32)
+    batch["next_mask"] = np.arange(3) != rows[:, None] % 4
+
+    def atoms(path, obs):
+        outputs = twin.net(f"{path}/head", obs).reshape(32, 4, 4)
+        return outputs[..., :1] + outputs[..., 1:] - outputs[..., 1:].mean(2, keepdims=True)
+
+    best = np.where(batch["next_mask"], atoms("q", batch["next_obs"]).mean(1), -np.inf).argmax(1)
+    target = batch["reward"][:, None] + batch["discount"][:, None] * atoms("q_target", batch["next_obs"])[rows, :, best]
+    errors = F(list(map(pinball, atoms("q", batch["obs"])[rows, :, batch["action"]], target)))
+    assert_close(twin.agent.q_values(batch["obs"]), atoms("q", batch["obs"]).mean(1))
+    assert_close(twin.update(), {"errors": errors, "loss": np.mean(batch["weight"] * errors)})
+
+
+def test_tqcs_update():
+    twin = Twin("tqc", BOX, temperature=0.3, atoms=4, dropped_atoms=1)
+    batch, (noise, next_noise) = twin.batch, twin.rng.standard_normal((2, 32, 2), np.float32)
+
+    def atoms(path, *inputs):
+        return [twin.net(f"{path}/heads/{index}", *inputs) for index in range(2)]
+
+    next_action, next_log_prob = twin.squashed(batch["next_obs"], next_noise)
+    kept = np.sort(np.hstack(atoms("critic_target", batch["next_obs"], next_action)))[:, :6]
+    target = batch["reward"][:, None] + batch["discount"][:, None] * (kept - 0.3 * next_log_prob[:, None])
+    errors = [list(map(pinball, own, target)) for own in atoms("critic", batch["obs"], batch["action"] / 2 - 1)]
+    action, log_prob = twin.squashed(batch["obs"], noise)
+    actor_loss = 0.3 * log_prob.mean() - np.mean(atoms("critic", batch["obs"], action))
+    assert_close(twin.update(), {"critic_loss": np.mean(batch["weight"] * errors), "actor_loss": actor_loss})
+
+
+@pytest.mark.parametrize(("share", "direction"), [(0.1, -1), (1.0, 1)])
+def test_discrete_sacs_update(share, direction):
+    twin = Twin("sac", spaces.Discrete(3), temperature=0.3, entropy_share=share)
+    batch, rows = twin.batch, np.arange(32)
+    batch["mask"], batch["next_mask"] = np.arange(3) != rows[:, None] % 5, np.arange(3) != rows[:, None] % 4
+
+    def values(path, obs):
+        return np.array([twin.net(f"{path}/heads/{index}", obs) for index in range(2)])
+
+    def soft_value_and_entropy(path, obs, mask):
+        policy = np.exp(twin.net("actor/head", obs)) * mask
+        policy /= policy.sum(1, keepdims=True)
+        entropy = -(policy * np.log(np.where(mask, policy, 1))).sum(1)
+        return (policy * values(path, obs).min(0)).sum(1) + 0.3 * entropy, entropy
+
+    next_value, _ = soft_value_and_entropy("critic_target", batch["next_obs"], batch["next_mask"])
+    value, entropy = soft_value_and_entropy("critic", batch["obs"], batch["mask"])
+    loss = twin.critic_loss(values("critic", batch["obs"])[:, rows, batch["action"]], next_value)
+    assert_close(twin.update(), {"critic_loss": loss, "actor_loss": -value.mean(), "entropy": entropy.mean()})
+    # Adam's first momentum is a tenth of the gradient.
+    gradient = 10 * twin.agent.get_global_params()[1]["actor_optimizer/momentums/log_temperature"]
+    assert_close(gradient, entropy.mean() - share * np.log(batch["mask"].sum(1)).mean())
+    assert np.sign(-gradient) == direction
+
+
+def test_pqns_round():
+    """With λ at 0, each target is one step's."""
+    twin = Twin("pqn", spaces.Discrete(3), q_lambda=0, gamma=0.9, epochs=1, lr=1e-12)
+    rows = np.arange(32)
+    batch = twin.batch | {"terminated": twin.batch["discount"] == 0, "truncated": rows % 5 == 0}
+    batch["next_mask"] = np.arange(3) != rows[:, None] % 4
+
+    def q(obs):
+        def normalised(x):
+            return np.maximum((x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5), 0)
+
+        return twin.net("q/head/linear", obs, activation=normalised)
+
+    target = batch["reward"] + batch["discount"] * np.where(batch["next_mask"], q(batch["next_obs"]), -np.inf).max(1)
+    taken = q(batch["obs"])[rows, batch["action"]]
+    in_time = map_nest(lambda column: column.reshape(8, 4, *column.shape[1:]), batch)
+    twin.agent.store_transitions(in_time, pm.RoundInfo(32, 1, 0, ()))
+    assert_close(twin.agent.train(), {"loss": np.mean((taken - target) ** 2) / 2, "q": taken.mean()})
 
 
 def test_td3s_update():

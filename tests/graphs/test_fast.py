@@ -1,4 +1,5 @@
 import gc
+import math
 import weakref
 
 import keras
@@ -9,6 +10,8 @@ import tensorflow as tf
 import parmod as pm
 from parmod.graphs import onnx_graph
 from parmod.state.replica import ReplicaLink
+from tests.support.jobs import small_job
+from tests.support.modules import Linear
 
 X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
 
@@ -45,6 +48,33 @@ def test_agrees_with_tensorflow_after_the_weights_change(head, falls_back):
     assert len(net.run.traces) == 1 and bool(net.run.fallback_reasons) == falls_back
 
 
+@pytest.mark.parametrize(
+    ("op", "exact", "inputs"),
+    [
+        (tf.math.log1p, math.log1p, [-0.99, -0.11, -0.09, -1e-7, 0, 1e-9, 0.05, 0.1, 3, 1e30]),
+        (tf.math.expm1, math.expm1, [-50, -0.11, -0.09, -1e-7, 0, 1e-9, 0.05, 0.1, 3, 80]),
+        (tf.math.lgamma, math.lgamma, [-7.5, -0.3, 1e-6, 0.5, 1.5, 2.5, 7, 100.5, 1e6, 1e30]),
+    ],
+)
+def test_ops_that_onnx_lacks_convert(op, exact, inputs):
+    run, inputs = pm.fast(lambda x: op(x)), np.float32(inputs)
+    np.testing.assert_allclose(run(inputs), list(map(exact, inputs)), rtol=3e-6)
+    assert not run.fallback_reasons
+
+
+def test_a_fallback_is_said_once(caplog):
+    class Slow(Linear):
+        @pm.fast
+        def bent(self, obs):
+            return tf.math.bessel_i0e(obs)
+
+        def act(self, obs, ctx):
+            return super().act(self.bent(obs), ctx)
+
+    small_job(agent=Slow, workers=2, steps=200, eval_every=100, eval_episodes=1).run("job")
+    assert caplog.text.count("runs in TensorFlow") == 1
+
+
 def test_a_conversion_that_bakes_weights_in_is_caught(monkeypatch):
     monkeypatch.setattr("parmod.graphs.fast._checked_conversions", {})
     monkeypatch.setattr("parmod.graphs.onnx_graph.captured_variables", lambda concrete: {})
@@ -76,6 +106,20 @@ def test_compiled_loop_runs_its_steps_in_order_and_traces_once(steps):
     assert step({"x": np.arange(1.0, steps + 1)}, 10.0)["total"].tolist() == [1, 12, 123][:steps]
     assert step({"x": np.ones(steps)}, 0.0)["total"].tolist() == [1] * steps
     assert len(step.traces) == 1
+
+
+def test_betas_and_weight_decay_match_keras_adamw():
+    start = np.float32([[1, -2], [3, 0.5]])
+    ours, bias, theirs = tf.Variable(start), tf.Variable([1.0]), keras.Variable(start)
+    adam = pm.Adam([ours, bias], beta1=0.5, beta2=0.9, weight_decay=0.3, epsilon=1e-7)
+    reference = keras.optimizers.AdamW(0.1, weight_decay=0.3, beta_1=0.5, beta_2=0.9)
+    for _ in range(5):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(ours**4) + 0 * bias
+        adam.minimize(tape, loss, 0.1)
+        reference.apply([4 * theirs**3], [theirs])
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+    assert bias.numpy() == 1
 
 
 def test_adam_matches_keras():

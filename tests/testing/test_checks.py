@@ -5,7 +5,9 @@ import pytest
 import tensorflow as tf
 
 import parmod as pm
+from parmod.agents import PPO
 from parmod.testing import check
+from parmod.utils import registry
 from tests.support.envs import ClockWalk, Walk
 
 
@@ -101,6 +103,115 @@ def test_names_the_fault(module, env, kind, words):
     assert finding.check == kind and words in finding.message
 
 
+class Scaled(PPO):
+    """Each subclass gives its term a scale that freezes at tracing."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.dial, self.scales, self.rounds = tf.Variable(1.0), {"aux": 1.0}, 0
+
+    def train(self):
+        self.scales["aux"] /= 2
+        self.rounds += 1
+        return super().train()
+
+
+class Draws(Scaled):
+    def extra_loss(self, batch, features):
+        return {"aux": self.dial * np.random.rand()}
+
+
+class DrawsFromItsOwn(Scaled):
+    def extra_loss(self, batch, features):
+        return {"aux": self.dial * self.rng.random()}
+
+
+class Counts(Scaled):
+    def extra_loss(self, batch, features):
+        return {"aux": self.dial / self.rounds}
+
+
+class LooksUp(Scaled):
+    def extra_loss(self, batch, features):
+        return {"aux": self.dial * self.scales["aux"]}
+
+
+class DrawsInAPlainFunction(Table):
+    def train(self):
+        self.q += self.jitter(tf.constant(0.01)).numpy()
+
+    @tf.function
+    def jitter(self, scale):
+        return scale * np.random.rand()
+
+
+def line_of(method, offset):
+    return f"line {method.__code__.co_firstlineno + offset} of test_checks.py"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [
+        (Draws, "Draws.extra_loss draws from np.random while it is traced"),
+        (DrawsFromItsOwn, "DrawsFromItsOwn.extra_loss draws from self.rng"),
+        (Counts, "self.rounds has changed since Counts._update was traced"),
+        (LooksUp, line_of(LooksUp.extra_loss, 1)),
+        (DrawsInAPlainFunction, line_of(DrawsInAPlainFunction.jitter.python_function, 2)),
+    ],
+)
+def test_names_what_froze_at_tracing_and_blames_nothing_else(module, words):
+    [finding] = check(module, Walk, probes=False)
+    assert finding.check == "constant" and words in finding.message
+
+
+class Careless(PPO):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.dial = tf.Variable(0.0)
+        self.own = pm.Adam([self.dial])
+
+    def extra_loss(self, batch, features):
+        return {"aux": self.dial}
+
+    def train(self):
+        return super().train() | {"clipped": self.clipped(tf.constant(1.0)).numpy()}
+
+    @tf.function
+    def clipped(self, value):
+        return value * self.config.clip
+
+
+@pytest.mark.slow
+def test_names_an_optimizer_that_never_steps_and_a_schedule_in_a_plain_function():
+    unstepped, frozen = check(Careless, Walk, probes=False, schedules={"clip": "linear:0.1"})
+    assert "own took no step" in unstepped.message and frozen.message.startswith("Careless.clipped uses a Python")
+
+
+class StaleBonus(Table):
+    replica_scopes = ("q",)
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.bonus = np.zeros(1)
+
+    def annotate(self, batch):
+        return {"reward": batch["reward"] + self.bonus}
+
+    def train(self):
+        self.bonus += 1
+
+
+def test_names_a_replica_that_annotates_with_stale_state():
+    [finding] = check(StaleBonus, Walk, probes=False)
+    assert "annotates unlike the learner. It does not receive bonus" in finding.message
+
+
+def test_a_scripts_check_uses_the_settings_given_to_its_job(cli):
+    status, _, errors = cli("check", job=pm.Job(Walk, {"agent": "ppo"}, freeze="encodr"))
+    assert status == 2 and "encodr" in errors
+
+
 class NeverEnds(Table):
     def ended(self, batch):
         return batch["terminated"] & (batch["next_obs"][..., -2] == 0)
@@ -131,6 +242,12 @@ def test_the_verb(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["crossq", "dqn", "forward_model", "muzero", "ppo", "sac", "task_selector", "td3"])
+@pytest.mark.parametrize("name", registry.names("module"))
 def test_built_in_modules_pass(name):
     assert check(name) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", [pm.module("sac"), pm.module("dqn", atoms=5)], ids=["sac", "dqn with atoms"])
+def test_other_forms_pass_on_discrete_actions(agent):
+    assert check(agent, Walk) == []

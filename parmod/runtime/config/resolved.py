@@ -86,7 +86,7 @@ class ResolvedJob:
     def build_module(self, scope: str, *, learns: bool = False) -> Any:
         """Seeds the global RNGs first, because initializers draw from them. Call it inside a GlobalStream."""
         from parmod.modules.base import ParallelModule
-        from parmod.modules.subclasses import report_uncalled_hooks
+        from parmod.modules.unheeded import report_uncalled_hooks
         from parmod.state.live_settings import building
         from parmod.state.walker import StateTree
 
@@ -100,7 +100,7 @@ class ResolvedJob:
         if scope == self.acting_scope and not hasattr(built, "act"):
             raise UsageError(f"{recipe.name} cannot be the acting module: it does not subclass Agent.")
         note_built(built)
-        report_uncalled_hooks(built)
+        report_uncalled_hooks(type(built))
         with job_context(self.jobdir, replica=not learns):
             for part in [part for part in StateTree(built).owners.values() if isinstance(part, ParallelModule)]:
                 part._finish_building()
@@ -212,7 +212,7 @@ def resolve(
         prefix = "" if scope == acting else f"{scope}."
         own_config = layers.module_config(scope, prefix, config.steps_per_round)
         given = layers.not_implied(scope)
-        own_config = _with_schedule_length(own_config, config.steps, given)
+        own_config = _with_schedule_length(factory, own_config, config.steps, given)
         modules[scope] = ResolvedModule(names[scope], factory, own_config, given)
 
     if spaces:
@@ -228,15 +228,20 @@ def resolve(
     return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder, eval_env)
 
 
-def _with_schedule_length(config: Any, steps: int, given: tuple[str, ...]) -> Any:
+def _with_schedule_length(factory: Any, config: Any, steps: int, given: tuple[str, ...]) -> Any:
     """It is stored with the job, so that more steps later do not stretch a schedule."""
-    table = getattr(config, "schedules", None)
-    if not (isinstance(table, dict) and hasattr(config, "schedule_steps")):
+    if not isinstance(getattr(config, "schedules", None), dict):
         return config
-    scheduled = schedules.given(table)
-    for name in scheduled:
+    from parmod.modules.open_agent import takes_schedules
+
+    if not takes_schedules(factory, config):
+        return config
+    scheduled = schedules.given(config.schedules)
+    for name, text in scheduled.items():
         for ramp in (own for own in schedules.RAMPS.get(name, ()) if own in given and getattr(config, own)):
             logger.warning("%s has a schedule, so %s is not used.", name, ramp)
+        if name in given and schedules.first_value(text) not in (None, getattr(config, name)):
+            logger.warning("The schedule of %s has a point at step 0, so its own value is not used.", name)
     if not scheduled and "schedule_steps" in given and config.schedule_steps:
         logger.warning("There are no schedules, so schedule_steps is not used.")
     return dataclasses.replace(config, schedule_steps=config.schedule_steps or steps) if scheduled else config

@@ -1,0 +1,331 @@
+"""A subclass's networks and extra loss, in each agent that takes them."""
+
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import parmod as pm
+from parmod.agents import DQN, PPO, SAC
+from parmod.agents.dqn import QNetwork
+from parmod.modules.networks import MLP, soft_update, trainable
+from tests.support.envs import Masked, Walk
+from tests.support.jobs import assert_resumes_exactly, metrics, small_job
+from tests.support.open_agents import AGENTS, TINY, are_equal, tiny_job, under, weights
+
+
+class Doubler(pm.ParallelModule):
+    def annotate(self, batch):
+        return {"twice": 2 * batch["obs"][..., 1]}
+
+    def store_transitions(self, batch, info):
+        pass
+
+    def train(self):
+        return {}
+
+
+class OwnNetworks:
+    def make_actor(self, inputs, outputs):
+        return keras.Sequential([keras.layers.Dense(7), keras.layers.Dropout(0.1), keras.layers.Dense(outputs)])
+
+    make_critic = make_q = make_actor
+
+
+class Extra:
+    """Only `pull` reaches the dial, with a gradient so steady that each of Adam's steps is the learning rate."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.dial, self.decoder = tf.Variable(0.0), MLP(self.feature_size, [], 2)
+        self.decoder.layers[0].bias.assign([0, 0])
+
+    def extra_loss(self, batch, features):
+        mismatch = abs(batch["twice"] - 2 * batch["obs"][:, 1]) + abs(
+            tf.cast(batch["left"], tf.float32) - batch["obs"][:, 1] + 1
+        )
+        mismatch += tf.reduce_sum(abs(features - self.features_of(batch["obs"])), -1)
+        errors = tf.square(self.decoder(features) - batch["obs"])
+        return {"pull": -self.dial, "mismatch": mismatch + 0 * self.dial, "decoding": errors}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", AGENTS)
+def test_the_hooks_act(name, caplog):
+    unclipped = {"max_grad_norm": 0} if name in ("ppo", "pqn", "dqn") else {}
+    settings = {"model": "dense", "model_kwargs": {"width": 5}, "lr": 0.01, "info_keys": ["left"]} | unclipped
+    job = tiny_job(name, OwnNetworks, Extra, others={"doubler": Doubler}, **settings)
+    if name in ("ppo", "dqn", "td3"):
+        assert_resumes_exactly(job, [20], 60)
+    else:
+        job.run("unbroken")
+    params, lines = weights(job, "unbroken"), metrics("unbroken")
+    assert params["dial"] == pytest.approx(18 * 0.01, rel=1e-3)
+    assert [line["agent/pull"] for line in lines] == pytest.approx([-0.025, -0.085, -0.145], rel=1e-3)
+    assert max(line["agent/mismatch"] for line in lines) < 1e-5
+    assert under(params, "decoder/")["0/bias"].all() and params["decoder/0/kernel"].shape == (5, 2)
+    made = {"ppo": 2, "pqn": 1, "dqn": 2, "sac": 5, "tqc": 5, "td3": 6, "crossq": 3}[name]
+    assert sum(value.shape == (7,) for value in params.values()) == made
+    assert all("never calls" in record.message for record in caplog.records if record.levelname == "WARNING")
+
+
+class PushesTheActor:
+    def make_actor(self, inputs, outputs):
+        return keras.layers.Dense(outputs)
+
+    def extra_loss(self, batch, features):
+        return {"push": 1e4 * tf.square(self.actor(batch["obs"]) - 50)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "steps"), [("sac", 18), ("td3", 9)])
+def test_a_term_trains_the_actor_through_its_own_optimizer(name, steps):
+    job = tiny_job(name, PushesTheActor, lr=1e-3)
+    job.run("job")
+    assert weights(job, "job")["actor/head/bias"] == pytest.approx(steps * 1e-3, rel=0.03)
+
+
+class Idle:
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.forgotten, self.meant = MLP(2, [], 2), MLP(2, [], 2)
+        self.meant.trainable = False
+
+
+class IdleBesideATerm(Idle):
+    def extra_loss(self, batch, features):
+        return {"flat": tf.square(batch["reward"]), "seen": tf.stop_gradient(batch["reward"])}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixin", [Idle, IdleBesideATerm])
+def test_what_is_not_trained_is_reported_once(mixin, caplog):
+    tiny_job("ppo", mixin).run("job")
+    assert caplog.text.count("No optimizer trains Mine's forgotten/0/") == 1 and "meant/" not in caplog.text
+    assert caplog.text.count("trains nothing") == caplog.text.count("'flat' of Mine") == (mixin is IdleBesideATerm)
+
+
+@pytest.mark.parametrize("name", ["make_actor", "extra_losses", "make_Q", "aux_loss", "make_policy", "make_encoder"])
+def test_a_hook_that_the_agent_lacks_is_reported(name, caplog):
+    members = {name: lambda self, first, second: None, "make_env": lambda self: None}
+    tiny_job("dqn", type("Wrong", (), members), warmup_steps=100).run("job", steps=20)
+    assert f"DQN never calls Mine.{name}: its hooks are extra_loss, make_q." in caplog.text
+    assert "make_env" not in caplog.text
+
+
+class ReplacesAHead:
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.actor = MLP(2, [], 2)
+
+
+class ReplacesTheOptimizer:
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.optimizer = pm.Adam(trainable(self.actor, self.critic))
+
+
+class UsesALooseLayer:
+    transient = ("loose",)
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.loose = MLP(2, [], 1)
+
+    def extra_loss(self, batch, features):
+        return {"aux": self.loose(features)}
+
+
+class HasAnUnbuiltOptimizer(PushesTheActor):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.dial, self.own = tf.Variable(0.0), keras.optimizers.SGD()
+
+
+class UpdatesByItself(PushesTheActor):
+    def train(self):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(self.critic(tf.ones((1, 2))))
+        self.optimizer.minimize(tape, loss, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("mixin", "words"),
+    [
+        (ReplacesAHead, "actor/0/bias: a network was replaced"),
+        (ReplacesTheOptimizer, "neither the value nor a schedule of weight_decay"),
+        (UsesALooseLayer, "uses variables that no attribute of the agent holds"),
+        (HasAnUnbuiltOptimizer, "Mine's own has no variables yet"),
+        (UpdatesByItself, "Nothing calls Mine.extra_loss"),
+    ],
+)
+def test_what_would_not_act_is_reported(mixin, words, caplog):
+    tiny_job("ppo", mixin, weight_decay=0.1).run("job", steps=20)
+    assert words in caplog.text
+
+
+class Student:
+    """It starts as a copy, and its term branches on a tensor."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.student, self.teacher = MLP(4, [], 1), MLP(4, [], 1)
+        self.teacher.trainable = False
+        soft_update(self.student, self.teacher)
+
+    def extra_loss(self, batch, features):
+        sign = 1.0
+        if self.config.tau > 0:
+            sign = -1.0
+        return {"aux": sign * self.student(tf.ones((1, 4)))}
+
+
+@pytest.mark.slow
+def test_a_copy_is_trained_and_a_hook_may_branch_on_a_tensor(caplog, capfd):
+    job = tiny_job("sac", Student, env=Masked, lr=0.01, schedules={"tau": "linear:1"})
+    job.run("job")
+    params = weights(job, "job")
+    assert params["student/0/bias"] - params["teacher/0/bias"] == pytest.approx(0.18, rel=1e-3)
+    assert "WARNING" not in caplog.text and "AutoGraph" not in capfd.readouterr().err
+
+
+class PaysABonus:
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.bonus, self.history, self.calls = np.zeros(1), [], 0
+
+    def judged(self, obs):
+        return [self.features_of(row) for row in obs]
+
+    def annotate(self, batch):
+        self.calls += self.calls + 1
+        return {"reward": batch["reward"] + self.bonus, "features": self.judged(batch["obs"])}
+
+
+def test_replicas_get_what_a_subclass_reads_there_and_no_more():
+    cls = type("Mine", (PaysABonus, SAC), {})
+    agent = cls("agent", pm.Spec.from_env(Walk()), SAC.Config(hidden=(2,)))
+    assert agent._replicated() == ("actor", "bonus", "critic")
+
+
+def test_errors_in_a_hook_get_a_hint():
+    def raised(term, **settings):
+        members = {"extra_loss": lambda self, batch, features: {"aux": term(self, batch)}}
+        with pytest.raises((KeyError, NotImplementedError, pm.UsageError)) as caught:
+            tiny_job("ppo", type("Wrong", (), members), **settings).run("job", overwrite=True)
+        return str(caught.value) + str(caught.value.__notes__)
+
+    assert "needs the setting info_keys" in raised(lambda self, batch: batch["left"])
+    assert "Build its layers in __init__" in raised(lambda self, batch: keras.layers.Dense(1)(batch["obs"]))
+    scheduled = raised(lambda self, batch: np.sqrt(self.config.clip), schedules={"clip": "linear:1"})
+    assert "schedule is a tensor here, for tf's functions: clip" in scheduled
+
+
+def the_same_each_time(self, inputs, outputs):
+    return vars(self).setdefault("shared", MLP(inputs, [], outputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "members", "message"),
+    [
+        ("ppo", {"extra_loss": lambda self, batch, features: tf.reduce_sum(features)}, "its terms by name"),
+        ("ppo", {"extra_loss": lambda self, batch, features: {"aux": None}}, "'aux' of Mine.extra_loss must be a"),
+        ("ppo", {"extra_loss": lambda self, batch, features: {"kl": 1.0}}, "'kl', which is logged already"),
+        ("ppo", {"extra_loss": lambda self, batch: {}}, r"must take \(self, batch, features\)"),
+        ("ppo", {"make_actor": lambda self, inputs, outputs: None}, "must return a Keras layer"),
+        ("dqn", {"make_q": lambda self, inputs, outputs: MLP(inputs, [], 9)}, r"into \(2, 3\), not \(2, 9\)"),
+        ("sac", {"make_critic": the_same_each_time}, "new layers at each call"),
+    ],
+)
+def test_a_wrong_hook_is_refused(name, members, message):
+    with pytest.raises(pm.UsageError, match=message):
+        tiny_job(name, type("Wrong", (), members)).run("job")
+
+
+@pytest.mark.parametrize(("model", "message"), [("dense", "'widht'.*Did you mean 'width'"), ("auto", "'widht'")])
+def test_an_unknown_model_argument_is_refused(model, message):
+    with pytest.raises(pm.UsageError, match=message):
+        tiny_job("ppo", model=model, model_kwargs={"widht": 3}).run("job")
+
+
+@pytest.mark.slow
+def test_flags_reach_the_model_and_adam(cli):
+    flags = ["model_kwargs.width=6", "beta1=0.3", "beta2=0.4", "weight_decay=0.5"]
+    job = tiny_job("sac", model="dense", warmup_steps=100, jobdir="job", steps=20)
+    assert cli(*(part for flag in flags for part in ("--set", flag)), job=job)[0] == 0
+    agent = pm.load("job")
+    assert agent.get_params()[1]["critic/encoder/0/kernel"].shape == (2, 6)
+    for adam in (agent.actor_optimizer, agent.critic_optimizer):
+        assert (adam.beta1, adam.beta2, adam.weight_decay) == (0.3, 0.4, 0.5)
+
+
+class OlderThanTheHooks(PPO):
+    """Its own uses of the names must go on meaning what they did."""
+
+    @dataclass(frozen=True)
+    class Config(PPO.Config):
+        weight_decay: float = 0.5
+        freeze: bool = True
+        schedule_steps: int = 7
+
+    def __init__(self, scope, spec, config):
+        super().__init__(scope, spec, config)
+        self.make_critic(spec, config)
+
+    def make_critic(self, spec, config):
+        return spec.obs, config.schedule_steps
+
+    def extra_loss(self):
+        return self.config.weight_decay
+
+    def train(self):
+        return super().train() | {"own": self.extra_loss()}
+
+
+@pytest.mark.slow
+def test_a_subclass_keeps_its_own_meaning_of_a_name(caplog):
+    jobs = {
+        "own": small_job(Walk, OlderThanTheHooks, schedule_steps=9, **TINY),
+        "plain": small_job(Walk, "ppo", **TINY),
+    }
+    for folder, job in jobs.items():
+        job.run(folder)
+    assert are_equal(*(weights(job, folder) for folder, job in jobs.items()))
+    assert metrics("own")[-1]["agent/own"] == 0.5
+    assert "weight_decay for its own use" in caplog.text and "calls its own make_critic" in caplog.text
+    assert "is not used" not in caplog.text
+
+
+class SkipsTheInit(DQN):
+    def __init__(self, scope, spec, config):
+        pm.OffPolicyAgent.__init__(self, scope, spec, config)
+        self.q, self.q_target = (QNetwork(spec, config) for _ in range(2))
+        soft_update(self.q_target, self.q)
+        self.optimizer, self.copied_at = pm.Adam(trainable(self.q), max_grad_norm=10.0), 0
+
+
+def test_a_subclass_may_skip_the_built_ins_init():
+    settings = TINY | AGENTS["dqn"][1] | {"schedules": {"lr": "linear:0"}}
+    own, plain = (small_job(Walk, cls, **settings).run(cls.__name__) for cls in (SkipsTheInit, DQN))
+    assert own.digest == plain.digest
+
+
+class ChangesADefault(DQN):
+    @dataclass(frozen=True)
+    class Config(DQN.Config):
+        atoms: int = 5
+
+    def make_q(self, size, outputs):
+        return keras.Sequential([keras.layers.Dense(self.config.atoms), keras.layers.Dense(outputs)])
+
+
+def test_a_subclass_with_a_hook_may_declare_and_read_a_shared_setting():
+    agent = ChangesADefault("agent", pm.Spec.from_env(Walk()), ChangesADefault.Config())
+    assert agent.q.outputs(np.zeros((1, 2), np.float32)).shape == (1, 5, 2)
+
+
+def test_sac_takes_beta1_as_an_argument():
+    spec = pm.Spec.from_env(AGENTS["sac"][0]())
+    assert np.isclose(SAC("agent", spec, SAC.Config(hidden=(2,)), beta1=0.2).critic_optimizer.beta1, 0.2)

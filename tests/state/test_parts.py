@@ -1,0 +1,82 @@
+"""Freezing parts of a module, and starting from parts of another job's."""
+
+import keras
+import pytest
+
+import parmod as pm
+from tests.support.jobs import assert_resumes_exactly
+from tests.support.open_agents import are_equal, steered_walk, tiny_job, under, weights
+
+
+def normed(obs):
+    return keras.Sequential([keras.layers.Dense(3), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)])
+
+
+@pytest.mark.slow
+def test_a_frozen_encoder_carries_over_to_other_actions_and_agents():
+    pm.register("model", "normed", normed)
+    first = tiny_job("ppo", model="normed")
+    first.run("first")
+    source = weights(first, "first")
+    assert 60 in [value for path, value in under(source, "normalizer/").items() if path.endswith("count")]
+
+    job = tiny_job("ppo", env=steered_walk, model="normed", freeze="encoder", weight_decay=0.1, seed=1)
+    job.run("other", init_from="first:agent/encoder", steps=20)
+    early = weights(job, "other")
+    job.run("other")
+    late = weights(job, "other")
+    for part in ("encoder/", "normalizer/"):
+        assert are_equal(under(late, part), under(source, part))
+    assert not are_equal(under(early, "actor/"), under(late, "actor/"))
+
+    job = tiny_job("sac", model="normed", freeze="critic/encoder", weight_decay=0.1)
+    job.run("sac", init_from="first:agent/encoder")
+    params = weights(job, "sac")
+    kept = [
+        are_equal(under(params, f"{own}/encoder/"), under(source, "encoder/"))
+        for own in ("critic", "critic_target", "actor")
+    ]
+    assert kept == [True, True, False]
+
+
+@pytest.mark.slow
+def test_a_job_with_frozen_parts_resumes_exactly_and_trains_the_rest():
+    job = tiny_job("crossq", model="dense", freeze=["critic/norms", "actor.head.0"])
+    assert_resumes_exactly(job, [20], 60)
+    job.run("early", steps=20)
+    early, late = weights(job, "early"), weights(job, "unbroken")
+    moved = {path for path in late if (early[path] != late[path]).any()}
+    assert not [path for path in moved if path.startswith(("critic/norms", "actor/head/0"))]
+    assert {"actor/head/1/kernel", "actor/encoder/0/kernel", "critic/heads/0/0/kernel"} <= moved
+
+
+def test_only_the_named_part_is_taken():
+    jobs = {str(seed): tiny_job("dqn", model="dense", warmup_steps=100, steps=20, seed=seed) for seed in range(2)}
+    jobs["0"].run("a"), jobs["1"].run("b"), jobs["1"].run("c", init_from="a:agent/q/head/0")
+    source, fresh, mixed = weights(jobs["0"], "a"), weights(jobs["1"], "b"), weights(jobs["1"], "c")
+    assert are_equal(mixed, {path: (source if "/head/0/" in path else fresh)[path] for path in fresh})
+    assert not are_equal(mixed, fresh)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"freeze": "encodr"}, "part of DQN to freeze: 'encodr'"),
+        ({"freeze": "encoder", "model": "auto"}, "has no weights to freeze"),
+        ({"init_from": "a:agent/hed"}, "part of DQN to take: 'hed'"),
+        ({"init_from": "a:agent/encoder", "model_kwargs": {"width": 9}}, "encoder/0/"),
+        ({"init_from": "a", "hidden": [9]}, "To take only a part, name it, as in a:agent/encoder"),
+    ],
+)
+def test_refusals(options, message):
+    job = tiny_job("dqn", model="dense", warmup_steps=100, steps=20)
+    job.run("a")
+    with pytest.raises(pm.ParmodError, match=message):
+        job.run("b", **options)
+
+
+@pytest.mark.parametrize(("path", "taken"), [("encoder", "critic"), ("actor/encoder", "actor")])
+def test_an_agent_with_one_encoder_chooses_between_two(path, taken):
+    source, job = (tiny_job(name, model="dense", warmup_steps=100, steps=20) for name in ("sac", "dqn"))
+    source.run("a"), job.run("b", init_from=f"a:agent/{path}")
+    assert are_equal(under(weights(job, "b"), "q/encoder/"), under(weights(source, "a"), f"{taken}/encoder/"))
