@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from parmod.modules.distributions import masked
+from parmod.modules.exploration import value_of
 from parmod.modules.networks import Makers
 from parmod.modules.training import encode
 from parmod.utils.nest import Nest
@@ -23,7 +24,7 @@ class DiscreteCritic(tf.Module):
         """The values of `action`, or else those of all actions."""
         features = encode(self.encoder, obs)
         values = [encode(head, features) for head in self.heads]
-        return values if action is None else [tf.reduce_sum(q * tf.one_hot(action, q.shape[-1]), -1) for q in values]
+        return values if action is None else [value_of(action, q) for q in values]
 
 
 def whole_policy(logits: tf.Tensor, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -11,7 +11,7 @@ from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.distributions import masked
-from parmod.modules.exploration import epsilon_greedy, q_estimates
+from parmod.modules.exploration import epsilon_greedy, q_estimates, value_of
 from parmod.modules.extra_loss import MainPass
 from parmod.modules.networks import MLP, Makers, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
@@ -109,29 +109,25 @@ class QNetwork(tf.Module):
 def q_target(next_q: tf.Tensor, chooser: tf.Tensor, batch: Batch) -> tf.Tensor:
     """`chooser` picks the next action among those allowed, and the target network's `next_q` values it."""
     next_action = tf.argmax(masked(chooser, batch.get("next_mask")), -1, tf.int32)
-    return batch["reward"] + batch["discount"] * tf.reduce_sum(next_q * tf.one_hot(next_action, next_q.shape[-1]), -1)
+    return batch["reward"] + batch["discount"] * value_of(next_action, next_q)
 
 
 def q_loss(q: tf.Tensor, target: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
     """Huber's loss on the actions taken, weighted where the batch was drawn by priority."""
-    taken = tf.reduce_sum(q * tf.one_hot(batch["action"], q.shape[-1]), -1)
+    taken = value_of(batch["action"], q)
     errors = taken - target
     loss = huber(errors)
     return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * loss), "q": tf.reduce_mean(taken), "errors": errors}
 
 
-def _atoms_of(action: tf.Tensor, atoms: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(atoms * tf.one_hot(action, atoms.shape[-1])[:, None], -1)
-
-
 def atoms_target(next_atoms: tf.Tensor, chooser: tf.Tensor, batch: Batch) -> tf.Tensor:
     """As `q_target`, for each of `[batch, atoms, actions]`. The choice goes by the means."""
     next_action = tf.argmax(masked(tf.reduce_mean(chooser, 1), batch.get("next_mask")), -1, tf.int32)
-    return batch["reward"][:, None] + batch["discount"][:, None] * _atoms_of(next_action, next_atoms)
+    return batch["reward"][:, None] + batch["discount"][:, None] * value_of(next_action[:, None], next_atoms)
 
 
 def atoms_loss(atoms: tf.Tensor, target: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
-    taken = _atoms_of(batch["action"], atoms)
+    taken = value_of(batch["action"][:, None], atoms)
     errors = quantile_loss(taken, target)
     return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * errors), "q": tf.reduce_mean(taken), "errors": errors}
 

@@ -16,7 +16,7 @@ from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.distributions import masked
-from parmod.modules.exploration import epsilon_greedy, q_estimates
+from parmod.modules.exploration import epsilon_greedy, q_estimates, value_of
 from parmod.modules.extra_loss import MainPass, with_all_columns, with_terms_named
 from parmod.modules.minibatches import as_rows, shuffled
 from parmod.modules.networks import MLP, Actor
@@ -64,7 +64,7 @@ def lambda_returns(batch: Batch, next_value: np.ndarray, gamma: float, q_lambda:
 
 
 def pqn_loss(q: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
-    taken = tf.reduce_sum(q * tf.one_hot(batch["action"], q.shape[-1]), -1)
+    taken = value_of(batch["action"], q)
     return {"loss": 0.5 * tf.reduce_mean(tf.square(taken - batch["target"])), "q": tf.reduce_mean(taken)}
 
 

@@ -21,7 +21,7 @@ from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.distributions import ActionScale, masked, squashed_sample
-from parmod.modules.exploration import q_estimates
+from parmod.modules.exploration import only_allowed, q_estimates
 from parmod.modules.extra_loss import MainPass, with_extra_terms
 from parmod.modules.networks import MLP, Actor, Makers, TwinCritic, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
@@ -113,7 +113,7 @@ class SAC(OpenReplayAgent):
         return self._takes_discrete and getattr(self.spec.action, "kind", None) == "discrete"
 
     def _refuse_the_other_entropy(self) -> None:
-        used, unused = ("entropy_share", "target_entropy")[:: 1 if self._is_discrete else -1]
+        used, unused = ("entropy_share", "target_entropy") if self._is_discrete else ("target_entropy", "entropy_share")
         is_changed = self._takes_discrete and later_setting(self, unused) != default_setting(self, unused)
         if is_changed or unused in self._parsed_schedules:
             raise UsageError(f"{unused} has no meaning for the actions {self.spec.action_space}. Set {used}.")
@@ -144,7 +144,7 @@ class SAC(OpenReplayAgent):
         if self._is_discrete:
             logits = self._logits(obs) * (not is_random)
             scores = logits if ctx.greedy else logits + ctx.rng.gumbel(size=logits.shape)
-            return {"action": np.where(True if ctx.mask is None else ctx.mask, scores, -np.inf).argmax(-1)}
+            return {"action": only_allowed(scores, ctx.mask).argmax(-1)}
         shape = len(leaves(obs)[0]), self.spec.action.size
         if is_random:
             return {"action": self.scale.to_box(ctx.rng.uniform(-1, 1, shape).astype(np.float32))}

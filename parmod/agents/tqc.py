@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from parmod.agents import sac
 from parmod.modules.base import Batch
-from parmod.modules.networks import Makers
+from parmod.modules.networks import Makers, TwinCritic
 from parmod.modules.quantiles import quantile_loss
-from parmod.modules.training import encode
 from parmod.utils import limits
 from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
@@ -21,15 +20,9 @@ PRESETS = {env: preset for env, preset in sac.PRESETS.items() if env != "CartPol
 PRESETS["Hopper-v*"] = PRESETS["Hopper-v*"] | {"dropped_atoms": 5}
 
 
-class QuantileCritics(tf.Module):
-    def __init__(self, action_size: int, atoms: int, makers: Makers) -> None:
-        super().__init__()
-        self.encoder, features = makers.encoder()
-        self.heads = [makers.head(features + action_size, atoms) for _ in range(2)]
-
+class QuantileCritics(TwinCritic):
     def __call__(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
-        inputs = tf.concat([encode(self.encoder, obs), action], -1)
-        return [encode(head, inputs) for head in self.heads]
+        return self._outputs(obs, action)
 
 
 def truncated_target(next_atoms: list[tf.Tensor], entropy_bonus: tf.Tensor, dropped: int, batch: Batch) -> tf.Tensor:
@@ -55,7 +48,7 @@ class TQC(sac.SAC):
     _takes_discrete = False
 
     def _new_critics(self, makers: Makers) -> Any:
-        return QuantileCritics(self.spec.action.size, self.config.atoms, makers)
+        return QuantileCritics(self.spec, self.config, makers, self.config.atoms)
 
     def _judge(self, critic: Any, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
         """The actor follows the mean of all atoms, none dropped."""

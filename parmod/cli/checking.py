@@ -12,12 +12,12 @@ from parmod.runtime.config.spec import ModuleRecipe, module
 from parmod.utils import registry
 from parmod.utils.errors import ParmodError, UsageError, unknown
 
-_SIZES = ("batch_size", "buffer_size", "warmup_steps", "updates_per_round", "updates_per_step", "explore_steps")
-
 
 def _with_job_settings(recipe: ModuleRecipe, resolved: ResolvedModule) -> ModuleRecipe:
     """With the module's settings that were given to the job, but for those that would make a check long."""
-    given = {name: getattr(resolved.config, name) for name in resolved.given if name not in _SIZES}
+    from parmod.testing.stand_in import SIZES
+
+    given = {name: getattr(resolved.config, name) for name in resolved.given if name not in SIZES}
     return module(recipe.source, **dict(recipe.settings) | given)
 
 

@@ -151,8 +151,9 @@ class Fast(tracing.Traced):
         if not tf.executing_eagerly():
             return self.function(*arguments, **keywords)
         signature = tracing.split_arguments(arguments, arrays, 1)
-        if keywords or self._scheduled:
-            keywords = self._with_scheduled(keywords) if self._scheduled else keywords
+        if self._scheduled:
+            keywords = self._with_scheduled(keywords)
+        if keywords:
             signature = signature, tracing.split_arguments(keywords, arrays, 1)
         engine, pack = self._trace_for(signature, (arguments, keywords), arrays)
         return pack(engine(arrays))

@@ -36,6 +36,10 @@ def _trainable(tree: StateTree) -> dict[str, tf.Variable]:
     return {path: variable for path, variable in variables.items() if variable.trainable and variable.dtype.is_floating}
 
 
+def _variable_ids(tree: StateTree) -> set[int]:
+    return {id(leaf.value) for leaf in tree.leaves.values() if isinstance(leaf, VariableLeaf)}
+
+
 def _held_by(optimizer: Any) -> list[Any]:
     return optimizer.targets if isinstance(optimizer, Adam) else optimizer._trainable_variables
 
@@ -86,7 +90,7 @@ class IdleWatch:
         ]
         if idle:
             listed = ", ".join(idle[:4]) + (f" and {len(idle) - 4} more" if len(idle) > 4 else "")
-            held = {id(leaf.value) for leaf in tree.leaves.values() if isinstance(leaf, VariableLeaf)}
+            held = _variable_ids(tree)
             ours = [own for own in tree.optimizers.values() if not any(own is other for other in others)]
             is_replaced = any(id(target) not in held for optimizer in ours for target in optimizer.targets)
             advice = _REPLACED if is_replaced else _UNUSED
@@ -94,7 +98,7 @@ class IdleWatch:
 
 
 def report_outside_variables(agent: Any, trained_by_terms: Collection[tf.Variable]) -> None:
-    held = {id(leaf.value) for leaf in StateTree(agent).leaves.values() if isinstance(leaf, VariableLeaf)}
+    held = _variable_ids(StateTree(agent))
     if outside := [variable.name.removesuffix(":0") for variable in trained_by_terms if id(variable) not in held]:
         findings.report(
             "untrained",

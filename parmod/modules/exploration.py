@@ -1,8 +1,9 @@
-"""Acting on Q-values."""
+"""Picking from Q-values, and acting on them."""
 
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from parmod.modules.agent import Context
 
@@ -16,6 +17,14 @@ def epsilon_greedy(action: np.ndarray, epsilon: float, choices: Any, ctx: Contex
     return action
 
 
+def value_of(action: tf.Tensor, q_values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(q_values * tf.one_hot(action, q_values.shape[-1]), -1)
+
+
+def only_allowed(scores: np.ndarray, mask: Any) -> np.ndarray:
+    return np.where(True if mask is None else mask, scores, -np.inf)
+
+
 def q_estimates(q_values: np.ndarray, mask: Any) -> dict[str, np.ndarray]:
-    allowed = np.where(True if mask is None else mask, q_values, -np.inf)
+    allowed = only_allowed(q_values, mask)
     return {"values": allowed.max(-1), "q_values": allowed}

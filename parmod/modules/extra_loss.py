@@ -24,8 +24,9 @@ def for_hook(columns: Batch) -> Batch:
 
 def with_all_columns(agent: Any, learned_from: Batch, rows: Batch) -> Batch:
     """For an agent without a buffer: what its update needs, and every column of `rows` if it has the hook."""
-    others = {name: column for name, column in rows.items() if learned_from.get(name) is not column}
-    return learned_from | for_hook(others) if agent._has_extra_loss else learned_from
+    if not agent._has_extra_loss:
+        return learned_from
+    return learned_from | for_hook({name: own for name, own in rows.items() if learned_from.get(name) is not own})
 
 
 def is_for_hook(name: str) -> bool:
@@ -36,9 +37,9 @@ class MainPass(TrainingPass):
     """A training pass with its `tape`. After `total`, `terms` holds the hook's terms, to return among the metrics."""
 
     def __init__(self, agent: Any, *networks: Any) -> None:
-        self._agent, self._is_hooked = agent, agent._has_extra_loss
+        self._agent = agent
         super().__init__(*networks, *agent._added_networks())
-        self.tape = tf.GradientTape(persistent=self._is_hooked)
+        self.tape = tf.GradientTape(persistent=agent._has_extra_loss)
         self.terms: dict[str, tf.Tensor] = {}
         self._only_logged: set[str] = set()
 
@@ -55,7 +56,7 @@ class MainPass(TrainingPass):
 
     def total(self, loss: tf.Tensor, batch: Batch, *, rows: int | None = None) -> tf.Tensor:
         """`loss` with the hook's terms and the regularisers. `rows` is for a pass over more than the batch."""
-        if self._is_hooked:
+        if self._agent._has_extra_loss:
             features = self._encoded[0] if self._encoded else self._agent.features_of(batch["obs"])
             columns = {name: column for name, column in batch.items() if not is_for_hook(name)}
             columns |= {name.removesuffix(_OWN): column for name, column in batch.items() if is_for_hook(name)}

@@ -224,15 +224,18 @@ class Actor(tf.Module):
 class TwinCritic(tf.Module):
     """Two Q-functions of an observation and a flat action, over one encoder."""
 
-    def __init__(self, spec: Spec, config: Any, makers: Makers | None = None) -> None:
+    def __init__(self, spec: Spec, config: Any, makers: Makers | None = None, outputs: int = 1) -> None:
         super().__init__()
         makers = makers or Makers.plain(spec, config.model, config.hidden)
         self.encoder, features = makers.encoder()
-        self.heads = [makers.head(features + spec.action.size, 1) for _ in range(2)]
+        self.heads = [makers.head(features + spec.action.size, outputs) for _ in range(2)]
 
     def __call__(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
+        return [own[:, 0] for own in self._outputs(obs, action)]
+
+    def _outputs(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
         inputs = tf.concat([encode(self.encoder, obs), action], -1)
-        return [encode(head, inputs)[:, 0] for head in self.heads]
+        return [encode(head, inputs) for head in self.heads]
 
 
 def trainable(*networks: Any) -> list[tf.Variable]:

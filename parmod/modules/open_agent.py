@@ -16,7 +16,7 @@ from parmod.modules.extra_loss import for_hook, is_for_hook, with_terms_named
 from parmod.modules.networks import Makers, encoder, learnable, model_kwargs_setting
 from parmod.modules.off_policy import OffPolicyAgent
 from parmod.modules.subclass_code import built_in_of, names_used_by, state_read_by
-from parmod.modules.subclasses import is_overridden, later_setting, own_settings, uses_hook
+from parmod.modules.subclasses import ADAM_SETTINGS, is_overridden, later_setting, own_settings, uses_hook
 from parmod.modules.training import encode
 from parmod.state import parts
 from parmod.utils import context, findings, schedules
@@ -25,7 +25,7 @@ from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
-_ADAM = ("beta1", "beta2", "weight_decay", "max_grad_norm")
+_ADAM = (*ADAM_SETTINGS, "max_grad_norm")
 _ONLY_FOR_BUILDING = ("log_std", "temperature", "priority_alpha", "hindsight_share")
 
 
@@ -126,7 +126,7 @@ class OpenAgent(Agent):
         return Makers(self._new_encoder, partial(self._new_head, hook))
 
     def _new_adam(self, *networks: Any, **options: Any) -> Adam:
-        options = {name: later_setting(self, name) for name in ("beta1", "beta2", "weight_decay")} | options
+        options = {name: later_setting(self, name) for name in ADAM_SETTINGS} | options
         scheduled = [name for name in _ADAM if name in options and name in self._parsed_schedules]
         options |= {name: partial(later_setting, self, name) for name in scheduled}
         optimizer = Adam(learnable(*networks), **options)
@@ -208,12 +208,15 @@ class OpenReplayAgent(OpenAgent, OffPolicyAgent):
 
     def _to_store(self, batch: Batch) -> Batch:
         stored = super()._to_store(batch)
-        others = {name: column for name, column in batch.items() if name not in stored}
-        return stored | for_hook(others) if self._has_extra_loss else stored
+        if self._has_extra_loss:
+            stored |= for_hook({name: column for name, column in batch.items() if name not in stored})
+        return stored
 
     def _to_learn_from(self, sample: Batch) -> Batch:
-        others = [name for name in sample if is_for_hook(name) or name in ("terminated", "truncated")]
-        return super()._to_learn_from(sample) | {name: sample[name] for name in others if self._has_extra_loss}
+        used = super()._to_learn_from(sample)
+        if self._has_extra_loss:
+            used |= {name: sample[name] for name in sample if is_for_hook(name) or name in ("terminated", "truncated")}
+        return used
 
     def _reach_step(self, env_steps: int) -> None:
         super()._reach_step(env_steps)

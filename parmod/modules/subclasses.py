@@ -11,6 +11,7 @@ from parmod.modules.subclass_code import built_in_of, cached, names_used_by, rea
 from parmod.utils import settings
 from parmod.utils.errors import UsageError
 
+ADAM_SETTINGS = ("beta1", "beta2", "weight_decay")
 HOOKS = {
     "extra_loss": ("batch", "features"),
     **dict.fromkeys(("make_actor", "make_critic", "make_q"), ("inputs", "outputs")),

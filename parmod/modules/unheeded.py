@@ -7,6 +7,7 @@ from typing import Any
 from parmod.graphs.adam import Adam
 from parmod.modules.subclass_code import built_in_of, code_of, names_used_by, own_members
 from parmod.modules.subclasses import (
+    ADAM_SETTINGS,
     HOOKS,
     default_setting,
     is_overridden,
@@ -68,11 +69,7 @@ def report_replaced_optimizers(agent: Any, built_in_optimizers: list[Adam], sche
             raise UsageError(
                 f"{cls.__name__}.{name} must be a pm.Adam. See the settings beta1, beta2 and weight_decay."
             )
-    changed = [
-        name
-        for name in ("beta1", "beta2", "weight_decay")
-        if later_setting(agent, name) != default_setting(agent, name)
-    ]
+    changed = [name for name in ADAM_SETTINGS if later_setting(agent, name) != default_setting(agent, name)]
     if lost := sorted({*scheduled, *(name for name in changed if name not in names_used_by(cls))}):
         findings.report(
             "hook",

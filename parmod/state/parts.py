@@ -78,9 +78,8 @@ def take(module: Any, state: Mapping[str, Any], parts: Iterable[str]) -> None:
         raise UsageError(f"The other job has no weights for {', '.join(parts)}.")
     for path, value in list(taken.items()):  # a target network starts as a copy
         network, slash, rest = path.partition("/")
-        taken |= {
-            copy: value for copy in [network + _TARGET + slash + rest] if copy in tree.leaves and copy not in taken
-        }
+        if (copy := network + _TARGET + slash + rest) in tree.leaves:
+            taken.setdefault(copy, value)
     write_state(tree, taken, Kind.WEIGHT, list(taken))
 
 

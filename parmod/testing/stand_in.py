@@ -16,6 +16,7 @@ AnyJob = TypeVar("AnyJob", bound=JobSpec)
 _SMALL_JOB = {"workers": 1, "envs_per_worker": 4, "rollout_steps": 32, "eval_every": 0, "tensorboard": False}
 _SMALL_MODULE = {"hidden": (32, 32), "batch_size": 32, "buffer_size": 20_000, "warmup_steps": 384}
 _SMALL_MODULE |= {"updates_per_round": 32, "explore_steps": 4_000}
+SIZES = {*_SMALL_MODULE, "updates_per_step"} - {"hidden"}  # the settings that decide how long a check takes
 
 
 class RandomAgent(Agent):
