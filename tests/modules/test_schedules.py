@@ -61,12 +61,15 @@ def test_the_values_in_force_are_those_worked_out_by_hand():
     ],
 )
 def test_a_schedule_changes_the_weights_and_resumes_exactly(name, schedules):
+    digests = set()
+
     def learned(folder, schedule):
         job = tiny_job(name, schedules=schedule, schedule_steps=60 * bool(schedule))
-        job.run(folder)
+        digests.add(job.run(folder).digest)
         return b"".join(value.tobytes() for value in weights(job, folder).values())
 
     assert len({learned(f"job{index}", own) for index, own in enumerate([{}, *schedules])}) == len(schedules) + 1
+    assert len(digests) == len(schedules) + 1
     assert_resumes_exactly(tiny_job(name, schedules=schedules[0], schedule_steps=60), [20], 60)
 
 

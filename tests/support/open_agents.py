@@ -8,7 +8,6 @@ from parmod.modules.networks import MLP
 from tests.support.envs import Walk
 from tests.support.jobs import small_job
 
-ROUND = 20
 TINY = {"envs_per_worker": 2, "rollout_steps": 10, "steps": 60, "hidden": [4], "batch_size": 10, "eval_every": 0}
 TINY |= {"log_every": 1, "tensorboard": False}
 _REPLAY = {"warmup_steps": 0, "updates_per_round": 6}

@@ -15,7 +15,15 @@ REPLAY = SHAPE | {"hidden": [16], "warmup_steps": 80, "updates_per_round": 2, "b
 HELPERS = {"model": pm.module("forward_model", bonus=0.1, hidden=[8]), "tasks": pm.module("task_selector", tasks=3)}
 JOBS = {
     "ppo": small_job("CartPole-v1", "ppo", **SHAPE),
-    "dqn": small_job("CartPole-v1", "dqn", prioritized=True, schedules={"epsilon": "120:0.1"}, lr=0.2, **REPLAY),
+    "dqn": small_job(
+        "CartPole-v1",
+        "dqn",
+        prioritized=True,
+        explore_steps=50,
+        schedules={"final_epsilon": "160:0.5"},
+        lr=0.2,
+        **REPLAY,
+    ),
     "sac": small_job("Pendulum-v1", "sac", **REPLAY),
     "muzero": small_job("CartPole-v1", "muzero", unroll=2, acting_every=2, target_every=4, **REPLAY),
     "three modules": small_job("ThreeTasks", "ppo", HELPERS, **SHAPE),
