@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 
 from parmod.envs import sharing
+from parmod.envs.atari import avoid_rom_reloads
 from parmod.utils import registry
 from parmod.utils.errors import EnvError, UsageError, import_extra, missing_extra, unknown
 from parmod.utils.seeding import GlobalStream
@@ -100,6 +101,7 @@ class EnvMaker:
             raise EnvError(f"{self._name} called sys.exit({error.code!r}) while it was being built.") from None
         for wrapper in self.wrappers:
             env = wrapper(env)
+        avoid_rom_reloads(env)
         return env
 
     @property
