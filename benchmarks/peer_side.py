@@ -17,15 +17,12 @@ make_vec_env = importlib.import_module("stable_baselines3.common.env_util").make
 
 WIDE = {"policy_kwargs": {"net_arch": [256, 256]}}
 DQN = {"batch_size": 64, "train_freq": 256, "gradient_steps": 128, "buffer_size": 100_000} | WIDE
+STEADY = {"learning_starts": 256, "target_update_interval": 500, "exploration_fraction": 1e-6}
 # name: (agent, env, envs, settings). PPO's default networks are separate 2x64 ones in both libraries.
 WORKLOADS = {
     "ppo": ("PPO", "CartPole-v1", 8, {"n_steps": 128, "n_epochs": 4, "batch_size": 256}),
-    "dqn": (
-        "DQN",
-        "CartPole-v1",
-        1,
-        DQN | {"learning_starts": 256, "target_update_interval": 256, "exploration_fraction": 1e-6},
-    ),
+    "dqn": ("DQN", "CartPole-v1", 1, DQN | STEADY),
+    "dqn-short": ("DQN", "CartPole-v1", 1, DQN | STEADY | {"train_freq": 4, "gradient_steps": 1}),
     "sac": ("SAC", "HalfCheetah-v5", 1, {"batch_size": 256, "learning_starts": 16} | WIDE),
 }
 

@@ -15,51 +15,61 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 LIBRARIES = ("parmod", "stable_baselines3", "sbx")
+CEILINGS = {"ppo": ["rejax"], "sac": ["rltools"]}
 THREADS, REPEATS, SEEDS = (1, 2), 3, range(5)
 TURNS, SECONDS = 11, 1.5  # many short turns, because the machine's speed drifts within seconds
-WARM_UP = {"ppo": 4096, "dqn": 1024, "sac": 60}
+WARM_UP = {"ppo": 4096, "dqn": 1024, "dqn-short": 1024, "sac": 60}
 # env: (bar, env steps between evaluations of 10 episodes, parmod's agent, the peers' agents, likeliest first)
 TASKS = {"CartPole-v1": (475, 2048, "ppo", ("PPO", "DQN")), "Pendulum-v1": (-200, 512, "sac", ("PPO", "SAC"))}
 
 
 def command(peers, verb, library, threads, *rest):
-    program = [sys.executable, HERE / "our_side.py"] if library == "parmod" else [peers, HERE / "peer_side.py"]
+    theirs = "peer_side.py" if library in LIBRARIES else "ceiling_side.py"
+    program = [sys.executable, HERE / "our_side.py"] if library == "parmod" else [peers, HERE / theirs]
     return list(map(str, [*program, verb, library, threads, *rest]))
 
 
-def throughput(peers):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    sides = {
-        (name, n): subprocess.Popen(command(peers, "serve", name, n), **pipes) for name in LIBRARIES for n in THREADS
-    }
-
-    def ask(side, workload, steps):
-        print(workload, max(int(steps), 1), file=sides[side].stdin, flush=True)
-
-    def answer(side):
-        return next(float(line.split()[1]) for line in sides[side].stdout if line.startswith("rate"))
-
-    for workload, steps in WARM_UP.items():
-        for _ in range(2):  # the first compiles, and the second gives a rough rate
-            for side in sides:
-                ask(side, workload, steps)
-            rates = {side: [answer(side)] for side in sides}
-        for _ in range(TURNS + 1):
-            for side in sides:
-                ask(side, workload, rates[side][-1] * SECONDS)
-                rates[side].append(answer(side))
+def throughput(peers, workloads=tuple(WARM_UP)):
+    for workload in workloads:
+        libraries = [*LIBRARIES, *CEILINGS.get(workload, ())]
+        rates = rates_in_turns(peers, workload, libraries)
         best = {}
-        for name in LIBRARIES:
-            threads = max(THREADS, key=lambda n, name=name: statistics.median(rates[name, n][2:]))
-            timed = rates[name, threads][2:]
+        for name in libraries:
+            threads = max(THREADS, key=lambda n, name=name: statistics.median(rates[name, n]))
+            timed = rates[name, threads]
             best[name] = statistics.median(timed)
             print(
                 f"{workload} {name}: {best[name]:,.0f} steps/s ({min(timed):,.0f} to {max(timed):,.0f})",
                 f"on {threads} threads",
             )
-        print(f"{workload}: {best.pop('parmod') / max(best.values()):.2f}x the faster peer", flush=True)
+        ceilings = [f"{best['parmod'] / best[name]:.2f}x {name}" for name in CEILINGS.get(workload, ())]
+        ratio = best["parmod"] / max(best[name] for name in LIBRARIES[1:])
+        print(f"{workload}: {ratio:.2f}x the faster peer", *ceilings, sep=", ", flush=True)
+
+
+def rates_in_turns(peers, workload, libraries):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    sides = {
+        (name, n): subprocess.Popen(command(peers, "serve", name, n), **pipes) for name in libraries for n in THREADS
+    }
+
+    def ask(side, steps):
+        print(workload, max(int(steps), 1), file=sides[side].stdin, flush=True)
+
+    def answer(side):
+        return next(float(line.split()[1]) for line in sides[side].stdout if line.startswith("rate"))
+
+    for _ in range(2):  # the first compiles, and the second gives a rough rate
+        for side in sides:
+            ask(side, WARM_UP[workload])
+        rates = {side: [answer(side)] for side in sides}
+    for _ in range(TURNS + 1):
+        for side in sides:
+            ask(side, rates[side][-1] * SECONDS)
+            rates[side].append(answer(side))
     for process in sides.values():
         process.communicate()
+    return {side: own[2:] for side, own in rates.items()}
 
 
 def seconds_to_run(argv, limit=None):

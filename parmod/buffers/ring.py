@@ -27,6 +27,7 @@ class Ring:
         self.envs = 0
         self.longest_episode = 1
         self.layout: dict[str, Nest] = {}  # an empty `[0, ...]` array for each column
+        self._usual_form: list[tuple] | None = None
 
     def __len__(self) -> int:
         return len(self.steps) if self.envs else 0
@@ -58,6 +59,15 @@ class Ring:
         return moved
 
     def _checked(self, batch: Mapping[str, Nest]) -> tuple[dict[str, Nest], int]:
+        """A batch of plain arrays that is laid out like the last one needs no second look."""
+        form = [(name, own.dtype, own.shape) for name, own in batch.items() if type(own) is np.ndarray]
+        if form == self._usual_form and len(form) == len(batch):
+            return dict(batch), batch["reward"].shape[1]
+        checked, envs = self._converted(batch)
+        self._usual_form = form if all(checked[name] is own for name, own in batch.items()) else None
+        return checked, envs
+
+    def _converted(self, batch: Mapping[str, Nest]) -> tuple[dict[str, Nest], int]:
         missing = [name for name in REQUIRED if name not in batch]
         if missing:
             raise UsageError(f"The batch lacks the columns {missing}.")
@@ -109,9 +119,10 @@ class Ring:
         head_ids, head_episode = np.zeros((envs, stack), np.int64), np.zeros(envs, np.int64)
         if len(self.steps):
             head = np.arange(self.steps.end - envs, self.steps.end)
-            head_ids, head_episode = self.steps.take(head, (_NEXT_IDS, _EPISODE))
+            wanted = _NEXT_IDS, _EPISODE, self._columns["terminated"], self._columns["truncated"]
+            head_ids, head_episode, terminated, truncated = self.steps.take(head, wanted)
             head_frames = self.frames.take(head_ids, range(len(obs)))
-            continues[0] = ~self._ended(head) & _same([x[None] for x in head_frames], [x[:1] for x in obs])[0]
+            continues[:1] = ~(terminated | truncated) & _same([x[None] for x in head_frames], [x[:1] for x in obs])
         if time > 1:
             ended = batch["terminated"][:-1] | batch["truncated"][:-1]
             continues[1:] = ~ended & _same([x[:-1] for x in following], [x[1:] for x in obs])
@@ -251,6 +262,9 @@ def _frame_ids(is_new: np.ndarray, head_ids: np.ndarray, first_id: int) -> tuple
     """Each env's kept frames form a stream, and an observation is the last `stack` of it so far."""
     (time, envs, _), stack = is_new.shape, head_ids.shape[1]
     ids = (first_id - 1 + is_new.cumsum()).reshape(is_new.shape)
+    if stack == 1:  # the same in a fifth of the time
+        next_ids = ids[..., 1:]
+        return np.where(is_new[..., :1], ids[..., :1], np.concatenate([head_ids[None], next_ids[:-1]])), next_ids
 
     def by_env(head: np.ndarray, offered: np.ndarray) -> np.ndarray:
         return np.concatenate([head, offered.transpose(1, 0, 2).reshape(envs, -1)], 1)

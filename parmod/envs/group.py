@@ -17,7 +17,7 @@ from parmod.utils import wrappers
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.nest import Nest, concatenate, map_nest, stack
 from parmod.utils.seeding import derive_seed
-from parmod.utils.spaces import Spec, split_actions
+from parmod.utils.spaces import Spec, action_splitter
 
 COLUMNS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "mask", "next_mask")
 _ONE = np.ones((), np.int64)
@@ -69,6 +69,7 @@ class EnvGroup:
         self._has_stepped = False
         self._task_rewards = TaskRewards(envs if reading.returns == "task" else [])
         self.envs = [TrackedEnv(env, spec, max_log, self.reader) for env in envs]
+        self._split_actions = action_splitter(spec.action)
         self._steppers = [env.step for env in envs]
         self.obs: Nest = spec.zero_obs(self.count)
         self.mask: Any = None
@@ -102,7 +103,7 @@ class EnvGroup:
         """Columns cannot come and go, so the first step settles it."""
         if self.mask is not None:
             return True
-        for info in infos:
+        for info in filter(None, infos):
             if MASK in info and info[MASK] is not None:
                 if may_begin and not self._has_stepped:
                     return True
@@ -111,7 +112,7 @@ class EnvGroup:
 
     def step(self, action: Nest) -> dict[str, Any]:
         """Returns this step's columns, each `[envs, ...]`."""
-        actions = split_actions(self._spec.action, action)
+        actions = self._split_actions(action)
         if len(actions) != self.count:
             raise UsageError(f"act() returned {len(actions)} actions for {self.count} observations.")
         self._task_rewards.before_step()
@@ -119,10 +120,7 @@ class EnvGroup:
             results = [step(one) for step, one in zip(self._steppers, actions)]  # noqa: B905
         except (Exception, SystemExit) as error:
             self.reader.blame(error, "step")
-        self.reader.check_fields(results, "step")
-        observations, *outcomes, infos = zip(*results)  # noqa: B905
-        next_obs = self.reader.observations(observations)
-        reward, terminated, truncated = self.reader.outcomes(*outcomes, count=self.count)
+        next_obs, reward, terminated, truncated, infos = self.reader.steps(results)
         if self._asks_for_masks:
             infos = tuple(map(self._asked_after_step, range(self.count), infos, terminated, truncated))
         if self._info_totals.reductions:

@@ -18,6 +18,8 @@ from parmod.utils.spaces import Space, leaves_like
 
 logger = logging.getLogger(__name__)
 _FIELDS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
+_FALSE = frozenset(map(id, (False, np.False_)))
+_FLOAT64, _BOOL = np.dtype(np.float64), np.dtype(bool)
 _OLD_API = "If it was written for the old Gym API, port it to Gymnasium's, or wrap it with Shimmy."
 
 
@@ -63,6 +65,20 @@ class EnvReader:
                 hint = f" {_OLD_API}" if method == "reset" else ""
                 raise EnvError(f"{self.name}'s {method}() must return a dict as info, not {_shown(result[-1])}.{hint}")
 
+    def steps(self, results: list[Any]) -> tuple[Any, ...]:
+        """The five fields of each env's step, joined. Usual results take a short way, since this runs at every step."""
+        count = len(results)
+        for result in results:
+            if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+                self.check_fields(results, "step")
+                break
+        observations, reward, terminated, truncated, infos = zip(*results)  # noqa: B905
+        next_obs = self.observations(observations)
+        if not _FALSE.issuperset(map(id, terminated + truncated)):
+            return next_obs, *self.outcomes(reward, terminated, truncated, count=count), infos
+        reward_array = self._numbers("reward", reward, count, _FLOAT64)
+        return next_obs, reward_array, np.zeros(count, _BOOL), np.zeros(count, _BOOL), infos
+
     def outcomes(self, *columns: Any, count: int) -> list[np.ndarray]:
         """The rewards, terminated and truncated of `count` envs, as fresh `[envs]` arrays."""
         reward, terminated, truncated = columns
@@ -78,10 +94,12 @@ class EnvReader:
             if not hasattr(values, "__len__") or len(values) != count:
                 raise EnvError(f"{self.name} returned {_shown(values)} as {field}, for {count} envs.")
             array = np.array([self._mended(field, value, (), "one number") for value in values])
-        return array.astype(dtype, copy=False)
+        return array if array.dtype is dtype else array.astype(dtype, copy=False)
 
     def observations(self, values: Sequence[Any]) -> Nest:
         """One observation of each env, joined into fresh arrays."""
+        if type(self._spaces) is Space:
+            return self._array(self._spaces, values, "obs")
         return self._joined(self._spaces, values, "obs", is_batch=False)
 
     def batch_of_observations(self, batch: Any) -> Nest:
@@ -112,6 +130,8 @@ class EnvReader:
         if array is None or not array.ndim or array.shape[1:] != space.shape:
             rows = values if np.iterable(values) else [values]
             array = np.array([self._mended(path, value, space.shape, f"a value of {space.source}") for value in rows])
+        if space.kind == "box" and array.dtype is space.dtype and array.shape[1:] == space.shape:
+            return array
         if array.dtype != space.dtype and space.dtype.kind != "f":
             with np.errstate(invalid="ignore"):
                 exact, array = array, array.astype(space.dtype)

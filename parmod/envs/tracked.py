@@ -13,6 +13,8 @@ from parmod.utils.archive import copy_plain, digest
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec, split_actions
 
+_OUTCOMES = ("obs", "next_obs", "reward", "terminated", "truncated")
+
 
 def extend_checksums(checksums: list[int], columns: Nest) -> list[int]:
     """One running CRC for each array, so that the result does not depend on how the steps were grouped."""
@@ -62,9 +64,9 @@ class TrackedEnv:
         if length > self._max_log:
             self._actions = None
         if self._actions is not None:
-            names = ("action", "obs", "next_obs", "reward", "terminated", "truncated")
-            action, *outcomes = nest.map_nest(lambda array: array[-new:, column], [batch[name] for name in names])
-            self._actions.append(nest.map_nest(np.copy, action))
+            own = slice(-new, None), column
+            self._actions.append(nest.map_nest(lambda array: array[own].copy(), batch["action"]))
+            outcomes = [array[own] for name in _OUTCOMES for array in nest.leaves(batch[name])]
             self._checksums = extend_checksums(self._checksums, outcomes)
 
     def get_state(self) -> dict[str, Any]:

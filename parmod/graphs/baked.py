@@ -172,12 +172,12 @@ class Baked:
 
     def refuse_changes(self, function: Any) -> None:
         for label, read, value in self._values.values():
-            if not is_same(read(), value):
+            if read() is not value and not is_same(read(), value):
                 raise UsageError(
                     f"{label} was changed from {value!r} to {read()!r}, but {function.__qualname__} has been compiled "
                     "with the old value. Set it in __init__, or pass what varies to the method as an argument."
                 )
-        for name, value in list(self._attributes.items()):
+        for name, value in list(self._attributes.items()) if self._attributes else ():
             if (now := getattr(function.__self__, name, value)) is not value:
                 self._note_new_value(function, name, now)
 

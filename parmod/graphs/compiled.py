@@ -37,7 +37,8 @@ class Compiled(tracing.Traced):
 
 
 def _run_each(step: Any, looped: int, arrays: list[np.ndarray]) -> Nest:
-    results = [step([*rows, *arrays[looped:]]) for rows in zip(*arrays[:looped], strict=True)]
+    [count] = set(map(len, arrays[:looped]))
+    results = [step([array[index, ...] for array in arrays[:looped]] + arrays[looped:]) for index in range(count)]
     return None if results[0] is None else stack(results)
 
 

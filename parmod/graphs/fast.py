@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import canonical, onnx_graph, tracing
-from parmod.graphs.weights import WeightVector, mirror_of
+from parmod.graphs.weights import VariableViews, WeightVector, mirror_of, still_span
 from parmod.utils import context, findings
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
@@ -60,6 +60,8 @@ def _conversion_key(concrete: Any) -> Hashable:
 
 
 class OnnxEngine:
+    """Runs on the variables' own memory, so the weights are never copied and never stale."""
+
     fallback_reason = None
 
     def __init__(self, concrete: Any, conversion: Conversion) -> None:
@@ -68,43 +70,48 @@ class OnnxEngine:
         used = {argument.name for argument in self._session.get_inputs()}
         self._inputs = [(index, name) for index, name in enumerate(inputs) if name in used]
         self._variables = {name: variable for name, variable in variables if name in used}
-        self._floats = {name: variable for name, variable in self._variables.items() if variable.dtype == tf.float32}
-        self._vector = WeightVector(list(self._floats.values()))
-        self._mirrors: dict[str, Any] | None = None
+        self._views = VariableViews(list(self._variables.values()))
+        self._weights: dict[str, np.ndarray] = {}
+        self._is_mirrored = False
+        self._looked_in: object = None
         self._bindings: dict[tuple, onnx_graph.Binding] | None = {}
 
     def __call__(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        if self._mirrors is None or self._bindings is None:
-            return self.run(arrays, self._mirrors or self._current_weights())
+        has_moved = not self._is_mirrored and self._follow_weights()
+        if has_moved or self._bindings is None:
+            return self.run(arrays, self._weights)
         shapes = tuple([array.shape for array in arrays])
         if binding := self._bindings.get(shapes):
             try:
                 return binding.run(arrays)
             except RuntimeError:  # an output whose shape depends on the data; any other cause comes again below
                 self._bindings = None
-        outputs = self.run(arrays, self._mirrors)
+        outputs = self.run(arrays, self._weights)
         if self._bindings is not None and len(self._bindings) < _MAX_BINDINGS:
             results = dict(zip(self._outputs, outputs, strict=True))
-            self._bindings[shapes] = onnx_graph.Binding(self._session, self._mirrors, self._inputs, arrays, results)
+            self._bindings[shapes] = onnx_graph.Binding(self._session, self._weights, self._inputs, arrays, results)
         return outputs
 
-    def run(self, arrays: list[np.ndarray], feed: dict[str, Any]) -> list[np.ndarray]:
-        for index, name in self._inputs:
-            feed[name] = arrays[index]
-        return self._session.run(self._outputs, feed)
+    def run(self, arrays: list[np.ndarray], weights: dict[str, np.ndarray]) -> list[np.ndarray]:
+        return self._session.run(self._outputs, weights | {name: arrays[index] for index, name in self._inputs})
 
-    def _current_weights(self) -> dict[str, Any]:
-        mirrors = {name: mirror_of(variable) for name, variable in self._variables.items()}
-        if all(mirror is not None for mirror in mirrors.values()):
-            self._mirrors = mirrors
-            return mirrors
-        return self.read_weights()
+    def _follow_weights(self) -> bool:
+        """Returns whether any lies elsewhere than at the last call."""
+        span = still_span.get()
+        if span is not None and span is self._looked_in:
+            return False
+        self._looked_in, views = span, self._views.views()
+        if len(views) == len(self._weights) and all(map(np.may_share_memory, views, self._weights.values())):
+            return False
+        mirrors: list[Any] = list(map(mirror_of, self._variables.values()))
+        self._is_mirrored = all(mirror is not None for mirror in mirrors)
+        self._weights = dict(zip(self._variables, mirrors if self._is_mirrored else views, strict=True))
+        if self._bindings:
+            self._bindings = {}
+        return True
 
-    def read_weights(self) -> dict[str, Any]:
-        others = {
-            name: np.asarray(value.numpy()) for name, value in self._variables.items() if name not in self._floats
-        }
-        return others | dict(zip(self._floats, self._vector.split(self._vector.read()), strict=True))
+    def read_weights(self) -> dict[str, np.ndarray]:
+        return dict(zip(self._variables, self._views.views(), strict=True))
 
 
 def _made_up(rng: np.random.Generator, like: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,8 @@ class Binding:
         arrays: list[np.ndarray],
         outputs: dict[str, np.ndarray],
     ) -> None:
-        self._run, self._binding = session.run_with_iobinding, session.io_binding()
+        self._binding = session.io_binding()
+        self._run = partial(session._sess.run_with_iobinding, self._binding._iobinding, None)  # past a slow wrapper
         self._inputs = [(index, np.array(arrays[index], order="C")) for index, _ in inputs]
         self._outputs = [np.empty_like(array) for array in outputs.values()]
         bound = weights | {name: array for (_, name), (_, array) in zip(inputs, self._inputs, strict=True)}
@@ -96,5 +98,5 @@ class Binding:
     def run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         for index, bound in self._inputs:
             bound[...] = arrays[index]
-        self._run(self._binding)
+        self._run()
         return list(map(np.ndarray.copy, self._outputs))

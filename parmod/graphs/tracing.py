@@ -22,8 +22,7 @@ from parmod.utils.seeding import preserved_globals
 from parmod.utils.sources import pins_held
 from parmod.utils.temporary import process_scratch
 
-_FLOAT64 = np.dtype(np.float64)
-_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"  # without a device, making a tensor runs an op to place it
+HOST = "/job:localhost/replica:0/task:0/device:CPU:0"  # without a device, making a tensor runs an op to place it
 SCHEDULED = "scheduled settings"  # the keyword under which their values enter a trace
 
 
@@ -109,7 +108,7 @@ def split_arguments(value: Any, arrays: list[np.ndarray], free_axes: int) -> Has
         if _is_static(value):
             return value
         value = np.asarray(value, np.int32 if type(value) is int else None)
-    if value.dtype == _FLOAT64:
+    if value.dtype.char == "d":
         value = value.astype(np.float32)
     arrays.append(value)
     return value.dtype, value.ndim, value.shape[free_axes:]
@@ -181,7 +180,7 @@ class DirectCall:
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Nest:
         # Copies, because a tensor may share its array's memory and end up in a variable.
-        inputs = [EagerTensor(array.copy(), _HOST) for array in arrays] + self._captured
+        inputs = [EagerTensor(array.copy(), HOST) for array in arrays] + self._captured
         try:
             outputs = eager_context.context().call_function(self._name, inputs, self._count)
         except tf.errors.OpError as error:
@@ -189,4 +188,4 @@ class DirectCall:
                 raise
             self._name = self._concrete.name  # nothing has run, and the original's error names the user's line
             return self(arrays)
-        return map_nest(lambda slot: None if slot is None else np.asarray(outputs[slot].numpy()), self._slots)
+        return map_nest(lambda slot: None if slot is None else np.array(outputs[slot]._numpy()), self._slots)

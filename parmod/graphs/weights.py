@@ -1,59 +1,90 @@
-"""Moves many TensorFlow variables as one flat vector, which costs one call and not one a variable."""
+"""Reads and writes many TensorFlow variables through NumPy views of their memory, which spares a call for each."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager.execute import quick_execute
+from tensorflow.python.framework.ops import EagerTensor
 
-from parmod.graphs.tracing import DirectCall
+from parmod.graphs.tracing import HOST
 
 _MIRROR = "_parmod_mirror"
+_ALIGNMENT = 64  # TensorFlow copies an array that is not aligned like its own
+still_span: ContextVar[object | None] = ContextVar("still_span", default=None)
 
 
-class WeightVector:
+@contextmanager
+def held_still() -> Iterator[None]:
+    """No variable changes meanwhile, so a fast method need look at its weights only once."""
+    token = still_span.set(object())
+    try:
+        yield
+    finally:
+        still_span.reset(token)
+
+
+class VariableViews:
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         self.variables = list(variables)
-        self._sizes = [variable.shape.num_elements() for variable in variables]
-        self._mirror: np.ndarray | None = None
+        self._handles = [variable.handle for variable in variables]
+        self._attributes = "N", len(variables), "dtypes", [variable.dtype.as_datatype_enum for variable in variables]
+
+    def views(self) -> list[np.ndarray]:
+        """Only to be read. While one is held, a change to its variable goes to other memory."""
+        if not self._handles:
+            return []
+        count, context = len(self._handles), eager_context.context()
+        tensors = quick_execute(b"_ReadVariablesOp", count, self._handles, self._attributes, context)
+        return list(map(_view, tensors))
+
+
+def _view(tensor: EagerTensor) -> np.ndarray:
+    array = tensor._numpy()
+    if type(array) is np.ndarray:
+        return array
+    is_shared = "CPU" in tensor.device and tensor.dtype != tf.string  # for a scalar, _numpy gives a copy
+    return np.asarray(memoryview(tensor) if is_shared else array)
+
+
+class WeightVector(VariableViews):
+    """float32 variables as one flat vector."""
+
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
+        super().__init__(variables)
+        shapes = [tuple(variable.shape) for variable in variables]
+        ends = np.cumsum([variable.shape.num_elements() for variable in variables]).tolist()
+        self._parts = list(zip(map(slice, [0, *ends], ends), shapes, strict=True))
 
     def read(self) -> np.ndarray:
-        return self._reader([]) if self.variables else np.zeros(0, np.float32)
+        return np.concatenate(self.views(), axis=None) if self.variables else np.zeros(0, np.float32)
 
     def assign(self, vector: np.ndarray) -> None:
-        if self.variables:
-            self._writer([vector])
+        for variable, part in zip(self.variables, self.split(vector), strict=True):
+            variable.assign(part.copy(), read_value=False)
 
     def split(self, vector: np.ndarray) -> list[np.ndarray]:
         """Views of `vector`, shaped like the variables."""
-        parts = np.split(vector, np.cumsum(self._sizes))[:-1]
-        return [part.reshape(variable.shape) for part, variable in zip(parts, self.variables, strict=True)]
+        return [vector[span].reshape(shape) for span, shape in self._parts]
 
     def assign_and_mirror(self, vector: np.ndarray) -> None:
-        """For replicas, whose variables change in no other way: fast methods then read the mirror for free."""
-        if self._mirror is None:
-            self._mirror = np.empty_like(vector)
-            for variable, view in zip(self.variables, self.split(self._mirror), strict=True):
-                setattr(variable, _MIRROR, view)
-        self._mirror[:] = vector
-        self.assign(vector)
+        """For replicas. Each variable gets a mirror for its memory, so one copy serves TensorFlow and fast methods."""
+        for variable, view, part in zip(self.variables, self.views(), self.split(vector), strict=True):
+            if (mirror := mirror_of(variable)) is None:
+                mirror = vars(variable)[_MIRROR] = _aligned_like(part)
+            mirror[...] = part
+            if not np.may_share_memory(view, mirror):  # it is new, or something has assigned to the variable
+                variable.assign(EagerTensor(mirror, HOST), read_value=False)
 
-    @cached_property
-    def _reader(self) -> Any:
-        def read() -> tf.Tensor:
-            return tf.concat([tf.reshape(variable, [-1]) for variable in self.variables], 0)
 
-        return DirectCall(tf.function(read, autograph=False).get_concrete_function())
-
-    @cached_property
-    def _writer(self) -> Any:
-        def write(vector: tf.Tensor) -> None:
-            for variable, part in zip(self.variables, tf.split(vector, self._sizes), strict=True):
-                variable.assign(tf.reshape(part, variable.shape), read_value=False)
-
-        return DirectCall(tf.function(write, autograph=False).get_concrete_function(tf.TensorSpec([sum(self._sizes)])))
+def _aligned_like(array: np.ndarray) -> np.ndarray:
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
 
 
 def mirror_of(variable: tf.Variable) -> np.ndarray | None:
-    return getattr(variable, _MIRROR, None)
+    return vars(variable).get(_MIRROR)

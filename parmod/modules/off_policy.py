@@ -126,7 +126,7 @@ class OffPolicyAgent(Agent):
             if not np.isfinite(errors).all():
                 raise NonFiniteError(f"{self._scope}: the loss is NaN or infinite at step {self.env_steps}.")
             self._buffer.update_priorities(sample["index"], np.abs(errors) + 1e-6)
-        return {name: values.mean() for name, values in metrics.items()}
+        return {name: own[0] if own.shape == (1,) else own.mean() for name, own in metrics.items()}
 
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
         """Take a gradient step on each of `[updates, batch_size, ...]` batches, and return metrics.

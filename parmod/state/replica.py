@@ -1,5 +1,6 @@
 """The part of a module's state that its replicas receive every round."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from parmod.state.snapshot import Snapshot, read_leaves, write_state
 from parmod.state.walker import StateTree
 from parmod.utils.archive import copy_plain
 
+Walk = tuple[StateTree, dict[str, Leaf], dict[str, Leaf]]  # the leaves that travel one by one, and those in the vector
+
 
 @dataclass
 class ReplicaLink:
@@ -23,6 +26,8 @@ class ReplicaLink:
     def __post_init__(self) -> None:
         self._layer_cache: dict = {}
         self._vector = WeightVector([])
+        self._roots = [path.partition("/")[0] for path in self.within or ()]
+        self._settled: tuple[list[Any], Walk] | None = None
         self._sends_own_format = self.module._overrides("get_params") and self.within != ()
 
     def read(self) -> dict[str, Any]:
@@ -41,12 +46,17 @@ class ReplicaLink:
             self.module.set_params(copy_plain(state["own"]))
         self._vector.assign_and_mirror(np.asarray(state["vector"]))
 
-    def _walk(self) -> tuple[StateTree, dict[str, Leaf], dict[str, Leaf]]:
-        """The tree, the leaves that travel one by one, and those that travel in the vector."""
+    def _walk(self) -> Walk:
+        roots = list(map(vars(self.module).get, self._roots))
+        if self._settled and all(map(operator.is_, roots, self._settled[0])):
+            return self._settled[1]
         tree = StateTree(self.module, self.within, self._layer_cache)
         leaves = tree.select(Kind.REPLICATED, self.within)
         floats = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, VariableLeaf) and leaf.is_float32}
         variables = {id(leaf.value): leaf.value for leaf in floats.values()}
         if list(variables) != list(map(id, self._vector.variables)):
             self._vector = WeightVector(list(variables.values()))
-        return tree, {path: leaf for path, leaf in leaves.items() if path not in floats}, dict(floats)
+        walk: Walk = tree, {path: leaf for path, leaf in leaves.items() if path not in floats}, dict(floats)
+        are_fixed = all((id(root), name) in self._layer_cache for root, name in zip(roots, self._roots, strict=True))
+        self._settled = (roots, walk) if self.within is not None and are_fixed and not walk[1] else None
+        return walk

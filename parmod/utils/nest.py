@@ -28,7 +28,7 @@ def leaves(nest: Nest) -> list[Any]:
     if isinstance(nest, dict):
         nest = list(nest.values())
     if isinstance(nest, (tuple, list)):
-        return [leaf for item in nest for leaf in leaves(item)]
+        return [leaf for item in nest for leaf in ((item,) if type(item) is np.ndarray else leaves(item))]
     return [nest]
 
 
@@ -46,7 +46,13 @@ def pack_as(structure: Nest, values: Iterable[Any]) -> Nest:
 
 
 def stack(nests: Sequence[Nest]) -> Nest:
-    return map_nest(lambda *arrays: np.array(arrays), *nests)
+    first = nests[0]
+    if isinstance(first, dict):
+        return {key: stack([own[key] for own in nests]) for key in first}
+    if isinstance(first, (tuple, list)):
+        items = list(map(stack, zip(*nests, strict=True)))
+        return items if isinstance(first, list) else tuple(items)
+    return np.array(nests)
 
 
 def concatenate(nests: Sequence[Nest], axis: int = 0) -> Nest:

@@ -1,5 +1,7 @@
 """Seeds derived from a job's one seed, and private copies of the process-wide RNGs."""
 
+import _random
+import ctypes
 import random
 import sys
 import zlib
@@ -25,11 +27,22 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed)
 
 
+def _memory_of(generator: random.Random) -> memoryview:
+    """The twister's words and its place among them. getstate and setstate make 625 Python numbers of those."""
+    start, end = object.__basicsize__, _random.Random.__basicsize__
+    return memoryview((ctypes.c_ubyte * (end - start)).from_address(id(generator) + start)).cast("B")
+
+
+_GLOBAL: Any = random._inst  # type: ignore[attr-defined]
+_GLOBAL_MEMORY = _memory_of(_GLOBAL)
+
+
 class GlobalStream:
     """While entered, `random` and `np.random` draw from this stream and from no one else's."""
 
     def __init__(self, seed: int) -> None:
-        self._python = random.Random(seed).getstate()
+        self._python: Any = random.Random(seed)
+        self._memory = _memory_of(self._python)
         self._numpy: np.random.BitGenerator = np.random.MT19937(seed)
 
     def seed(self, seed: int) -> None:
@@ -42,16 +55,17 @@ class GlobalStream:
         self._swap()
 
     def _swap(self) -> None:
-        python, numpy = random.getstate(), mtrand.get_bit_generator()
-        random.setstate(self._python)
+        python, numpy = _GLOBAL_MEMORY.tobytes(), mtrand.get_bit_generator()
+        _GLOBAL_MEMORY[:], self._memory[:] = self._memory, python
+        _GLOBAL.gauss_next, self._python.gauss_next = self._python.gauss_next, _GLOBAL.gauss_next
         mtrand.set_bit_generator(self._numpy)
-        self._python, self._numpy = python, numpy
+        self._numpy = numpy
 
     def get_state(self) -> dict[str, Any]:
-        return {"python": pack_python_rng(self._python), "numpy": self._numpy.state}
+        return {"python": pack_python_rng(self._python.getstate()), "numpy": self._numpy.state}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._python = unpack_python_rng(state["python"])
+        self._python.setstate(unpack_python_rng(state["python"]))
         self._numpy.state = state["numpy"]
 
 

@@ -1,5 +1,6 @@
 """Signals: the request to stop after the current round, and a time limit for code in this process."""
 
+import _signal  # `signal` turns each handler into an enum or fails to, which is slow for an alarm in every round
 import contextlib
 import os
 import signal
@@ -132,13 +133,13 @@ def alarm(name: str, seconds: float | None) -> Iterator[Callable[[], Any]]:
     Calling what it yields starts the time afresh.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    if not (seconds and is_main and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL):
+    if not (seconds and is_main and _signal.getsignal(_signal.SIGALRM) == _signal.SIG_DFL):
         yield lambda: None
         return
 
     has_rung = False
 
-    def ring(*_signal: object) -> None:
+    def ring(*_arguments: object) -> None:
         nonlocal has_rung
         has_rung = True
         raise _TimeIsUp
@@ -148,7 +149,7 @@ def alarm(name: str, seconds: float | None) -> Iterator[Callable[[], Any]]:
             raise _TimeIsUp
         signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # again and again, for a bare `except`
 
-    signal.signal(signal.SIGALRM, ring)
+    _signal.signal(_signal.SIGALRM, ring)
     try:
         try:
             wind_up()
@@ -158,6 +159,6 @@ def alarm(name: str, seconds: float | None) -> Iterator[Callable[[], Any]]:
     except _TimeIsUp:
         pass
     finally:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        _signal.signal(_signal.SIGALRM, _signal.SIG_DFL)
     if has_rung:
         raise timed_out([name], seconds)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from parmod.utils.errors import NonFiniteError, ParmodError, UsageError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
 
 Encoding = Literal["bounds", "bytes"]
+_MAX_LISTED_CHOICES = 10_000
 _NO_BOUND = 2**31 - 1  # and anything beyond it, which is how people spell infinity for whole numbers
 
 
@@ -134,17 +136,29 @@ def join_observations(spaces: Nest, observations: Sequence[Any]) -> Nest:
 def split_actions(spaces: Nest, actions: Nest) -> Any:
     """One env action for each row of `actions`."""
     if isinstance(spaces, Space):
-        actions = np.asarray(actions)
-        if spaces.kind == "discrete" and actions.ndim == 1 and actions.dtype.kind == "i":
-            choices = actions.tolist()  # for a few envs, several times faster than NumPy's checks
-            if not spaces.source.start and min(choices, default=0) >= 0 and max(choices, default=0) < spaces.source.n:
-                return list(map(spaces.source.dtype.type, choices))  # which Gymnasium checks faster than ints
-        rows = spaces.to_env(actions)
+        rows = spaces.to_env(np.asarray(actions))
         if spaces.kind == "discrete":
             return list(rows)
         return rows if spaces.shape else [np.asarray(row) for row in rows]
     columns = [split_actions(*pair) for pair in zip(leaves(spaces), leaves_like(spaces, actions), strict=True)]
     return [pack_as(spaces, row) for row in zip(*columns, strict=True)]
+
+
+def action_splitter(spaces: Nest) -> Callable[[Nest], Any]:
+    """`split_actions` for these spaces. Looking a choice up is several times faster than checking and converting it."""
+    if not (isinstance(spaces, Space) and spaces.kind == "discrete" and spaces.sizes <= _MAX_LISTED_CHOICES):
+        return partial(split_actions, spaces)
+    look_up = dict(enumerate(spaces.to_env(np.arange(spaces.sizes)))).__getitem__
+
+    def split(actions: Nest) -> Any:
+        if type(actions) is np.ndarray and actions.ndim == 1 and actions.dtype.kind == "i":
+            try:
+                return list(map(look_up, actions.tolist()))
+            except KeyError:
+                pass
+        return split_actions(spaces, actions)
+
+    return split
 
 
 def leaves_like(spaces: Nest, values: Nest) -> list[Any]:

@@ -15,6 +15,7 @@ from parmod.buffers import ReplayBuffer
 from parmod.buffers.replay import require_room_for_samples
 from parmod.graphs.adam import Adam
 from parmod.graphs.compiled import compiled
+from parmod.graphs.weights import held_still
 from parmod.modules.agent import Agent, Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.distributions import masked
@@ -131,7 +132,8 @@ class MuZero(Agent):
     def _search(self, model: Model, obs: Nest, mask: Any, gumbel: np.ndarray) -> Result:
         state, logits, value = model.root(obs)
         options = {name: getattr(self.config, name) for name in ("simulations", "considered", "gamma", "q_scale")}
-        return gumbel_search(Node(state, logits, value, value * 0), model.child, gumbel, mask, **options)
+        with held_still():
+            return gumbel_search(Node(state, logits, value, value * 0), model.child, gumbel, mask, **options)
 
     def _temperature(self, env_steps: int) -> float:
         return linear_schedule(1.0, self.config.final_temperature, self.config.explore_steps, env_steps)

@@ -1,6 +1,7 @@
 """Hosts the one training copy of a module."""
 
 import logging
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -91,7 +92,7 @@ class Learner:
                 f"{self._scope}.train() must return numbers or arrays by name, not {metrics!r}."
             ) from error
         for name, array in arrays.items():
-            if "loss" in name.lower() and not np.isfinite(array).all():
+            if "loss" in name.lower() and not (np.isfinite(array).all() if array.ndim else math.isfinite(array)):
                 raise NonFiniteError(f"{self._scope}: {name} is NaN or infinite at step {env_steps}.")
         return arrays
 
