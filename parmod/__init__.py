@@ -1,9 +1,11 @@
 """Reinforcement learning on TensorFlow 2. Exports are lazy, so importing parmod does not import TensorFlow."""
 
+import atexit
 from typing import TYPE_CHECKING, Any
 
 from parmod import _released
 from parmod.utils.importing import import_quickly
+from parmod.utils.leaving import skip_needless_collections
 from parmod.utils.libraries import quiet_defaults
 
 if TYPE_CHECKING:
@@ -75,6 +77,7 @@ _HOMES = {
 
 quiet_defaults()
 _released.install()
+atexit.register(skip_needless_collections)  # early, so that it runs after the handlers that come later
 
 
 def __getattr__(name: str) -> Any:

@@ -26,6 +26,8 @@ os.environ.update(
     WANDB_MODE="offline",
     PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 )
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share their parent's, which starts empty
+    os.environ["PARMOD_CACHE"] = str(Path(_home.name, "graphs"))
 # Ray lowers its workers' priority, and beside other tests they then run several times slower.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 

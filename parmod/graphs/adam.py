@@ -1,14 +1,18 @@
 """Adam on TensorFlow's fused op, which traces and compiles in about half the time of Keras's."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import baked, freezing
 
 Number = float | Callable[[], Any]
+Move = tuple[tf.Variable, Any, Any, tf.Tensor]  # a variable, its two slots and its gradient
 _NO_LIMIT = 1e30
+_SMALL = 8192  # numbers; for more, the copying costs more than it saves
 
 
 class Adam:
@@ -41,8 +45,11 @@ class Adam:
     def _take(self, variables: Sequence[Any]) -> None:
         added = list(map(freezing.unwrap, variables))
         self.targets += added
-        for slots in (self.momentums, self.velocities):
-            slots.extend(tf.Variable(tf.zeros(target.shape), trainable=False) for target in added)
+        self.momentums += self._new_slots(added)
+        self.velocities += self._new_slots(added)
+
+    def _new_slots(self, targets: list[tf.Variable]) -> list[Any]:
+        return [_zeros(target.shape) for target in targets]
 
     def minimize(self, tape: tf.GradientTape, loss: tf.Tensor, lr: float | tf.Tensor) -> None:
         """One step down the gradient of `loss`, which `tape` recorded."""
@@ -64,14 +71,81 @@ class Adam:
             freezing.note_moved(target)
             if self.weight_decay and target.shape.rank > 1:
                 target.assign_sub(constants["lr"] * _now(self.weight_decay) * target, read_value=False)
-        for (target, m, v), gradient in zip(moving, gradients, strict=True):
+        self._move([(*slot, gradient) for slot, gradient in zip(moving, gradients, strict=True)], constants)
+
+    def _move(self, moves: list[Move], constants: dict[str, tf.Tensor]) -> None:
+        for target, m, v, gradient in moves:
             tf.raw_ops.ResourceApplyAdam(var=target.handle, m=m.handle, v=v.handle, grad=gradient, **constants)
-            constraint = freezing.constraint_of(target)
-            if constraint:
-                target.assign(constraint(target), read_value=False)
+            _constrain(target)
 
     def _frozen(self) -> list[int]:
         return [index for index, target in enumerate(self.targets) if freezing.is_frozen(target)]
+
+
+class Slot:
+    """A variable's share of a flat one. Checkpoints and params read and assign it like a variable of its own."""
+
+    dtype = tf.float32
+
+    def __init__(self, flat: tf.Variable, start: int, shape: tf.TensorShape) -> None:
+        self.flat, self.span, self.shape = flat, slice(start, start + shape.num_elements()), shape
+
+    def numpy(self) -> np.ndarray:
+        return self.flat.numpy()[self.span].reshape(self.shape)
+
+    def assign(self, value: Any) -> None:
+        self.flat[self.span].assign(tf.reshape(value, [-1]))
+
+
+tf.register_tensor_conversion_function(Slot, lambda slot, **_: tf.reshape(slot.flat[slot.span], slot.shape))
+
+
+class PackedAdam(Adam):
+    """Small variables share their slots, since XLA spends more on handling each variable than on its numbers."""
+
+    def _new_slots(self, targets: list[tf.Variable]) -> list[Any]:
+        sizes = [target.shape.num_elements() for target in targets]
+        sizes = [size if size <= _SMALL else 0 for size in sizes]
+        flat, starts = _zeros(sum(sizes)), itertools.accumulate(sizes, initial=0)
+        parts = zip(targets, sizes, starts, strict=False)
+        return [Slot(flat, start, target.shape) if size else _zeros(target.shape) for target, size, start in parts]
+
+    def _move(self, moves: list[Move], constants: dict[str, tf.Tensor]) -> None:
+        super()._move([move for move in moves if not isinstance(move[1], Slot)], constants)
+        packed = [move for move in moves if isinstance(move[1], Slot)]
+        for _, together in itertools.groupby(packed, lambda move: id(move[1].flat)):
+            _move_together(list(together), **constants)
+
+
+def _move_together(moves: list[Move], **constants: tf.Tensor) -> None:
+    """Frozen variables are missing from `moves`, and their shares of the slots stay."""
+    lr, beta1, beta2, epsilon = (constants[name] for name in ("lr", "beta1", "beta2", "epsilon"))
+    momentums, velocities = moves[0][1].flat, moves[0][2].flat
+    pieces, is_moving, end = [], np.zeros(momentums.shape, bool), 0
+    for _, slot, _, gradient in moves:
+        pieces += [np.zeros(slot.span.start - end, np.float32), tf.reshape(gradient, [-1])]
+        is_moving[slot.span], end = True, slot.span.stop
+    pieces.append(np.zeros(len(is_moving) - end, np.float32))
+    gradient = tf.concat([piece for piece in pieces if piece.shape[0]], 0)
+    m = momentums + (gradient - momentums) * (1 - beta1)
+    v = velocities + (gradient * gradient - velocities) * (1 - beta2)
+    change = m * (lr * tf.sqrt(1 - constants["beta2_power"]) / (1 - constants["beta1_power"])) / (tf.sqrt(v) + epsilon)
+    for slots, new in ((momentums, m), (velocities, v)):
+        slots.assign(new if is_moving.all() else tf.where(is_moving, new, slots), read_value=False)
+    for target, slot, _, _ in moves:
+        own = tf.slice(change, [slot.span.start], [slot.shape.num_elements()])
+        target.assign_sub(tf.reshape(own, slot.shape), read_value=False)
+        _constrain(target)
+
+
+def _zeros(shape: Any) -> tf.Variable:
+    return tf.Variable(tf.zeros(shape), trainable=False)
+
+
+def _constrain(target: tf.Variable) -> None:
+    constraint = freezing.constraint_of(target)
+    if constraint:
+        target.assign(constraint(target), read_value=False)
 
 
 def _now(number: Number) -> Any:

@@ -5,19 +5,21 @@ copies can share one function.
 """
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.eager import context as eager_context
 
 
-def definitions(concrete: Any) -> tuple[str, dict[str, Any]]:
+def definitions(concrete: Any, edit: Callable[[Any], None] = lambda function: None) -> tuple[str, dict[str, Any]]:
     """The function's new name, and by name the definitions of all that it calls and then of itself."""
     library = {function.signature.name: function for function in concrete.graph.as_graph_def().library.function}
     renamed: dict[str, Any] = {}
 
     def rename(original: Any) -> str:
         function = _with_numbered_arguments(original)
+        edit(function)
         for node in function.node_def:
             if node.op in library:
                 node.op = rename(library[node.op])
@@ -33,9 +35,9 @@ def definitions(concrete: Any) -> tuple[str, dict[str, Any]]:
     return rename(concrete.function_def), renamed
 
 
-def register(concrete: Any) -> str:
-    """Make the function callable under its new name, which lasts as long as the process."""
-    name, functions = definitions(concrete)
+def register(concrete: Any, edit: Callable[[Any], None]) -> str:
+    """Make the function callable under its new name, which lasts as long as the process. `edit` gets each part."""
+    name, functions = definitions(concrete, edit)
     context = eager_context.context()
     for function in functions.values():
         if not context.has_function(function.signature.name):

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import tracing
+from parmod.graphs.calling import DirectCall
 from parmod.utils.nest import Nest, leaves, pack_as, stack
 
 
@@ -29,11 +30,11 @@ class Compiled(tracing.Traced):
         used = set(tracing.operations(step))
         tracing.refuse_unsaveable_randomness(self.function.__qualname__, step, used)
         if not looped:
-            return tracing.DirectCall(step, shared=jit)
+            return DirectCall(step, jit=jit)
         # Convolutions run many times slower inside an XLA loop than outside it.
         if len(arrays[0]) == 1 or tracing.has_convolutions(used):
-            return partial(_run_each, tracing.DirectCall(step, shared=jit), looped)
-        return tracing.DirectCall(tracing.trace(_loop_over(step, looped), specs, of=_loop_over, jit=jit), shared=jit)
+            return partial(_run_each, DirectCall(step, jit=jit), looped)
+        return DirectCall(tracing.trace(_loop_over(step, looped), specs, of=_loop_over, jit=jit), jit=jit)
 
 
 def _run_each(step: Any, looped: int, arrays: list[np.ndarray]) -> Nest:

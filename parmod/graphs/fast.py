@@ -2,13 +2,16 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import canonical, onnx_graph, tracing
+from parmod.graphs import onnx_graph, tracing
+from parmod.graphs.calling import DirectCall
+from parmod.graphs.conversions import Conversion, conversion_of
 from parmod.graphs.weights import VariableViews, WeightVector, mirror_of, still_span
 from parmod.utils import context, findings
 from parmod.utils.errors import UsageError
@@ -17,46 +20,16 @@ from parmod.utils.seeding import preserved_globals
 
 _CHECK_ROWS = 3
 _MAX_BINDINGS = 4
+_fallbacks: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the last reason given for each method
 
 
 class TensorFlowEngine:
     def __init__(self, concrete: Any, reason: str) -> None:
-        self._call = tracing.DirectCall(concrete)
+        self._call = DirectCall(concrete)
         self.fallback_reason = reason
 
     def __call__(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         return self._call(arrays)
-
-
-class Conversion(NamedTuple):
-    """A session, and its names for a function's arguments, variables and results. It holds no weights."""
-
-    session: Any
-    inputs: list[str]
-    weights: list[str]
-    outputs: list[str]
-
-    @classmethod
-    def of(cls, concrete: Any) -> "Conversion":
-        weights = list(onnx_graph.captured_variables(concrete))
-        model, inputs, outputs = onnx_graph.to_onnx(concrete, weights)
-        return cls(onnx_graph.open_session(model), inputs, [f"{name}:0" for name in weights], outputs)
-
-
-_checked_conversions: dict[Hashable, Conversion] = {}  # shared by a process's replicas, evaluators and later jobs
-_fallbacks: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the last reason given for each method
-
-
-def _conversion_key(concrete: Any) -> Hashable:
-    """All that a conversion depends on, which includes the captured tensors that it bakes in."""
-    variables = {id(variable.handle): variable for variable in concrete.variables}
-
-    def describe(tensor: tf.Tensor) -> Hashable:
-        if id(tensor) in variables:
-            return variables[id(tensor)].dtype, tuple(variables[id(tensor)].shape)
-        return tf.io.serialize_tensor(tensor).numpy()
-
-    return canonical.definitions(concrete)[0], *map(describe, concrete.captured_inputs)
 
 
 class OnnxEngine:
@@ -123,9 +96,9 @@ def _made_up(rng: np.random.Generator, like: np.ndarray) -> np.ndarray:
     return np.full(shape, like.dtype == bool, like.dtype)  # 0 is a valid index, and True a valid mask
 
 
-def _check_agreement(engine: OnnxEngine, concrete: Any, arrays: list[np.ndarray]) -> None:
+def _check_agreement(concrete: Any, arrays: list[np.ndarray], conversion: Conversion) -> None:
     """Weights and inputs are made up, so that a resumed job reaches the verdict of an unbroken one."""
-    rng = np.random.default_rng(0)
+    engine, rng = OnnxEngine(concrete, conversion), np.random.default_rng(0)
     inputs = [_made_up(rng, array) for array in arrays]
     vector = WeightVector([variable for variable in concrete.variables if variable.dtype == tf.float32])
     original = vector.read()
@@ -199,12 +172,7 @@ class Fast(tracing.Traced):
         if not self.options["onnx"]:
             return TensorFlowEngine(concrete, "it is marked onnx=False")
         try:
-            key = _conversion_key(concrete)
-            if key not in _checked_conversions:
-                conversion = Conversion.of(concrete)
-                _check_agreement(OnnxEngine(concrete, conversion), concrete, arrays)
-                _checked_conversions[key] = conversion
-            return OnnxEngine(concrete, _checked_conversions[key])
+            return OnnxEngine(concrete, conversion_of(concrete, partial(_check_agreement, concrete, arrays)))
         except MemoryError:
             raise  # no property of the graph, so it must not pick the engine
         except Exception as error:  # the converter and the runtime share no base class

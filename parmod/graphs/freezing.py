@@ -36,7 +36,10 @@ def is_marked_frozen(part: Any) -> bool:
 
 
 def is_frozen(variable: Any) -> bool:
-    return is_marked_frozen(variable) or any(getattr(owner, "trainable", True) is False for owner in _owners(variable))
+    for owner in _owners(variable):  # a plain loop, since each compiled update asks about every variable
+        if getattr(owner, "trainable", True) is False:
+            return True
+    return FROZEN in vars(variable)
 
 
 def note_moved(variable: Any) -> None:

@@ -63,14 +63,14 @@ def to_onnx(
     return model, inputs, outputs
 
 
-def open_session(model: Any) -> Any:
+def open_session(model: bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_mem_pattern = options.enable_cpu_mem_arena = False  # for small arrays they cost more than malloc
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 class Binding:

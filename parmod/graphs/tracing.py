@@ -1,7 +1,6 @@
 """What `fast` and `compiled` share: NumPy arguments in, one trace for each signature."""
 
 import contextlib
-import itertools
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import MethodType, SimpleNamespace
@@ -11,18 +10,14 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from tensorflow.python.autograph.pyct import loader as autograph_loader
-from tensorflow.python.eager import context as eager_context
-from tensorflow.python.framework.ops import EagerTensor
 
-from parmod.graphs import canonical
 from parmod.graphs.baked import Baked, Body, label_of
 from parmod.utils.errors import UsageError
-from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.nest import Nest, map_nest
 from parmod.utils.seeding import preserved_globals
 from parmod.utils.sources import pins_held
 from parmod.utils.temporary import process_scratch
 
-HOST = "/job:localhost/replica:0/task:0/device:CPU:0"  # without a device, making a tensor runs an op to place it
 SCHEDULED = "scheduled settings"  # the keyword under which their values enter a trace
 
 
@@ -159,33 +154,3 @@ def refuse_unsaveable_randomness(name: str, concrete: Any, used: set[str]) -> No
 
 def has_convolutions(used: set[str]) -> bool:
     return any(op.startswith(("Conv2D", "Conv3D", "DepthwiseConv")) for op in used)
-
-
-class DirectCall:
-    """Runs a traced function on NumPy arrays.
-
-    Calling the function itself binds its signature and tells any tape about each variable, which costs 0.2 to 1 ms.
-    With `shared`, equal functions are compiled once. That is for XLA alone, as other kernels may hold state.
-    """
-
-    def __init__(self, concrete: Any, *, shared: bool = False) -> None:
-        self._concrete = concrete  # which keeps it registered
-        self._name = canonical.register(concrete).encode() if shared else concrete.name
-        self._count = len(concrete.outputs)
-        self._captured = concrete.captured_inputs
-        numbers = itertools.count()  # in TensorFlow's order, which sorts dicts
-        self._slots = tf.nest.map_structure(lambda x: None if x is None else next(numbers), concrete.structured_outputs)
-        if not all(out is None or isinstance(out, tf.Tensor) for out in leaves(concrete.structured_outputs)):
-            raise UsageError("A compiled or fast method must return tensors, or dicts, lists and tuples of them.")
-
-    def __call__(self, arrays: Sequence[np.ndarray]) -> Nest:
-        # Copies, because a tensor may share its array's memory and end up in a variable.
-        inputs = [EagerTensor(array.copy(), HOST) for array in arrays] + self._captured
-        try:
-            outputs = eager_context.context().call_function(self._name, inputs, self._count)
-        except tf.errors.OpError as error:
-            if "tf2xla conversion failed" not in error.message or self._name == self._concrete.name:
-                raise
-            self._name = self._concrete.name  # nothing has run, and the original's error names the user's line
-            return self(arrays)
-        return map_nest(lambda slot: None if slot is None else np.array(outputs[slot]._numpy()), self._slots)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from parmod.graphs.adam import Adam
+from parmod.graphs.adam import Adam, PackedAdam
 from parmod.modules import added_variables, unheeded
 from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, Metrics, RoundInfo
@@ -19,7 +19,7 @@ from parmod.modules.subclass_code import built_in_of, names_used_by, state_read_
 from parmod.modules.subclasses import ADAM_SETTINGS, is_overridden, later_setting, own_settings, uses_hook
 from parmod.modules.training import encode
 from parmod.state import parts
-from parmod.utils import context, findings, schedules
+from parmod.utils import arithmetic, context, findings, schedules
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
@@ -129,7 +129,7 @@ class OpenAgent(Agent):
         options = {name: later_setting(self, name) for name in ADAM_SETTINGS} | options
         scheduled = [name for name in _ADAM if name in options and name in self._parsed_schedules]
         options |= {name: partial(later_setting, self, name) for name in scheduled}
-        optimizer = Adam(learnable(*networks), **options)
+        optimizer = (PackedAdam if arithmetic.in_force().kernels == "tuned" else Adam)(learnable(*networks), **options)
         self._built_in_optimizers.append(optimizer)
         return optimizer
 

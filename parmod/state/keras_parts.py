@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from parmod.graphs.adam import Adam
+from parmod.graphs.adam import Adam, Slot
 from parmod.graphs.freezing import unwrap
 
 # Keras's own lists of what a layer holds: positions in them shift when the layer is edited.
@@ -23,6 +23,7 @@ _BOOKKEEPING = {
 }
 KERAS_HOLDERS = (keras.layers.Layer, keras.metrics.Metric, keras.random.SeedGenerator)
 OPTIMIZERS = (Adam, keras.optimizers.Optimizer)
+_SLOTS = (keras.Variable, tf.Variable, Slot)
 
 
 def holder_contents(holder: Any) -> dict[str, tuple[Any, bool]]:
@@ -77,8 +78,6 @@ def optimizer_variables(optimizer: Any, path_of: Callable[[tf.Variable], str]) -
         elif isinstance(value, keras.optimizers.Optimizer):
             found |= {f"{name}/{key}": slot for key, slot in optimizer_variables(value, path_of).items()}
         elif isinstance(value, list) and len(value) == len(paths):
-            slots = [
-                pair for pair in zip(paths, value, strict=True) if isinstance(pair[1], (keras.Variable, tf.Variable))
-            ]
+            slots = [pair for pair in zip(paths, value, strict=True) if isinstance(pair[1], _SLOTS)]
             found |= {f"{name.lstrip('_')}/{path}": unwrap(slot) for path, slot in slots}
     return found

@@ -4,10 +4,46 @@ import gc
 import importlib
 import os
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from parmod.utils.errors import UsageError
+
+# Keras imports them for its audio files, galleries and notebook editor, and they take a quarter of the time.
+_RARELY_USED_BY_KERAS = ["scipy.signal", "scipy.io", "scipy.io.wavfile", "IPython"]
+_RARELY_USED_BY_KERAS += ["matplotlib", "matplotlib.pyplot", "matplotlib.patches"]
+
+
+class _StandIn(ModuleType):
+    """Imports the module of its name when an attribute is first read."""
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(inner := sys.modules.get(f"{self.__name__}.{name}"), _StandIn):
+            return inner
+        if name.startswith("__") and name != "__version__":
+            raise AttributeError(name)
+        _withdraw_stand_ins()
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+def _withdraw_stand_ins() -> None:
+    for name in _RARELY_USED_BY_KERAS:
+        if isinstance(sys.modules.get(name), _StandIn):
+            del sys.modules[name]
+
+
+@contextmanager
+def _deferring(names: Sequence[str]) -> Iterator[None]:
+    absent = [name for name in names if name not in sys.modules and find_spec(name.partition(".")[0])]
+    sys.modules.update({name: _StandIn(name) for name in absent})
+    try:
+        yield
+    finally:
+        _withdraw_stand_ins()
 
 
 def import_quickly(name: str) -> ModuleType:
@@ -16,7 +52,8 @@ def import_quickly(name: str) -> ModuleType:
         return importlib.import_module(name)
     gc.disable()
     try:
-        return importlib.import_module(name)
+        with _deferring(() if "tensorflow" in sys.modules else _RARELY_USED_BY_KERAS):
+            return importlib.import_module(name)
     finally:
         if not gc.get_freeze_count():  # the pair moves them to the oldest generation, unsearched
             gc.freeze()

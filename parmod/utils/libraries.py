@@ -11,10 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from parmod.utils.errors import UsageError
+from parmod.utils.temporary import process_scratch
 
 _MAX_DEFAULT_THREADS = 8  # RL's networks are small: more threads only add hand-over time
 _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+CACHE = "PARMOD_CACHE"
+_XLA_FLAGS = "TF_XLA_FLAGS"
 _was_started_by_loading = False
+_xla_folder: Path | None = None
 _AFFECT_BITS = ("tensorflow", "keras", "numpy", "onnxruntime", "tf2onnx", "gymnasium", "mujoco", "ale-py", "box2d")
 
 
@@ -63,6 +67,7 @@ def set_threads(threads: int) -> None:
             ) from None
     threadpoolctl.threadpool_limits(1, "blas")
     _stop_idle_spinning()
+    _give_xla_a_folder()
 
 
 def start_for_loading() -> None:
@@ -102,6 +107,45 @@ def _stop_idle_spinning() -> None:
         runtime._config.experimental.disable_thread_spinning = True
 
 
+def is_cache_off() -> bool:
+    return os.environ.get(CACHE, "").strip().lower() in ("off", "0", "false", "no", "none")
+
+
+def xla_folder() -> Path | None:
+    """Where TensorFlow looks for compiled code and leaves it, if parmod was in time to choose."""
+    return _xla_folder
+
+
+def _give_xla_a_folder() -> None:
+    """TensorFlow reads its flags once, as it starts. Child processes must not inherit this one."""
+    global _xla_folder
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.eager import context
+
+    given = os.environ.get(_XLA_FLAGS)
+    is_users = given and ("persistent_cache" in given or not given.lstrip().startswith("--"))  # or it names a file
+    if _xla_folder or is_users or is_cache_off() or context.context()._initialized:
+        return
+    _xla_folder = Path(process_scratch(), "xla")
+    quoted = str(_xla_folder).replace("\\", "\\\\").replace('"', '\\"')
+    own = f'--tf_xla_persistent_cache_directory="{quoted}" --tf_xla_persistent_cache_device_types=CPU'
+    os.environ[_XLA_FLAGS] = f"{given or ''} {own}"
+    try:
+        pywrap_tfe.TF_GetXlaConstantFoldingDisabled()  # asking for any flag makes it read them all
+    finally:
+        del os.environ[_XLA_FLAGS]
+        os.environ.update({} if given is None else {_XLA_FLAGS: given})
+
+
+def has_bfloat16() -> bool:
+    """Whether the device that learns multiplies them in hardware."""
+    import tensorflow as tf
+
+    if gpus := tf.config.get_visible_devices("GPU"):
+        return tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0,)) >= (8,)
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpu_features())
+
+
 @functools.cache
 def _versions() -> dict[str, str]:
     versions = {}
@@ -116,9 +160,18 @@ def describe_machine() -> dict[str, str]:
     return {"cpu": _cpu_name(), "onednn": os.environ.get(_ONEDNN, "default")} | _versions()
 
 
-def _cpu_name() -> str:
+@functools.cache
+def _cpu_facts() -> dict[str, str]:
     cpuinfo = Path("/proc/cpuinfo")
     first_core = cpuinfo.read_text().split("\n\n")[0] if cpuinfo.exists() else ""
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
-    parts = [facts.get(key, "") for key in ("model name", "cpu family", "model", "CPU part")]
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+
+
+def _cpu_name() -> str:
+    parts = [_cpu_facts().get(key, "") for key in ("model name", "cpu family", "model", "CPU part")]
     return " ".join(filter(None, [platform.machine(), *parts]))
+
+
+def cpu_features() -> list[str]:
+    """The instruction sets, where the system tells."""
+    return (_cpu_facts().get("flags") or _cpu_facts().get("Features", "")).split()

@@ -30,10 +30,11 @@ def seed_globals(seed: int) -> None:
 def _memory_of(generator: random.Random) -> memoryview:
     """The twister's words and its place among them. getstate and setstate make 625 Python numbers of those."""
     start, end = object.__basicsize__, _random.Random.__basicsize__
-    return memoryview((ctypes.c_ubyte * (end - start)).from_address(id(generator) + start)).cast("B")
+    words: Any = (ctypes.c_ubyte * (end - start)).from_address(id(generator) + start)
+    return memoryview(words).cast("B")
 
 
-_GLOBAL: Any = random._inst  # type: ignore[attr-defined]
+_GLOBAL: Any = random._inst
 _GLOBAL_MEMORY = _memory_of(_GLOBAL)
 
 

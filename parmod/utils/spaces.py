@@ -148,7 +148,7 @@ def action_splitter(spaces: Nest) -> Callable[[Nest], Any]:
     """`split_actions` for these spaces. Looking a choice up is several times faster than checking and converting it."""
     if not (isinstance(spaces, Space) and spaces.kind == "discrete" and spaces.sizes <= _MAX_LISTED_CHOICES):
         return partial(split_actions, spaces)
-    look_up = dict(enumerate(spaces.to_env(np.arange(spaces.sizes)))).__getitem__
+    look_up = dict(enumerate(spaces.to_env(np.arange(int(spaces.sizes))))).__getitem__
 
     def split(actions: Nest) -> Any:
         if type(actions) is np.ndarray and actions.ndim == 1 and actions.dtype.kind == "i":

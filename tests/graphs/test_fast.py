@@ -76,7 +76,7 @@ def test_a_fallback_is_said_once(caplog):
 
 
 def test_a_conversion_that_bakes_weights_in_is_caught(monkeypatch):
-    monkeypatch.setattr("parmod.graphs.fast._checked_conversions", {})
+    monkeypatch.setattr("parmod.graphs.conversions._checked", {})
     monkeypatch.setattr("parmod.graphs.onnx_graph.captured_variables", lambda concrete: {})
     net = Net(lambda y: y)
     before = net.get_params()[1]
@@ -213,7 +213,7 @@ def test_an_op_that_xla_lacks_is_reported_with_its_line():
 def test_the_check_of_a_conversion_does_not_depend_on_an_integer_variable(monkeypatch):
     monkeypatch.setattr("parmod.graphs.onnx_graph.captured_variables", lambda concrete: {})  # a faulty conversion
     for start in (0, 5):
-        monkeypatch.setattr("parmod.graphs.fast._checked_conversions", {})
+        monkeypatch.setattr("parmod.graphs.conversions._checked", {})
         count = tf.Variable(start)  # while it is 0, the baked-in weights would not show
         net = Net(lambda y, count=count: y * tf.cast(count, tf.float32))
         net.run(X)

@@ -42,6 +42,12 @@ class JobConfig:
     returns: Literal["task", "wrapped"] = setting(
         "task", "report returns from beneath the env's reward wrappers, or as they come out", was="wrapped"
     )
+    precision: Literal["float32", "bfloat16"] = setting(
+        "float32", "of the operands of large matrix products in compiled updates", was="float32"
+    )
+    kernels: Literal["tuned", "plain"] = setting(
+        "tuned", "plain compiles updates as they are written, which is slower and rounds otherwise", was="plain"
+    )
 
     placement: Literal["inline", "process", "ray"] = setting("inline", "where workers and modules run")
     ray_address: str | None = setting(None, "a Ray cluster to join; none starts a local Ray")
@@ -114,6 +120,8 @@ class JobConfig:
 ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encoding", "action_masks", "returns")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
+AFFECT_LEARNING |= {"precision", "kernels"}
 # Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
+YIELD_TO_MODULES |= {"precision", "kernels"}

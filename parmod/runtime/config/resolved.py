@@ -18,6 +18,7 @@ from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import JobSpec, eval_label
 from parmod.stores.parameters import DataStoreParameters
 from parmod.utils import libraries, nest, registry, schedules, settings
+from parmod.utils.arithmetic import Arithmetic
 from parmod.utils.context import job_context
 from parmod.utils.errors import UsageError
 from parmod.utils.memory import require_memory
@@ -52,6 +53,9 @@ class ResolvedJob:
     @property
     def steps_per_round(self) -> int:
         return self.config.steps_per_round
+
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.config.precision, self.config.kernels)
 
     def for_evaluation(self) -> tuple["ResolvedJob", Spec]:
         """The job with its evaluation env in the training env's place, and that env's own spaces."""
@@ -92,7 +96,8 @@ class ResolvedJob:
 
         recipe, seed = self.modules[scope], derive_seed(self.config.seed, "module", scope)
         seed_globals(seed)
-        with job_context(self.jobdir, seed, replica=not learns), building(recipe.config) as note_built:
+        in_job = job_context(self.jobdir, seed, replica=not learns)
+        with in_job, self.arithmetic(), building(recipe.config) as note_built:
             arguments = scope, self.spec, copy.copy(recipe.config)
             built = recipe.factory(*_accepted(recipe.factory, arguments))
         if not isinstance(built, ParallelModule) or not hasattr(built, "_scope"):

@@ -79,7 +79,7 @@ def export(trained: Trained, folder: Path) -> list[Path]:
     concrete, specs, outputs = _trace_policy(trained, _mask_size(trained))
     try:
         model, _, _ = onnx_graph.to_onnx(concrete, names=[*(spec.name for spec in specs), *outputs])
-        onnx_graph.open_session(model)
+        onnx_graph.open_session(model.SerializeToString())
     except Exception as error:  # the converter and the runtime share no base class
         model, failure = None, error
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from parmod.graphs.products import BFLOAT16_FROM
 from parmod.modules.base import Batch, RoundInfo
 from parmod.runtime.checkpoints.buffer_files import BufferFiles
 from parmod.runtime.checkpoints.format import Piece
@@ -18,7 +19,7 @@ from parmod.runtime.workers import revisions
 from parmod.state import live_settings, module_state
 from parmod.state.replica import ReplicaLink
 from parmod.state.walker import StateTree
-from parmod.utils import archive, files, nest
+from parmod.utils import archive, files, libraries, nest
 from parmod.utils.context import job_context
 from parmod.utils.errors import NonFiniteError, StateError, UsageError
 from parmod.utils.seeding import GlobalStream
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 class Learner:
     def __init__(self, resolved: ResolvedJob, scope: str) -> None:
         self._scope, self._jobdir = scope, resolved.jobdir
+        self._arithmetic = resolved.arithmetic()
         self._stream = GlobalStream(0)  # build_module seeds it
         with self._stream:
             self.module = resolved.build_module(scope, learns=True)
@@ -42,6 +44,8 @@ class Learner:
         self._as_built = module_state.constants(tree)
         self._live_parts = module_state.live_parts(tree)
         self._has_trained = False
+        has_updates = bool(tree.optimizers) or scope == resolved.acting_scope
+        self._owes_bfloat16 = has_updates and resolved.config.precision == "bfloat16"
         self._link = ReplicaLink(self.module, self.module._replicated())
         self._target_link = ReplicaLink(self.module, self.module.target_scopes)
         self._has_helpers = resolved.config.mode == "async" and resolved.config.helpers > 0
@@ -56,7 +60,7 @@ class Learner:
 
     def learn(self, batch: Batch, info: RoundInfo) -> tuple[dict[str, Any], dict[str, Any]]:
         """One round. Returns the metrics, and the new weights for the replicas."""
-        with self._stream, job_context(self._jobdir):
+        with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module._reach_step(info.env_steps)
             self.module.store_transitions(nest.read_only(batch), info)
             for task in [] if self._has_helpers else self.module.side_tasks():
@@ -66,7 +70,21 @@ class Learner:
             self._has_trained = True
             self._saveable_tree()
         self._report_outdated_settings()
+        if self._owes_bfloat16 and metrics:
+            self._report_unused_precision()
         return self._checked(metrics, info.env_steps) | self.module._round_report(), self.weights()
+
+    def _report_unused_precision(self) -> None:
+        self._owes_bfloat16 = False
+        if not self._arithmetic.has_used_bfloat16:
+            logger.warning(
+                "precision=bfloat16 has changed nothing in the first update of %s. It acts in pm.compiled methods, on "
+                "products of matrices that have at least %d rows and columns.",
+                self._scope,
+                BFLOAT16_FROM,
+            )
+        elif not libraries.has_bfloat16():
+            logger.warning("This machine has no bfloat16 instructions, so precision=bfloat16 only slows it down.")
 
     def _report_outdated_settings(self) -> None:
         config = getattr(self.module, "config", None)

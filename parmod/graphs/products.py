@@ -1,0 +1,105 @@
+"""Rewrites the matrix products of a function that XLA will compile, gradients and users' layers included.
+
+XLA's quick CPU kernels take no transposed left operand, which the gradient of every dense layer has.
+"""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.xla import xla_data_pb2
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from parmod.utils.arithmetic import Arithmetic
+
+_NARROW = 16  # columns
+_SMALL_BATCH = 64  # with more rows, transposing costs what the quicker kernel saves
+BFLOAT16_FROM = 32  # on any axis; below it, converting costs more than it saves
+_FLOAT, _BFLOAT, _INT = (AttrValue(type=dtype.as_datatype_enum) for dtype in (tf.float32, tf.bfloat16, tf.int32))
+
+
+class _Nodes:
+    """Adds nodes that are named after one that they replace. Each method returns the new node's output."""
+
+    def __init__(self, function: Any, name: str) -> None:
+        self._function, self._name = function, name
+
+    def add(self, op: str, output: str, *inputs: str, **attributes: AttrValue) -> str:
+        name = f"{self._name}/rewritten_{len(self._function.node_def)}"
+        self._function.node_def.add(name=name, op=op, input=inputs, attr=attributes)
+        return f"{name}:{output}:0"
+
+    def transposed(self, matrix: str, dtype: AttrValue = _FLOAT) -> str:
+        """Between barriers, or XLA would fold it back into a product."""
+        order = self.add("Const", "output", dtype=_INT, value=AttrValue(tensor=tf.make_tensor_proto([1, 0], tf.int32)))
+        result = self.add("Transpose", "y", matrix, order, T=dtype, Tperm=_INT)
+        return self.barrier(result, dtype)
+
+    def barrier(self, matrix: str, dtype: AttrValue = _FLOAT) -> str:
+        return self.add("XlaOptimizationBarrier", "output", matrix, T=AttrValue(list={"type": [dtype.type]}))
+
+    def product(self, left: str, right: str) -> str:
+        return self.add("MatMul", "product", left, right, T=_FLOAT)
+
+    def bfloat16_product(self, left: str, right: str, flips_left: bool, flips_right: bool) -> str:
+        """Its sums and its result are float32."""
+        left, right = (self.add("Cast", "y", own, SrcT=_FLOAT, DstT=_BFLOAT) for own in (left, right))
+        axes = xla_data_pb2.DotDimensionNumbers(
+            lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[int(flips_right)]
+        )
+        return self.add(
+            "XlaDotV2",
+            "output",
+            self.transposed(left, _BFLOAT) if flips_left else left,
+            right,
+            LhsT=_BFLOAT,
+            RhsT=_BFLOAT,
+            preferred_element_type=_FLOAT,
+            dimension_numbers=AttrValue(s=axes.SerializeToString()),
+            precision_config=AttrValue(s=b""),
+        )
+
+
+def rewrite(function: Any, arithmetic: Arithmetic) -> None:
+    """`function` is a FunctionDef. The products that are replaced stay in it, unused."""
+    shapes = _shapes(function)
+    replaced: dict[str, str] = {}
+    tunes = arithmetic.kernels == "tuned" and not tf.config.get_visible_devices("GPU")
+    for node in [node for node in function.node_def if node.op == "MatMul" and node.attr["T"] == _FLOAT]:
+        result, (left, right), nodes = f"{node.name}:product:0", node.input[:2], _Nodes(function, node.name)
+        flips_left, flips_right = (name in node.attr and node.attr[name].b for name in ("transpose_a", "transpose_b"))
+        own, operand = shapes.get((node.name, "0")), shapes.get(_source(left))
+        if not (own and operand):
+            continue
+        rows, columns = own
+        depth = math.prod(operand) // rows
+        if arithmetic.precision == "bfloat16" and min(rows, depth, columns) >= BFLOAT16_FROM:
+            replaced[result] = nodes.bfloat16_product(left, right, flips_left, flips_right)
+            arithmetic.note_bfloat16()
+        elif tunes and flips_left and not flips_right and columns > 1:
+            if columns < min(_NARROW, rows):
+                replaced[result] = nodes.transposed(nodes.barrier(nodes.product(nodes.transposed(right), left)))
+            elif depth <= _SMALL_BATCH:
+                replaced[result] = nodes.product(nodes.transposed(left), right)
+    for node in function.node_def if replaced else ():
+        node.input[:] = [replaced.get(name, name) for name in node.input]
+    function.ret.update({name: replaced[source] for name, source in function.ret.items() if source in replaced})
+
+
+def _source(reference: str) -> tuple[str, str]:
+    """An argument is NAME, and a node's output NAME:OUTPUT:INDEX."""
+    name, *rest = reference.split(":")
+    return name, rest[-1] if rest else "0"
+
+
+def _shapes(function: Any) -> dict[tuple[str, str], list[int]]:
+    """Of the matrices whose size is known."""
+    owners = [(node.name, node.attr) for node in function.node_def]
+    owners += [(function.signature.input_arg[index].name, own.attr) for index, own in function.arg_attr.items()]
+    found = {
+        (name, str(index)): [axis.size for axis in shape.dim]
+        for name, attributes in owners
+        if "_output_shapes" in attributes
+        for index, shape in enumerate(attributes["_output_shapes"].list.shape)
+    }
+    return {source: sizes for source, sizes in found.items() if len(sizes) == 2 and min(sizes) > 0}

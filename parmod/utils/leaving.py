@@ -1,0 +1,48 @@
+"""Spares Python's last garbage collections, which take a second or two once TensorFlow is loaded."""
+
+import gc
+import io
+import itertools
+import sys
+from types import GeneratorType
+from typing import Any
+
+_HARMLESS = ("tensorflow", "keras", "parmod")  # their finalisers only free memory
+
+
+def skip_needless_collections() -> None:
+    """For `atexit`. The collections stay if they might flush a file, or run a finaliser of anyone else's."""
+    if "tensorflow" not in sys.modules:
+        return
+    objects = gc.get_objects()
+    types = list(map(type, objects))
+    doubtful = {kind for kind in set(types) if hasattr(kind, "__del__") and not _is_harmless(kind.__module__)}
+    if not any(map(_may_matter, itertools.compress(objects, map(doubtful.__contains__, types)))):
+        gc.freeze()
+
+
+def _is_harmless(module: Any) -> bool:
+    return str(module).partition(".")[0] in _HARMLESS
+
+
+def _may_matter(value: Any) -> bool:
+    if isinstance(value, GeneratorType):
+        frame = value.gi_frame
+        return bool(frame and value.gi_suspended and not _is_harmless(frame.f_globals.get("__name__")))
+    if type(value) in (io.BufferedReader, io.FileIO):  # neither holds back any data
+        return False
+    if type(value) in (io.TextIOWrapper, io.BufferedWriter):
+        standard = [own for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__) for own in _layers(stream)]
+        return _is_open(value) and not any(value is own for own in standard)
+    return type(value) not in (io.BytesIO, io.StringIO) and not (isinstance(value, io.IOBase) and not _is_open(value))
+
+
+def _layers(stream: Any) -> list[Any]:
+    return [stream, getattr(stream, "buffer", None)]
+
+
+def _is_open(file: Any) -> bool:
+    try:
+        return not file.closed
+    except ValueError:  # it has been detached
+        return False
