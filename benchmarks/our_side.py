@@ -41,6 +41,7 @@ def multiply_adds(*sizes):
 FLOPS = {
     "ppo": 2 * 1024 * (4 * 3 * 2 + 2) * multiply_adds(4, 64, 64, 2),
     "dqn": 2 * 128 * 64 * (3 + 1) * multiply_adds(4, 256, 256, 2),
+    "dqn-short": 2 * 64 * (3 + 1) * multiply_adds(4, 256, 256, 2),
     "sac": 2 * 256 * (4 * multiply_adds(17, 256, 256, 12) + 12 * multiply_adds(23, 256, 256, 1)),
 }
 SCRATCH = tempfile.TemporaryDirectory()
@@ -92,7 +93,7 @@ def profile(threads):
 
         return wrapper
 
-    for name, steps in {"ppo": 60_000, "dqn": 6_000, "sac": 400}.items():
+    for name, steps in {"ppo": 60_000, "dqn": 6_000, "dqn-short": 4_000, "sac": 400}.items():
         session = started(name, threads)
         rate(session, steps // 4)
         worker, module = session.trainer.hosts.workers[0].target, session.trainer.hosts.learners["agent"].target.module

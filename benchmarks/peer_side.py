@@ -10,7 +10,8 @@ import sys
 import time
 
 verb, library, threads, *rest = sys.argv[1:]
-os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])  # XLA sizes its pool by this
+if library == "sbx":
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])  # XLA sizes its pool by this
 peer = importlib.import_module(library)
 importlib.import_module("torch").set_num_threads(int(threads))
 make_vec_env = importlib.import_module("stable_baselines3.common.env_util").make_vec_env
@@ -55,6 +56,10 @@ ZOO = {
     ),
     ("SAC", "Pendulum-v1"): (1, 20_000, {"learning_rate": 1e-3}),
 }
+CHEETAH = {"learning_starts": 10_000}
+ZOO |= {(agent, "HalfCheetah-v5"): (1, 1_000_000, CHEETAH) for agent in ("SAC", "TQC", "CrossQ")}
+# Not Zoo's: SBX's own critics for CrossQ are 1,024 wide, which suits a GPU.
+ZOO["CrossQ-256", "HalfCheetah-v5"] = 1, 1_000_000, CHEETAH | WIDE
 
 
 def serve():
@@ -73,11 +78,10 @@ def solve(agent, env, seed, bar, every):
     from stable_baselines3.common import callbacks
 
     count, steps, settings = ZOO[agent, env]
-    model = getattr(peer, agent)("MlpPolicy", make_vec_env(env, count, int(seed)), seed=int(seed), **settings)
+    build = getattr(peer, agent.partition("-")[0])
+    model = build("MlpPolicy", make_vec_env(env, count, int(seed)), seed=int(seed), **settings)
     stop = callbacks.StopTrainingOnRewardThreshold(float(bar))
-    evaluation = callbacks.EvalCallback(
-        make_vec_env(env, 10, 1000 + int(seed)), stop, None, 10, int(every) // count, verbose=0
-    )
+    evaluation = callbacks.EvalCallback(make_vec_env(env, 10, 1000 + int(seed)), stop, None, 10, int(every) // count)
     model.learn(steps, evaluation)
     sys.exit(int(evaluation.best_mean_reward < float(bar)))
 

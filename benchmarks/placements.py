@@ -1,8 +1,11 @@
 """One digest under inline, process and ray, with lag 0 and 1, and across a stop that changes the placement.
 
+Each job runs in one process with no cache of graphs, in a second with an empty one, and in a third with a warm one.
+
 python -m benchmarks.placements [NAME...]
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -27,9 +30,20 @@ def check(name):
         assert len(found) == 2, f"{name} acts alike on old and new weights, so it would not show stale ones"
 
 
+def check_with_each_cache(name):
+    """A process has one thread count, and compiles each graph once."""
+    argv, said = [sys.executable, "-m", "benchmarks.placements", "--here", name], set()
+    with tempfile.TemporaryDirectory() as folder:
+        for cache in ("off", folder, folder):
+            done = subprocess.run(argv, check=True, stdout=subprocess.PIPE, env=os.environ | {"PARMOD_CACHE": cache})
+            said.add(b"\n".join(line for line in done.stdout.splitlines() if b"one digest" in line).decode())
+    assert len(said) == 1, said
+    print(*said, flush=True)
+
+
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        check(sys.argv[1])
-    else:  # a process has one thread count
+    if sys.argv[1:2] == ["--here"]:
+        check(sys.argv[2])
+    else:
         for name in sys.argv[1:] or JOBS:
-            subprocess.run([sys.executable, "-m", "benchmarks.placements", name], check=True)
+            check_with_each_cache(name)

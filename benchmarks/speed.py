@@ -1,32 +1,22 @@
-"""parmod against Stable-Baselines3 and SBX, in turns. Needs an idle machine; `make bench` sets it up.
+"""parmod against its peers, in turns. Needs an idle machine; `make bench` sets it up.
 
-python -m benchmarks.speed --peers PYTHON [throughput] [profile] [solving] [startup] [growth]
+python -m benchmarks.speed --peers PYTHON [throughput] [profile] [cartpole] [pendulum] [cheetah] [startup] [growth]
 """
 
 import argparse
-import itertools
-import math
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from pathlib import Path
+from functools import partial
 
-HERE = Path(__file__).parent
-LIBRARIES = ("parmod", "stable_baselines3", "sbx")
+from benchmarks import solving
+from benchmarks.sides import LIBRARIES, command, seconds_to_run
+
 CEILINGS = {"ppo": ["rejax"], "sac": ["rltools"]}
-THREADS, REPEATS, SEEDS = (1, 2), 3, range(5)
+THREADS, REPEATS = (1, 2), 3
 TURNS, SECONDS = 11, 1.5  # many short turns, because the machine's speed drifts within seconds
 WARM_UP = {"ppo": 4096, "dqn": 1024, "dqn-short": 1024, "sac": 60}
-# env: (bar, env steps between evaluations of 10 episodes, parmod's agent, the peers' agents, likeliest first)
-TASKS = {"CartPole-v1": (475, 2048, "ppo", ("PPO", "DQN")), "Pendulum-v1": (-200, 512, "sac", ("PPO", "SAC"))}
-
-
-def command(peers, verb, library, threads, *rest):
-    theirs = "peer_side.py" if library in LIBRARIES else "ceiling_side.py"
-    program = [sys.executable, HERE / "our_side.py"] if library == "parmod" else [peers, HERE / theirs]
-    return list(map(str, [*program, verb, library, threads, *rest]))
 
 
 def throughput(peers, workloads=tuple(WARM_UP)):
@@ -72,51 +62,6 @@ def rates_in_turns(peers, workload, libraries):
     return {side: own[2:] for side, own in rates.items()}
 
 
-def seconds_to_run(argv, limit=None):
-    began = time.perf_counter()
-    try:
-        done = subprocess.run(argv, capture_output=True, timeout=limit, check=False)
-    except subprocess.TimeoutExpired:
-        return math.inf
-    if b"Traceback" in done.stderr:
-        raise RuntimeError(done.stderr.decode())
-    return math.inf if done.returncode else time.perf_counter() - began
-
-
-def seconds_to_solve(peers, env, side, seed, limit=120):
-    (library, agent), (bar, every, *_) = side, TASKS[env]
-    threads = 2 if library == "sbx" else 1
-    return seconds_to_run(command(peers, "solve", library, threads, agent, env, seed, bar, every), limit)
-
-
-def report(env, side, times):
-    print(env, *side, ", ".join(f"{t:.1f} s" if t < math.inf else "cut off" for t in times), flush=True)
-    return statistics.median(times)
-
-
-def best_peer(peers, env, agents):
-    """A seed is cut off at the best median so far, and after three of those its own median cannot be lower."""
-    medians = {}
-    for side in [(library, agent) for agent in agents for library in LIBRARIES[1:]]:
-        times = []
-        for seed in SEEDS:
-            if times.count(math.inf) <= len(SEEDS) // 2:
-                times.append(seconds_to_solve(peers, env, side, seed, min([120, *medians.values()])))
-        medians[side] = report(env, side, times)
-    return min(medians, key=medians.get)
-
-
-def solving(peers):
-    for env, (*_, our_agent, their_agents) in TASKS.items():
-        sides = ("parmod", our_agent), best_peer(peers, env, their_agents)
-        print(f"{env} in turns, each seed the median of {REPEATS} runs:")
-        runs = {side: [[] for _ in SEEDS] for side in sides}
-        for _, seed, side in itertools.product(range(REPEATS), SEEDS, sides):
-            runs[side][seed].append(seconds_to_solve(peers, env, side, seed))
-        ours, theirs = (report(env, side, list(map(statistics.median, runs[side]))) for side in sides)
-        print(f"{env}: parmod {ours:.1f} s, the best peer {theirs:.1f} s: {theirs / ours:.2f}x sooner", flush=True)
-
-
 FIRST_STEP = """
 import os, sys, parmod as pm
 job = pm.Job("CartPole-v1", {"agent": "ppo"}, callbacks=[lambda line: os._exit(0)])
@@ -145,7 +90,9 @@ def startup(_peers):
 
 
 def main():
-    parts = {"throughput": throughput, "solving": solving, "startup": startup}
+    parts = {"throughput": throughput, "startup": startup, "cheetah": solving.cheetah}
+    parts |= {"cartpole": partial(solving.in_turns, task=solving.CARTPOLE)}
+    parts |= {"pendulum": partial(solving.in_turns, task=solving.PENDULUM)}
     parts |= {
         verb: lambda peers, verb=verb: subprocess.run(command(peers, verb, "parmod", 2), check=True)
         for verb in ("profile", "growth")
@@ -154,7 +101,8 @@ def main():
     parser.add_argument("--peers", required=True, help="the Python that has the peers installed")
     parser.add_argument("parts", nargs="*", default=list(parts))
     arguments = parser.parse_args()
-    for part in arguments.parts:
+    groups = {"solving": ["cartpole", "pendulum"]}
+    for part in [own for name in arguments.parts for own in groups.get(name, [name])]:
         parts[part](arguments.peers)
 
 

@@ -4,6 +4,7 @@ TensorFlow numbers every trace, which makes a second copy of a module look new. 
 copies can share one function.
 """
 
+import copy
 import hashlib
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,13 @@ from typing import Any
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.eager import context as eager_context
 
+SHAPES = "_output_shapes"
+
 
 def definitions(concrete: Any, edit: Callable[[Any], None] = lambda function: None) -> tuple[str, dict[str, Any]]:
     """The function's new name, and by name the definitions of all that it calls and then of itself."""
-    library = {function.signature.name: function for function in concrete.graph.as_graph_def().library.function}
+    graph = concrete.graph.as_graph_def(add_shapes=True)
+    library = {function.signature.name: function for function in graph.library.function}
     renamed: dict[str, Any] = {}
 
     def rename(original: Any) -> str:
@@ -32,7 +36,16 @@ def definitions(concrete: Any, edit: Callable[[Any], None] = lambda function: No
         renamed[name] = function
         return name
 
-    return rename(concrete.function_def), renamed
+    return rename(_with_shapes(concrete.function_def, graph)), renamed
+
+
+def _with_shapes(original: Any, graph: Any) -> Any:
+    """As the functions in the graph's library have them."""
+    function, nodes = copy.deepcopy(original), {node.name: node for node in graph.node}
+    for node in function.node_def:
+        if node.name in nodes and SHAPES in nodes[node.name].attr:
+            node.attr[SHAPES].CopyFrom(nodes[node.name].attr[SHAPES])
+    return function
 
 
 def register(concrete: Any, edit: Callable[[Any], None]) -> str:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
+from parmod.graphs.canonical import SHAPES
 from parmod.utils.arithmetic import Arithmetic
 
 _NARROW = 16  # columns
@@ -99,7 +100,7 @@ def _shapes(function: Any) -> dict[tuple[str, str], list[int]]:
     found = {
         (name, str(index)): [axis.size for axis in shape.dim]
         for name, attributes in owners
-        if "_output_shapes" in attributes
-        for index, shape in enumerate(attributes["_output_shapes"].list.shape)
+        if SHAPES in attributes
+        for index, shape in enumerate(attributes[SHAPES].list.shape)
     }
     return {source: sizes for source, sizes in found.items() if len(sizes) == 2 and min(sizes) > 0}

@@ -75,6 +75,11 @@ def test_a_fallback_is_said_once(caplog):
     assert caplog.text.count("runs in TensorFlow") == 1
 
 
+@pytest.fixture(autouse=True)
+def _no_cache(monkeypatch):
+    monkeypatch.setenv("PARMOD_CACHE", "off")
+
+
 def test_a_conversion_that_bakes_weights_in_is_caught(monkeypatch):
     monkeypatch.setattr("parmod.graphs.conversions._checked", {})
     monkeypatch.setattr("parmod.graphs.onnx_graph.captured_variables", lambda concrete: {})

@@ -29,12 +29,16 @@ def tensorboard_steps(folder):
 
 
 def run_chaos(job, folder, kills, interval, seed=0):
-    """`interval` is the steps between checkpoints, a multiple of the round. Returns how many kills hit a save."""
+    """`interval` is the steps between checkpoints, a multiple of the round. Returns how many kills hit a save.
+
+    The unbroken run has no cache of graphs, and the killed one starts with an empty one.
+    """
     rng, broken, unbroken = random.Random(seed), Path(folder, "broken"), Path(folder, "unbroken")
     job = job.with_settings(steps=interval * (2 * kills + 4), checkpoint_every=interval, log_every=1)
     log, in_save, reached = Path(folder, "output.txt"), 0, []
+    cache = Path(folder, "cache").absolute()
     Path(folder).mkdir(parents=True, exist_ok=True)
-    assert exit_status(start(job, "--jobdir", unbroken, log=log), 3600) == 0, log.read_text()
+    assert exit_status(start(job, "--jobdir", unbroken, log=log, cache="off"), 3600) == 0, log.read_text()
     lines = [json.loads(line) for line in (unbroken / "metrics.jsonl").read_text().splitlines()]
     interval_s = (lines[-1]["wall_s"] - lines[len(lines) // 2]["wall_s"]) / (kills + 2)
 
@@ -42,7 +46,7 @@ def run_chaos(job, folder, kills, interval, seed=0):
         return any(broken.glob("checkpoints/.tmp-*"))
 
     for kill in range(kills):
-        process = start(job, "--jobdir", broken, log=log)
+        process = start(job, "--jobdir", broken, log=log, cache=cache)
         past = max([interval, *reached[-1:]])
         wait_until(
             lambda past=past, process=process: logged_steps(broken) > past or not process.is_alive(), pause=0.001
@@ -54,7 +58,7 @@ def run_chaos(job, folder, kills, interval, seed=0):
         assert exit_status(process) == -9, log.read_text()
         in_save += is_saving()
         reached.append(logged_steps(broken))
-    assert exit_status(start(job, "--jobdir", broken, log=log), 3600) == 0, log.read_text()
+    assert exit_status(start(job, "--jobdir", broken, log=log, cache=cache), 3600) == 0, log.read_text()
 
     end, expected = JobFolder(broken).summary(), JobFolder(unbroken).summary()
     assert end.digest == expected.digest and end.exact

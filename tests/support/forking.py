@@ -12,8 +12,9 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["parmod", "parmod.runtime.loop.trainer", "tf2onnx", "onnxruntime"])
 
 
-def _main(payload, argv, folder, log):
+def _main(payload, argv, folder, log, cache):
     os.setsid()
+    os.environ.update({"PARMOD_CACHE": str(cache)} if cache else {})
     os.chdir(folder)
     with Path(log).open("ab") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
@@ -21,14 +22,14 @@ def _main(payload, argv, folder, log):
     pickling.loads(payload).main(argv)
 
 
-def start(job, *flags, log="output.txt"):
-    return launch(job, "train", "--threads", 1, *flags, log=log)
+def start(job, *flags, log="output.txt", cache=None):
+    return launch(job, "train", "--threads", 1, *flags, log=log, cache=cache)
 
 
-def launch(job, *argv, log="output.txt"):
+def launch(job, *argv, log="output.txt", cache=None):
     """Runs `job.main(argv)` as the leader of a new process group."""
     argv = list(map(str, argv))
-    process = _CONTEXT.Process(target=_main, args=(pickling.dumps(job), argv, str(Path.cwd()), str(log)))
+    process = _CONTEXT.Process(target=_main, args=(pickling.dumps(job), argv, str(Path.cwd()), str(log), cache))
     process.start()
     return process
 

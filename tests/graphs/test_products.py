@@ -1,0 +1,106 @@
+"""Rewritten products and packed slots against NumPy and the plain code, and the settings that choose them."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import parmod as pm
+from parmod.graphs import canonical, products
+from parmod.graphs.adam import Adam, PackedAdam
+from parmod.utils import libraries
+from parmod.utils.arithmetic import Arithmetic
+from tests.support.jobs import assert_resumes_exactly
+from tests.support.open_agents import tiny_job
+
+# Rows, depth and columns: narrow, a small batch, one column, and one that is large on every axis.
+SIZES = [(40, 100, 3), (20, 8, 24), (40, 100, 1), (33, 70, 35)]
+FLIPS = [(left, right) for left in (False, True) for right in (False, True)]
+
+
+def all_products(pairs):
+    flips = FLIPS * len(SIZES)
+    return [tf.matmul(*pair, *own) for pair, own in zip(pairs, flips, strict=True)]
+
+
+def rounded(matrix):
+    return matrix.astype(ml_dtypes.bfloat16).astype(np.float64)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_each_layout_of_a_product_gives_numpys_result(precision):
+    rng, pairs, expected = np.random.default_rng(0), [], []
+    for rows, depth, columns in SIZES:
+        for flips_left, flips_right in FLIPS:
+            left, right = rng.standard_normal((rows, depth), "f"), rng.standard_normal((depth, columns), "f")
+            pairs.append((left.T if flips_left else left, right.T if flips_right else right))
+            is_rounded = precision == "bfloat16" and rows == 33
+            expected.append(rounded(left) @ rounded(right) if is_rounded else np.float64(left) @ right)
+    with Arithmetic(precision):
+        results = pm.compiled(all_products)(pairs)
+    for result, want in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, want, atol=3e-5)  # bfloat16's own error is a thousand times that
+
+
+@pytest.mark.parametrize(("kernels", "transposes"), [("plain", 0), ("tuned", 3)])
+def test_a_gradient_inside_a_loop_is_rewritten_unless_the_kernels_are_plain(kernels, transposes):
+    kernels_of_layers = [tf.Variable(tf.ones(shape)) for shape in [(20, 24), (24, 2)]]
+
+    def step(index, x):
+        with tf.GradientTape() as tape:
+            loss = x @ kernels_of_layers[0] @ kernels_of_layers[1]
+        return index + 1, x + sum(map(tf.reduce_sum, tape.gradient(loss, kernels_of_layers)))
+
+    loop = tf.function(lambda x: tf.while_loop(lambda index, _: index < 2, step, (0, x)), autograph=False)
+    concrete = loop.get_concrete_function(tf.TensorSpec((8, 20)))
+    _, functions = canonical.definitions(concrete, lambda own: products.rewrite(own, Arithmetic(kernels=kernels)))
+    assert sum(node.op == "Transpose" for own in functions.values() for node in own.node_def) == transposes
+
+
+def test_packed_slots_hold_what_plain_ones_do_with_frozen_and_added_variables():
+    def trained(kind):
+        rng = np.random.default_rng(0)
+        module = pm.ParallelModule("m")
+        module.parts = [tf.Module() for _ in range(5)]
+        for part, shape in zip(module.parts, [(3, 2), (), (100, 100), (4,), (2,)], strict=True):
+            part.w = tf.Variable(np.float32(rng.standard_normal(shape)))
+        variables = pm.modules.networks.learnable(module.parts)
+        module.adam = kind(variables[:4], max_grad_norm=50.0)
+        module.adam._take(variables[4:])
+        for step in range(4):
+            module.parts[1].trainable = step != 2
+            with tf.GradientTape() as tape:
+                loss = sum(tf.reduce_sum(own**4) for own in variables)
+            module.adam.minimize(tape, loss, 0.1)
+        return module
+
+    plain, packed = trained(Adam), trained(PackedAdam)
+    expected, actual = (
+        {path: own for path, own in module.get_global_params()[1].items() if "rng" not in path}
+        for module in (plain, packed)
+    )
+    assert list(expected) == list(actual)
+    for path, value in expected.items():
+        np.testing.assert_allclose(actual[path], value, rtol=2e-5, strict=True)
+    packed.set_global_params({path: value * 2 for path, value in expected.items() if "adam/" in path}, "adam")
+    for ours, theirs in zip(packed.adam.velocities, plain.adam.velocities, strict=True):
+        np.testing.assert_array_equal(tf.identity(ours), theirs * 2)
+
+
+@pytest.mark.slow
+def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(caplog, monkeypatch):
+    job = tiny_job("dqn", hidden=[32, 32], batch_size=32)
+    monkeypatch.setattr(libraries, "has_bfloat16", lambda: True)
+    assert_resumes_exactly(job.with_settings(precision="bfloat16"), [20], 60)
+    assert "bfloat16" not in caplog.text
+    monkeypatch.setattr(libraries, "has_bfloat16", lambda: False)
+    job.run("untold", precision="bfloat16", steps=20)
+    assert "no bfloat16 instructions" in caplog.text
+    assert job.run("untold").digest == job.run("unbroken").digest != job.run("float32").digest
+    with pytest.raises(pm.UsageError, match="precision from bfloat16 to float32"):
+        job.run("untold", precision="float32", steps=80)
+
+
+def test_bfloat16_with_nothing_to_act_on_is_reported(caplog):
+    tiny_job("dqn", precision="bfloat16").run("job")
+    assert caplog.text.count("precision=bfloat16 has changed nothing in the first update of agent") == 1

@@ -1,0 +1,87 @@
+"""Fast methods and replicas run on the variables' own memory, so every way to change a variable must show."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import parmod as pm
+from parmod.graphs.weights import VariableViews, WeightVector, held_still
+from parmod.state.replica import ReplicaLink
+
+ONE = np.ones((1, 1), np.float32)
+
+
+class Line(pm.ParallelModule):
+    def __init__(self):
+        super().__init__("line")
+        self.slope, self.offset = tf.Variable(np.ones(16, np.float32)), tf.Variable(0.0)
+
+    def plain(self, x):
+        return x * self.slope + self.offset
+
+    run = pm.fast(plain)
+
+    @pm.compiled
+    def double(self):
+        self.slope.assign(self.slope * 2)
+
+
+def with_adam(line):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(line.plain(ONE))
+    pm.Adam([line.slope, line.offset]).minimize(tape, loss, 0.5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda line: line.slope.assign_add(np.ones(16, np.float32)),
+        lambda line: line.offset.assign_sub(1.0),
+        lambda line: line.slope.scatter_add(tf.IndexedSlices([1.0], [3])),
+        lambda line: line.slope[2].assign(line.slope[2] + 1),
+        Line.double.function,
+        lambda line: line.double(),
+        with_adam,
+    ],
+)
+def test_a_fast_method_sees_each_change(change):
+    line = Line()
+    for _ in range(3):
+        before = [line.run(ONE) for _ in range(3)][-1]  # by the third call it is bound to the memory
+        change(line)
+        assert not np.array_equal(line.run(ONE), before)
+        np.testing.assert_allclose(line.run(ONE), line.plain(ONE), rtol=1e-6)
+
+
+def test_a_fast_method_copies_no_weights_and_looks_once_while_they_are_held_still(monkeypatch):
+    line, looks, views = Line(), [], VariableViews.views
+    line.run(ONE)
+    [(engine, _)] = line.run.traces.values()
+    held = VariableViews([line.slope]).views()[0]
+    assert any(np.shares_memory(held, weight) for weight in engine._weights.values())
+    monkeypatch.setattr(VariableViews, "views", lambda self: looks.append(1) or views(self))
+    for offset in (1.0, 2.0):
+        line.offset.assign(offset)
+        with held_still():
+            assert [line.run(ONE)[0, 0] for _ in range(4)] == [1 + offset] * 4
+    assert len(looks) == 2
+
+
+def test_a_vector_that_was_read_stays_as_it_was():
+    line = Line()
+    vector = WeightVector([line.offset, line.slope]).read()
+    line.double(), line.offset.assign(5.0)
+    assert vector.tolist() == [0] + [1] * 16
+
+
+def test_a_replicas_variables_follow_even_after_its_own_code_has_assigned_to_them():
+    learner, replica = Line(), Line()
+    replica.run(ONE)  # as an __init__ might
+    source, target = ReplicaLink(learner, None), ReplicaLink(replica, None)
+    for step in range(1, 5):
+        learner.double(), learner.offset.assign(step)
+        target.write(source.read())
+        expected = [[2**step + step] * 16]
+        assert replica.plain(ONE).numpy().tolist() == replica.run(ONE).tolist() == expected
+        if step == 2:
+            replica.double(), replica.offset.assign(-1.0)

@@ -1,0 +1,105 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from parmod.utils import cache, libraries
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARMOD_CACHE", str(tmp_path / "my graphs é"))
+    return tmp_path / "my graphs é"
+
+
+def flip_a_bit(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def take_anothers_place(path):
+    cache.write("other", b"other code")
+    next(own for own in path.parent.iterdir() if own != path).replace(path)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        flip_a_bit,
+        take_anothers_place,
+        lambda path: os.truncate(path, 35),
+        lambda path: os.truncate(path, 0),
+        lambda path: path.chmod(0o666),
+    ],
+)
+def test_a_spoilt_entry_is_ignored_and_then_replaced(folder, spoil):
+    cache.write("key", b"machine code")
+    assert cache.read("key") == b"machine code" and folder.stat().st_mode & 0o777 == 0o700
+    spoil(*folder.iterdir())
+    assert cache.read("key") is None
+    cache.write("key", b"new code")
+    assert cache.read("key") == b"new code"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [(libraries, "cpu_features", ["sse2"]), (libraries, "_versions", {"tensorflow": "0"}), (os, "geteuid", 12345)],
+)
+def test_another_machines_or_users_entry_is_ignored(folder, monkeypatch, owner, name, value):
+    cache.write("key", b"machine code")
+    monkeypatch.setattr(owner, name, lambda: value)
+    assert cache.read("key") is None
+
+
+def test_the_entry_used_longest_ago_makes_room_and_other_files_stay(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 300)
+    cache.write("a", bytes(100)), cache.write("b", bytes(100))
+    (folder / "notes.graph").write_bytes(bytes(1000))
+    for path in folder.iterdir():
+        os.utime(path, (0, 0))
+    cache.read("a"), cache.write("c", bytes(100))
+    assert [cache.read(key) is not None for key in "abc"] == [True, False, True] and (folder / "notes.graph").exists()
+
+
+def test_the_usual_place_and_none(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PARMOD_CACHE", "Off")
+    cache.write("key", b"code")
+    assert not list(tmp_path.iterdir())
+    monkeypatch.delenv("PARMOD_CACHE")
+    cache.write("key", b"code")
+    assert len(list(Path("parmod").iterdir())) == 1
+
+
+@pytest.mark.parametrize(("place", "cause"), [("{}/file/graphs", "Not a directory"), ("graphs", "no absolute path")])
+def test_a_place_that_cannot_serve_is_named_once(monkeypatch, tmp_path, caplog, place, cause):
+    Path("file").touch()
+    monkeypatch.setenv("PARMOD_CACHE", place.format(tmp_path))
+    cache.write("key", b"code")
+    assert cache.read("key") is None and caplog.text.count(cause) == 1
+
+
+RUN = """
+import json, os, sys
+from tests.support.open_agents import tiny_job
+digest = tiny_job("dqn").run(sys.argv[1], threads=1, quiet=True).digest
+print(json.dumps([digest, "tf2onnx" in sys.modules, os.environ.get("TF_XLA_FLAGS")]))
+"""
+
+
+@pytest.mark.slow
+def test_a_second_process_compiles_and_converts_nothing_and_has_the_same_bits(folder, tmp_path):
+    (scratch := tmp_path / 'a "temporary" folder').mkdir()
+
+    def run(jobdir):
+        argv, env = [sys.executable, "-c", RUN, jobdir], os.environ | {"TMPDIR": str(scratch)}
+        said = json.loads(subprocess.run(argv, env=env, stdout=subprocess.PIPE, check=True).stdout)
+        return *said, {path.name: path.stat().st_ino for path in folder.iterdir()}
+
+    digest, converted, flags, entries = run("cold")
+    assert (converted, flags, len(entries)) == (True, None, 2)  # the update, and acting
+    assert run("warm") == (digest, False, None, entries)  # an entry that is written anew is another file
+    assert not list(scratch.iterdir())
