@@ -53,6 +53,7 @@ CASES = [
     Case("sac", "HalfCheetah-v5", 100_000, 3000, seeds=1, needed=1),
     Case("crossq", "Pendulum-v1", 20_000, -200, needed=4),
     Case("crossq", "HalfCheetah-v5", 100_000, 3000, seeds=1, needed=1),
+    Case("lean_crossq", "HalfCheetah-v5", 100_000, 5000, seeds=3, needed=2),
     Case("muzero", "CartPole-v1", 100_000, 450, seeds=3, needed=2, best=True),
     Case("muzero", "CartPole-v1", 100_000, None, seeds=3, needed=0, best=True, settings=("reanalyse=false",)),
 ]

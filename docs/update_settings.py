@@ -62,7 +62,7 @@ def rounds_table():
 def presets_table(agent):
     patterns = {}
     for pattern, preset in pm.lookup("module", agent).presets.items():
-        if pattern not in ("*", "ProbeEnv"):
+        if pattern != "ProbeEnv" and (pattern != "*" or agent not in AGENTS):  # or else the settings' tables hold it
             text = " ".join(f"`{name}={as_typed(value)}`" for name, value in flattened(preset))
             patterns.setdefault(text, []).append(f"`{pattern}`")
     return table(["Env", "Settings"], [(", ".join(names), text) for text, names in patterns.items()])

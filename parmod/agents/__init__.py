@@ -4,6 +4,7 @@ import parmod.modules  # noqa: F401 (first, because it checks Keras's backend be
 from parmod.agents.crossq import CrossQ
 from parmod.agents.dqn import DQN
 from parmod.agents.forward_model import ForwardModel
+from parmod.agents.lean_crossq import LeanCrossQ
 from parmod.agents.muzero.agent import MuZero
 from parmod.agents.ppo import PPO
 from parmod.agents.pqn import PQN
@@ -12,4 +13,4 @@ from parmod.agents.task_selector import TaskSelector
 from parmod.agents.td3 import TD3
 from parmod.agents.tqc import TQC
 
-__all__ = ["DQN", "PPO", "PQN", "SAC", "TD3", "TQC", "CrossQ", "ForwardModel", "MuZero", "TaskSelector"]
+__all__ = ["DQN", "PPO", "PQN", "SAC", "TD3", "TQC", "CrossQ", "ForwardModel", "LeanCrossQ", "MuZero", "TaskSelector"]

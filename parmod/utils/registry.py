@@ -12,6 +12,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "crossq": "parmod.agents.crossq:CrossQ",
         "dqn": "parmod.agents.dqn:DQN",
         "forward_model": "parmod.agents.forward_model:ForwardModel",
+        "lean_crossq": "parmod.agents.lean_crossq:LeanCrossQ",
         "muzero": "parmod.agents.muzero.agent:MuZero",
         "ppo": "parmod.agents.ppo:PPO",
         "pqn": "parmod.agents.pqn:PQN",
