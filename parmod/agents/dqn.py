@@ -174,11 +174,10 @@ class DQN(OpenReplayAgent):
         return {"action": epsilon_greedy(action, epsilon, self.spec.action.sizes, ctx)}
 
     def _epsilon(self, env_steps: int) -> float:
-        if env_steps < self.config.warmup_steps:
+        config = self.config
+        if env_steps < config.warmup_steps:
             return 1.0
-        return linear_schedule(
-            later_setting(self, "epsilon"), self.config.final_epsilon, self.config.explore_steps, env_steps
-        )
+        return linear_schedule(later_setting(self, "epsilon"), config.final_epsilon, config.explore_steps, env_steps)
 
     @fast
     def greedy_action(self, obs: Nest, mask: Any = None) -> tf.Tensor:

@@ -13,7 +13,7 @@ from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.distributions import ActionDistribution
 from parmod.modules.extra_loss import MainPass, with_all_columns, with_terms_named
-from parmod.modules.minibatches import as_rows, shuffled
+from parmod.modules.minibatches import as_rows, shuffled, values_before_and_after
 from parmod.modules.networks import MLP
 from parmod.modules.normalizer import Normalizer, RunningMoments
 from parmod.modules.open_agent import OpenAgent, OpenConfig
@@ -172,7 +172,7 @@ class PPO(OpenAgent):
         if batch is None:
             return {}
         rows = as_rows(batch)
-        value, next_value = (v.reshape(batch["reward"].shape) for v in self._values(rows["obs"], rows["next_obs"]))
+        value, next_value = values_before_and_after(self._values, batch)
         ends = batch["terminated"], batch["truncated"]
         advantage, target = gae(self._rewards(batch), value, next_value, *ends, config.gamma, config.gae_lambda)
         used: Batch = {name: rows[name] for name in ("obs", "action", "log_prob", "mask") if name in rows}

@@ -144,7 +144,8 @@ class EnvGroup:
             "terminated": terminated,
             "truncated": truncated,
         }
-        self.obs, self.ended = next_obs, terminated | truncated
+        has_ended = 1 in terminated.tobytes() or 1 in truncated.tobytes()  # many times faster than any()
+        self.obs, self.ended = next_obs, terminated | truncated if has_ended else terminated.copy()
         self.returns = self.returns + task_reward  # for a few envs, faster than in place
         self.lengths = self.lengths + _ONE
         if self._uses_masks(infos, may_begin=self._takes_any_mask):
@@ -158,7 +159,7 @@ class EnvGroup:
             if lacking := [info for info in infos if key not in info]:
                 raise UsageError(unknown(f"entry in {self.reader.name}'s step info:", key, map(str, lacking[0])))
             step[key] = np.array([info[key] for info in infos])
-        for row in self.ended.nonzero()[0].tolist():
+        for row in self.ended.nonzero()[0].tolist() if has_ended else ():
             self._info_totals.check_spelling(infos[row])
             success = infos[row].get("is_success", infos[row].get("success"))
             self._finish(row, bool(terminated[row]), None if success is None else bool(success))

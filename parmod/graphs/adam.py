@@ -62,7 +62,7 @@ class Adam:
         if self.max_grad_norm and gradients:
             limit = _now(self.max_grad_norm)
             limit = tf.where(limit > 0, limit, _NO_LIMIT) if callable(self.max_grad_norm) else limit
-            gradients, _ = tf.clip_by_global_norm(gradients, limit)
+            gradients = self._clipped(gradients, limit)
         step = tf.cast(self.iterations.assign_add(1), tf.float32)
         beta1, beta2 = _now(self.beta1), _now(self.beta2)
         rates = {"lr": lr, "beta1": beta1, "beta2": beta2, "beta1_power": beta1**step, "beta2_power": beta2**step}
@@ -72,6 +72,9 @@ class Adam:
             if self.weight_decay and target.shape.rank > 1:
                 target.assign_sub(constants["lr"] * _now(self.weight_decay) * target, read_value=False)
         self._move([(*slot, gradient) for slot, gradient in zip(moving, gradients, strict=True)], constants)
+
+    def _clipped(self, gradients: list[tf.Tensor], limit: Any) -> list[tf.Tensor]:
+        return tf.clip_by_global_norm(gradients, limit)[0]
 
     def _move(self, moves: list[Move], constants: dict[str, tf.Tensor]) -> None:
         for target, m, v, gradient in moves:
@@ -109,6 +112,17 @@ class PackedAdam(Adam):
         flat, starts = _zeros(sum(sizes)), itertools.accumulate(sizes, initial=0)
         parts = zip(targets, sizes, starts, strict=False)
         return [Slot(flat, start, target.shape) if size else _zeros(target.shape) for target, size, start in parts]
+
+    def _clipped(self, gradients: list[tf.Tensor], limit: Any) -> list[tf.Tensor]:
+        sizes = [own.shape.num_elements() for own in gradients]
+        small = [tf.reshape(own, [-1]) for own, size in zip(gradients, sizes, strict=True) if size <= _SMALL]
+        if not small:
+            return super()._clipped(gradients, limit)
+        large = [own for own, size in zip(gradients, sizes, strict=True) if size > _SMALL]
+        flat, *large = super()._clipped([tf.concat(small, 0), *large], limit)
+        small = tf.split(flat, [size for size in sizes if size <= _SMALL])
+        pairs = zip(gradients, sizes, strict=True)
+        return [tf.reshape(small.pop(0), own.shape) if size <= _SMALL else large.pop(0) for own, size in pairs]
 
     def _move(self, moves: list[Move], constants: dict[str, tf.Tensor]) -> None:
         super()._move([move for move in moves if not isinstance(move[1], Slot)], constants)

@@ -1,6 +1,7 @@
 """Rewrites the matrix products of a function that XLA will compile, gradients and users' layers included.
 
-XLA's quick CPU kernels take no transposed left operand, which the gradient of every dense layer has.
+XLA's quick CPU kernels take no transposed left operand, which the gradient of every dense layer has. And XLA would
+keep a ReLU's input beside its output, to compute it again for the gradient, which crowds the CPU's cache.
 """
 
 import math
@@ -14,7 +15,7 @@ from parmod.graphs.canonical import SHAPES
 from parmod.utils.arithmetic import Arithmetic
 
 _NARROW = 16  # columns
-_SMALL_BATCH = 64  # with more rows, transposing costs what the quicker kernel saves
+_SMALL = 16_384  # numbers; for a larger operand, transposing costs what the quicker kernel saves
 BFLOAT16_FROM = 32  # on any axis; below it, converting costs more than it saves
 _FLOAT, _BFLOAT, _INT = (AttrValue(type=dtype.as_datatype_enum) for dtype in (tf.float32, tf.bfloat16, tf.int32))
 
@@ -80,9 +81,13 @@ def rewrite(function: Any, arithmetic: Arithmetic) -> None:
         elif tunes and flips_left and not flips_right and columns > 1:
             if columns < min(_NARROW, rows):
                 replaced[result] = nodes.transposed(nodes.barrier(nodes.product(nodes.transposed(right), left)))
-            elif depth <= _SMALL_BATCH:
+            elif depth * rows <= _SMALL:
                 replaced[result] = nodes.product(nodes.transposed(left), right)
-    for node in function.node_def if replaced else ():
+    users = list(function.node_def)
+    for node in [node for node in users if tunes and node.op == "Relu" and (node.name, "0") in shapes]:
+        result = f"{node.name}:activations:0"
+        replaced[result] = _Nodes(function, node.name).barrier(result, node.attr["T"])
+    for node in users if replaced else ():
         node.input[:] = [replaced.get(name, name) for name in node.input]
     function.ret.update({name: replaced[source] for name, source in function.ret.items() if source in replaced})
 

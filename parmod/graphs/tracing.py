@@ -97,7 +97,7 @@ def split_arguments(value: Any, arrays: list[np.ndarray], free_axes: int) -> Has
         if value is None:
             return None
         if isinstance(value, (tuple, list)):
-            return tuple([split_arguments(item, arrays, free_axes) for item in value])
+            return tuple([item if item is None else split_arguments(item, arrays, free_axes) for item in value])
         if isinstance(value, dict):
             return tuple([(key, split_arguments(item, arrays, free_axes)) for key, item in value.items()])
         if _is_static(value):

@@ -58,26 +58,34 @@ class WeightVector(VariableViews):
         shapes = [tuple(variable.shape) for variable in variables]
         ends = np.cumsum([variable.shape.num_elements() for variable in variables]).tolist()
         self._parts = list(zip(map(slice, [0, *ends], ends), shapes, strict=True))
+        self._mirrors: list[np.ndarray] = []
+        self._was_attached = False
 
     def read(self) -> np.ndarray:
         return np.concatenate(self.views(), axis=None) if self.variables else np.zeros(0, np.float32)
 
     def assign(self, vector: np.ndarray) -> None:
         for variable, part in zip(self.variables, self.split(vector), strict=True):
-            variable.assign(part.copy(), read_value=False)
+            if (mirror := mirror_of(variable)) is not None:
+                mirror[...] = part
+            variable.assign(part.copy() if mirror is None else EagerTensor(mirror, HOST), read_value=False)
 
     def split(self, vector: np.ndarray) -> list[np.ndarray]:
         """Views of `vector`, shaped like the variables."""
         return [vector[span].reshape(shape) for span, shape in self._parts]
 
-    def assign_and_mirror(self, vector: np.ndarray) -> None:
+    def assign_and_mirror(self, vector: np.ndarray, *, is_sole_writer: bool = False) -> None:
         """For replicas. Each variable gets a mirror for its memory, so one copy serves TensorFlow and fast methods."""
-        for variable, view, part in zip(self.variables, self.views(), self.split(vector), strict=True):
-            if (mirror := mirror_of(variable)) is None:
-                mirror = vars(variable)[_MIRROR] = _aligned_like(part)
+        if not self._mirrors:
+            for variable, part in zip(self.variables, self.split(vector), strict=True):
+                self._mirrors.append(vars(variable).setdefault(_MIRROR, _aligned_like(part)))
+        is_attached = is_sole_writer and self._was_attached
+        self._was_attached = is_attached or all(map(np.may_share_memory, self.views(), self._mirrors))
+        if not self._was_attached:  # the mirrors are new, or something has assigned to a variable
+            self.assign(vector)
+            return
+        for mirror, part in zip(self._mirrors, self.split(vector), strict=True):
             mirror[...] = part
-            if not np.may_share_memory(view, mirror):  # it is new, or something has assigned to the variable
-                variable.assign(EagerTensor(mirror, HOST), read_value=False)
 
 
 def _aligned_like(array: np.ndarray) -> np.ndarray:

@@ -10,8 +10,9 @@ from parmod.modules.agent import Context
 
 def epsilon_greedy(action: np.ndarray, epsilon: float, choices: Any, ctx: Context) -> np.ndarray:
     """Replaces a share `epsilon` of the greedy actions, in place, with any of the allowed ones."""
-    explores = ctx.rng.random(len(action)) < epsilon
-    if np.count_nonzero(explores):
+    draws = ctx.rng.random(len(action))
+    if min(draws.tolist(), default=1) < epsilon:  # for a few envs, faster than NumPy
+        explores = draws < epsilon
         scores = ctx.rng.random((len(explores), choices))
         action[explores] = (scores if ctx.mask is None else scores + ctx.mask).argmax(-1)[explores]
     return action

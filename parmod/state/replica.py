@@ -26,6 +26,7 @@ class ReplicaLink:
     def __post_init__(self) -> None:
         self._layer_cache: dict = {}
         self._vector = WeightVector([])
+        self._is_built_in = type(self.module).__module__.startswith("parmod.")  # its replicas assign to no variable
         self._roots = [path.partition("/")[0] for path in self.within or ()]
         self._settled: tuple[list[Any], Walk] | None = None
         self._sends_own_format = self.module._overrides("get_params") and self.within != ()
@@ -44,7 +45,7 @@ class ReplicaLink:
             write_state(tree, others, Kind.REPLICATED, self.within, new_attributes=True, keep=floats)
         if self._sends_own_format:
             self.module.set_params(copy_plain(state["own"]))
-        self._vector.assign_and_mirror(np.asarray(state["vector"]))
+        self._vector.assign_and_mirror(np.asarray(state["vector"]), is_sole_writer=self._is_built_in)
 
     def _walk(self) -> Walk:
         roots = list(map(vars(self.module).get, self._roots))

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -34,13 +34,17 @@ class Space:
     source: Any
     encoding: Encoding = "bounds"
 
-    @property
+    @cached_property
     def size(self) -> int:
         return int(np.prod(self.shape))
 
     @property
     def sizes(self) -> np.ndarray:
-        return self.high + 1
+        return self.high + 1 if self.shape else self._one_size
+
+    @cached_property
+    def _one_size(self) -> Any:
+        return self.high + 1  # a scalar, which no caller can change
 
     @property
     def is_image(self) -> bool:

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.agents.ppo import PPO
+from parmod.modules.minibatches import values_before_and_after
 from parmod.runtime.trained.loading import Trained
 from tests.support.envs import EVERY_KIND, AnySpaces, Masked
 from tests.support.jobs import small_job
@@ -60,3 +61,23 @@ def test_unusable_space_is_refused_before_anything_is_written(tmp_path):
     with pytest.raises(pm.UsageError, match="cannot use the space Text"):
         small_job(lambda: AnySpaces(spaces.Text(4), spaces.Discrete(2)), "ppo").run("job")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("resets", "rows_valued"), [(3, 80 + 10), (30, 80 + 80)])
+def test_each_observation_is_valued_once_unless_many_are_new(resets, rows_valued):
+    rng, counts = np.random.default_rng(0), []
+    path = {"place": rng.normal(size=(41, 2, 3)), "keys": rng.integers(9, size=(41, 2))}
+    obs, next_obs = ({name: own[part].copy() for name, own in path.items()} for part in (slice(-1), slice(1, None)))
+    for index, step in enumerate(rng.permutation(39)[:resets]):
+        next_obs["keys" if index % 2 else "place"][step, index % 2] += 1
+
+    def value(own):
+        return own["place"].sum(-1) + 10 * own["keys"]
+
+    def values_of(*observations):
+        counts.extend(len(own["keys"]) for own in observations)
+        return [value(own)[:, None] for own in observations]
+
+    batch = {"obs": obs, "next_obs": dict(reversed(next_obs.items())), "reward": np.zeros((40, 2))}
+    np.testing.assert_array_equal(values_before_and_after(values_of, batch), [value(obs), value(next_obs)])
+    assert sum(counts) == rows_valued

@@ -44,7 +44,7 @@ class Replicas:
     def step(self, envs: Any, ctx: Context) -> dict[str, Any]:
         """Begin the episodes that are due, act, and step the envs. Returns the step's columns."""
         ctx.first = envs.ended
-        if np.count_nonzero(ctx.first):  # several times faster than any()
+        if 1 in ctx.first.tobytes():  # many times faster than any()
             envs.reset_ended(lambda: self._reset_options(ctx))
             ctx.carry = self.agent._restarted_carry(ctx.carry, ctx.first)
         ctx.mask = envs.mask
