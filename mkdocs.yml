@@ -56,6 +56,7 @@ nav:
       - parallel.md
       - stores.md
       - tuning.md
+      - speed.md
       - migrating.md
   - Agents:
       - agents/ppo.md

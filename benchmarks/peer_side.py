@@ -60,6 +60,9 @@ CHEETAH = {"learning_starts": 10_000}
 ZOO |= {(agent, "HalfCheetah-v5"): (1, 1_000_000, CHEETAH) for agent in ("SAC", "TQC", "CrossQ")}
 # Not Zoo's: SBX's own critics for CrossQ are 1,024 wide, which suits a GPU.
 ZOO["CrossQ-256", "HalfCheetah-v5"] = 1, 1_000_000, CHEETAH | WIDE
+LEAN = {"learning_starts": 2_000, "learning_rate": 2e-3, "batch_size": 128, "ent_coef": "auto_0.1"}
+LEAN |= {"train_freq": 16, "gradient_steps": 32, "policy_kwargs": {"net_arch": {"pi": [64, 64], "qf": [128, 128]}}}
+ZOO["CrossQ-lean", "HalfCheetah-v5"] = 4, 1_000_000, LEAN  # the settings of parmod's lean_crossq
 
 
 def serve():

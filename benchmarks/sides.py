@@ -27,6 +27,6 @@ def seconds_to_run(argv, limit=None, **environment):
         for steps, score in re.findall(rb"num_timesteps=(\d+), episode_reward=(\S+)", error.stdout or b"")[-1:]:
             print(f"  cut off after {limit:.0f} s, with a return of {float(score):,.0f} at {int(steps):,} steps")
         return math.inf
-    if b"Traceback" in done.stderr:
+    if b"Traceback" in done.stderr or done.returncode not in (0, 1):
         raise RuntimeError(done.stderr.decode())
     return math.inf if done.returncode else time.perf_counter() - began

@@ -83,3 +83,4 @@ def cheetah(peers):
     theirs = min(peers_medians(peers, CHEETAH, CHEETAH_PATIENCE * min(ours, 600)).values())
     ratio = f"{theirs / ours:.2f}x" if theirs < math.inf else f"over {CHEETAH_PATIENCE}x"
     print(f"{CHEETAH.env}: parmod {ours:.1f} s, {ratio} sooner than the best peer", flush=True)
+    peers_medians(peers, CHEETAH._replace(peers=[("sbx", "CrossQ-lean")]), CHEETAH_PATIENCE * min(ours, 600))

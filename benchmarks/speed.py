@@ -4,6 +4,7 @@ python -m benchmarks.speed --peers PYTHON [throughput] [profile] [cartpole] [pen
 """
 
 import argparse
+import operator
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from benchmarks.sides import LIBRARIES, command, seconds_to_run
 
 CEILINGS = {"ppo": ["rejax"], "sac": ["rltools"]}
 THREADS, REPEATS = (1, 2), 3
-TURNS, SECONDS = 11, 1.5  # many short turns, because the machine's speed drifts within seconds
+TURNS, SECONDS = 21, 0.6  # many short turns, because the machine's speed drifts within seconds
 WARM_UP = {"ppo": 4096, "dqn": 1024, "dqn-short": 1024, "sac": 60}
 
 
@@ -26,14 +27,15 @@ def throughput(peers, workloads=tuple(WARM_UP)):
         best = {}
         for name in libraries:
             threads = max(THREADS, key=lambda n, name=name: statistics.median(rates[name, n]))
-            timed = rates[name, threads]
-            best[name] = statistics.median(timed)
+            timed = best[name] = rates[name, threads]
             print(
-                f"{workload} {name}: {best[name]:,.0f} steps/s ({min(timed):,.0f} to {max(timed):,.0f})",
+                f"{workload} {name}: {statistics.median(timed):,.0f} steps/s ({min(timed):,.0f} to {max(timed):,.0f})",
                 f"on {threads} threads",
             )
-        ceilings = [f"{best['parmod'] / best[name]:.2f}x {name}" for name in CEILINGS.get(workload, ())]
-        ratio = best["parmod"] / max(best[name] for name in LIBRARIES[1:])
+        # Turn by turn, so that both sides of each ratio saw the same machine.
+        ratios = {name: statistics.median(map(operator.truediv, best["parmod"], best[name])) for name in libraries}
+        ceilings = [f"{ratios[name]:.2f}x {name}" for name in CEILINGS.get(workload, ())]
+        ratio = min(ratios[name] for name in LIBRARIES[1:])
         print(f"{workload}: {ratio:.2f}x the faster peer", *ceilings, sep=", ", flush=True)
 
 
@@ -76,12 +78,13 @@ def startup(_peers):
         for turn in range(REPEATS):
             for name, argv in {
                 "import tensorflow": [*python, "import tensorflow, os; os._exit(0)"],
-                "first update done": [*python, FIRST_STEP, f"{folder}/{turn}"],
+                "first update done, empty cache": [*python, FIRST_STEP, f"{folder}/{turn}"],
+                "first update done, warm cache": [*python, FIRST_STEP, f"{folder}/{turn}-again"],
                 "import numpy, gymnasium": [*python, "import numpy, gymnasium"],
                 "--help": [*parmod, "--help"],
                 "inspect": [*parmod, "inspect", f"{folder}/{turn}"],
             }.items():
-                times.setdefault(name, []).append(seconds_to_run(argv))
+                times.setdefault(name, []).append(seconds_to_run(argv, PARMOD_CACHE=f"{folder}/cache-{turn}"))
     base = 1.0
     for name, values in times.items():
         seconds = statistics.median(values)

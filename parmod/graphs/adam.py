@@ -59,6 +59,7 @@ class Adam:
         targets = [target for target, _, _ in moving]
         found = list(zip(targets, tape.gradient(loss, targets), strict=True))
         gradients = [tf.zeros(target.shape) if own is None else tf.convert_to_tensor(own) for target, own in found]
+        gradients = list(map(_shaped_like, targets, gradients))
         if self.max_grad_norm and gradients:
             limit = _now(self.max_grad_norm)
             limit = tf.where(limit > 0, limit, _NO_LIMIT) if callable(self.max_grad_norm) else limit
@@ -128,12 +129,11 @@ class PackedAdam(Adam):
         super()._move([move for move in moves if not isinstance(move[1], Slot)], constants)
         packed = [move for move in moves if isinstance(move[1], Slot)]
         for _, together in itertools.groupby(packed, lambda move: id(move[1].flat)):
-            _move_together(list(together), **constants)
+            _move_together(list(together), constants)
 
 
-def _move_together(moves: list[Move], **constants: tf.Tensor) -> None:
+def _move_together(moves: list[Move], constants: dict[str, tf.Tensor]) -> None:
     """Frozen variables are missing from `moves`, and their shares of the slots stay."""
-    lr, beta1, beta2, epsilon = (constants[name] for name in ("lr", "beta1", "beta2", "epsilon"))
     momentums, velocities = moves[0][1].flat, moves[0][2].flat
     pieces, is_moving, end = [], np.zeros(momentums.shape, bool), 0
     for _, slot, _, gradient in moves:
@@ -141,15 +141,20 @@ def _move_together(moves: list[Move], **constants: tf.Tensor) -> None:
         is_moving[slot.span], end = True, slot.span.stop
     pieces.append(np.zeros(len(is_moving) - end, np.float32))
     gradient = tf.concat([piece for piece in pieces if piece.shape[0]], 0)
-    m = momentums + (gradient - momentums) * (1 - beta1)
-    v = velocities + (gradient * gradient - velocities) * (1 - beta2)
-    change = m * (lr * tf.sqrt(1 - constants["beta2_power"]) / (1 - constants["beta1_power"])) / (tf.sqrt(v) + epsilon)
+    m = momentums + (gradient - momentums) * (1 - constants["beta1"])
+    v = velocities + (gradient * gradient - velocities) * (1 - constants["beta2"])
+    rate = constants["lr"] * tf.sqrt(1 - constants["beta2_power"]) / (1 - constants["beta1_power"])
+    change = m * rate / (tf.sqrt(v) + constants["epsilon"])
     for slots, new in ((momentums, m), (velocities, v)):
         slots.assign(new if is_moving.all() else tf.where(is_moving, new, slots), read_value=False)
     for target, slot, _, _ in moves:
         own = tf.slice(change, [slot.span.start], [slot.shape.num_elements()])
         target.assign_sub(tf.reshape(own, slot.shape), read_value=False)
         _constrain(target)
+
+
+def _shaped_like(target: tf.Variable, gradient: tf.Tensor) -> tf.Tensor:
+    return gradient if gradient.shape.is_fully_defined() else tf.ensure_shape(gradient, target.shape)
 
 
 def _zeros(shape: Any) -> tf.Variable:

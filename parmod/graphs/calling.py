@@ -28,8 +28,8 @@ class DirectCall:
 
     def __init__(self, concrete: Any, *, jit: bool = False) -> None:
         self._concrete = concrete  # which keeps it registered
-        edit = partial(products.rewrite, arithmetic=arithmetic.in_force())
-        self._name = canonical.register(concrete, edit).encode() if jit else concrete.name
+        self._edit = partial(products.rewrite, arithmetic=arithmetic.in_force())
+        self._name = canonical.register(concrete, self._edit).encode() if jit else concrete.name
         self._awaits_xla = jit
         self._count = len(concrete.outputs)
         self._captured = concrete.captured_inputs
@@ -53,8 +53,15 @@ class DirectCall:
         try:
             with xla_cache.first_call(self._name.decode()):
                 return self._run(inputs)
+        except xla_cache.UnusableEntryError:  # TensorFlow remembers the failure, so the function needs another name
+            self._name = canonical.register(self._concrete, self._edit_and_mark).encode()
+            return self._run(inputs)
         except tf.errors.OpError as error:
             if "tf2xla conversion failed" not in error.message:
                 raise
             self._name = self._concrete.name  # nothing has run, and the original's error names the user's line
             return self._run(inputs)
+
+    def _edit_and_mark(self, function: Any) -> None:
+        self._edit(function)
+        function.attr["_parmod_second_try"].b = True

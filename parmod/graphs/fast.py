@@ -12,7 +12,7 @@ import tensorflow as tf
 from parmod.graphs import onnx_graph, tracing
 from parmod.graphs.calling import DirectCall
 from parmod.graphs.conversions import Conversion, conversion_of
-from parmod.graphs.weights import VariableViews, WeightVector, mirror_of, still_span
+from parmod.graphs.weights import VariableViews, mirror_of, still_span
 from parmod.utils import context, findings
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
@@ -33,7 +33,7 @@ class TensorFlowEngine:
 
 
 class OnnxEngine:
-    """Runs on the variables' own memory, so the weights are never copied and never stale."""
+    """Runs on the variables' own memory, or on a replica's mirrors, so no call copies the weights."""
 
     fallback_reason = None
 
@@ -96,29 +96,25 @@ def _made_up(rng: np.random.Generator, like: np.ndarray) -> np.ndarray:
     return np.full(shape, like.dtype == bool, like.dtype)  # 0 is a valid index, and True a valid mask
 
 
+def _made_up_weights(rng: np.random.Generator, like: tf.Tensor) -> np.ndarray:
+    if len(like.shape) > 1:
+        return rng.normal(0, np.prod(like.shape[:-1]) ** -0.5, like.shape).astype(np.float32)
+    return rng.uniform(0.2, 0.6, like.shape).astype(np.float32)  # positive, because it may be a variance
+
+
 def _check_agreement(concrete: Any, arrays: list[np.ndarray], conversion: Conversion) -> None:
     """Weights and inputs are made up, so that a resumed job reaches the verdict of an unbroken one."""
     engine, rng = OnnxEngine(concrete, conversion), np.random.default_rng(0)
     inputs = [_made_up(rng, array) for array in arrays]
-    vector = WeightVector([variable for variable in concrete.variables if variable.dtype == tf.float32])
-    original = vector.read()
-    perturbed = np.empty_like(original)
-    for part in vector.split(perturbed):
-        if part.ndim > 1:
-            part[...] = rng.normal(0, np.prod(part.shape[:-1]) ** -0.5, part.shape)
-        else:
-            part[...] = rng.uniform(0.2, 0.6, part.shape)  # positive, because it may be a variance
-    others = [(v, v.read_value()) for v in concrete.variables if v.dtype not in (tf.float32, tf.string)]
-    vector.assign(perturbed)
+    held = [(variable, variable.read_value()) for variable in concrete.variables if variable.dtype != tf.string]
     try:
-        for variable, value in others:
-            variable.assign(tf.ones_like(value))
+        for variable, value in held:
+            variable.assign(_made_up_weights(rng, value) if variable.dtype == tf.float32 else tf.ones_like(value))
         expected = TensorFlowEngine(concrete, "")(inputs)
         actual = engine.run(inputs, engine.read_weights())
     finally:
-        vector.assign(original)
-        for variable, value in others:
-            variable.assign(value)
+        for variable, value in held:
+            variable.assign(value)  # the very tensor, so that a replica's variable is back in its mirror
     for want, got in zip(expected, actual, strict=True):
         same_type = want.shape == got.shape and want.dtype == got.dtype
         if not (same_type and np.allclose(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)):

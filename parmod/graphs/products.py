@@ -34,8 +34,7 @@ class _Nodes:
     def transposed(self, matrix: str, dtype: AttrValue = _FLOAT) -> str:
         """Between barriers, or XLA would fold it back into a product."""
         order = self.add("Const", "output", dtype=_INT, value=AttrValue(tensor=tf.make_tensor_proto([1, 0], tf.int32)))
-        result = self.add("Transpose", "y", matrix, order, T=dtype, Tperm=_INT)
-        return self.barrier(result, dtype)
+        return self.barrier(self.add("Transpose", "y", matrix, order, T=dtype, Tperm=_INT), dtype)
 
     def barrier(self, matrix: str, dtype: AttrValue = _FLOAT) -> str:
         return self.add("XlaOptimizationBarrier", "output", matrix, T=AttrValue(list={"type": [dtype.type]}))
@@ -64,7 +63,7 @@ class _Nodes:
 
 def rewrite(function: Any, arithmetic: Arithmetic) -> None:
     """`function` is a FunctionDef. The products that are replaced stay in it, unused."""
-    shapes = _shapes(function)
+    shapes, arithmetic.has_compiled = _shapes(function), True
     replaced: dict[str, str] = {}
     tunes = arithmetic.kernels == "tuned" and not tf.config.get_visible_devices("GPU")
     for node in [node for node in function.node_def if node.op == "MatMul" and node.attr["T"] == _FLOAT]:
@@ -77,7 +76,7 @@ def rewrite(function: Any, arithmetic: Arithmetic) -> None:
         depth = math.prod(operand) // rows
         if arithmetic.precision == "bfloat16" and min(rows, depth, columns) >= BFLOAT16_FROM:
             replaced[result] = nodes.bfloat16_product(left, right, flips_left, flips_right)
-            arithmetic.note_bfloat16()
+            arithmetic.has_used_bfloat16 = True
         elif tunes and flips_left and not flips_right and columns > 1:
             if columns < min(_NARROW, rows):
                 replaced[result] = nodes.transposed(nodes.barrier(nodes.product(nodes.transposed(right), left)))

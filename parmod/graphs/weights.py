@@ -31,12 +31,13 @@ class VariableViews:
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         self.variables = list(variables)
         self._handles = [variable.handle for variable in variables]
+        self._is_on_one_device = len({variable.device for variable in variables}) == 1
         self._attributes = "N", len(variables), "dtypes", [variable.dtype.as_datatype_enum for variable in variables]
 
     def views(self) -> list[np.ndarray]:
         """Only to be read. While one is held, a change to its variable goes to other memory."""
-        if not self._handles:
-            return []
+        if not self._is_on_one_device:
+            return [np.asarray(variable.numpy()) for variable in self.variables]
         count, context = len(self._handles), eager_context.context()
         tensors = quick_execute(b"_ReadVariablesOp", count, self._handles, self._attributes, context)
         return list(map(_view, tensors))
@@ -64,12 +65,6 @@ class WeightVector(VariableViews):
     def read(self) -> np.ndarray:
         return np.concatenate(self.views(), axis=None) if self.variables else np.zeros(0, np.float32)
 
-    def assign(self, vector: np.ndarray) -> None:
-        for variable, part in zip(self.variables, self.split(vector), strict=True):
-            if (mirror := mirror_of(variable)) is not None:
-                mirror[...] = part
-            variable.assign(part.copy() if mirror is None else EagerTensor(mirror, HOST), read_value=False)
-
     def split(self, vector: np.ndarray) -> list[np.ndarray]:
         """Views of `vector`, shaped like the variables."""
         return [vector[span].reshape(shape) for span, shape in self._parts]
@@ -79,13 +74,13 @@ class WeightVector(VariableViews):
         if not self._mirrors:
             for variable, part in zip(self.variables, self.split(vector), strict=True):
                 self._mirrors.append(vars(variable).setdefault(_MIRROR, _aligned_like(part)))
-        is_attached = is_sole_writer and self._was_attached
-        self._was_attached = is_attached or all(map(np.may_share_memory, self.views(), self._mirrors))
-        if not self._was_attached:  # the mirrors are new, or something has assigned to a variable
-            self.assign(vector)
-            return
         for mirror, part in zip(self._mirrors, self.split(vector), strict=True):
             mirror[...] = part
+        is_attached = is_sole_writer and self._was_attached
+        self._was_attached = is_attached or all(map(np.may_share_memory, self.views(), self._mirrors))
+        if not self._was_attached:  # the mirrors are new, or an assignment or a tf.gather has moved a variable
+            for variable, mirror in zip(self.variables, self._mirrors, strict=True):
+                variable.assign(EagerTensor(mirror, HOST), read_value=False)
 
 
 def _aligned_like(array: np.ndarray) -> np.ndarray:

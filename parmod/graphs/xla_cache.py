@@ -9,11 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 from parmod.utils import archive, cache, libraries
 from parmod.utils.temporary import process_scratch
 
 _compiled: set[str] = set()
+
+
+class UnusableEntryError(Exception):
+    """The first call failed on a cached entry, which has been dropped."""
 
 
 @contextlib.contextmanager
@@ -26,20 +31,36 @@ def first_call(name: str) -> Iterator[None]:
     key = f"xla {name} {libraries.default_threads()} {libraries.usable_cores()}"
     entry = cache.read(key)
     known = archive.from_bytes(entry) if entry else {}
-    process_scratch()  # which brings it back if the system has cleaned up
-    folder.mkdir(exist_ok=True)
-    _empty(folder)
+    _offer(folder, known)
     try:
-        for file, data in known.items():
-            (folder / file).write_bytes(data.tobytes())
         yield
         _compiled.add(name)
-        if new := {path.name: np.fromfile(path, np.uint8) for path in folder.iterdir() if path.name not in known}:
-            cache.write(key, archive.to_bytes(new))
+        with contextlib.suppress(OSError):
+            if new := {path.name: np.fromfile(path, np.uint8) for path in _files(folder) if path.name not in known}:
+                cache.write(key, archive.to_bytes(new))
+    except tf.errors.OpError as error:
+        if not known:
+            raise
+        cache.forget(key)
+        raise UnusableEntryError from error
     finally:
-        _empty(folder)
+        _offer(folder, {})
 
 
-def _empty(folder: Path) -> None:
-    for path in folder.glob("*"):
+def _offer(folder: Path, files: dict[str, np.ndarray]) -> None:
+    """Afterwards the folder holds these, or else none."""
+    for path in _files(folder):
         path.unlink(missing_ok=True)
+    try:
+        process_scratch()  # which brings it back if the system has cleaned up
+        folder.mkdir(exist_ok=True)
+        for name, data in files.items():
+            (folder / name).write_bytes(data.tobytes())
+    except OSError:
+        if files:
+            _offer(folder, {})
+
+
+def _files(folder: Path) -> list[Path]:
+    """Not those that another thread's compilation is still writing."""
+    return list(folder.glob("*.pb"))

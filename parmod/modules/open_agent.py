@@ -129,7 +129,9 @@ class OpenAgent(Agent):
         options = {name: later_setting(self, name) for name in ADAM_SETTINGS} | options
         scheduled = [name for name in _ADAM if name in options and name in self._parsed_schedules]
         options |= {name: partial(later_setting, self, name) for name in scheduled}
-        optimizer = (PackedAdam if arithmetic.in_force().kernels == "tuned" else Adam)(learnable(*networks), **options)
+        uses_slots = names_used_by(type(self)) & {"momentums", "velocities"}  # which must then be variables
+        kind = PackedAdam if arithmetic.in_force().kernels == "tuned" and not uses_slots else Adam
+        optimizer = kind(learnable(*networks), **options)
         self._built_in_optimizers.append(optimizer)
         return optimizer
 

@@ -26,7 +26,7 @@ class ReplicaLink:
     def __post_init__(self) -> None:
         self._layer_cache: dict = {}
         self._vector = WeightVector([])
-        self._is_built_in = type(self.module).__module__.startswith("parmod.")  # its replicas assign to no variable
+        self._is_all_ours = _is_all_ours(StateTree(self.module, self.within))
         self._roots = [path.partition("/")[0] for path in self.within or ()]
         self._settled: tuple[list[Any], Walk] | None = None
         self._sends_own_format = self.module._overrides("get_params") and self.within != ()
@@ -45,7 +45,7 @@ class ReplicaLink:
             write_state(tree, others, Kind.REPLICATED, self.within, new_attributes=True, keep=floats)
         if self._sends_own_format:
             self.module.set_params(copy_plain(state["own"]))
-        self._vector.assign_and_mirror(np.asarray(state["vector"]), is_sole_writer=self._is_built_in)
+        self._vector.assign_and_mirror(np.asarray(state["vector"]), is_sole_writer=self._is_all_ours)
 
     def _walk(self) -> Walk:
         roots = list(map(vars(self.module).get, self._roots))
@@ -61,3 +61,9 @@ class ReplicaLink:
         are_fixed = all((id(root), name) in self._layer_cache for root, name in zip(roots, self._roots, strict=True))
         self._settled = (roots, walk) if self.within is not None and are_fixed and not walk[1] else None
         return walk
+
+
+def _is_all_ours(tree: StateTree) -> bool:
+    """Then nothing in a replica assigns to a variable, or gathers from one."""
+    parts = [own for own in tree.owners.values() if not isinstance(own, (dict, list, tuple))]
+    return not tree.keras_layers and all(type(own).__module__.startswith("parmod.") for own in parts)

@@ -1,4 +1,4 @@
-"""The job's settings that decide how compiled updates round, in force while a module is built and while it learns."""
+"""The job's settings that decide how compiled updates round, in force while a module is built, and in its learner."""
 
 from contextvars import ContextVar
 
@@ -6,10 +6,7 @@ from contextvars import ContextVar
 class Arithmetic:
     def __init__(self, precision: str = "float32", kernels: str = "tuned") -> None:
         self.precision, self.kernels = precision, kernels
-        self.has_used_bfloat16 = False
-
-    def note_bfloat16(self) -> None:
-        self.has_used_bfloat16 = True
+        self.has_compiled = self.has_used_bfloat16 = False
 
     def __enter__(self) -> None:
         self._token = _in_force.set(self)
@@ -22,4 +19,5 @@ _in_force: ContextVar[Arithmetic | None] = ContextVar("arithmetic", default=None
 
 
 def in_force() -> Arithmetic:
-    return _in_force.get() or Arithmetic()
+    """On replicas and outside a job, code is compiled as it is written."""
+    return _in_force.get() or Arithmetic(kernels="plain")

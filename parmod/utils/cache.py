@@ -47,6 +47,12 @@ def write(key: str, data: bytes) -> None:
         _trim(path.parent)
 
 
+def forget(key: str) -> None:
+    with contextlib.suppress(OSError):
+        if path := _path_of(key):
+            path.unlink()
+
+
 def _path_of(key: str) -> Path | None:
     if libraries.is_cache_off():
         return None
@@ -65,6 +71,8 @@ def _path_of(key: str) -> Path | None:
 
 def _machine() -> str:
     options = [os.environ.get(name) for name in ("XLA_FLAGS", "TF_XLA_FLAGS")]
+    # Asked directly, because TensorFlow is installed under several names.
+    options += [getattr(sys.modules.get("tensorflow"), name, None) for name in ("__version__", "__git_version__")]
     return repr([libraries.describe_machine(), libraries.cpu_features(), sys.version, options])
 
 

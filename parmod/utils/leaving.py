@@ -7,18 +7,28 @@ import sys
 from types import GeneratorType
 from typing import Any
 
-_HARMLESS = ("tensorflow", "keras", "parmod")  # their finalisers only free memory
+_HARMLESS = ("tensorflow", "keras", "parmod")  # with no file open, their finalisers only free memory
 
 
 def skip_needless_collections() -> None:
     """For `atexit`. The collections stay if they might flush a file, or run a finaliser of anyone else's."""
-    if "tensorflow" not in sys.modules:
+    if "tensorflow" not in sys.modules or _is_writing_a_file():
         return
     objects = gc.get_objects()
     types = list(map(type, objects))
     doubtful = {kind for kind in set(types) if hasattr(kind, "__del__") and not _is_harmless(kind.__module__)}
     if not any(map(_may_matter, itertools.compress(objects, map(doubtful.__contains__, types)))):
         gc.freeze()
+
+
+def _is_writing_a_file() -> bool:
+    """By its descriptor, since native writers such as tf.summary's hold data back too."""
+    import psutil
+
+    try:
+        return any(file.fd > 2 and getattr(file, "mode", "w") != "r" for file in psutil.Process().open_files())
+    except psutil.Error:
+        return True
 
 
 def _is_harmless(module: Any) -> bool:

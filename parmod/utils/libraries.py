@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import platform
+import shutil
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +18,7 @@ _MAX_DEFAULT_THREADS = 8  # RL's networks are small: more threads only add hand-
 _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 CACHE = "PARMOD_CACHE"
 _XLA_FLAGS = "TF_XLA_FLAGS"
+_XLA_ROOM = 256 << 20
 _was_started_by_loading = False
 _xla_folder: Path | None = None
 _AFFECT_BITS = ("tensorflow", "keras", "numpy", "onnxruntime", "tf2onnx", "gymnasium", "mujoco", "ale-py", "box2d")
@@ -125,6 +127,11 @@ def _give_xla_a_folder() -> None:
     given = os.environ.get(_XLA_FLAGS)
     is_users = given and ("persistent_cache" in given or not given.lstrip().startswith("--"))  # or it names a file
     if _xla_folder or is_users or is_cache_off() or context.context()._initialized:
+        return
+    try:  # TensorFlow fails a compilation whose result it cannot write
+        if shutil.disk_usage(process_scratch()).free < _XLA_ROOM:
+            return
+    except OSError:
         return
     _xla_folder = Path(process_scratch(), "xla")
     quoted = str(_xla_folder).replace("\\", "\\\\").replace('"', '\\"')

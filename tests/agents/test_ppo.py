@@ -9,6 +9,7 @@ import parmod as pm
 from parmod.agents.ppo import PPO
 from parmod.modules.minibatches import values_before_and_after
 from parmod.runtime.trained.loading import Trained
+from parmod.utils.arithmetic import Arithmetic
 from tests.support.envs import EVERY_KIND, AnySpaces, Masked
 from tests.support.jobs import small_job
 
@@ -79,5 +80,6 @@ def test_each_observation_is_valued_once_unless_many_are_new(resets, rows_valued
         return [value(own)[:, None] for own in observations]
 
     batch = {"obs": obs, "next_obs": dict(reversed(next_obs.items())), "reward": np.zeros((40, 2))}
-    np.testing.assert_array_equal(values_before_and_after(values_of, batch), [value(obs), value(next_obs)])
+    with Arithmetic():
+        np.testing.assert_array_equal(values_before_and_after(values_of, batch), [value(obs), value(next_obs)])
     assert sum(counts) == rows_valued

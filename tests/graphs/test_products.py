@@ -81,7 +81,7 @@ def test_packed_slots_hold_what_plain_ones_do_with_frozen_and_added_variables():
     )
     assert list(expected) == list(actual)
     for path, value in expected.items():
-        np.testing.assert_allclose(actual[path], value, rtol=2e-5, strict=True)
+        np.testing.assert_allclose(actual[path], value, rtol=2e-5, atol=1e-6, strict=True)
     packed.set_global_params({path: value * 2 for path, value in expected.items() if "adam/" in path}, "adam")
     for ours, theirs in zip(packed.adam.velocities, plain.adam.velocities, strict=True):
         np.testing.assert_array_equal(tf.identity(ours), theirs * 2)

@@ -17,8 +17,8 @@ class Agent:
         self.log, self.cycle = log, self
 
 class Robot(Agent):
-    def __del__(self, write=os.write):
-        write(self.log, b"parked")
+    def __del__(self, create=os.open, write=os.write, flags=os.O_WRONLY | os.O_CREAT):
+        write(create(self.log, flags), b"parked")
 
 def logging(file):
     file.write("kept")
@@ -48,7 +48,9 @@ def test_it_leaves_quickly_if_no_file_holds_anything_back():
     [
         ("log = open('out', 'w'); log.write('kept')", "kept"),
         ("agent = Agent(open('out', 'wb')); agent.log.write(b'kept')", None),
-        ("robot = Robot(os.open('out', os.O_WRONLY | os.O_CREAT))", "parked"),
+        ("robot = Robot('out')", "parked"),
+        ("native_writer = os.open('out', os.O_WRONLY | os.O_CREAT)", None),
+        ("pipe = open(os.pipe()[1], 'w')", None),
         ("agent = Agent(tidy()); next(agent.log)", None),
     ],
 )

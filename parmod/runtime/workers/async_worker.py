@@ -85,7 +85,9 @@ class AsyncWorker:
                 if weights is not None:
                     self._link(scope).write(weights)
         scope, task = claimed
-        self._shared.push(RESULTS, (scope, self._link(scope).module.run_side_task(task)))
+        with self._resolved.arithmetic():
+            result = self._link(scope).module.run_side_task(task)
+        self._shared.push(RESULTS, (scope, result))
         return True
 
     def _link(self, scope: str) -> ReplicaLink:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from parmod.graphs.compiled import Compiled
 from parmod.graphs.products import BFLOAT16_FROM
 from parmod.modules.base import Batch, RoundInfo
 from parmod.runtime.checkpoints.buffer_files import BufferFiles
@@ -70,7 +71,7 @@ class Learner:
             self._has_trained = True
             self._saveable_tree()
         self._report_outdated_settings()
-        if self._owes_bfloat16 and metrics:
+        if self._owes_bfloat16 and (self._arithmetic.has_compiled or (metrics and not _compiles(self.module))):
             self._report_unused_precision()
         return self._checked(metrics, info.env_steps) | self.module._round_report(), self.weights()
 
@@ -118,15 +119,16 @@ class Learner:
         return self._target_link.read() if self.module._overrides("side_tasks") else None
 
     def side_tasks(self) -> list[Any]:
-        with self._stream, job_context(self._jobdir):
+        with self._stream, job_context(self._jobdir), self._arithmetic:
             return self.module.side_tasks()
 
     def finish_side_task(self, result: Any) -> None:
-        with self._stream, job_context(self._jobdir):
+        with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module.finish_side_task(result)
 
     def cut_episodes(self, envs: np.ndarray) -> None:
-        self.module.cut_episodes(envs)
+        with self._arithmetic:
+            self.module.cut_episodes(envs)
 
     def begin_save(self, known_segments: set[str], env_steps: int) -> None:
         """Start a save, whose files the driver then pulls with `next_piece`, since no disk may be shared."""
@@ -151,7 +153,8 @@ class Learner:
     def _save(self, known_segments: set[str], env_steps: int) -> Iterator[Piece]:
         tree = self._saveable_tree()
         module_state.check_finite(tree, self._scope, env_steps)
-        saved = module_state.capture(self.module, tree, self._as_built)
+        with self._arithmetic:
+            saved = module_state.capture(self.module, tree, self._as_built)
         data = archive.to_bytes(saved | {"globals": self._stream.get_state(), "env_steps": env_steps})
         for start in range(0, len(data), files.CHUNK_BYTES):
             yield Piece(f"{self._scope}.npz", data[start : start + files.CHUNK_BYTES])
@@ -170,14 +173,14 @@ class Learner:
 
     def restore(self, jobdir: Path, checkpoint: str, lost_segments: set[str], settings_changed: bool) -> None:
         saved = archive.read(jobdir / checkpoint / f"{self._scope}.npz")
-        with self._stream, job_context(self._jobdir):
+        with self._stream, job_context(self._jobdir), self._arithmetic:
             module_state.restore(self.module, saved, settings_changed=settings_changed)
             BufferFiles(self._scope, StateTree(self.module).buffers).restore(jobdir, checkpoint, lost_segments)
         self._stream.set_state(saved["globals"])
         self._empty_inbox()
 
     def init_from(self, saved: Mapping[str, Any], parts: Sequence[str] = ()) -> None:
-        with self._stream, job_context(self._jobdir):
+        with self._stream, job_context(self._jobdir), self._arithmetic:
             module_state.take_weights(self.module, saved, parts)
 
     def close(self) -> None:
@@ -188,3 +191,8 @@ class Learner:
         if self._inbox:
             shutil.rmtree(self._inbox, ignore_errors=True)
             self._inbox = None
+
+
+def _compiles(module: Any) -> bool:
+    members = [own for cls in type(module).__mro__ for own in vars(cls).values()]
+    return any(isinstance(own, Compiled) and own.options["jit"] for own in members)
