@@ -9,8 +9,9 @@ import parmod as pm
 from parmod.graphs import canonical, products
 from parmod.graphs.adam import Adam, PackedAdam
 from parmod.utils import libraries
-from parmod.utils.arithmetic import Arithmetic
-from tests.support.jobs import assert_resumes_exactly
+from parmod.utils.arithmetic import Arithmetic, in_force
+from tests.support.jobs import assert_resumes_exactly, small_job
+from tests.support.modules import Linear
 from tests.support.open_agents import tiny_job
 
 # Rows, depth and columns: narrow, a small batch, one column, and one that is large on every axis.
@@ -104,3 +105,48 @@ def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(cap
 def test_bfloat16_with_nothing_to_act_on_is_reported(caplog):
     tiny_job("dqn", precision="bfloat16").run("job")
     assert caplog.text.count("precision=bfloat16 has changed nothing in the first update of agent") == 1
+
+
+def test_metrics_before_the_first_update_bring_no_false_warning(caplog):
+    class Chatty:
+        def train(self):
+            return dict(super().train()) | {"rounds": 1}
+
+    tiny_job("dqn", Chatty, precision="bfloat16", hidden=[32, 32], batch_size=32, warmup_steps=40).run("job")
+    assert "has changed nothing" not in caplog.text
+
+
+def test_the_jobs_arithmetic_holds_wherever_its_learner_runs():
+    seen = set()
+
+    class Part:
+        def get_state(self):
+            seen.add(("get", in_force().precision))
+
+        def set_state(self, state):
+            seen.add(("set", in_force().precision))
+
+    class Holder(Linear):
+        replica_scopes = ()
+
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.part = Part()
+
+    for steps in (64, 128):
+        small_job(agent=Holder, precision="bfloat16", eval_every=0).run("job", steps=steps)
+    assert seen == {("get", "bfloat16"), ("set", "bfloat16")}
+
+
+def test_a_subclass_that_handles_the_optimizers_slots_gets_variables():
+    class Forgetful:
+        def train(self):
+            metrics = super().train()
+            for slot in self.optimizer.momentums:
+                slot.assign(slot * 0, read_value=False)
+            return metrics
+
+    job = tiny_job("dqn", Forgetful)
+    job.run("job")
+    params = pm.load("job", job=job).get_global_params()[1]
+    assert not params["optimizer/momentums/q/head/1/bias"].any() and params["optimizer/velocities/q/head/1/bias"].any()

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.graphs.weights import VariableViews, WeightVector, held_still
+from parmod.modules.networks import MLP
 from parmod.state.replica import ReplicaLink
 
 ONE = np.ones((1, 1), np.float32)
@@ -85,3 +86,32 @@ def test_a_replicas_variables_follow_even_after_its_own_code_has_assigned_to_the
         assert replica.plain(ONE).numpy().tolist() == replica.run(ONE).tolist() == expected
         if step == 2:
             replica.double(), replica.offset.assign(-1.0)
+
+
+class Table(tf.Module):
+    def __init__(self):
+        self.rows = tf.Variable(np.zeros((4, 16), np.float32))
+
+
+def test_a_gather_in_a_users_network_does_not_cut_a_built_in_replica_off():
+    learner, replica = pm.ParallelModule("learner"), pm.ParallelModule("replica")
+    learner.table, replica.table = Table(), Table()
+    source, target = ReplicaLink(learner, ("table",)), ReplicaLink(replica, ("table",))
+    for step in range(1, 6):
+        learner.table.rows.assign_add(np.ones((4, 16), np.float32))
+        target.write(source.read())
+        assert step < 3 or tf.gather(replica.table.rows, 0)[0] == step
+
+
+def test_checking_a_conversion_leaves_a_built_in_replicas_variables_in_their_mirrors(monkeypatch):
+    monkeypatch.setenv("PARMOD_CACHE", "off")
+    monkeypatch.setattr("parmod.graphs.conversions._checked", {})
+    learner, replica = pm.ParallelModule("learner"), pm.ParallelModule("replica")
+    learner.net, replica.net = MLP(1, [], 2), MLP(1, [], 2)
+    source, target = ReplicaLink(learner, ("net",)), ReplicaLink(replica, ("net",))
+    run = pm.fast(replica.net.__call__)
+    for step in range(6):
+        learner.net.layers[0].bias.assign_add([1.0, 2.0])
+        target.write(source.read())
+        np.testing.assert_array_equal(replica.net(ONE), learner.net(ONE))
+        assert step < 3 or np.allclose(run(ONE), learner.net(ONE))

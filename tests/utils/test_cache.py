@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from parmod.utils import cache, libraries
+from parmod.utils import archive, cache, libraries
 
 
 @pytest.fixture
@@ -102,4 +102,10 @@ def test_a_second_process_compiles_and_converts_nothing_and_has_the_same_bits(fo
     digest, converted, flags, entries = run("cold")
     assert (converted, flags, len(entries)) == (True, None, 2)  # the update, and acting
     assert run("warm") == (digest, False, None, entries)  # an entry that is written anew is another file
+    for path in folder.iterdir():  # whole by its checksum, but nothing that TensorFlow could load
+        if "model" not in (files := archive.from_bytes(path.read_bytes()[32:])):
+            data = archive.to_bytes({name: own[: len(own) // 2] for name, own in files.items()})
+            path.write_bytes(cache._digest(path, data) + data)
+    *said, left = run("unloadable")
+    assert said == [digest, False, None] and len(left) == 1
     assert not list(scratch.iterdir())
