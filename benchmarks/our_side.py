@@ -33,17 +33,27 @@ WORKLOADS = {
 WORKLOADS["dqn-short"] = WORKLOADS["dqn"].with_settings(rollout_steps=4, updates_per_round=1)
 
 
-def multiply_adds(*sizes):
+def forward(*sizes):
+    """Multiply-adds for one row. The gradient of the weights takes as many."""
     return sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
 
 
-# Of one round's matrix products. A forward pass counts 1, and a backward pass 2, or 1 if it needs only the inputs'.
-FLOPS = {
-    "ppo": 2 * 1024 * (4 * 3 * 2 + 2) * multiply_adds(4, 64, 64, 2),
-    "dqn": 2 * 128 * 64 * (3 + 1) * multiply_adds(4, 256, 256, 2),
-    "dqn-short": 2 * 64 * (3 + 1) * multiply_adds(4, 256, 256, 2),
-    "sac": 2 * 256 * (4 * multiply_adds(17, 256, 256, 12) + 12 * multiply_adds(23, 256, 256, 1)),
+def training(*sizes):
+    """Forward, the weights' gradient, and that of each layer's inputs but the first's."""
+    return 2 * forward(*sizes) + forward(*sizes[1:])
+
+
+Q, ACTOR, CRITIC = (4, 256, 256, 2), (17, 256, 256, 12), (23, 256, 256, 1)
+# The fewest FLOPs in the matrix products of one gradient step. Each of SAC's critics has a target's pass, its own
+# training, and a pass for the actor, back to the action's 6 inputs.
+LEAST = {
+    "ppo": 2 * 256 * (training(4, 64, 64, 2) + training(4, 64, 64, 1)),
+    "dqn": 2 * 64 * (forward(*Q) + training(*Q)),
+    "sac": 2 * 256 * (forward(*ACTOR) + training(*ACTOR))
+    + 2 * 256 * 2 * (2 * forward(*CRITIC) + training(*CRITIC) + forward(6, *CRITIC[1:])),
 }
+LEAST["dqn-short"] = LEAST["dqn"]
+UPDATES = {"ppo": 16, "dqn": 128, "dqn-short": 1, "sac": 1}  # in a round
 SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -77,6 +87,18 @@ def solve(threads, agent, env, seed, bar, every):
     job = pm.Job(env, {"agent": agent}, callbacks=[lambda line: line.get("eval_return", -1e9) >= float(bar)])
     summary = job.run(SCRATCH.name, seed=seed, threads=threads, eval_every=every, quiet=True)
     sys.exit(int(summary.best["mean_return"] < float(bar)))
+
+
+def flops_of(update):
+    """Of the matrix products that a result or a variable depends on. XLA drops the others."""
+    [(concrete, _)] = update.sources
+    live, waiting = set(), [*(tensor.op for tensor in concrete.graph.outputs), *concrete.graph.control_outputs]
+    while waiting:
+        if (op := waiting.pop()) not in live:
+            live.add(op)
+            waiting += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    products = [op for op in live if op.type == "MatMul"]
+    return sum(2 * op.inputs[0].shape.num_elements() * op.outputs[0].shape[1] for op in products)
 
 
 def profile(threads):
@@ -114,7 +136,9 @@ def profile(threads):
         shares = ", ".join(
             f"{part} {spent[part] / total:.0%}" for part in ("env", "acting", "buffer", "update", "the rest")
         )
-        print(f"{name}: {shares}; the update runs at {FLOPS[name] * rounds / spent['update'] / 1e9:.0f} GFLOP/s")
+        flops = flops_of(module._update if name == "ppo" else module._step)
+        speed = flops * UPDATES[name] * rounds / spent["update"] / 1e9
+        print(f"{name}: {shares}; the update has {flops / LEAST[name]:.3f} of the fewest FLOPs, at {speed:.0f} GFLOP/s")
     square = tf.random.normal((256, 256)) / 16
     chain = tf.function(lambda x, w: [x := x @ w for _ in range(50)][-1], jit_compile=True, autograph=False)
     times = []

@@ -61,7 +61,7 @@ def concatenate(nests: Sequence[Nest], axis: int = 0) -> Nest:
 
 def _locked(array: np.ndarray) -> np.ndarray:
     view = array.view()
-    view.setflags(False)  # `write`; as a keyword it takes twice as long
+    view.setflags(write=False)
     return view
 
 
