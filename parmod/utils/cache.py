@@ -59,7 +59,7 @@ def _path_of(key: str) -> Path | None:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "parmod")
     folder = Path(os.path.expanduser(os.environ.get(libraries.CACHE) or usual))  # noqa: PTH111 (Path's raises without a home)
     if not folder.is_absolute():
-        _note_unusable(folder, "it is no absolute path")
+        _note_unusable(folder, "it is not an absolute path")
         return None
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

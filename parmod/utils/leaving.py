@@ -1,23 +1,32 @@
 """Spares Python's last garbage collections, which take a second or two once TensorFlow is loaded."""
 
+import contextlib
 import gc
 import io
 import itertools
+import socket
 import sys
-from types import GeneratorType
+from types import GeneratorType, ModuleType
 from typing import Any
+
+from parmod.utils.sources import is_users
 
 _HARMLESS = ("tensorflow", "keras", "parmod")  # with no file open, their finalisers only free memory
 
 
 def skip_needless_collections() -> None:
     """For `atexit`. The collections stay if they might flush a file, or run a finaliser of anyone else's."""
-    if "tensorflow" not in sys.modules or _is_writing_a_file():
+    if "tensorflow" not in sys.modules:
         return
     objects = gc.get_objects()
     types = list(map(type, objects))
     doubtful = {kind for kind in set(types) if hasattr(kind, "__del__") and not _is_harmless(kind.__module__)}
-    if not any(map(_may_matter, itertools.compress(objects, map(doubtful.__contains__, types)))):
+    waiting = list(filter(_may_matter, itertools.compress(objects, map(doubtful.__contains__, types))))
+    # With TensorFlow loaded, a script's globals end up in a cycle, where a file may be closed before its buffer.
+    for file in (own for own in waiting if isinstance(own, io.IOBase)):
+        with contextlib.suppress(OSError, ValueError):  # its finaliser will try again
+            file.flush()
+    if not (waiting or _is_writing_a_file()):
         gc.freeze()
 
 
@@ -37,9 +46,9 @@ def _is_harmless(module: Any) -> bool:
 
 def _may_matter(value: Any) -> bool:
     if isinstance(value, GeneratorType):
-        frame = value.gi_frame
-        return bool(frame and value.gi_suspended and not _is_harmless(frame.f_globals.get("__name__")))
-    if type(value) in (io.BufferedReader, io.FileIO):  # neither holds back any data
+        frame = value.gi_frame  # libraries leave many behind, as counters and the like
+        return bool(frame and value.gi_suspended and is_users(ModuleType(str(frame.f_globals.get("__name__")))))
+    if type(value) in (io.BufferedReader, io.FileIO, socket.socket):  # none holds back any data
         return False
     if type(value) in (io.TextIOWrapper, io.BufferedWriter):
         standard = [own for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__) for own in _layers(stream)]

@@ -74,7 +74,9 @@ def test_the_usual_place_and_none(monkeypatch, tmp_path):
     assert len(list(Path("parmod").iterdir())) == 1
 
 
-@pytest.mark.parametrize(("place", "cause"), [("{}/file/graphs", "Not a directory"), ("graphs", "no absolute path")])
+@pytest.mark.parametrize(
+    ("place", "cause"), [("{}/file/graphs", "Not a directory"), ("graphs", "not an absolute path")]
+)
 def test_a_place_that_cannot_serve_is_named_once(monkeypatch, tmp_path, caplog, place, cause):
     Path("file").touch()
     monkeypatch.setenv("PARMOD_CACHE", place.format(tmp_path))
@@ -83,10 +85,10 @@ def test_a_place_that_cannot_serve_is_named_once(monkeypatch, tmp_path, caplog, 
 
 
 RUN = """
-import json, os, sys
+import atexit, gc, json, os, sys
+atexit.register(lambda: print(json.dumps(said) if gc.get_freeze_count() else "it left slowly"))
 from tests.support.open_agents import tiny_job
-digest = tiny_job("dqn").run(sys.argv[1], threads=1, quiet=True).digest
-print(json.dumps([digest, "tf2onnx" in sys.modules, os.environ.get("TF_XLA_FLAGS")]))
+said = tiny_job("dqn").run(sys.argv[1], threads=1).digest, "tf2onnx" in sys.modules, os.environ.get("TF_XLA_FLAGS")
 """
 
 

@@ -41,13 +41,15 @@ def leaves_quickly(code):
 
 def test_it_leaves_quickly_if_no_file_holds_anything_back():
     assert leaves_quickly("a = logging(open('out', 'w')); a.log.close(); b = open('out', 'rb')")
+    assert leaves_quickly("import socket; a = socket.socketpair(); b = os.walk('.'); next(b)")
 
 
 @pytest.mark.parametrize(
     ("code", "content"),
     [
         ("log = open('out', 'w'); log.write('kept')", "kept"),
-        ("agent = Agent(open('out', 'wb')); agent.log.write(b'kept')", None),
+        ("agent = Agent(open('out', 'wb')); agent.log.write(b'kept')", "kept"),
+        ("agent = logging(open('out', 'w'))", "kept"),
         ("robot = Robot('out')", "parked"),
         ("native_writer = os.open('out', os.O_WRONLY | os.O_CREAT)", None),
         ("pipe = open(os.pipe()[1], 'w')", None),
@@ -55,7 +57,6 @@ def test_it_leaves_quickly_if_no_file_holds_anything_back():
     ],
 )
 def test_pythons_own_way_out_stays_if_a_finaliser_may_matter(code, content):
-    """Without `content`, Python itself promises nothing, as it finalises a cycle in any order."""
     assert not leaves_quickly(code)
     assert content is None or Path("out").read_text() == content
 

@@ -43,7 +43,7 @@ class JobConfig:
         "task", "report returns from beneath the env's reward wrappers, or as they come out", was="wrapped"
     )
     precision: Literal["float32", "bfloat16"] = setting(
-        "float32", "of the operands of large matrix products in compiled updates", was="float32"
+        "float32", "bfloat16 rounds the operands of large matrix products in compiled updates", was="float32"
     )
     kernels: Literal["tuned", "plain"] = setting(
         "tuned", "plain compiles updates as they are written, which is slower and rounds otherwise", was="plain"
