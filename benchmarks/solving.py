@@ -29,7 +29,7 @@ CARTPOLE = Task("CartPole-v1", 475, 2048, "ppo", in_both("PPO", "DQN"), repeats=
 PENDULUM = Task("Pendulum-v1", -200, 512, "sac", in_both("PPO", "SAC"))
 CHEETAH_PEERS = [("sbx", agent) for agent in ("CrossQ-256", "SAC", "TQC", "CrossQ")]
 CHEETAH = Task("HalfCheetah-v5", 5000, 4096, "lean_crossq", CHEETAH_PEERS, seeds=3)
-CHEETAH_PATIENCE = 3  # times parmod's median
+CHEETAH_PATIENCE = 2  # times parmod's median
 
 
 def seconds_to_solve(peers, task, side, seed, limit=LONGEST, cache=None):
@@ -83,4 +83,4 @@ def cheetah(peers):
     theirs = min(peers_medians(peers, CHEETAH, CHEETAH_PATIENCE * min(ours, 600)).values())
     ratio = f"{theirs / ours:.2f}x" if theirs < math.inf else f"over {CHEETAH_PATIENCE}x"
     print(f"{CHEETAH.env}: parmod {ours:.1f} s, {ratio} sooner than the best peer", flush=True)
-    peers_medians(peers, CHEETAH._replace(peers=[("sbx", "CrossQ-lean")]), CHEETAH_PATIENCE * min(ours, 600))
+    peers_medians(peers, CHEETAH._replace(peers=[("sbx", "CrossQ-lean")]), LONGEST)

@@ -5,6 +5,7 @@ import gc
 import io
 import itertools
 import socket
+import subprocess
 import sys
 from types import GeneratorType, ModuleType
 from typing import Any
@@ -48,7 +49,7 @@ def _may_matter(value: Any) -> bool:
     if isinstance(value, GeneratorType):
         frame = value.gi_frame  # libraries leave many behind, as counters and the like
         return bool(frame and value.gi_suspended and is_users(ModuleType(str(frame.f_globals.get("__name__")))))
-    if type(value) in (io.BufferedReader, io.FileIO, socket.socket):  # none holds back any data
+    if type(value) in (io.BufferedReader, io.FileIO, socket.socket, subprocess.Popen):  # none holds back any data
         return False
     if type(value) in (io.TextIOWrapper, io.BufferedWriter):
         standard = [own for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__) for own in _layers(stream)]
