@@ -26,6 +26,7 @@ CASES = {
     "pqn CartPole-v1": (small_job("CartPole-v1", "pqn", **ON_POLICY), 500),
     "td3 Pendulum-v1": (small_job("Pendulum-v1", "td3", **REPLAY), 200),
     "crossq Pendulum-v1": (small_job("Pendulum-v1", "crossq", renorm_after=200, **REPLAY), 200),
+    "lean_crossq Pendulum-v1": (small_job("Pendulum-v1", "lean_crossq", renorm_after=200, **REPLAY), 240),
     "sac Pendulum-v1 in bfloat16": (small_job("Pendulum-v1", "sac", precision="bfloat16", **REPLAY), 200),
     "muzero CartPole-v1": (small_job("CartPole-v1", "muzero", **REPLAY | PLANNING), 200),
     "ppo Hopper-v5": (small_job("Hopper-v5", "ppo", **ON_POLICY), 500),
