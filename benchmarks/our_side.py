@@ -31,6 +31,7 @@ WORKLOADS = {
     "sac": pm.Job("HalfCheetah-v5", {"agent": "sac"}, rollout_steps=1, updates_per_round=1, warmup_steps=16, **WIDE),
 }
 WORKLOADS["dqn-short"] = WORKLOADS["dqn"].with_settings(rollout_steps=4, updates_per_round=1)
+WORKLOADS["ppo-lstm"] = WORKLOADS["ppo"].with_settings(memory="lstm", memory_size=64, previous_action=False)
 
 
 def forward(*sizes):

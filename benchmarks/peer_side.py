@@ -1,4 +1,4 @@
-"""Stable-Baselines3 and SBX, for speed.py. It runs in the peers' venv, and does not import parmod.
+"""Stable-Baselines3, sb3-contrib and SBX, for speed.py. It runs in the peers' venv, and does not import parmod.
 
 peer_side.py serve LIBRARY THREADS: times each "WORKLOAD STEPS" line of its input
 peer_side.py solve LIBRARY THREADS AGENT ENV SEED BAR EVERY: exits once an evaluation reaches BAR
@@ -19,9 +19,11 @@ make_vec_env = importlib.import_module("stable_baselines3.common.env_util").make
 WIDE = {"policy_kwargs": {"net_arch": [256, 256]}}
 DQN = {"batch_size": 64, "train_freq": 256, "gradient_steps": 128, "buffer_size": 100_000} | WIDE
 STEADY = {"learning_starts": 256, "target_update_interval": 500, "exploration_fraction": 1e-6}
+PPO = {"n_steps": 128, "n_epochs": 4, "batch_size": 256}
 # name: (agent, env, envs, settings). PPO's default networks are separate 2x64 ones in both libraries.
 WORKLOADS = {
-    "ppo": ("PPO", "CartPole-v1", 8, {"n_steps": 128, "n_epochs": 4, "batch_size": 256}),
+    "ppo": ("PPO", "CartPole-v1", 8, PPO),
+    "ppo-lstm": ("RecurrentPPO", "CartPole-v1", 8, PPO | {"policy_kwargs": {"lstm_hidden_size": 64}}),
     "dqn": ("DQN", "CartPole-v1", 1, DQN | STEADY),
     "dqn-short": ("DQN", "CartPole-v1", 1, DQN | STEADY | {"train_freq": 4, "gradient_steps": 1}),
     "sac": ("SAC", "HalfCheetah-v5", 1, {"batch_size": 256, "learning_starts": 16} | WIDE),
@@ -71,7 +73,8 @@ def serve():
         name, steps = line.split()
         if name not in models:
             agent, env, count, settings = WORKLOADS[name]
-            models[name] = getattr(peer, agent)("MlpPolicy", make_vec_env(env, count), seed=0, **settings)
+            policy = "MlpLstmPolicy" if agent == "RecurrentPPO" else "MlpPolicy"
+            models[name] = getattr(peer, agent)(policy, make_vec_env(env, count), seed=0, **settings)
         began, before = time.perf_counter(), models[name].num_timesteps
         models[name].learn(int(steps), reset_num_timesteps=False, log_interval=None)
         print("rate", (models[name].num_timesteps - before) / (time.perf_counter() - began), flush=True)

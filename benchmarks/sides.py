@@ -13,7 +13,7 @@ LIBRARIES = ("parmod", "stable_baselines3", "sbx")
 
 
 def command(peers, verb, library, threads, *rest):
-    theirs = "peer_side.py" if library in LIBRARIES else "ceiling_side.py"
+    theirs = "peer_side.py" if library in (*LIBRARIES, "sb3_contrib") else "ceiling_side.py"
     program = [sys.executable, HERE / "our_side.py"] if library == "parmod" else [peers, HERE / theirs]
     return list(map(str, [*program, verb, library, threads, *rest]))
 

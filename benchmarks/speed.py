@@ -1,6 +1,8 @@
 """parmod against its peers, in turns. Needs an idle machine; `make bench` sets it up.
 
-python -m benchmarks.speed --peers PYTHON [throughput] [profile] [cartpole] [pendulum] [cheetah] [startup] [growth]
+python -m benchmarks.speed --peers PYTHON [PART...]
+
+The parts are throughput, memory, profile, cartpole, pendulum, cheetah, startup and growth.
 """
 
 import argparse
@@ -17,12 +19,14 @@ from benchmarks.sides import LIBRARIES, command, seconds_to_run
 CEILINGS = {"ppo": ["rejax"], "sac": ["rltools"]}
 THREADS, REPEATS = (1, 2), 3
 TURNS, SECONDS = 21, 0.6  # many short turns, because the machine's speed drifts within seconds
-WARM_UP = {"ppo": 4096, "dqn": 1024, "dqn-short": 1024, "sac": 60}
+WARM_UP = {"ppo": 4096, "dqn": 1024, "dqn-short": 1024, "sac": 60, "ppo-lstm": 2048}
+RIVALS = {"ppo-lstm": ["sb3_contrib"]}  # where they are not the usual two
 
 
-def throughput(peers, workloads=tuple(WARM_UP)):
+def throughput(peers, workloads=("ppo", "dqn", "dqn-short", "sac")):
     for workload in workloads:
-        libraries = [*LIBRARIES, *CEILINGS.get(workload, ())]
+        rivals = RIVALS.get(workload, LIBRARIES[1:])
+        libraries = ["parmod", *rivals, *CEILINGS.get(workload, ())]
         rates = rates_in_turns(peers, workload, libraries)
         best = {}
         for name in libraries:
@@ -35,7 +39,7 @@ def throughput(peers, workloads=tuple(WARM_UP)):
         # Turn by turn, so that both sides of each ratio saw the same machine.
         ratios = {name: statistics.median(map(operator.truediv, best["parmod"], best[name])) for name in libraries}
         ceilings = [f"{ratios[name]:.2f}x {name}" for name in CEILINGS.get(workload, ())]
-        ratio = min(ratios[name] for name in LIBRARIES[1:])
+        ratio = min(ratios[name] for name in rivals)
         print(f"{workload}: {ratio:.2f}x the faster peer", *ceilings, sep=", ", flush=True)
 
 
@@ -94,6 +98,7 @@ def startup(_peers):
 
 def main():
     parts = {"throughput": throughput, "startup": startup, "cheetah": solving.cheetah}
+    parts |= {"memory": partial(throughput, workloads=["ppo-lstm"])}
     parts |= {"cartpole": partial(solving.in_turns, task=solving.CARTPOLE)}
     parts |= {"pendulum": partial(solving.in_turns, task=solving.PENDULUM)}
     parts |= {

@@ -7,22 +7,22 @@ import tensorflow as tf
 
 from parmod.modules.distributions import masked
 from parmod.modules.exploration import value_of
-from parmod.modules.networks import Makers
+from parmod.modules.networks import Body, Makers, features_from
 from parmod.modules.training import encode
 from parmod.utils.nest import Nest
 
 
-class DiscreteCritic(tf.Module):
+class DiscreteCritic(Body):
     """Two Q-functions over one encoder, each with an output for every action."""
 
     def __init__(self, actions: int, makers: Makers) -> None:
         super().__init__()
-        self.encoder, features = makers.encoder()
+        features = self._build_body(makers)
         self.heads = [makers.head(features, actions) for _ in range(2)]
 
     def __call__(self, obs: Nest, action: tf.Tensor | None = None) -> list[tf.Tensor]:
         """The values of `action`, or else those of all actions."""
-        features = encode(self.encoder, obs)
+        features = features_from(self, obs)
         values = [encode(head, features) for head in self.heads]
         return values if action is None else [value_of(action, q) for q in values]
 

@@ -13,11 +13,13 @@ from parmod.modules.base import Batch
 from parmod.modules.distributions import masked
 from parmod.modules.exploration import epsilon_greedy, q_estimates, value_of
 from parmod.modules.extra_loss import MainPass
-from parmod.modules.networks import MLP, Makers, soft_update
+from parmod.modules.memory_agent import remembering
+from parmod.modules.networks import MLP, Body, Makers, features_from, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
-from parmod.modules.open_agent import OpenConfig, OpenReplayAgent
+from parmod.modules.open_agent import OpenConfig
 from parmod.modules.quantiles import huber, quantile_loss
 from parmod.modules.returns import linear_schedule
+from parmod.modules.sequence_replay import MemoryReplayAgent, ReplayMemoryConfig
 from parmod.modules.subclasses import later_setting
 from parmod.modules.training import encode
 from parmod.utils import limits
@@ -80,7 +82,7 @@ PRESETS: Presets = {
 }
 
 
-class QNetwork(tf.Module):
+class QNetwork(Body):
     """With `atoms`, each action has that many quantiles of its return, and their mean is its Q-value."""
 
     transient = ("dueling", "actions", "atoms")
@@ -89,7 +91,7 @@ class QNetwork(tf.Module):
         super().__init__()
         makers = makers or Makers.plain(spec, config.model, config.hidden)
         self.dueling, self.actions, self.atoms = config.dueling, spec.discrete_actions("dqn"), atoms
-        self.encoder, features = makers.encoder()
+        features = self._build_body(makers)
         self.head = makers.head(features, (self.actions + self.dueling) * max(atoms, 1))
 
     def __call__(self, obs: Nest) -> tf.Tensor:
@@ -97,7 +99,7 @@ class QNetwork(tf.Module):
 
     def outputs(self, obs: Nest) -> tf.Tensor:
         """`[batch, actions]`, or `[batch, atoms, actions]`."""
-        outputs = encode(self.head, encode(self.encoder, obs))
+        outputs = encode(self.head, features_from(self, obs))
         if self.atoms:
             outputs = tf.reshape(outputs, (-1, self.atoms, self.actions + self.dueling))
         if not self.dueling:
@@ -132,11 +134,11 @@ def atoms_loss(atoms: tf.Tensor, target: tf.Tensor, batch: Batch) -> dict[str, t
     return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * errors), "q": tf.reduce_mean(taken), "errors": errors}
 
 
-class DQN(OpenReplayAgent):
+class DQN(MemoryReplayAgent):
     """Double, dueling deep Q-learning, for Discrete actions."""
 
     @dataclass(frozen=True)
-    class Config(OpenConfig, OffPolicyAgent.Config):
+    class Config(ReplayMemoryConfig, OpenConfig, OffPolicyAgent.Config):
         batch_size: int = setting(64, "transitions in a gradient step", low=1, high=limits.BATCH)
         double: bool = setting(True, "the online network picks the action that the target network values")
         dueling: bool = setting(True, "split the head into a value and advantages")
@@ -150,6 +152,7 @@ class DQN(OpenReplayAgent):
 
     presets = PRESETS
     replica_scopes = ("q",)
+    _memories, _memory_paths = 1, ()
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
@@ -164,10 +167,14 @@ class DQN(OpenReplayAgent):
         return MLP(inputs, self.config.hidden, outputs)
 
     def features_of(self, obs: Nest) -> tf.Tensor:
-        return encode(self.q.encoder, obs)
+        return features_from(self.q, obs)
 
+    def _remembered_features(self, obs: Nest) -> list[tf.Tensor]:
+        return [features_from(self.q, obs)]
+
+    @remembering
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        config, action = self.config, self.greedy_action(obs, ctx.mask)
+        config, action = self.config, self._with_carry("greedy_action", obs, ctx, ctx.mask)
         if ctx.greedy and not config.eval_epsilon:
             return {"action": action}
         epsilon = config.eval_epsilon if ctx.greedy else self._epsilon(ctx.env_steps)
@@ -184,7 +191,7 @@ class DQN(OpenReplayAgent):
         return tf.argmax(masked(self.q(obs), mask), -1, tf.int32)
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        return q_estimates(self._q_values(obs), ctx.mask)
+        return q_estimates(self._with_carry("_q_values", obs, ctx), ctx.mask)
 
     @fast
     def _q_values(self, obs: Nest) -> tf.Tensor:
@@ -202,7 +209,7 @@ class DQN(OpenReplayAgent):
 
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        has_atoms = later_setting(self, "atoms")
+        batch, has_atoms = self._with_replayed_past(batch), later_setting(self, "atoms")
         online, lagging = (own.outputs if has_atoms else own for own in (self.q, self.q_target))
         target_of, loss_of = (atoms_target, atoms_loss) if has_atoms else (q_target, q_loss)
         next_q = lagging(batch["next_obs"])

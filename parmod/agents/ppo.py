@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017) with generalised advantage estimation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,10 +14,12 @@ from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.distributions import ActionDistribution
 from parmod.modules.extra_loss import MainPass, with_all_columns, with_terms_named
-from parmod.modules.minibatches import as_rows, shuffled, values_before_and_after
+from parmod.modules.memory import with_past
+from parmod.modules.memory_agent import MemoryAgent, MemoryConfig, remembering
+from parmod.modules.minibatches import as_rows, as_sequences, shuffled, shuffled_order, values_before_and_after
 from parmod.modules.networks import MLP
 from parmod.modules.normalizer import Normalizer, RunningMoments
-from parmod.modules.open_agent import OpenAgent, OpenConfig
+from parmod.modules.open_agent import OpenConfig
 from parmod.modules.returns import gae, linear_schedule, running_returns
 from parmod.modules.training import encode
 from parmod.utils import limits
@@ -80,11 +83,11 @@ def ppo_loss(
     return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
 
 
-class PPO(OpenAgent):
+class PPO(MemoryAgent):
     """Proximal policy optimisation, for any action space."""
 
     @dataclass(frozen=True)
-    class Config(OpenConfig):
+    class Config(MemoryConfig, OpenConfig):
         lr: float = setting(3e-4, "Adam's learning rate", above=0)
         anneal_steps: int = setting(0, "env steps over which lr falls to a fiftieth; 0 keeps it level", low=0)
         gamma: float = setting(0.99, "discount", low=0, high=1)
@@ -107,6 +110,7 @@ class PPO(OpenAgent):
 
     presets = PRESETS
     replica_scopes = ("normalizer", "encoder", "actor", "distribution")
+    _memory_paths = ("actor_memory", "critic_memory")
     transient = ("_batch", "_lr")  # set by store_transitions, and used up by train
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
@@ -114,10 +118,14 @@ class PPO(OpenAgent):
         config = self.config
         self.normalizer = Normalizer(spec.obs, config.normalize_obs)
         self.encoder, features = self._new_encoder()
+        memories = [self._new_memory(features, position) for position in range(2)] if self._has_memory else []
+        if memories:
+            self.actor_memory, self.critic_memory = memories
+            features = self._encoded_size
         self.distribution = ActionDistribution(spec.action, config.log_std)
         self.actor = self._new_head("make_actor", features, self.distribution.size)
         self.critic = self._new_head("make_critic", features, 1)
-        trained = self.encoder, self.actor, self.distribution, self.critic
+        trained = self.encoder, self.actor, self.distribution, self.critic, *memories
         self.optimizer = self._new_adam(*trained, epsilon=1e-5, max_grad_norm=config.max_grad_norm)
         self.return_moments = RunningMoments()
         self.carried_returns: list[float] = []
@@ -132,34 +140,49 @@ class PPO(OpenAgent):
         return MLP(inputs, self.config.hidden, outputs, self.config.activation, output_gain=1.0)
 
     def features_of(self, obs: Nest) -> tf.Tensor:
-        return self._features(obs)
+        return self._recalled("actor_memory", obs, self._features(obs))
 
     def _features(self, obs: Nest) -> tf.Tensor:
         return encode(self.encoder, self.normalizer(obs))
 
+    def _recalled(self, memory: str, obs: Nest, features: tf.Tensor) -> tf.Tensor:
+        return getattr(self, memory).recall(obs, features, self._features) if self._has_memory else features
+
+    def _remembered_features(self, obs: Nest) -> list[tf.Tensor]:
+        """For the actor, and for the critic."""
+        features = self._features(obs)
+        return [self._recalled(memory, obs, features) for memory in self._memory_paths]
+
+    def _actor_outputs_of(self, obs: Nest) -> tf.Tensor:
+        return encode(self.actor, self._recalled("actor_memory", obs, self._features(obs)))
+
+    def _critic_value_of(self, obs: Nest) -> tf.Tensor:
+        return encode(self.critic, self._recalled("critic_memory", obs, self._features(obs)))
+
+    @remembering
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         noise = self.distribution.noise(ctx.rng, len(leaves(obs)[0]))
-        action, log_prob = self._sample(obs, noise * 0 if ctx.greedy else noise, ctx.mask)
+        action, log_prob = self._with_carry("_sample", obs, ctx, noise * 0 if ctx.greedy else noise, ctx.mask)
         return {"action": action, "log_prob": log_prob}
 
     @fast
     def _sample(self, obs: Nest, noise: tf.Tensor, mask: tf.Tensor | None) -> tuple[Nest, tf.Tensor]:
-        return self.distribution.sample(encode(self.actor, self._features(obs)), noise, mask)
+        return self.distribution.sample(self._actor_outputs_of(obs), noise, mask)
 
     def greedy_action(self, obs: Nest, mask: Any = None) -> Nest:
-        outputs = encode(self.actor, self._features(obs))
+        outputs = self._actor_outputs_of(obs)
         return self.distribution.sample(outputs, tf.zeros_like(outputs), mask)[0]
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        estimates = self._estimate(obs, ctx.mask)
+        estimates = self._with_carry("_estimate", obs, ctx, ctx.mask)
         scale = self._reward_scale() if self.config.normalize_reward else 1
         return estimates | {"values": estimates["values"] * scale}
 
     @fast
     def _estimate(self, obs: Nest, mask: tf.Tensor | None) -> dict[str, tf.Tensor]:
-        features = self._features(obs)
+        features, judged = self._remembered_features(obs)
         shares = self.distribution.probabilities(encode(self.actor, features), mask)
-        return {"values": encode(self.critic, features)[:, 0]} | ({} if shares is None else {"probabilities": shares})
+        return {"values": encode(self.critic, judged)[:, 0]} | ({} if shares is None else {"probabilities": shares})
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         self._begin_round(info)
@@ -172,17 +195,25 @@ class PPO(OpenAgent):
         if batch is None:
             return {}
         rows = as_rows(batch)
-        value, next_value = values_before_and_after(self._values, batch)
+        value, next_value = self._values_around(batch)
         ends = batch["terminated"], batch["truncated"]
         advantage, target = gae(self._rewards(batch), value, next_value, *ends, config.gamma, config.gae_lambda)
         used: Batch = {name: rows[name] for name in ("obs", "action", "log_prob", "mask") if name in rows}
         used = with_all_columns(self, used | {"advantage": advantage.ravel(), "target": target.ravel()}, rows)
 
-        metrics = self._update(shuffled(used, self.rng, config.epochs, config.batch_size), self._lr)
+        metrics = self._update(self._cut_into_minibatches(used, batch), self._lr)
         self.normalizer.update(batch["obs"])  # only now, or the stored log-probabilities would not match
         explained = 1 - advantage.var() / (target.var() + 1e-8)
         means = {name: v.mean() for name, v in metrics.items()}
         return with_terms_named(self, means | {"explained_variance": explained, "lr": self._lr})
+
+    def _cut_into_minibatches(self, rows: Batch, batch: Batch) -> Batch:
+        """With a memory, each holds the whole rollouts of some envs."""
+        config, (time, envs) = self.config, batch["reward"].shape
+        if self._carry_layout is None:
+            return shuffled(rows, self.rng, config.epochs, config.batch_size)
+        order = shuffled_order(envs, self.rng, config.epochs, max(config.batch_size // time, 1))
+        return as_sequences(rows, batch, order, self._carry_layout.action_width)
 
     def _rewards(self, batch: Batch) -> np.ndarray:
         reward = np.sign(batch["reward"]) if self.config.clip_reward else batch["reward"]
@@ -197,17 +228,41 @@ class PPO(OpenAgent):
     def _reward_scale(self) -> np.ndarray:
         return np.sqrt(self.return_moments.variance.numpy() + 1e-8)
 
+    def _values_around(self, batch: Batch) -> Sequence[np.ndarray]:
+        if not self._has_memory:
+            return values_before_and_after(self._values, batch)
+        names = "obs", "next_obs", "action", "carry", *("previous_reward", "env_reward") * self._wants_env_reward
+        return [own.reshape(batch["reward"].shape) for own in self._remembered_values(as_rows(batch, names))]
+
+    @compiled(jit=False)
+    def _remembered_values(self, rows: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        """`next_obs` meets the carry after the step, also where the next step has a new episode's."""
+        assert self._carry_layout
+        step = self._carry_layout.step_from(rows["carry"], rows.get("previous_reward"))
+        following = self._carry_layout.step_after(step, rows["action"], rows.get("env_reward"))
+        return self._critic_value_of(with_past(rows["obs"], step)), self._critic_value_of(
+            with_past(rows["next_obs"], following)
+        )
+
     @compiled(jit=False)  # two forward passes do not repay XLA's compile time
     def _values(self, *observations: Nest) -> list[tf.Tensor]:
-        return [encode(self.critic, self._features(obs)) for obs in observations]
+        return [self._critic_value_of(obs) for obs in observations]
 
     @compiled(loop=True)
     def _update(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
+        batch = self._in_sequences(batch)
         with MainPass(self, self.encoder, self.actor, self.critic) as main:
-            features = self._features(batch["obs"])
-            outputs = encode(self.actor, features)
-            log_prob, entropy = self.distribution.log_prob_and_entropy(outputs, batch["action"], batch.get("mask"))
-            loss, metrics = ppo_loss(log_prob, entropy, encode(self.critic, features)[:, 0], batch, self.config)
+            loss, metrics = ppo_loss(*self._policy_and_value_on(batch), batch, self.config)
             loss = main.total(loss, batch)
         self.optimizer.minimize(main.tape, loss, lr)
         return metrics | main.terms
+
+    def _policy_and_value_on(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The log-probabilities of the actions taken, the entropies and the values."""
+        features, judged = self._remembered_features(batch["obs"])
+        outputs = encode(self.actor, features)
+        log_prob, entropy = self.distribution.log_prob_and_entropy(outputs, batch["action"], batch.get("mask"))
+        return log_prob, entropy, encode(self.critic, judged)[:, 0]
+
+    def _acting_columns(self, rows: Batch) -> dict[str, tf.Tensor]:
+        return {"log_prob": self._policy_and_value_on(rows)[0]}

@@ -23,11 +23,13 @@ from parmod.modules.base import Batch
 from parmod.modules.distributions import ActionScale, masked, squashed_sample
 from parmod.modules.exploration import only_allowed, q_estimates
 from parmod.modules.extra_loss import MainPass, with_extra_terms
-from parmod.modules.networks import MLP, Actor, Makers, TwinCritic, soft_update
+from parmod.modules.memory_agent import remembering
+from parmod.modules.networks import MLP, Actor, Makers, TwinCritic, features_from, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
-from parmod.modules.open_agent import OpenConfig, OpenReplayAgent
+from parmod.modules.open_agent import OpenConfig
+from parmod.modules.sequence_replay import MemoryReplayAgent, ReplayMemoryConfig
 from parmod.modules.subclasses import default_setting, later_setting
-from parmod.modules.training import TrainingPass, encode
+from parmod.modules.training import TrainingPass
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
@@ -77,11 +79,11 @@ def tau_setting() -> float:
     return setting(0.005, "how far the target critics move in a gradient step", above=0, high=1)
 
 
-class SAC(OpenReplayAgent):
+class SAC(MemoryReplayAgent):
     """Soft actor-critic, for Box actions with finite bounds and for Discrete ones."""
 
     @dataclass(frozen=True)
-    class Config(SoftConfig):
+    class Config(ReplayMemoryConfig, SoftConfig):
         tau: float = tau_setting()
         entropy_share: float = setting(
             0.7, "for Discrete actions, the entropy to steer towards, as a share of the highest", low=0, high=1, was=0.7
@@ -127,7 +129,7 @@ class SAC(OpenReplayAgent):
         return MLP(inputs, self.config.hidden, outputs)
 
     def features_of(self, obs: Nest) -> tf.Tensor:
-        return encode(self.critic.encoder, obs)
+        return features_from(self.critic, obs)
 
     def _new_critics(self, makers: Makers) -> Any:
         if self._is_discrete:
@@ -139,17 +141,18 @@ class SAC(OpenReplayAgent):
         soft_update(self.critic_target, self.critic)
         self.critic_optimizer = self._new_adam(self.critic, beta1=beta1)
 
+    @remembering
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         is_random = ctx.env_steps < self.config.warmup_steps and not ctx.greedy
         if self._is_discrete:
-            logits = self._logits(obs) * (not is_random)
+            logits = self._with_carry("_logits", obs, ctx) * (not is_random)
             scores = logits if ctx.greedy else logits + ctx.rng.gumbel(size=logits.shape)
             return {"action": only_allowed(scores, ctx.mask).argmax(-1)}
         shape = len(leaves(obs)[0]), self.spec.action.size
         if is_random:
             return {"action": self.scale.to_box(ctx.rng.uniform(-1, 1, shape).astype(np.float32))}
         noise = np.zeros(shape, np.float32) if ctx.greedy else ctx.rng.standard_normal(shape, np.float32)
-        return {"action": self._sample(obs, noise)}
+        return {"action": self._with_carry("_sample", obs, ctx, noise)}
 
     @fast
     def _logits(self, obs: Nest) -> tf.Tensor:
@@ -179,10 +182,10 @@ class SAC(OpenReplayAgent):
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         if self._is_discrete:
-            q_values, probabilities = self._discrete_estimates(obs, ctx.mask)
+            q_values, probabilities = self._with_carry("_discrete_estimates", obs, ctx, ctx.mask)
             values = (probabilities * q_values).sum(-1)
             return q_estimates(q_values, ctx.mask) | {"values": values, "probabilities": probabilities}
-        return {"values": self._greedy_value(obs)}
+        return {"values": self._with_carry("_greedy_value", obs, ctx)}
 
     @fast
     def _discrete_estimates(self, obs: Nest, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
@@ -206,7 +209,7 @@ class SAC(OpenReplayAgent):
 
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        temperature = tf.exp(self.log_temperature)
+        batch, temperature = self._with_replayed_past(batch), tf.exp(self.log_temperature)
         metrics = self._improve_critics(batch, temperature, lr)
         metrics |= self._improve_policy(batch, temperature, lr)
         soft_update(self.critic_target, self.critic, self.config.tau)

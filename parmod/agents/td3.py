@@ -15,10 +15,12 @@ from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.distributions import ActionScale
 from parmod.modules.extra_loss import MainPass, with_extra_terms
-from parmod.modules.networks import MLP, Actor, TwinCritic, soft_update
+from parmod.modules.memory_agent import remembering
+from parmod.modules.networks import MLP, Actor, TwinCritic, features_from, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
-from parmod.modules.open_agent import OpenConfig, OpenReplayAgent
-from parmod.modules.training import TrainingPass, encode
+from parmod.modules.open_agent import OpenConfig
+from parmod.modules.sequence_replay import MemoryReplayAgent, ReplayMemoryConfig
+from parmod.modules.training import TrainingPass
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
@@ -37,11 +39,11 @@ def actor_loss(values: Sequence[tf.Tensor]) -> tf.Tensor:
     return -tf.reduce_mean(values[0])
 
 
-class TD3(OpenReplayAgent):
+class TD3(MemoryReplayAgent):
     """Twin delayed DDPG, for Box actions with finite bounds."""
 
     @dataclass(frozen=True)
-    class Config(OpenConfig, OffPolicyAgent.Config):
+    class Config(ReplayMemoryConfig, OpenConfig, OffPolicyAgent.Config):
         tau: float = setting(0.005, "how far the target networks move at an actor update", above=0, high=1)
         policy_delay: int = setting(2, "critic updates for each actor update", low=1)
         action_noise: float = setting(0.1, "standard deviation of the exploration noise, in radii of the box", low=0)
@@ -70,14 +72,16 @@ class TD3(OpenReplayAgent):
         return MLP(inputs, self.config.hidden, outputs)
 
     def features_of(self, obs: Nest) -> tf.Tensor:
-        return encode(self.critic.encoder, obs)
+        return features_from(self.critic, obs)
 
+    @remembering
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         shape = len(leaves(obs)[0]), self.spec.action.size
         if ctx.env_steps < self.config.warmup_steps and not ctx.greedy:
             return {"action": self.scale.to_box(ctx.rng.uniform(-1, 1, shape).astype(np.float32))}
         deviation = 0.0 if ctx.greedy else self.config.action_noise
-        return {"action": self._sample(obs, deviation * ctx.rng.standard_normal(shape, np.float32))}
+        noise = deviation * ctx.rng.standard_normal(shape, np.float32)
+        return {"action": self._with_carry("_sample", obs, ctx, noise)}
 
     @fast
     def _sample(self, obs: Nest, noise: Any) -> tf.Tensor:
@@ -87,7 +91,7 @@ class TD3(OpenReplayAgent):
         return self.scale.to_box(tf.tanh(self.actor(obs)))
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        return {"values": self._greedy_value(obs)}
+        return {"values": self._with_carry("_greedy_value", obs, ctx)}
 
     @fast
     def _greedy_value(self, obs: Nest) -> tf.Tensor:
@@ -100,6 +104,7 @@ class TD3(OpenReplayAgent):
 
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
+        batch = self._with_replayed_past(batch)
         next_action = smoothed(tf.tanh(self.actor_target(batch["next_obs"])), batch["noise"])
         target = twin_target(self.critic_target(batch["next_obs"], next_action), batch)
         with MainPass(self, self.critic) as main:

@@ -12,6 +12,7 @@ from parmod.agents import sac
 from parmod.modules.base import Batch
 from parmod.modules.networks import Makers, TwinCritic
 from parmod.modules.quantiles import quantile_loss
+from parmod.modules.sequence_replay import ReplayMemoryConfig
 from parmod.utils import limits
 from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
@@ -35,7 +36,7 @@ class TQC(sac.SAC):
     """SAC with truncated quantile critics, for Box actions with finite bounds."""
 
     @dataclass(frozen=True)
-    class Config(sac.SoftConfig):
+    class Config(ReplayMemoryConfig, sac.SoftConfig):
         tau: float = sac.tau_setting()
         atoms: int = setting(25, "quantiles that each critic learns", low=1, high=limits.ATOMS)
         dropped_atoms: int = setting(2, "highest atoms that the target leaves out, for each critic", low=0)

@@ -10,6 +10,7 @@ from parmod.buffers import storage, views
 from parmod.buffers.hindsight import Hindsight, require_goals
 from parmod.buffers.priorities import SumTree
 from parmod.buffers.ring import Ring
+from parmod.buffers.runs import Runs, run_around
 from parmod.buffers.table import Segment
 from parmod.utils import context, nest
 from parmod.utils.errors import UsageError
@@ -95,8 +96,31 @@ class ReplayBuffer:
         windows, drawn = self._draw(batch_size, batches, length, beta)
         return views.sequences(windows) | drawn
 
+    def _sample_runs(self, count: int, length: int, batches: int, before: int, beta: float) -> tuple[dict, Runs]:
+        """Transitions as `[batches, length * count, ...]`, in `count` runs that each have `before` steps ahead of them.
+
+        A run lies anywhere around a drawn step, so it is as likely as the sum of its steps' priorities.
+        """
+        ring, drawn = self._ring, self._drawn_steps(count, batches, beta)["index"]
+        ids = run_around(ring, drawn, self._rng.integers(length, size=drawn.shape), length, before)
+        sample = {"index": ids.reshape(batches, -1)}
+        if self._tree is not None:
+            totals = self._tree.leaves[ring.steps.slots(ids)].sum(1, keepdims=True)
+            weight = (totals.min(-1, keepdims=True) / totals).astype(np.float32) ** np.float32(beta)
+            sample["weight"] = np.broadcast_to(weight, ids.shape).reshape(batches, -1)
+        windows = views.Windows(ring, sample["index"], self.n_step)
+        return views.transitions(windows, self.gamma) | sample, Runs(ring, ids, before, windows)
+
     def _draw(self, batch_size: int, batches: int | None, length: int, beta: float) -> tuple[views.Windows, dict]:
-        _require_counts(batch_size=batch_size, batches=1 if batches is None else batches, length=length)
+        _require_counts(length=length)
+        drawn = self._drawn_steps(batch_size, batches, beta)
+        windows = views.Windows(self._ring, drawn["index"], length)
+        if self.hindsight:
+            self.hindsight.relabel(windows, self._rng)
+        return windows, drawn
+
+    def _drawn_steps(self, batch_size: int, batches: int | None, beta: float) -> dict[str, np.ndarray]:
+        _require_counts(batch_size=batch_size, batches=1 if batches is None else batches)
         if not len(self):
             raise UsageError("The buffer is empty: add steps before sampling.")
         steps, shape = self._ring.steps, (batch_size,) if batches is None else (batches, batch_size)
@@ -108,10 +132,7 @@ class ReplayBuffer:
             slots, values = self._tree.find((np.arange(batch_size) + self._rng.random(shape)) / batch_size)
             weight = (values.min(-1, keepdims=True) / values).astype(np.float32) ** np.float32(beta)
             drawn = {"index": steps.start + (slots - steps.start) % steps.size, "weight": weight}
-        windows = views.Windows(self._ring, drawn["index"], length)
-        if self.hindsight:
-            self.hindsight.relabel(windows, self._rng)
-        return windows, drawn
+        return drawn
 
     def update_priorities(self, index: np.ndarray, priorities: np.ndarray) -> None:
         """`index` comes from a sample. Steps that have been overwritten since are passed over."""

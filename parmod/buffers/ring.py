@@ -12,6 +12,7 @@ from parmod.utils.memory import require_memory
 from parmod.utils.nest import Nest
 
 REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+_LATER_COLUMNS = ("first", "carry")  # a module that stores whole batches may have filled its buffer without them
 _OBS_IDS, _NEXT_IDS, _EPISODE, _FIRST_COLUMN = range(4)  # the step table's arrays
 
 
@@ -28,6 +29,7 @@ class Ring:
         self.longest_episode = 1
         self.layout: dict[str, Nest] = {}  # an empty `[0, ...]` array for each column
         self._usual_form: list[tuple] | None = None
+        self._passed_over: set[str] = set()
 
     def __len__(self) -> int:
         return len(self.steps) if self.envs else 0
@@ -44,6 +46,8 @@ class Ring:
 
     def add(self, batch: Mapping[str, Nest]) -> np.ndarray | None:
         """If the number of envs has changed, returns the old ids of the steps that were laid out anew."""
+        if not self._passed_over.isdisjoint(batch):
+            batch = {name: column for name, column in batch.items() if name not in self._passed_over}
         batch, envs = self._checked(batch)
         moved = None
         if not self.envs:
@@ -234,6 +238,7 @@ class Ring:
         capacity, self.capacity, self.frame_stack = self.capacity, header["capacity"], header["frame_stack"]
         self._allocate(header["layout"], header["envs"], header["steps"][0], header["frames"])
         self.longest_episode = header["longest_episode"]
+        self._passed_over = set(_LATER_COLUMNS) - self.layout.keys()
         lost = []
         for name, arrays, receipt in segments:
             table, first, end = name.partition("-")[0], *map(int, name.split("-")[1:])

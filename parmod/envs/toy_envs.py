@@ -1,5 +1,6 @@
 """Small envs that show one idea each."""
 
+import operator
 from typing import Any
 
 import gymnasium as gym
@@ -87,3 +88,18 @@ class ThreeTasks(gym.Env):
     def _next_cue(self) -> np.ndarray:
         self.cue = self.np_random.integers(self._CUES)
         return np.array([self.task, self.cue])
+
+
+def cartpole_without_velocity(**arguments: Any) -> gym.Env:
+    """CartPole-v1, showing only the cart's position and the pole's angle."""
+    return _showing_only(gym.make("CartPole-v1", disable_env_checker=True, **arguments), slice(0, 4, 2))
+
+
+def pendulum_without_velocity(**arguments: Any) -> gym.Env:
+    """Pendulum-v1, showing only the cosine and sine of its angle."""
+    return _showing_only(gym.make("Pendulum-v1", disable_env_checker=True, **arguments), slice(0, 2))
+
+
+def _showing_only(env: Any, shown: slice) -> gym.Env:
+    space = spaces.Box(env.observation_space.low[shown], env.observation_space.high[shown])
+    return gym.wrappers.TransformObservation(env, operator.itemgetter(shown), space)

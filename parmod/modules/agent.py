@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parmod.modules.base import ParallelModule
+from parmod.modules.base import Batch, ParallelModule
 from parmod.modules.queries import Query
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, map_nest
@@ -31,10 +31,14 @@ class Context:
     """The other replicas by scope. Only read them."""
     carry: Nest = None
     """Each env's state, `[envs, ...]`. `act` assigns the next step's."""
+    reward: Any = None
+    """Floats `[envs]`: what the step before paid, or 0 where an episode begins."""
 
 
 class Agent(ParallelModule):
     """The module of a job that picks the actions."""
+
+    _wants_env_reward = False  # as a column that `annotate` leaves alone
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         """Return `{"action": ..., **extra columns}` for `[envs, ...]` observations, leaving the module unchanged."""
@@ -48,34 +52,57 @@ class Agent(ParallelModule):
         """The greedy actions as TensorFlow code, for export. Agents that cannot be exported leave it out."""
         raise NotImplementedError
 
+    def greedy_step(self, obs: Nest, carry: Nest, mask: Any = None, reward: Any = None) -> tuple[Nest, Nest]:
+        """The same for an agent with a carry: the greedy actions and the next carry. `reward` is the last step's."""
+        raise NotImplementedError
+
+    def recompute_columns(self, batch: Batch) -> dict[str, Any]:
+        """Columns that `act` returned for `batch`, computed again as the update does. `parmod check` compares them."""
+        return {}
+
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         """Whichever of `values`, `q_values` and `probabilities` the agent has, for `[envs, ...]` observations."""
         return {}
 
-    def predict(self, obs: Any, *, mask: Any = None, greedy: bool = True, ctx: Context | None = None) -> Any:
+    def predict(
+        self,
+        obs: Any,
+        *,
+        mask: Any = None,
+        greedy: bool = True,
+        ctx: Context | None = None,
+        first: Any = None,
+        reward: Any = None,
+    ) -> Any:
         """The action for one of the env's own observations, ready for `env.step`, or the actions for a batch.
 
-        An agent with a carry needs a `ctx`: a new `Context()` for each episode, which then holds its memory. With
-        `greedy=False` the agent explores as it did in training, and draws from `ctx.rng`.
+        An agent with a carry needs a `ctx`, whose `carry` goes in and is replaced by the next. Take a new `Context()`
+        for each episode, or say with `first` which observations begin one. `reward` is that of the step before, for an
+        agent that reads it. With `greedy=False` the agent explores as it did in training, and draws from `ctx.rng`.
         """
-        query, ctx = self._query(obs, mask, ctx)
+        query, ctx = self._query(obs, mask, ctx, first, reward)
         ctx.greedy = greedy
         return query.actions(self.act(query.obs, ctx)["action"])
 
-    def values(self, obs: Any, *, mask: Any = None, ctx: Context | None = None) -> Any:
-        """The discounted return that the agent expects from one observation, or from each of a batch."""
-        return self._estimated("values", obs, mask, ctx)
+    def values(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
+        """The discounted return that the agent expects from one observation, or from each of a batch.
 
-    def q_values(self, obs: Any, *, mask: Any = None, ctx: Context | None = None) -> Any:
+        `step` is `predict`'s `first` and `reward`. `ctx` stays as it is, so call this before `predict`.
+        """
+        return self._estimated("values", obs, mask, ctx, **step)
+
+    def q_values(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
         """The same for each discrete action."""
-        return self._estimated("q_values", obs, mask, ctx)
+        return self._estimated("q_values", obs, mask, ctx, **step)
 
-    def probabilities(self, obs: Any, *, mask: Any = None, ctx: Context | None = None) -> Any:
+    def probabilities(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
         """How likely the policy is to take each discrete action, laid out like a flat mask."""
-        return self._estimated("probabilities", obs, mask, ctx)
+        return self._estimated("probabilities", obs, mask, ctx, **step)
 
-    def _estimated(self, name: str, obs: Any, mask: Any, ctx: Context | None) -> Any:
-        query, ctx = self._query(obs, mask, ctx and dataclasses.replace(ctx))  # a copy, so that its carry stays
+    def _estimated(
+        self, name: str, obs: Any, mask: Any, ctx: Context | None, *, first: Any = None, reward: Any = None
+    ) -> Any:
+        query, ctx = self._query(obs, mask, ctx and dataclasses.replace(ctx), first, reward)  # so that its carry stays
         ctx.greedy = True
         estimates = self.estimate(query.obs, ctx)
         if name not in estimates:
@@ -83,22 +110,39 @@ class Agent(ParallelModule):
             raise UsageError(f"{type(self).__name__} has no {name} on {query.spec.action_space}, {others}.")
         return query.numbers(estimates[name])
 
-    def _query(self, obs: Any, mask: Any, given: Context | None) -> tuple[Query, Context]:
+    def _query(self, obs: Any, mask: Any, given: Context | None, first: Any, reward: Any) -> tuple[Query, Context]:
         origin = getattr(self, "_loaded_from", None)
         spec = origin.resolved.spec if origin else self.spec  # an __init__ need not pass it on
-        query, ctx = Query.of(spec, obs, mask), given or Context()
-        ctx.mask, ctx.first = query.mask, np.full(query.rows, ctx.carry is None)
-        if ctx.carry is None:
-            ctx.carry = self._restarted_carry(None, ctx.first)
-            if ctx.carry is not None and given is None:
-                raise UsageError(f"{type(self).__name__} has a carry. Pass ctx=, a new pm.Context() for each episode.")
+        query, ctx, initial = Query.of(spec, obs, mask), given or Context(), self._carry_at_start()
+        if initial is not None and given is None:
+            raise UsageError(f"{type(self).__name__} has a carry. Pass ctx=, a new pm.Context() for each episode.")
+        if initial is not None and ctx.carry is not None:
+            query.check_carry(initial, ctx.carry)
+        is_first = np.zeros(query.rows, bool) if first is None else query.one_each("first", first) != 0
+        ctx.mask, ctx.first = query.mask, is_first | (ctx.carry is None)
+        ctx.reward = None if reward is None else query.one_each("reward", reward)
+        if ctx.first.any():
+            self._begin_episodes(ctx)
         if origin:
             ctx.env_steps, ctx.modules = origin.env_steps, origin.helpers
             origin.note_query(has_mask=mask is not None)
         return query, ctx
 
+    def _carry_at_start(self) -> Nest:
+        return self.initial_carry() if callable(self.initial_carry) else self.initial_carry
+
+    def _exported_carry(self) -> Nest:
+        """That of an episode's start, if an export is to have one."""
+        return None if type(self).greedy_step is Agent.greedy_step else self._carry_at_start()
+
+    def _begin_episodes(self, ctx: Context) -> None:
+        """Where `ctx.first` says so."""
+        ctx.carry = self._restarted_carry(ctx.carry, ctx.first)
+        if ctx.reward is not None or ctx.first.all():
+            ctx.reward = np.where(ctx.first, 0.0, 0.0 if ctx.reward is None else ctx.reward)
+
     def _restarted_carry(self, carry: Nest, first: np.ndarray) -> Nest:
-        initial = self.initial_carry() if callable(self.initial_carry) else self.initial_carry
+        initial = self._carry_at_start()
         if initial is None:
             return carry
 

@@ -18,8 +18,12 @@ _TERM = "extra_loss/"
 _ACTOR_GRADIENTS = "actor gradients"
 
 
+def hook_name(name: str) -> str:
+    return name + _OWN
+
+
 def for_hook(columns: Batch) -> Batch:
-    return {name + _OWN: column for name, column in columns.items()}
+    return {hook_name(name): column for name, column in columns.items()}
 
 
 def with_all_columns(agent: Any, learned_from: Batch, rows: Batch) -> Batch:
@@ -57,7 +61,8 @@ class MainPass(TrainingPass):
     def total(self, loss: tf.Tensor, batch: Batch, *, rows: int | None = None) -> tf.Tensor:
         """`loss` with the hook's terms and the regularisers. `rows` is for a pass over more than the batch."""
         if self._agent._has_extra_loss:
-            features = self._encoded[0] if self._encoded else self._agent.features_of(batch["obs"])
+            results = self._encoded[self._agent._has_memory :]  # a memory's comes after its encoder's
+            features = results[0] if results else self._agent.features_of(batch["obs"])
             columns = {name: column for name, column in batch.items() if not is_for_hook(name)}
             columns |= {name.removesuffix(_OWN): column for name, column in batch.items() if is_for_hook(name)}
             self.terms = self._checked(self._call_hook(columns, features if rows is None else features[:rows]))

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import freezing
+from parmod.modules.memory import Memory
 from parmod.modules.normalizer import STANDARDISED
 from parmod.modules.training import encode
 from parmod.state.leaves import Kind, VariableLeaf
@@ -198,43 +200,61 @@ def _require_arguments(model: str, factory: Any, model_kwargs: Mapping[str, Any]
 
 
 class Makers(NamedTuple):
-    """What builds the two halves of a network."""
+    """What builds the parts of a network."""
 
     encoder: Callable[[], tuple[Any, int]]
     head: Callable[[int, int], Any]  # from the numbers of its inputs and outputs
+    memory: Callable[[int], Memory | None] = lambda features: None
 
     @classmethod
     def plain(cls, spec: Spec, model: str, hidden: Sequence[int]) -> "Makers":
         return cls(lambda: encoder(spec, model), lambda inputs, outputs: MLP(inputs, hidden, outputs))
 
 
-class Actor(tf.Module):
+class Body(tf.Module):
+    """The base of a network with an `encoder`, and perhaps a `memory` after it."""
+
+    def _build_body(self, makers: Makers) -> int:
+        """Returns the size of the features."""
+        self.encoder, features = makers.encoder()
+        if (memory := makers.memory(features)) is None:
+            return features
+        self.memory = memory
+        return features + memory.size
+
+
+def features_from(network: Any, obs: Nest) -> tf.Tensor:
+    """A subclass of an agent may have put any network with an encoder in the place of a `Body`."""
+    features, memory = encode(network.encoder, obs), getattr(network, "memory", None)
+    return memory.recall(obs, features, partial(encode, network.encoder)) if isinstance(memory, Memory) else features
+
+
+class Actor(Body):
     """An encoder and a head. Without `makers`, they follow the settings `model` and `hidden`."""
 
     def __init__(self, spec: Spec, config: Any, outputs: int, makers: Makers | None = None) -> None:
         super().__init__()
         makers = makers or Makers.plain(spec, config.model, config.hidden)
-        self.encoder, features = makers.encoder()
-        self.head = makers.head(features, outputs)
+        self.head = makers.head(self._build_body(makers), outputs)
 
     def __call__(self, obs: Nest) -> tf.Tensor:
-        return encode(self.head, encode(self.encoder, obs))
+        return encode(self.head, features_from(self, obs))
 
 
-class TwinCritic(tf.Module):
+class TwinCritic(Body):
     """Two Q-functions of an observation and a flat action, over one encoder."""
 
     def __init__(self, spec: Spec, config: Any, makers: Makers | None = None, outputs: int = 1) -> None:
         super().__init__()
         makers = makers or Makers.plain(spec, config.model, config.hidden)
-        self.encoder, features = makers.encoder()
+        features = self._build_body(makers)
         self.heads = [makers.head(features + spec.action.size, outputs) for _ in range(2)]
 
     def __call__(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
         return [own[:, 0] for own in self._outputs(obs, action)]
 
     def _outputs(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
-        inputs = tf.concat([encode(self.encoder, obs), action], -1)
+        inputs = tf.concat([features_from(self, obs), action], -1)
         return [encode(head, inputs) for head in self.heads]
 
 

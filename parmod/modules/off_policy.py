@@ -10,8 +10,9 @@ from parmod.buffers.replay import require_room_for_samples
 from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.returns import linear_schedule
+from parmod.modules.subclasses import is_overridden
 from parmod.utils import context, limits
-from parmod.utils.errors import NonFiniteError, UsageError
+from parmod.utils.errors import NonFiniteError, UsageError, unknown
 from parmod.utils.seeding import preserved_globals
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
@@ -46,6 +47,8 @@ class OffPolicyAgent(Agent):
         frame_stack: int = setting(1, "frames on an observation's first axis, each stored once", low=1)
         clip_reward: bool = setting(False, "learn from the sign of the reward")
 
+    replayed_columns: ClassVar[tuple[str, ...]] = ()
+    """Further columns of the batch to store and to hand to `update`, such as `carry` or one that `act` returns."""
     transient: ClassVar[tuple[str, ...]] = ("_updates_due", "_goal_env", "_has_checked_rewards")
 
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
@@ -53,6 +56,8 @@ class OffPolicyAgent(Agent):
         config = self.config
         if config.buffer_size < spec.num_envs:
             raise UsageError(f"buffer_size must be at least the number of envs, {spec.num_envs}.")
+        if isinstance(self.replayed_columns, str):
+            raise UsageError(f"replayed_columns must be a tuple of names: write ({self.replayed_columns!r},).")
         require_room_for_samples(config.updates_per_round * config.batch_size, spec.zero_obs())
         self.env_steps = 0
         self._updates_due = config.updates_per_round
@@ -97,10 +102,12 @@ class OffPolicyAgent(Agent):
         self._updates_due = updates_due(self.config, info.env_steps, batch["reward"].size)
 
     def _to_store(self, batch: Batch) -> Batch:
-        return {name: batch[name] for name in _STORED if name in batch}
+        for name in (name for name in self.replayed_columns if name not in batch):
+            raise UsageError(unknown(f"column in {type(self).__name__}.replayed_columns:", name, batch))
+        return {name: batch[name] for name in (*_STORED, *self.replayed_columns) if name in batch}
 
     def _to_learn_from(self, sample: Batch) -> Batch:
-        return {name: sample[name] for name in _LEARNED_FROM if name in sample}
+        return {name: sample[name] for name in (*_LEARNED_FROM, *self.replayed_columns) if name in sample}
 
     def _check_goal_rewards(self, batch: Batch) -> None:
         self._has_checked_rewards = True
@@ -118,15 +125,20 @@ class OffPolicyAgent(Agent):
         if self.env_steps < config.warmup_steps or not (len(self._buffer) and self._updates_due):
             return {}
         beta = linear_schedule(config.priority_beta, 1.0, config.beta_steps, self.env_steps)
-        sample = self._buffer.sample(config.batch_size, self._updates_due, beta=beta)
+        sample = self.draw_from_replay(self._updates_due, beta)
         lr = linear_schedule(config.lr, config.lr / 50, config.anneal_steps, self.env_steps)
-        metrics = self.update(self._to_learn_from(sample), lr)
+        is_own = is_overridden(type(self), "draw_from_replay")  # then it may hold anything
+        metrics = self.update(sample if is_own else self._to_learn_from(sample), lr)
         errors = metrics.pop("errors", None)
         if config.prioritized:
             if not np.isfinite(errors).all():
                 raise NonFiniteError(f"{self._scope}: the loss is NaN or infinite at step {self.env_steps}.")
             self._buffer.update_priorities(sample["index"], np.abs(errors) + 1e-6)
         return {name: own[0] if own.shape == (1,) else own.mean() for name, own in metrics.items()}
+
+    def draw_from_replay(self, updates: int, beta: float) -> Batch:
+        """A round's `[updates, batch_size, ...]` samples of `self._buffer`. Priorities need their `index`."""
+        return self._buffer.sample(self.config.batch_size, updates, beta=beta)
 
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
         """Take a gradient step on each of `[updates, batch_size, ...]` batches, and return metrics.

@@ -10,7 +10,7 @@ from parmod.envs.reading import EnvReader, as_numbers
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
-from parmod.utils.spaces import Space, Spec, split_actions
+from parmod.utils.spaces import Space, Spec, leaves_like, split_actions
 
 
 class Query(NamedTuple):
@@ -34,6 +34,21 @@ class Query(NamedTuple):
         [count] = set(counts.values())
         batch = nest.map_nest(lambda space, x: space.from_env(x.reshape(-1, *space.shape)), spec.obs, arrays)
         return cls(spec, batch, _masks(spec, mask, count), count or 1, count is None)
+
+    def one_each(self, name: str, values: Any) -> np.ndarray:
+        """A number for each observation. A single one stands for all."""
+        array = as_numbers(values)
+        if array is None or array.shape not in ((), (self.rows,)) or not np.isfinite(array).all():
+            raise UsageError(f"{name} must have one value for each of the {self.rows} observations, not {values!r}.")
+        return np.broadcast_to(array, self.rows).astype(np.float64)
+
+    def check_carry(self, initial: Nest, carry: Nest) -> None:
+        for start, own in zip(nest.leaves(initial), leaves_like(initial, carry), strict=True):
+            if np.shape(own) != (shape := (self.rows, *np.shape(start))):
+                raise UsageError(
+                    f"ctx.carry has the shape {np.shape(own)}, but {self.rows} observations need {shape}. A Context "
+                    "serves one agent and one batch of envs."
+                )
 
     def actions(self, actions: Nest) -> Any:
         spaces = self.spec.action

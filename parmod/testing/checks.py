@@ -86,7 +86,7 @@ def _trace_counts(trainer: Trainer, scope: str) -> dict[str, int]:
 def _act(agent: Any, obs: nest.Nest, mask: Any, others: Any, *, greedy: bool) -> dict[str, Any]:
     count = len(nest.leaves(obs)[0])
     ctx = Context(np.random.default_rng(0), greedy, 10**9, np.ones(count, bool), mask, others)
-    ctx.carry = agent._restarted_carry(None, ctx.first)
+    agent._begin_episodes(ctx)
     with GlobalStream(0):
         return nest.map_nest(np.array, agent.act(obs, ctx))
 

@@ -33,6 +33,7 @@ class JobConfig:
     vector: bool = setting(False, "give each worker one native vector env; a factory then takes num_envs")
     preprocessors: tuple[str, ...] = setting((), "registered wrappers to put around the env")
     info_keys: tuple[str, ...] = setting((), "entries of the env's step info to add to batches as columns")
+    episode_columns: bool = setting(True, "batches have the columns first and, if there is one, carry", was=False)
     obs_encoding: Literal["bounds", "bytes"] = setting(
         "bounds", "how encoders read Boxes of whole numbers; bytes only divides uint8 by 255", was="bytes"
     )
@@ -120,8 +121,8 @@ class JobConfig:
 ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encoding", "action_masks", "returns")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
-AFFECT_LEARNING |= {"precision", "kernels"}
+AFFECT_LEARNING |= {"precision", "kernels", "episode_columns"}
 # Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
-YIELD_TO_MODULES |= {"precision", "kernels"}
+YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns"}

@@ -218,6 +218,8 @@ def resolve(
         own_config = layers.module_config(scope, prefix, config.steps_per_round)
         given = layers.not_implied(scope)
         own_config = _with_schedule_length(factory, own_config, config.steps, given)
+        if hasattr(factory, "_report_unused_settings"):
+            factory._report_unused_settings(own_config, given, config.rollout_steps)
         modules[scope] = ResolvedModule(names[scope], factory, own_config, given)
 
     if spaces:

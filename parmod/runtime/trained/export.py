@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _ONNX, _SAVED_MODEL, _DESCRIPTION = EXPORTED
 
 
-def _named(spaces: nest.Nest, root: str) -> dict[str, Space]:
+def _named(spaces: nest.Nest, root: str) -> dict[str, Any]:
     named = {re.sub(r"\W", "_", path, flags=re.ASCII): space for path, space in nest.named_leaves(spaces, root)}
     return (
         named
@@ -44,19 +44,55 @@ def _for_env(space: Space, action: tf.Tensor) -> tf.Tensor:
     return tf.minimum(tf.maximum(tf.round(action) if is_whole else action, space.low), space.high)
 
 
-def _trace_policy(trained: Trained, mask_size: int) -> tuple[Any, list[tf.TensorSpec], list[str]]:
-    spec, agent = trained.resolved.spec, trained.agent
-    inputs, outputs = _named(spec.obs, "obs"), _named(spec.action, "action")
+def _starts(trained: Trained) -> dict[str, np.ndarray]:
+    """The carry at an episode's start, by the names of its inputs."""
+    carry = trained.agent._exported_carry()
+    arrays = {} if carry is None else {name: np.asarray(own) for name, own in _named(carry, "carry").items()}
+    return {name: own.astype(np.float32) if own.dtype == np.float64 else own for name, own in arrays.items()}
+
+
+def _trace_policy(trained: Trained, mask_size: int, *, has_reward: bool) -> tuple[Any, list[tf.TensorSpec], list[str]]:
+    spec, agent, starts = trained.resolved.spec, trained.agent, _starts(trained)
+    inputs, outputs, structure = _named(spec.obs, "obs"), _named(spec.action, "action"), agent._exported_carry()
     specs = [tf.TensorSpec((None, *space.shape), space.dtype, name) for name, space in inputs.items()]
     specs += [tf.TensorSpec((None, mask_size), tf.bool, "mask")] if mask_size else []
+    specs += [tf.TensorSpec((None, *start.shape), start.dtype, name) for name, start in starts.items()]
+    specs += [tf.TensorSpec((None,), tf.float32, "reward")] if has_reward else []
 
     def policy(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        obs = nest.pack_as(spec.obs, [x - _start(space) for x, space in zip(tensors, inputs.values(), strict=False)])
-        actions = leaves_like(spec.action, agent.greedy_action(obs, tensors[-1] if mask_size else None))
-        return [_for_env(space, action) for space, action in zip(outputs.values(), actions, strict=True)]
+        given = {own.name: tensor for own, tensor in zip(specs, tensors, strict=True)}
+        obs = nest.pack_as(spec.obs, [given[name] - _start(space) for name, space in inputs.items()])
+        if starts:
+            carry = nest.pack_as(structure, [given[name] for name in starts])
+            action, carry = _as_pair(agent, agent.greedy_step(obs, carry, given.get("mask"), given.get("reward")))
+            states = leaves_like(structure, carry)
+        else:
+            action, states = agent.greedy_action(obs, given.get("mask")), []
+        actions = zip(outputs.values(), leaves_like(spec.action, action), strict=True)
+        return [_for_env(space, own) for space, own in actions] + states
 
-    method = type(agent).greedy_action
-    return tracing.trace(policy, specs, of=getattr(method, "function", method)), specs, list(outputs)
+    method = type(agent).greedy_step if starts else type(agent).greedy_action
+    concrete = tracing.trace(policy, specs, of=getattr(method, "function", method))
+    if has_reward and not concrete.inputs[len(specs) - 1].consumers():
+        return _trace_policy(trained, mask_size, has_reward=False)
+    return concrete, specs, [*outputs, *(f"next_{name}" for name in starts)]
+
+
+def _as_pair(agent: Agent, result: Any) -> tuple:
+    if not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise UsageError(f"{type(agent).__name__}.greedy_step must return the actions and the next carry.")
+    return tuple(result)
+
+
+def _require_greedy_policy(agent: Agent) -> None:
+    name, has_carry = type(agent).__name__, agent._carry_at_start() is not None
+    if agent._exported_carry() is not None:
+        return
+    if type(agent).greedy_action is Agent.greedy_action:
+        method = "greedy_step(obs, carry, mask, reward)" if has_carry else "greedy_action(obs, mask)"
+        raise UsageError(f"To be exported, {name} needs {method} in TensorFlow.")
+    if has_carry:
+        logger.warning("%s has a carry but no greedy_step, so the export is its greedy_action, without one.", name)
 
 
 def _mask_size(trained: Trained) -> int:
@@ -69,14 +105,12 @@ def _mask_size(trained: Trained) -> int:
 
 def export(trained: Trained, folder: Path) -> list[Path]:
     """Inputs are the env's own observations, and outputs are ready for `env.step`."""
-    if type(trained.agent).greedy_action is Agent.greedy_action:
-        raise UsageError(
-            f"To be exported, {type(trained.agent).__name__} needs greedy_action(obs, mask) in TensorFlow."
-        )
+    _require_greedy_policy(trained.agent)
     remove_abandoned(folder)
     if folder.exists() and not (folder.is_dir() and ((folder / _DESCRIPTION).exists() or not any(folder.iterdir()))):
         raise UsageError(f"{folder} holds other files than an earlier export. Choose another --out.")
-    concrete, specs, outputs = _trace_policy(trained, _mask_size(trained))
+    starts = _starts(trained)
+    concrete, specs, outputs = _trace_policy(trained, _mask_size(trained), has_reward=bool(starts))
     try:
         model, _, _ = onnx_graph.to_onnx(concrete, names=[*(spec.name for spec in specs), *outputs])
         onnx_graph.open_session(model.SerializeToString())
@@ -91,6 +125,7 @@ def export(trained: Trained, folder: Path) -> list[Path]:
         "env_steps": trained.env_steps,
         "inputs": {spec.name: {"shape": spec.shape.as_list(), "dtype": spec.dtype.name} for spec in specs},
         "outputs": outputs,
+        **({"initial_carry": {name: start.tolist() for name, start in starts.items()}} if starts else {}),
         "env_wrapper_statistics": nest.map_nest(lambda value: np.asarray(value).tolist(), trained.env_statistics),
     }
     with files.naming_failures(folder):

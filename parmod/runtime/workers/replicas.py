@@ -17,13 +17,19 @@ from parmod.utils.seeding import GlobalStream, derive_seed
 Weights = dict[str, Any]  # by scope, what its ReplicaLink read
 
 
+def _copied_like(structure: nest.Nest, rows: nest.Nest) -> nest.Nest:
+    return nest.map_nest(lambda _, own: np.array(own), structure, rows)
+
+
 class Replicas:
-    def __init__(self, resolved: ResolvedJob, stream: GlobalStream) -> None:
+    def __init__(self, resolved: ResolvedJob, stream: GlobalStream, *, records_episodes: bool = False) -> None:
         """`stream` is the one that they will run in. Building reseeds it."""
         with tf.device("/CPU:0"), stream:
             self.modules = {scope: resolved.build_module(scope) for scope in resolved.modules}
         self.agent = self.modules[resolved.acting_scope]
         self._actions = resolved.spec.action
+        self._records_episodes = records_episodes
+        self._initial_carry = self.agent._carry_at_start() if records_episodes else None
         self._links = {scope: ReplicaLink(module, module._replicated()) for scope, module in self.modules.items()}
         self._others = MappingProxyType({s: m for s, m in self.modules.items() if m is not self.agent})
         self._choosers = [module for module in self.modules.values() if module._overrides("reset_options")]
@@ -43,11 +49,13 @@ class Replicas:
 
     def step(self, envs: Any, ctx: Context) -> dict[str, Any]:
         """Begin the episodes that are due, act, and step the envs. Returns the step's columns."""
-        ctx.first = envs.ended
-        if 1 in ctx.first.tobytes():  # many times faster than any()
+        first = ctx.first = envs.ended
+        if 1 in first.tobytes():  # many times faster than any()
             envs.reset_ended(lambda: self._reset_options(ctx))
-            ctx.carry = self.agent._restarted_carry(ctx.carry, ctx.first)
+            self.agent._begin_episodes(ctx)
         ctx.mask = envs.mask
+        # A copy, because act may write into it.
+        carry = None if self._initial_carry is None else _copied_like(self._initial_carry, ctx.carry)
         columns = self.agent.act(nest.read_only(envs.obs), ctx)
         if not (isinstance(columns, dict) and "action" in columns):
             raise UsageError(f'{type(self.agent).__name__}.act must return a dict with "action", not {columns!r}.')
@@ -58,6 +66,13 @@ class Replicas:
         if not outcome.keys().isdisjoint(step):
             self._report_clash(envs, min(outcome.keys() & step))
         step.update(outcome)
+        ctx.reward = outcome["reward"]
+        if self.agent._wants_env_reward:
+            step["env_reward"] = ctx.reward.astype(np.float32)
+        if self._records_episodes:  # a column of the agent's or the env's keeps either name
+            step.setdefault("first", first)
+            if carry is not None:
+                step.setdefault("carry", carry)
         return step
 
     def _report_clash(self, envs: Any, name: str) -> None:
@@ -69,7 +84,7 @@ class Replicas:
     def _copied(self, name: str, column: Any) -> Any:
         """A list is one array's rows, and no nest."""
         if name == "action":
-            return nest.map_nest(lambda _, rows: np.array(rows), self._actions, column)
+            return _copied_like(self._actions, column)
         return nest.map_nest(np.array, column) if isinstance(column, (dict, tuple)) else np.array(column)
 
     def _reset_options(self, ctx: Context) -> dict[str, Any] | None:

@@ -59,7 +59,7 @@ class Worker:
         self._resolved, self._index = resolved, index
         config = resolved.config
         self._stream = GlobalStream(0)
-        self._replicas = Replicas(resolved, self._stream)
+        self._replicas = Replicas(resolved, self._stream, records_episodes=config.episode_columns)
         self._replicas.seed(config.seed, "replica", index)
         self._stream.seed(derive_seed(config.seed, "worker globals", index))
         rng = np.random.default_rng(derive_seed(config.seed, "acting", index))
@@ -128,6 +128,7 @@ class Worker:
         return {
             "rng": self._ctx.rng.bit_generator.state,
             "carry": None if self._ctx.carry is None else nest.map_nest(np.asarray, self._ctx.carry),
+            "reward": self._ctx.reward,
             "replica_rngs": {scope: own.rng.bit_generator.state for scope, own in self._replicas.modules.items()},
             "globals": self._stream.get_state(),
             "envs": self._envs.get_state(),
@@ -142,6 +143,8 @@ class Worker:
         for scope, own in state["replica_rngs"].items():
             self._replicas.modules[scope].rng.bit_generator.state = own
         self._ctx.carry = None if state["carry"] is None else nest.map_nest(np.array, state["carry"])
+        reward = state.get("reward")
+        self._ctx.reward = np.zeros(self._envs.count) if reward is None else np.array(reward)
         return outcome
 
     def close(self) -> None:
