@@ -14,6 +14,7 @@ from parmod.agents.sac import SAC
 from parmod.envs.attributes import Doubt
 from parmod.graphs.fast import Fast
 from parmod.modules.agent import Context
+from parmod.modules.subclasses import is_overridden
 from parmod.runtime.config.job_config import ENV_SETTINGS
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
@@ -21,6 +22,7 @@ from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.loop.trainer import Trainer
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
+from parmod.testing.carries import check_actor, check_learner, columns_replayed, with_wrong
 from parmod.testing.constants import frozen_values, tf_functions
 from parmod.testing.probes import PROBES, ProbeEnv
 from parmod.testing.stand_in import stand_in
@@ -56,8 +58,12 @@ def _learner(trainer: Trainer, scope: str) -> Any:
     return trainer.hosts.learners[scope].target.module  # type: ignore[attr-defined]
 
 
+def _worker(trainer: Trainer) -> Any:
+    return trainer.hosts.workers[0].target  # type: ignore[attr-defined]
+
+
 def _replicas(trainer: Trainer) -> Any:
-    return trainer.hosts.workers[0].target._replicas  # type: ignore[attr-defined]
+    return _worker(trainer)._replicas
 
 
 def _copies(trainer: Trainer, scope: str) -> tuple[Any, Any]:
@@ -152,6 +158,41 @@ def _unstepped_optimizers(learner: Any) -> Iterator[Finding]:
             yield Finding("untrained", f"{path} took no step in {2 * _ROUNDS} rounds. {advice}")
 
 
+def _check_carry(trainer: Trainer, batch: dict[str, Any]) -> Iterator[Finding]:
+    """It moves the envs on, so it comes last."""
+    replicas, worker = _replicas(trainer), _worker(trainer)
+    yield from check_actor(replicas.agent, batch, replicas.new_context(None, greedy=False).modules)
+    weights, config = trainer.hosts.call_learners("weights"), trainer.resolved.config
+    with trainer.resolved.arithmetic():
+        yield from check_learner(
+            _learner(trainer, "agent"),
+            lambda: worker.collect(weights, 0, trainer.progress.env_steps).batch,
+            tolerance=1e-4 if config.precision == "float32" else 5e-2,
+        )
+
+
+def _weights(subject: Any) -> list[str]:
+    leaves = StateTree(subject).select(Kind.WEIGHT).values()
+    return [archive.digest(leaf.get()) for leaf in leaves if isinstance(leaf, VariableLeaf)]
+
+
+def _columns_to_learn_from(agent: Any, batch: dict[str, Any]) -> list[str]:
+    """With a buffer, it may replay whole episodes, and need neither."""
+    is_checkable = is_overridden(type(agent), "recompute_columns") and not StateTree(agent).buffers
+    return columns_replayed(agent, batch) if is_checkable else []
+
+
+def _check_use_of(name: str, job: JobSpec, folder: Path, usual_weights: list[str]) -> Iterator[Finding]:
+    with _running(job, folder) as trainer:
+        agent = _learner(trainer, "agent")
+        before, store = _weights(agent), agent.store_transitions
+        agent.store_transitions = lambda batch, info: store(with_wrong(name, batch), info)
+        _advance(trainer, _ROUNDS)
+        if before != _weights(agent) == usual_weights:
+            advice = "Let the update replay a rollout through the same code."
+            yield Finding("carry", f"Training ignores batch[{name!r}], which recompute_columns needs. {advice}")
+
+
 def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding]) -> Iterator[Finding]:
     """`reported` fills with what the module's job warns of."""
     with _running(job, scratch / "unbroken") as trainer:
@@ -171,6 +212,12 @@ def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding])
         findings += _unstepped_optimizers(_learner(trainer, scope))
         if not any(found.check == "constant" for found in reported):
             findings += dict.fromkeys(found for copy in _copies(trainer, scope) for found in frozen_values(copy))
+        weights, needed = _weights(_learner(trainer, scope)), []
+        if scope == "agent" and not any(found.check in ("act", "replica") for found in findings):
+            findings += _check_carry(trainer, batch)
+            needed = _columns_to_learn_from(_learner(trainer, scope), batch)
+    for name in needed:
+        yield from _check_use_of(name, job, shutil.copytree(scratch / "resumed", scratch / name), weights)
     # Each trace freezes a value of its own, which is why replicas and resumed jobs then differ.
     is_frozen = any(found.check == "constant" for found in [*reported, *findings])
     yield from (found for found in findings if not (is_frozen and found.check == "replica"))
@@ -198,6 +245,8 @@ def _check_probes(job: JobSpec, folder: Path) -> Iterator[Finding]:
     obs, answers = ProbeEnv.observe(np.arange(len(PROBES))), np.array([probe.answer for probe in PROBES])
     streaks = np.zeros(len(PROBES), int)
     with _running(job, folder) as trainer:
+        for tracked in _worker(trainer)._envs.envs:
+            tracked.env.unwrapped.spares_some = _learner(trainer, "agent")._carry_at_start() is not None
         while streaks.min() < _PROBE_STREAK and trainer.progress.env_steps < _PROBE_STEPS:
             trainer.advance()
             action = _act(_learner(trainer, "agent"), obs, None, {}, greedy=True)["action"]

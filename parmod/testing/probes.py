@@ -31,6 +31,8 @@ _WILL_PAY, _WILL_NOT_PAY = len(PROBES), len(PROBES) + 1
 class ProbeEnv(gym.Env):
     """Each episode is one of the probes, and turns on its first choice: action 1 or 0, or a chance from -1 to 1."""
 
+    spares_some = False  # from truncation, since an agent with a memory can value only a past that it has gone on from
+
     def __init__(self, continuous: bool = False) -> None:
         self._continuous = continuous
         self.observation_space = spaces.Box(0, 1, (len(PROBES) + 2,))
@@ -59,11 +61,7 @@ class ProbeEnv(gym.Env):
         if probe.task == "termination":  # the wrong choice pays less, and ends in a state that only looks valuable
             return self.observe(_WILL_NOT_PAY if is_right else _WILL_PAY), 0.4 * is_right, True, False, {}
         if probe.task == "truncation":  # the right choice pays less, and is cut off just before a reward
-            return (
-                self.observe(_WILL_PAY if is_right else _WILL_NOT_PAY),
-                0.4 * (not is_right),
-                not is_right,
-                is_right,
-                {},
-            )
+            self.state = _WILL_PAY if is_right else _WILL_NOT_PAY
+            is_cut = is_right and not (self.spares_some and self.np_random.random() < 0.2)
+            return self.observe(self.state), 0.4 * (not is_right), not is_right, is_cut, {}
         return self.observe(_WILL_NOT_PAY), float(is_right), True, False, {}

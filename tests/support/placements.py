@@ -12,6 +12,7 @@ class FallbackPPO(PPO):
 
 SHAPE = {"workers": 2, "envs_per_worker": 2, "rollout_steps": 10, "steps": 200, "eval_every": 0, "batch_size": 16}
 REPLAY = SHAPE | {"hidden": [16], "warmup_steps": 80, "updates_per_round": 2, "buffer_size": 150}
+SEQUENCES = {"memory": "gru", "memory_size": 8, "sequence_length": 4, "burn_in": 2}
 HELPERS = {"model": pm.module("forward_model", bonus=0.1, hidden=[8]), "tasks": pm.module("task_selector", tasks=3)}
 JOBS = {
     "ppo": small_job("CartPole-v1", "ppo", **SHAPE),
@@ -25,6 +26,12 @@ JOBS = {
         **REPLAY,
     ),
     "sac": small_job("Pendulum-v1", "sac", **REPLAY),
+    "ppo with memory": small_job(
+        "CartPoleNoVelocity", "ppo", memory="lstm", previous_reward=True, **SHAPE | {"batch_size": 20}
+    ),
+    "dqn with memory": small_job("CartPoleNoVelocity", "dqn", prioritized=True, explore_steps=50, **REPLAY | SEQUENCES),
+    "sac with memory": small_job("PendulumNoVelocity", "sac", previous_reward=True, **REPLAY | SEQUENCES),
+    "td3 with memory": small_job("PendulumNoVelocity", "td3", **REPLAY | SEQUENCES | {"memory": "lstm"}),
     "muzero": small_job("CartPole-v1", "muzero", unroll=2, acting_every=2, target_every=4, **REPLAY),
     "three modules": small_job("ThreeTasks", "ppo", HELPERS, **SHAPE),
     "images": small_job(lambda: images((40, 40, 3)), FallbackPPO, threads=2, epochs=1, **SHAPE),
