@@ -49,6 +49,7 @@ nav:
       - envs.md
       - experiments.md
       - evaluating.md
+      - memory.md
       - changing-an-agent.md
       - recipes.md
       - writing-a-module.md

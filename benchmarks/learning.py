@@ -57,6 +57,18 @@ CASES = [
     Case("muzero", "CartPole-v1", 100_000, 450, seeds=3, needed=2, best=True),
     Case("muzero", "CartPole-v1", 100_000, None, seeds=3, needed=0, best=True, settings=("reanalyse=false",)),
 ]
+POPGYM = ("envs_per_worker=32", "rollout_steps=32", "lr=2e-3", "anneal_steps=300k", "gamma=0.5", "gae_lambda=0.8")
+CASES += [
+    Case(agent, env, steps, None if memory == "none" else bar, 3, 3, settings=(f"memory={memory}", *settings))
+    for agent, env, steps, bar, settings in [
+        ("ppo", "CartPoleNoVelocity", 150_000, 475, ()),
+        ("ppo", "popgym:popgym-RepeatPreviousEasy-v0", 300_000, 0.9, POPGYM),
+        ("dqn", "CartPoleNoVelocity", 100_000, 400, ()),
+        ("sac", "PendulumNoVelocity", 20_000, -250, ()),
+        ("td3", "PendulumNoVelocity", 20_000, -250, ()),
+    ]
+    for memory in ("gru", "lstm", "none")
+]
 
 
 def parmod(*arguments: object) -> str:
@@ -69,7 +81,8 @@ def score(case: Case, seed: int, out: Path) -> float:
     settings = [part for setting in case.settings for part in ("--set", setting)]
     flags = ["--steps", case.steps, "--seed", seed, "--threads", 1, "--jobdir", folder, "--quiet"]
     parmod("train", case.agent, case.env, *flags, *settings)
-    return json.loads(parmod("eval", folder, "--episodes", 20, "--json", *["--best"] * case.best))[case.score]
+    flags = ["--import", case.env.partition(":")[0]] * (":" in case.env) + ["--best"] * case.best
+    return json.loads(parmod("eval", folder, "--episodes", 20, "--json", *flags))[case.score]
 
 
 def main() -> int:

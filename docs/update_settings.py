@@ -6,6 +6,7 @@ from pathlib import Path
 import parmod as pm
 from parmod.cli.listing import as_typed, describe_module, describe_settings
 from parmod.modules.open_agent import OpenConfig
+from parmod.modules.sequence_replay import ReplayMemoryConfig
 from parmod.runtime.config.foreign_names import COUNTERPARTS
 from parmod.runtime.config.job_config import JobConfig
 from parmod.tuning.space import SearchConfig
@@ -14,7 +15,7 @@ REPLAY_AGENTS = {"dqn": "DQN", "sac": "SAC", "tqc": "TQC", "td3": "TD3", "crossq
 AGENTS = {"ppo": "PPO", "pqn": "PQN"} | REPLAY_AGENTS
 NETWORK_SETTINGS = {"lr", "anneal_steps", "gamma", "hidden", "model"}
 REPLAY = {name: text for name, _, text in describe_settings(pm.OffPolicyAgent.Config) if name not in NETWORK_SETTINGS}
-SHARED = {name: text for name, _, text in describe_settings(OpenConfig)}
+SHARED = {name: text for name, _, text in [*describe_settings(OpenConfig), *describe_settings(ReplayMemoryConfig)]}
 
 
 def table(head, rows):
@@ -35,14 +36,12 @@ def settings_table(topic):
     return table(["Setting", "Default", "Meaning"], rows)
 
 
-def shared_table():
-    return table(
-        ["Setting", "Default", "Meaning"], [(f"`{name}`", *rest) for name, *rest in describe_settings(OpenConfig)]
-    )
+def shared_table(config=OpenConfig):
+    return table(["Setting", "Default", "Meaning"], [(f"`{name}`", *rest) for name, *rest in describe_settings(config)])
 
 
-def recipe(name):
-    return f"```python\n{(Path(__file__).parent.parent / f'jobs/recipe_{name}.py').read_text()}```\n"
+def script(name):
+    return f"```python\n{(Path(__file__).parent.parent / f'jobs/{name}.py').read_text()}```\n"
 
 
 def replay_table():
@@ -84,7 +83,9 @@ def names_table():
 TABLES = {
     "settings": settings_table,
     "shared": shared_table,
-    "recipe": recipe,
+    "memory": lambda: shared_table(ReplayMemoryConfig),
+    "recipe": lambda name: script(f"recipe_{name}"),
+    "script": script,
     "replay": replay_table,
     "rounds": rounds_table,
     "presets": presets_table,

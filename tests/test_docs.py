@@ -68,6 +68,16 @@ def test_the_tutorials_other_examples():
     run_block("docs/writing-a-module.md", 3)[0]["test_my_agent"]()
 
 
+@pytest.mark.slow
+def test_the_memory_pages_agent_acts_alike_loaded_and_exported(cli):
+    assert cli("train", "ppo", "CartPoleNoVelocity", "--set", "memory=gru", "--steps", 4000)[0] == 0
+    assert cli("export", "runs/ppo-CartPoleNoVelocity-seed0")[0] == 0
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.S)[:2]:
+        exec(code, names)
+    assert names["actions"] == names["exported_actions"] and set(names["actions"]) == {0, 1}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_tables_are_current(page):
     text = page.read_text()

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.agents.discrete_sac import DiscreteCritic, expected_value, highest_entropy, whole_policy
-from parmod.agents.presets import CONTINUOUS, PENDULUM, Presets, lasting
+from parmod.agents.presets import BLIND_PENDULUM, CONTINUOUS, PENDULUM, Presets, lasting
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
@@ -37,6 +37,7 @@ from parmod.utils.spaces import Spec
 
 PRESETS: Presets = CONTINUOUS | {
     "Pendulum-v*": PENDULUM | {"warmup_steps": 400, "batch_size": 64, "lr": 4e-3, "tau": 0.05, "temperature": 0.3},
+    **BLIND_PENDULUM,
     "HalfCheetah-v*": CONTINUOUS["HalfCheetah-v*"] | {"lr": 7e-4},
     "CartPole-v*": lasting(50_000)
     | {"eval_every": 2_500, "updates_per_step": 0.5, "hidden": [64, 64], "batch_size": 64, "n_step": 3}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.agents.presets import CONTINUOUS
+from parmod.agents.presets import BLIND_PENDULUM, CONTINUOUS
 from parmod.agents.sac import critic_loss
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
@@ -50,7 +50,7 @@ class TD3(MemoryReplayAgent):
         target_noise: float = setting(0.2, "standard deviation of the noise that smooths the target", low=0)
         target_noise_clip: float = setting(0.5, "limit of that noise", low=0)
 
-    presets = CONTINUOUS
+    presets = CONTINUOUS | BLIND_PENDULUM
     replica_scopes = ("actor",)
     _main_optimizer = "critic_optimizer"
 
