@@ -61,11 +61,11 @@ POPGYM = ("envs_per_worker=32", "rollout_steps=32", "lr=2e-3", "anneal_steps=300
 CASES += [
     Case(agent, env, steps, None if memory == "none" else bar, 3, 3, settings=(f"memory={memory}", *settings))
     for agent, env, steps, bar, settings in [
-        ("ppo", "CartPoleNoVelocity", 150_000, 475, ()),
+        ("ppo", "parmod/CartPoleNoVelocity", 150_000, 475, ()),
         ("ppo", "popgym:popgym-RepeatPreviousEasy-v0", 300_000, 0.9, POPGYM),
-        ("dqn", "CartPoleNoVelocity", 100_000, 400, ()),
-        ("sac", "PendulumNoVelocity", 20_000, -250, ()),
-        ("td3", "PendulumNoVelocity", 20_000, -250, ()),
+        ("dqn", "parmod/CartPoleNoVelocity", 100_000, 400, ()),
+        ("sac", "parmod/PendulumNoVelocity", 20_000, -250, ()),
+        ("td3", "parmod/PendulumNoVelocity", 20_000, -250, ()),
     ]
     for memory in ("gru", "lstm", "none")
 ]

@@ -31,7 +31,10 @@ WORKLOADS = {
     "sac": pm.Job("HalfCheetah-v5", {"agent": "sac"}, rollout_steps=1, updates_per_round=1, warmup_steps=16, **WIDE),
 }
 WORKLOADS["dqn-short"] = WORKLOADS["dqn"].with_settings(rollout_steps=4, updates_per_round=1)
-WORKLOADS["ppo-lstm"] = WORKLOADS["ppo"].with_settings(memory="lstm", memory_size=64, previous_action=False)
+LSTM = {"memory": "lstm", "memory_size": 64, "previous_action": False, "hidden": (64, 64)}
+LSTM |= {"envs_per_worker": 8, "rollout_steps": 128, "epochs": 4, "batch_size": 256, "lr": 3e-4} | PLAIN
+WORKLOADS["ppo-lstm"] = pm.Job("CartPole-v1", {"agent": "ppo"}, **LSTM)
+WORKLOADS["ppo-lstm-long"] = pm.Job("MountainCar-v0", {"agent": "ppo"}, env_kwargs={"max_episode_steps": 10**5}, **LSTM)
 
 
 def forward(*sizes):

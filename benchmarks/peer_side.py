@@ -9,6 +9,8 @@ import os
 import sys
 import time
 
+import gymnasium as gym
+
 verb, library, threads, *rest = sys.argv[1:]
 if library == "sbx":
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])  # XLA sizes its pool by this
@@ -20,10 +22,13 @@ WIDE = {"policy_kwargs": {"net_arch": [256, 256]}}
 DQN = {"batch_size": 64, "train_freq": 256, "gradient_steps": 128, "buffer_size": 100_000} | WIDE
 STEADY = {"learning_starts": 256, "target_update_interval": 500, "exploration_fraction": 1e-6}
 PPO = {"n_steps": 128, "n_epochs": 4, "batch_size": 256}
+LSTM = PPO | {"policy_kwargs": {"lstm_hidden_size": 64}}
 # name: (agent, env, envs, settings). PPO's default networks are separate 2x64 ones in both libraries.
 WORKLOADS = {
     "ppo": ("PPO", "CartPole-v1", 8, PPO),
-    "ppo-lstm": ("RecurrentPPO", "CartPole-v1", 8, PPO | {"policy_kwargs": {"lstm_hidden_size": 64}}),
+    "ppo-lstm": ("RecurrentPPO", "CartPole-v1", 8, LSTM),
+    # RecurrentPPO takes PyTorch's fused LSTM only where no episode begins, so this is its best case.
+    "ppo-lstm-long": ("RecurrentPPO", lambda: gym.make("MountainCar-v0", max_episode_steps=10**5), 8, LSTM),
     "dqn": ("DQN", "CartPole-v1", 1, DQN | STEADY),
     "dqn-short": ("DQN", "CartPole-v1", 1, DQN | STEADY | {"train_freq": 4, "gradient_steps": 1}),
     "sac": ("SAC", "HalfCheetah-v5", 1, {"batch_size": 256, "learning_starts": 16} | WIDE),

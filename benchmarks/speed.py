@@ -19,13 +19,14 @@ from benchmarks.sides import LIBRARIES, command, seconds_to_run
 CEILINGS = {"ppo": ["rejax"], "sac": ["rltools"]}
 THREADS, REPEATS = (1, 2), 3
 TURNS, SECONDS = 21, 0.6  # many short turns, because the machine's speed drifts within seconds
-WARM_UP = {"ppo": 4096, "dqn": 1024, "dqn-short": 1024, "sac": 60, "ppo-lstm": 2048}
-RIVALS = {"ppo-lstm": ["sb3_contrib"]}  # where they are not the usual two
+WARM_UP = {"ppo": 4096, "dqn": 1024, "dqn-short": 1024, "sac": 60}
+RECURRENT = ("ppo-lstm", "ppo-lstm-long")
+WARM_UP |= dict.fromkeys(RECURRENT, 2048)
 
 
 def throughput(peers, workloads=("ppo", "dqn", "dqn-short", "sac")):
     for workload in workloads:
-        rivals = RIVALS.get(workload, LIBRARIES[1:])
+        rivals = ["sb3_contrib"] if workload in RECURRENT else LIBRARIES[1:]
         libraries = ["parmod", *rivals, *CEILINGS.get(workload, ())]
         rates = rates_in_turns(peers, workload, libraries)
         best = {}
@@ -98,7 +99,7 @@ def startup(_peers):
 
 def main():
     parts = {"throughput": throughput, "startup": startup, "cheetah": solving.cheetah}
-    parts |= {"memory": partial(throughput, workloads=["ppo-lstm"])}
+    parts |= {"memory": partial(throughput, workloads=RECURRENT)}
     parts |= {"cartpole": partial(solving.in_turns, task=solving.CARTPOLE)}
     parts |= {"pendulum": partial(solving.in_turns, task=solving.PENDULUM)}
     parts |= {

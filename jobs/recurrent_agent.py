@@ -26,7 +26,7 @@ class RecurrentActorCritic(pm.Agent):
         return np.zeros(SIZE, np.float32)
 
     def remember(self, obs, carry):
-        return self.cell(obs * 10, [carry])[0]
+        return self.cell(obs * 10, [carry])[0]  # the pole's angle is small
 
     @pm.fast
     def sample(self, obs, carry, noise):
@@ -78,7 +78,9 @@ class RecurrentActorCritic(pm.Agent):
         return loss
 
 
-job = pm.Job("CartPoleNoVelocity", {"agent": RecurrentActorCritic}, envs_per_worker=16, rollout_steps=16, steps=300_000)
+job = pm.Job(
+    "parmod/CartPoleNoVelocity", {"agent": RecurrentActorCritic}, envs_per_worker=16, rollout_steps=16, steps=300_000
+)
 
 if __name__ == "__main__":
     job.main()

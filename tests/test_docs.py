@@ -70,8 +70,8 @@ def test_the_tutorials_other_examples():
 
 @pytest.mark.slow
 def test_the_memory_pages_agent_acts_alike_loaded_and_exported(cli):
-    assert cli("train", "ppo", "CartPoleNoVelocity", "--set", "memory=gru", "--steps", 4000)[0] == 0
-    assert cli("export", "runs/ppo-CartPoleNoVelocity-seed0")[0] == 0
+    assert cli("train", "ppo", "parmod/CartPoleNoVelocity", "--set", "memory=gru", "--steps", 4000)[0] == 0
+    assert cli("export", "runs/ppo-parmod_CartPoleNoVelocity-seed0")[0] == 0
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.S)[:2]:
         exec(code, names)

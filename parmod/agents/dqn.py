@@ -41,7 +41,7 @@ PRESETS: Presets = {
         "explore_steps": 8_000,
         "anneal_steps": 50_000,
     },
-    "CartPoleNoVelocity": lasting(100_000)
+    "parmod/CartPoleNoVelocity": lasting(100_000)
     | {"envs_per_worker": 4, "rollout_steps": 16, "updates_per_step": 0.125, "batch_size": 256, "hidden": [64, 64]}
     | {"lr": 2e-3, "anneal_steps": 100_000, "gamma": 0.98, "n_step": 5, "target_every": 256, "explore_steps": 8_000},
     "Acrobot-v*": {

@@ -39,7 +39,7 @@ PRESETS: Presets = {
         "normalize_obs": False,
         "normalize_reward": False,
     },
-    "CartPoleNoVelocity": {"steps": 150_000, "anneal_steps": 150_000, "envs_per_worker": 16, "rollout_steps": 32}
+    "parmod/CartPoleNoVelocity": {"steps": 150_000, "anneal_steps": 150_000, "envs_per_worker": 16, "rollout_steps": 32}
     | {"lr": 1e-3, "epochs": 8, "hidden": [64], "activation": "relu"},
     "Acrobot-v*": {"steps": 500_000, "lr": 1e-3, "gae_lambda": 0.94, "anneal_steps": 500_000},
     "Pendulum-v*": {

@@ -34,7 +34,8 @@ GOALS = {"hindsight": "future", "gamma": 0.95, "lr": 1e-3}
 
 PENDULUM = lasting(20_000) | {"eval_every": 2_000, "lr": 2e-3, "hidden": [64, 64], "gamma": 0.98}
 BLIND_PENDULUM: Presets = {
-    "PendulumNoVelocity": PENDULUM | {"tau": 0.02, "batch_size": 128, "updates_per_step": 0.5, "anneal_steps": 20_000}
+    "parmod/PendulumNoVelocity": PENDULUM
+    | {"tau": 0.02, "batch_size": 128, "updates_per_step": 0.5, "anneal_steps": 20_000}
 }
 PROBE = {"lr": 2e-3, "gamma": 0.9}
 CONTINUOUS: Presets = {

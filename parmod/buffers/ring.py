@@ -1,5 +1,6 @@
 """The storage under every view: steps from many envs, with each observation kept once."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from parmod.utils.errors import UsageError
 from parmod.utils.memory import require_memory
 from parmod.utils.nest import Nest
 
+logger = logging.getLogger(__name__)
 REQUIRED = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _LATER_COLUMNS = ("first", "carry")  # a module that stores whole batches may have filled its buffer without them
 _OBS_IDS, _NEXT_IDS, _EPISODE, _FIRST_COLUMN = range(4)  # the step table's arrays
@@ -30,6 +32,7 @@ class Ring:
         self.layout: dict[str, Nest] = {}  # an empty `[0, ...]` array for each column
         self._usual_form: list[tuple] | None = None
         self._passed_over: set[str] = set()
+        self._has_passed_over = False
 
     def __len__(self) -> int:
         return len(self.steps) if self.envs else 0
@@ -47,6 +50,10 @@ class Ring:
     def add(self, batch: Mapping[str, Nest]) -> np.ndarray | None:
         """If the number of envs has changed, returns the old ids of the steps that were laid out anew."""
         if not self._passed_over.isdisjoint(batch):
+            if not self._has_passed_over:
+                names = " or ".join(sorted(self._passed_over.intersection(batch)))
+                logger.warning("The restored buffer has no column %s, so it does not store that of new steps.", names)
+            self._has_passed_over = True
             batch = {name: column for name, column in batch.items() if name not in self._passed_over}
         batch, envs = self._checked(batch)
         moved = None

@@ -38,6 +38,7 @@ class Context:
 class Agent(ParallelModule):
     """The module of a job that picks the actions."""
 
+    _has_memory = False  # a built-in agent's
     _wants_env_reward = False  # as a column that `annotate` leaves alone
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
@@ -82,7 +83,10 @@ class Agent(ParallelModule):
         """
         query, ctx = self._query(obs, mask, ctx, first, reward)
         ctx.greedy = greedy
-        return query.actions(self.act(query.obs, ctx)["action"])
+        try:
+            return query.actions(self._act_in_full(query.obs, ctx)["action"])
+        finally:
+            ctx.first = ctx.reward = None  # so that what the next call finds there is the caller's
 
     def values(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
         """The discounted return that the agent expects from one observation, or from each of a batch.
@@ -102,7 +106,8 @@ class Agent(ParallelModule):
     def _estimated(
         self, name: str, obs: Any, mask: Any, ctx: Context | None, *, first: Any = None, reward: Any = None
     ) -> Any:
-        query, ctx = self._query(obs, mask, ctx and dataclasses.replace(ctx), first, reward)  # so that its carry stays
+        ctx = dataclasses.replace(ctx) if isinstance(ctx, Context) else ctx  # a copy, so that its carry stays
+        query, ctx = self._query(obs, mask, ctx, first, reward)
         ctx.greedy = True
         estimates = self.estimate(query.obs, ctx)
         if name not in estimates:
@@ -111,6 +116,8 @@ class Agent(ParallelModule):
         return query.numbers(estimates[name])
 
     def _query(self, obs: Any, mask: Any, given: Context | None, first: Any, reward: Any) -> tuple[Query, Context]:
+        if not isinstance(given, Context | None):
+            raise UsageError(f"ctx must be a pm.Context(), not a {type(given).__name__}.")
         origin = getattr(self, "_loaded_from", None)
         spec = origin.resolved.spec if origin else self.spec  # an __init__ need not pass it on
         query, ctx, initial = Query.of(spec, obs, mask), given or Context(), self._carry_at_start()
@@ -118,15 +125,18 @@ class Agent(ParallelModule):
             raise UsageError(f"{type(self).__name__} has a carry. Pass ctx=, a new pm.Context() for each episode.")
         if initial is not None and ctx.carry is not None:
             query.check_carry(initial, ctx.carry)
-        is_first = np.zeros(query.rows, bool) if first is None else query.one_each("first", first) != 0
-        ctx.mask, ctx.first = query.mask, is_first | (ctx.carry is None)
-        ctx.reward = None if reward is None else query.one_each("reward", reward)
+        first, reward = ctx.first if first is None else first, ctx.reward if reward is None else reward
+        reward = None if reward is None else query.one_each("reward", reward)
+        ctx.mask, ctx.first, ctx.reward = query.mask, query.starts(first) | (ctx.carry is None), reward
         if ctx.first.any():
             self._begin_episodes(ctx)
         if origin:
             ctx.env_steps, ctx.modules = origin.env_steps, origin.helpers
             origin.note_query(has_mask=mask is not None)
         return query, ctx
+
+    def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        return self.act(obs, ctx)
 
     def _carry_at_start(self) -> Nest:
         return self.initial_carry() if callable(self.initial_carry) else self.initial_carry

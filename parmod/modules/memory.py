@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from parmod.modules.cells import Cell, state_size
-from parmod.modules.training import encode
+from parmod.modules.training import encode, for_inference
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
 
@@ -115,7 +115,8 @@ class Sequences(Past):
         return tf.gather(self.states(memory, features, encoder), self._run["last"])
 
     def _encoded(self, encoder: Encode, steps: slice) -> tf.Tensor:
-        return encoder(map_nest(lambda own: tf.reshape(own[steps], (-1, *own.shape[2:])), self._run["obs"]))
+        rows = map_nest(lambda own: tf.reshape(own[steps], (-1, *own.shape[2:])), self._run["obs"])
+        return for_inference(encoder, rows)
 
     def _unrolled(self, memory: Memory, features: tf.Tensor, state: tf.Tensor, steps: slice) -> tf.Tensor:
         previous = [own[steps.start * self._count : steps.stop * self._count] for own in self._previous]

@@ -19,8 +19,8 @@ from parmod.modules.memory import Memory, past_of, with_past
 from parmod.modules.minibatches import RUN, as_rows, as_sequences
 from parmod.modules.networks import Makers
 from parmod.modules.open_agent import OpenAgent
-from parmod.modules.subclass_code import built_in_of
-from parmod.modules.subclasses import is_overridden, later_setting, own_settings
+from parmod.modules.subclass_code import built_in_of, own_members
+from parmod.modules.subclasses import MEMORY_SETTINGS, has_own_carry, is_overridden, later_setting, own_settings
 from parmod.utils import limits
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves
@@ -28,7 +28,6 @@ from parmod.utils.settings import fields_of, setting
 
 logger = logging.getLogger(__name__)
 Act = TypeVar("Act", bound=Callable[..., dict[str, Any]])
-_NEED_MEMORY = ("memory_size", "previous_action", "previous_reward", "sequence_length", "burn_in")
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,11 @@ def remembering(act: Act) -> Act:
         if (layout := agent._carry_layout) is None:
             return act(agent, obs, ctx)
         if ctx.carry is None:  # outside a job
-            ctx.first = np.ones(len(leaves(obs)[0]), bool)
-            agent._begin_episodes(ctx)
+            ctx.carry = agent._restarted_carry(None, np.ones(len(leaves(obs)[0]), bool))
         before = ctx.carry
         columns = act(agent, obs, ctx)
+        if not (isinstance(columns, dict) and "action" in columns):
+            return columns  # for the worker to refuse
         if ctx.carry is before:  # a random action, for which no network ran
             agent._with_carry(None, obs, ctx)
         layout.write_action(ctx.carry, columns["action"])
@@ -76,9 +76,9 @@ class MemoryAgent(OpenAgent):
         if "memory" not in ours or not hasattr(config, "memory"):
             return
         if config.memory == "none":
-            for name in (name for name in _NEED_MEMORY if name in given and name in ours):
+            for name in (name for name in MEMORY_SETTINGS[1:] if name in given and name in ours):
                 logger.warning("There is no memory, so %s is not used. Set memory to gru or lstm.", name)
-        elif "batch_size" in given:
+        elif "batch_size" in given or "sequence_length" in given:
             name = "sequence_length" if "sequence_length" in ours else "rollout_steps"
             length = getattr(config, name, rollout_steps)
             if config.batch_size % length:
@@ -94,9 +94,9 @@ class MemoryAgent(OpenAgent):
             if isinstance(self.config, MemoryConfig) and self.config.memory in ("gru", "lstm"):
                 raise UsageError(f"{built_in.__name__} cannot have a memory.")
         elif (kind := later_setting(self, "memory")) != "none":
-            if is_overridden(type(self), "initial_carry"):
+            if has_own_carry(type(self)):
                 raise UsageError(f"{type(self).__name__} has a carry of its own, so it cannot take memory={kind}.")
-            size, action, reward = (later_setting(self, name) for name in _NEED_MEMORY[:3])
+            size, action, reward = (later_setting(self, name) for name in MEMORY_SETTINGS[1:4])
             self._carry_layout = CarryLayout(kind, size, self.spec.action, has_action=action, has_reward=reward)
             self._has_memory, self._wants_env_reward = True, reward
 
@@ -119,7 +119,15 @@ class MemoryAgent(OpenAgent):
         return paths if paths is None or self._carry_layout is None else (*paths, *self._memory_paths)
 
     def initial_carry(self) -> Nest:
-        return self._carry_layout and np.zeros(self._carry_layout.width(self._memories), np.float32)
+        if self._carry_layout is None:
+            return super().initial_carry()
+        return np.zeros(self._carry_layout.width(self._memories), np.float32)
+
+    def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        """The carry must hold the action that the env gets, also where a subclass changes the built-in's."""
+        if self._has_memory and is_overridden(type(self), "act"):
+            return remembering(type(self).act)(self, obs, ctx)
+        return self.act(obs, ctx)
 
     def _with_carry(self, method: str | None, obs: Nest, ctx: Context, *arguments: Any) -> Any:
         """The result of the fast `method`. With a memory, the same call advances `ctx.carry`."""
@@ -141,6 +149,11 @@ class MemoryAgent(OpenAgent):
         obs = with_past(obs, step)
         result = [getattr(self, method)(obs, *arguments)] if method else []
         self._remembered_features(obs)  # ONNX Runtime merges what `method` has computed already
+        if len(step.reached) != self._memories:
+            raise UsageError(
+                f"{type(self).__name__} has replaced a network that held a memory. Return its head from a make_ hook, "
+                "or register its encoder as a model."
+            )
         return *result, tf.concat([carry[:, : self._carry_layout.action_width], *step.all_reached()], -1)
 
     def greedy_step(self, obs: Nest, carry: Nest, mask: Any = None, reward: Any = None) -> tuple[Nest, Nest]:
@@ -155,7 +168,7 @@ class MemoryAgent(OpenAgent):
     def _exported_carry(self) -> Nest:
         if self._carry_layout is not None:
             return np.zeros(self._carry_layout.width(1), np.float32)
-        return super()._exported_carry() if is_overridden(type(self), "greedy_step") else None
+        return self._carry_at_start() if "greedy_step" in dict(own_members(type(self))) else None
 
     def _in_sequences(self, batch: Batch, burn_in: int = 0) -> Batch:
         """A minibatch as losses take it, whose observations bring their past."""
@@ -168,7 +181,7 @@ class MemoryAgent(OpenAgent):
 
     def recompute_columns(self, batch: Batch) -> dict[str, Any]:
         if self._carry_layout is None:
-            return {}
+            return super().recompute_columns(batch)
         shape, width = batch["reward"].shape, self._carry_layout.action_width
         names = [name for name in ("obs", "action", "mask") if name in batch]
         rows = as_sequences(as_rows(batch, names), batch, np.arange(shape[1]), width)

@@ -98,6 +98,8 @@ class OffPolicyAgent(Agent):
         if self.config.hindsight != "off" and not self._has_checked_rewards:
             self._check_goal_rewards(stored)
         self._buffer.add(stored)
+        for name in (name for name in self.replayed_columns if name not in self._buffer._ring.layout):
+            raise UsageError(f"replayed_columns names {name!r}, which the restored buffer lacks. Start afresh.")
         self.env_steps = info.env_steps
         self._updates_due = updates_due(self.config, info.env_steps, batch["reward"].size)
 

@@ -74,7 +74,6 @@ class OpenAgent(Agent):
     # A subclass may skip this class's __init__.
     _parsed_schedules: dict[str, schedules.Schedule] = {}
     _has_extra_loss = _has_called_extra_loss = False
-    _has_memory = False
     _encoded_size = 0
     _adopted: list[str] | None = None  # until the subclass's __init__ is over
     _idle_watch: added_variables.IdleWatch | bool = True  # True until it is made, False once it has spoken

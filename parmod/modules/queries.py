@@ -42,6 +42,12 @@ class Query(NamedTuple):
             raise UsageError(f"{name} must have one value for each of the {self.rows} observations, not {values!r}.")
         return np.broadcast_to(array, self.rows).astype(np.float64)
 
+    def starts(self, first: Any) -> np.ndarray:
+        values = self.one_each("first", False if first is None else first)
+        if not np.isin(values, (0, 1)).all():
+            raise UsageError(f"first must be True or False for each observation, not {first!r}.")
+        return values == 1
+
     def check_carry(self, initial: Nest, carry: Nest) -> None:
         for start, own in zip(nest.leaves(initial), leaves_like(initial, carry), strict=True):
             if np.shape(own) != (shape := (self.rows, *np.shape(start))):

@@ -7,11 +7,12 @@ import dataclasses
 import inspect
 from typing import Any
 
-from parmod.modules.subclass_code import built_in_of, cached, names_used_by, read_from_self
+from parmod.modules.subclass_code import built_in_of, cached, names_used_by, own_members, read_from_self
 from parmod.utils import settings
 from parmod.utils.errors import UsageError
 
 ADAM_SETTINGS = ("beta1", "beta2", "weight_decay")
+MEMORY_SETTINGS = ("memory", "memory_size", "previous_action", "previous_reward", "sequence_length", "burn_in")
 HOOKS = {
     "extra_loss": ("batch", "features"),
     **dict.fromkeys(("make_actor", "make_critic", "make_q"), ("inputs", "outputs")),
@@ -20,6 +21,10 @@ HOOKS = {
 
 def is_overridden(cls: type, name: str) -> bool:
     return getattr(cls, name, None) is not getattr(built_in_of(cls), name, None)
+
+
+def has_own_carry(cls: type) -> bool:
+    return "initial_carry" in dict(own_members(cls))
 
 
 def _signature(cls: type, name: str) -> inspect.Signature:
@@ -60,6 +65,8 @@ def own_settings(cls: type, config_class: type) -> frozenset[str]:
     def is_own(name: str) -> bool:
         kinds = {_kind(ours[name]), _kind(theirs[name])}
         if len(kinds) > 1 and kinds != {"int", "float"}:
+            return True
+        if name in MEMORY_SETTINGS and has_own_carry(cls):
             return True
         offered = [hook for hook in HOOKS if hasattr(built_in_of(cls), hook)]
         return name in names_used_by(cls) and not any(uses_hook(cls, hook) for hook in offered)

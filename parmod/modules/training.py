@@ -1,6 +1,7 @@
 """How a user's network runs inside an agent: in training mode within its own update, and for inference elsewhere."""
 
 import inspect
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
@@ -46,6 +47,24 @@ def encode(network: Any, obs: Nest) -> tf.Tensor:
     return features
 
 
+def for_inference(network: Callable[[Nest], tf.Tensor], obs: Nest) -> tf.Tensor:
+    """Also within a `TrainingPass`."""
+    outer, token = global_state.get_global_attribute(_KERAS_CALL), _is_training.set(False)
+    _set_keras_mode(network, training=False)
+    try:
+        return network(obs)
+    finally:
+        global_state.set_global_attribute(_KERAS_CALL, outer)
+        _is_training.reset(token)
+
+
+def _set_keras_mode(owner: Any, *, training: bool) -> None:
+    """Keras hands the flag down from the outermost layer through this context, which has no public door."""
+    call = CallContext(entry_layer=owner)
+    call.set_value("training", training)
+    global_state.set_global_attribute(_KERAS_CALL, call)
+
+
 class TrainingPass:
     """Within it every Keras layer runs as with `training=True`, however deep it lies in other networks."""
 
@@ -56,12 +75,9 @@ class TrainingPass:
 
     def __enter__(self) -> "TrainingPass":
         self._take_added_losses()  # those of earlier calls
-        # Keras hands the flag down from the outermost layer through this context, which has no public door.
-        call = CallContext(entry_layer=self)
-        call.set_value("training", True)
         self._outer = global_state.get_global_attribute(_KERAS_CALL), _is_training.set(True)
         self._outer_results = _results.set(self._encoded)
-        global_state.set_global_attribute(_KERAS_CALL, call)
+        _set_keras_mode(self, training=True)
         return self
 
     def __exit__(self, *_error: object) -> None:

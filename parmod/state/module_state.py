@@ -89,8 +89,9 @@ def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = F
         tree = StateTree(module)
         write_state(tree, _without_slots_of_frozen(state, tree), new_attributes=True)
     except StateError as error:
+        advice = "A setting that changes the networks, such as hidden or memory, needs a new job. " * settings_changed
         raise StateError(
-            f"The checkpoint does not fit {type(module).__name__}. {error} If its code has changed, raise its "
+            f"The checkpoint does not fit {type(module).__name__}. {error} {advice}If its code has changed, raise its "
             "state_version and convert the old state in upgrade_state()."
         ) from error
 

@@ -12,7 +12,7 @@ from parmod.utils.errors import StateError, UsageError, unknown
 
 logger = logging.getLogger(__name__)
 _ENCODER, _STATISTICS = "encoder", "normalizer"
-_TARGET = "_target"
+_TARGET, _MEMORY = "_target", "_memory"
 
 
 def _roots(part: str, paths: Iterable[str]) -> list[str]:
@@ -28,13 +28,15 @@ def _roots(part: str, paths: Iterable[str]) -> list[str]:
 
 
 def _own_roots(module: Any, tree: StateTree, part: str, purpose: str) -> list[str]:
-    """An encoder comes with the statistics that standardise its inputs."""
+    """An encoder comes with the statistics that standardise its inputs, and PPO's heads with their memories."""
     weights = tree.select(Kind.WEIGHT)
     if not (roots := _roots(part, [*weights, *filter(None, tree.owners)])):
         depths = range(1, max(part.count("/"), 1) + 2)
         known = {"/".join(path.split("/")[:depth]) for path in weights for depth in depths}
         raise UsageError(unknown(f"part of {type(module).__name__} to {purpose}:", part, known))
     roots += [_STATISTICS] if roots == [_ENCODER] and _STATISTICS in tree.owners else []
+    if getattr(module, "_has_memory", False):
+        roots += [root + _MEMORY for root in roots if root + _MEMORY in tree.owners]
     if not tree.select(Kind.WEIGHT, roots):
         advice = " The model `auto` has weights only for images." if part.endswith(_ENCODER) else ""
         raise UsageError(f"{type(module).__name__}'s {part} has no weights to {purpose}.{advice}")
@@ -69,7 +71,8 @@ def take(module: Any, state: Mapping[str, Any], parts: Iterable[str]) -> None:
         if part.strip("/ ").endswith(_ENCODER):
             _warn_of_other_inputs(bool(tree.select(Kind.WEIGHT, [_STATISTICS])), bool(_under(state, _STATISTICS)))
         for root in roots:
-            source = root if root == _STATISTICS or root in theirs else max(theirs, default=root)  # the critic's
+            is_added = root == _STATISTICS or root.removesuffix(_MEMORY) in theirs
+            source = root if is_added or root in theirs else max(theirs, default=root)  # the critic's
             if source != root:
                 logger.info("%s starts from the other job's %s.", root, source)
             if root != _STATISTICS or _under(state, root) or roots == [root]:

@@ -1,13 +1,17 @@
 """Finds a carry that outlives its episode, and a learner that replays a rollout unlike its actor played it."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from parmod.graphs.compiled import compiled
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
+from parmod.state.walker import StateTree
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.findings import Finding
@@ -17,6 +21,8 @@ from parmod.utils.spaces import leaves_like
 logger = logging.getLogger(__name__)
 _PAST_STEPS, _NEW_STEPS = 8, 3
 _FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 4, 40
+_COLUMNS = {"first": "Restart the carry wherever it is True", "carry": "Start from batch['carry'][0]"}
+_STUCK = "and act() never changes the carry. Assign the next one to ctx.carry"
 _LEAK = "after an episode has ended in the rollout, so its carry leaks. Restart it wherever batch['first'] is True"
 _OPENING = "until the first episode begins in the rollout. Start from batch['carry'][0]"
 _ANYWHERE = (
@@ -27,14 +33,15 @@ _ANYWHERE = (
 
 def _play(agent: Any, seen: Batch, restarts: np.ndarray, others: Any) -> tuple[Any, list[np.ndarray]]:
     """The last carry, and all that the agent does from the step on at which `restarts` begin a new episode."""
-    ctx, done = Context(np.random.default_rng(0), env_steps=10**9, modules=others), []
-    with GlobalStream(0):
-        for time in range(_PAST_STEPS + _NEW_STEPS):
+    ctx, done = Context(env_steps=10**9, modules=others), []
+    for time in range(_PAST_STEPS + _NEW_STEPS):
+        with GlobalStream(time):
+            ctx.rng = np.random.default_rng(time)  # how much the steps before drew may depend on the past
             step = nest.map_nest(lambda column, time=time: column[time], seen)
             ctx.first, ctx.mask = restarts * (time == _PAST_STEPS) | (time == 0), step.get("mask")
             agent._begin_episodes(ctx)
-            action = agent.act(step["obs"], ctx)["action"]
-            ctx.reward = step["reward"]
+            action = agent._act_in_full(step["obs"], ctx)["action"]
+            ctx.reward = step["reward"].copy()
             if time >= _PAST_STEPS:
                 done += [np.array(own) for own in nest.leaves([action, ctx.carry]) if own is not None]
     return ctx.carry, done
@@ -60,7 +67,9 @@ def check_actor(agent: Any, batch: Batch, others: Any) -> Iterator[Finding]:
 
 
 def _is_same(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.allclose(first, second, atol=1e-5, equal_nan=True) if first.dtype.kind == "f" else (first == second).all()
+    if np.shape(first) != np.shape(second) or np.asarray(first).dtype.kind != "f":
+        return np.array_equal(first, second)
+    return np.allclose(first, second, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 def _errors(agent: Any, batch: Batch) -> dict[str, np.ndarray]:
@@ -101,11 +110,13 @@ def check_learner(agent: Any, roll_out: Callable[[], Batch], tolerance: float) -
     starts = first.cumsum(0)
     for name, error in errors.items():
         if (is_wrong := ~(error <= tolerance)).any():
-            where = _ANYWHERE if "carry" in batches[0] else "with the same weights"
-            if "carry" in batches[0] and (starts > first[0])[is_wrong].all():
-                where = _LEAK
-            elif "carry" in batches[0] and not starts[is_wrong].any():
-                where = _OPENING
+            if "carry" not in batches[0]:
+                where = "with the same weights"
+            elif all((own == own[:1]).all() for own in nest.leaves(batches[0]["carry"])):
+                where = _STUCK
+            else:
+                is_leak = (starts > first[0])[is_wrong].all()
+                where = _LEAK if is_leak else _ANYWHERE if starts[is_wrong].any() else _OPENING
             yield Finding("carry", f"The learner's {name!r} differs from the actor's by {error.max():.2g}, {where}.")
             return
 
@@ -114,19 +125,63 @@ def _has_a_start(batch: Batch) -> bool:
     return "carry" not in batch or batch["first"][1:].any()
 
 
-def with_wrong(name: str, batch: Batch) -> Batch:
-    """The batch with other values in the column `first` or `carry`."""
-    return batch | {name: nest.map_nest(lambda own: own + 0.5 if own.dtype.kind == "f" else own == 0, batch[name])}
+def check_greedy_step(agent: Any, batch: Batch, others: Any) -> Iterator[Finding]:
+    if agent._has_memory or agent._exported_carry() is None:
+        return
+    ctx, greedy_step = Context(greedy=True, env_steps=10**9, modules=others), compiled(agent.greedy_step, jit=False)
+    for time in range(min(len(batch["reward"]), _PAST_STEPS)):
+        step = nest.map_nest(lambda column, time=time: column[time], batch)
+        ctx.first, ctx.mask = np.full(len(step["reward"]), time == 0), step.get("mask")
+        agent._begin_episodes(ctx)
+        exported = greedy_step(step["obs"], ctx.carry, ctx.mask, ctx.reward)
+        with GlobalStream(0):
+            acted = agent.act(step["obs"], ctx)["action"], ctx.carry
+        ctx.reward = step["reward"].copy()
+        for name, ours, theirs in zip(("actions", "carry"), acted, exported, strict=False):
+            if not all(map(_is_same, nest.leaves(ours), leaves_like(ours, theirs))):
+                yield Finding(
+                    "carry", f"greedy_step and a greedy act() differ in their {name}, and so would an export."
+                )
+                return
 
 
-def columns_replayed(agent: Any, batch: Batch) -> list[str]:
-    """Those of `first` and `carry` on which `recompute_columns` depends."""
-    if not {"first", "carry"} <= batch.keys():
-        return []
+def _with_wrong(name: str, batch: Batch, steps: slice = slice(None)) -> Batch:
+    def wrong(column: np.ndarray) -> np.ndarray:
+        changed = column.copy()
+        changed[steps] = column[steps] + 0.5 if column.dtype.kind == "f" else column[steps] == 0
+        return changed
+
+    return batch | {name: nest.map_nest(wrong, batch[name])}
+
+
+def columns_replayed(agent: Any, batch: Batch) -> list[str] | None:
+    """Those of `first` and `carry` on which `recompute_columns` depends. None if training may do without both."""
+    keeps_steps = StateTree(agent).buffers or any(isinstance(own, (list, deque)) for own in vars(agent).values())
+    if agent._has_memory or keeps_steps or not {"first", "carry"} <= batch.keys():  # it may replay whole episodes
+        return None
 
     def recomputed(own: Batch) -> list[np.ndarray]:
         with GlobalStream(0):
             return list(map(np.asarray, nest.leaves(agent.recompute_columns(nest.read_only(own)))))
 
     usual = recomputed(batch)
-    return [name for name in ("first", "carry") if not all(map(_is_same, usual, recomputed(with_wrong(name, batch))))]
+    return [name for name in _COLUMNS if not all(map(_is_same, usual, recomputed(_with_wrong(name, batch))))]
+
+
+def check_training(needed: list[str], batch: Batch, ignores: Callable[[Callable], bool]) -> Iterator[Finding]:
+    """`ignores(change)` trains on changed batches, and says whether the weights came out as usual.
+
+    A learner that uses one of the two columns needs the other too, unless it takes each step's carry as it is stored.
+    """
+    ignored = [name for name in _COLUMNS if ignores(partial(_with_wrong, name))]
+    if (
+        ignored == ["first"] and ("first" in needed or ignores(partial(_with_wrong, "carry", steps=slice(1, None))))
+    ) or (ignored == ["carry"] and not _has_own_copy_of_carry(batch)):
+        needed = ignored
+    for name in (name for name in ignored if name in needed):
+        yield Finding("carry", f"Training ignores batch[{name!r}], so it replays unlike the actor. {_COLUMNS[name]}.")
+
+
+def _has_own_copy_of_carry(batch: Batch) -> bool:
+    others = nest.leaves([column for name, column in batch.items() if name != "carry"])
+    return any(np.array_equal(own, other) for own in nest.leaves(batch["carry"]) for other in others)

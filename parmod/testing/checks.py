@@ -14,7 +14,6 @@ from parmod.agents.sac import SAC
 from parmod.envs.attributes import Doubt
 from parmod.graphs.fast import Fast
 from parmod.modules.agent import Context
-from parmod.modules.subclasses import is_overridden
 from parmod.runtime.config.job_config import ENV_SETTINGS
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
@@ -22,7 +21,7 @@ from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.loop.trainer import Trainer
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
-from parmod.testing.carries import check_actor, check_learner, columns_replayed, with_wrong
+from parmod.testing.carries import check_actor, check_greedy_step, check_learner, check_training, columns_replayed
 from parmod.testing.constants import frozen_values, tf_functions
 from parmod.testing.probes import PROBES, ProbeEnv
 from parmod.testing.stand_in import stand_in
@@ -161,8 +160,13 @@ def _unstepped_optimizers(learner: Any) -> Iterator[Finding]:
 def _check_carry(trainer: Trainer, batch: dict[str, Any]) -> Iterator[Finding]:
     """It moves the envs on, so it comes last."""
     replicas, worker = _replicas(trainer), _worker(trainer)
-    yield from check_actor(replicas.agent, batch, replicas.new_context(None, greedy=False).modules)
+    others = replicas.new_context(None, greedy=False).modules
+    yield from check_actor(replicas.agent, batch, others)
+    yield from check_greedy_step(replicas.agent, batch, others)
     weights, config = trainer.hosts.call_learners("weights"), trainer.resolved.config
+    surplus = getattr(worker._envs, "_surplus", None)  # a vector env's waiting steps are from older weights
+    for _ in range(0, surplus.counts(worker._envs.count).max() if surplus else 0, config.rollout_steps):
+        worker.collect(weights, 0, trainer.progress.env_steps)
     with trainer.resolved.arithmetic():
         yield from check_learner(
             _learner(trainer, "agent"),
@@ -176,21 +180,14 @@ def _weights(subject: Any) -> list[str]:
     return [archive.digest(leaf.get()) for leaf in leaves if isinstance(leaf, VariableLeaf)]
 
 
-def _columns_to_learn_from(agent: Any, batch: dict[str, Any]) -> list[str]:
-    """With a buffer, it may replay whole episodes, and need neither."""
-    is_checkable = is_overridden(type(agent), "recompute_columns") and not StateTree(agent).buffers
-    return columns_replayed(agent, batch) if is_checkable else []
-
-
-def _check_use_of(name: str, job: JobSpec, folder: Path, usual_weights: list[str]) -> Iterator[Finding]:
-    with _running(job, folder) as trainer:
+def _trains_alike(job: JobSpec, start: Path, usual_weights: list[str], change: Callable) -> bool:
+    """Whether the job in `start` reaches the same weights when its agent's batches go through `change`."""
+    with _running(job, shutil.copytree(start, Path(tempfile.mkdtemp(dir=start.parent), "job"))) as trainer:
         agent = _learner(trainer, "agent")
-        before, store = _weights(agent), agent.store_transitions
-        agent.store_transitions = lambda batch, info: store(with_wrong(name, batch), info)
+        store = agent.store_transitions
+        agent.store_transitions = lambda batch, info: store(change(batch), info)
         _advance(trainer, _ROUNDS)
-        if before != _weights(agent) == usual_weights:
-            advice = "Let the update replay a rollout through the same code."
-            yield Finding("carry", f"Training ignores batch[{name!r}], which recompute_columns needs. {advice}")
+        return _weights(agent) == usual_weights
 
 
 def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding]) -> Iterator[Finding]:
@@ -200,7 +197,7 @@ def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding])
         trainer.checkpoint()
         shutil.copytree(scratch / "unbroken", scratch / "resumed")
         traces = _trace_counts(trainer, scope)
-        batch = _advance(trainer, _ROUNDS).batch
+        early_weights, batch = _weights(_learner(trainer, scope)), _advance(trainer, _ROUNDS).batch
         digest, state = trainer.checkpoint().manifest["digest"], _digests(_learner(trainer, scope))
         for name, count in _trace_counts(trainer, scope).items():
             if count > traces.get(name, 0) + 1:  # one more may be a first call that came late
@@ -212,12 +209,12 @@ def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding])
         findings += _unstepped_optimizers(_learner(trainer, scope))
         if not any(found.check == "constant" for found in reported):
             findings += dict.fromkeys(found for copy in _copies(trainer, scope) for found in frozen_values(copy))
-        weights, needed = _weights(_learner(trainer, scope)), []
+        weights, needed = _weights(_learner(trainer, scope)), None
         if scope == "agent" and not any(found.check in ("act", "replica") for found in findings):
             findings += _check_carry(trainer, batch)
-            needed = _columns_to_learn_from(_learner(trainer, scope), batch)
-    for name in needed:
-        yield from _check_use_of(name, job, shutil.copytree(scratch / "resumed", scratch / name), weights)
+            needed = columns_replayed(_learner(trainer, scope), batch)
+    if needed is not None and weights != early_weights and not any(found.check == "carry" for found in findings):
+        yield from check_training(needed, batch, functools.partial(_trains_alike, job, scratch / "resumed", weights))
     # Each trace freezes a value of its own, which is why replicas and resumed jobs then differ.
     is_frozen = any(found.check == "constant" for found in [*reported, *findings])
     yield from (found for found in findings if not (is_frozen and found.check == "replica"))

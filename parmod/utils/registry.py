@@ -23,9 +23,9 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     },
     "env": {
         "BitFlip": "parmod.envs.toy_envs:BitFlip",
-        "CartPoleNoVelocity": "parmod.envs.toy_envs:cartpole_without_velocity",
+        "parmod/CartPoleNoVelocity": "parmod.envs.toy_envs:cartpole_without_velocity",
         "Lock": "parmod.envs.toy_envs:Lock",
-        "PendulumNoVelocity": "parmod.envs.toy_envs:pendulum_without_velocity",
+        "parmod/PendulumNoVelocity": "parmod.envs.toy_envs:pendulum_without_velocity",
         "ThreeTasks": "parmod.envs.toy_envs:ThreeTasks",
     },
     "model": {

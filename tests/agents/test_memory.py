@@ -2,8 +2,10 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Literal
 
 import gymnasium as gym
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,6 +14,7 @@ from scipy.special import log_softmax
 
 import parmod as pm
 from parmod.agents import DQN, PPO
+from parmod.agents.dqn import QNetwork
 from parmod.modules.memory import Memory
 from parmod.runtime.config.resolved import resolve
 from parmod.utils import nest
@@ -221,6 +224,12 @@ class OwnCarry:
         return np.zeros(2)
 
 
+class OwnNetwork:
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.q = QNetwork(self.spec, self.config)
+
+
 class OwnActing:
     def act(self, obs, ctx):
         return {"action": np.argmax(self.q(obs), -1)}
@@ -233,6 +242,7 @@ class OwnActing:
         ((), {"buffer_size": 39}, "40 in all"),
         ((), {"memory": "rnn"}, "Unknown value for memory"),
         ((OwnCarry,), {}, "has a carry of its own"),
+        ((OwnNetwork,), {}, "has replaced a network that held a memory"),
         ((OwnActing,), {}, "needs the past of its observations"),
     ],
 )
@@ -247,6 +257,7 @@ def test_what_cannot_work_with_a_memory_is_refused(mixins, settings, message):
         ("dqn", {"burn_in": 3}, "no memory, so burn_in is not used"),
         ("ppo", {"memory_size": 64}, "no memory, so memory_size is not used"),
         ("ppo", {"memory": "gru", "batch_size": 4}, "(rollout_steps=10), so batch_size acts as 10"),
+        ("dqn", {"memory": "gru", "sequence_length": 80}, "(sequence_length=80), so batch_size acts as 80"),
         ("sac", {"memory": "gru", "batch_size": 40}, "(sequence_length=16), so batch_size acts as 32"),
     ],
 )
@@ -268,3 +279,62 @@ def test_a_subclass_keeps_its_own_meaning_of_memory():
     agent = Older("agent", pm.Spec.from_env(Walk()))
     assert agent.initial_carry() is None and not isinstance(getattr(agent.q, "memory", None), Memory)
     assert agent.predict([0, 1]) in (0, 1)
+
+
+def test_a_subclass_keeps_its_own_carry():
+    class Mixin(OwnCarry, pm.Agent):
+        pass
+
+    class Older(PPO, Mixin):
+        @dataclass(frozen=True)
+        class Config(PPO.Config):
+            memory: Literal["gru", "lstm"] = "gru"
+
+    assert Older("agent", pm.Spec.from_env(Walk())).initial_carry().shape == (2,)
+
+
+def test_the_carry_holds_the_action_that_a_subclass_made_of_the_built_ins():
+    batches = []
+
+    class Contrary:
+        def act(self, obs, ctx):
+            return {"action": 1 - super().act(obs, ctx)["action"]}
+
+        def store_transitions(self, batch, info):
+            batches.append(batch)
+
+    tiny_job("dqn", Contrary, steps=20, **MEMORY).run("job")
+    [batch] = batches
+    goes_on = ~batch["first"][1:]
+    assert (batch["carry"][1:, :, 1] == batch["action"][:-1] * goes_on).all()
+    assert (batch["previous_reward"][1:] == batch["reward"][:-1] * goes_on).all()
+
+
+@pytest.mark.slow
+def test_ppos_actor_is_frozen_and_taken_with_its_memory():
+    source, job = tiny_job("ppo", **MEMORY), tiny_job("ppo", seed=1, freeze="actor", **MEMORY)
+    source.run("source"), job.run("job", init_from="source:agent/actor")
+    theirs, ours = weights(source, "source"), weights(job, "job")
+    assert {path.split("/")[0] for path in ours if np.array_equal(ours[path], theirs[path]) and "kernel" in path} == {
+        "actor",
+        "actor_memory",
+    }
+    with pytest.raises(pm.ParmodError, match="such as hidden or memory, needs a new job"):
+        source.run("source", steps=100, memory="lstm", allow_changes=True)
+
+
+@pytest.mark.slow
+def test_burn_in_leaves_an_encoders_statistics_alone():
+    class Counting(keras.layers.Layer):
+        def build(self, shape):
+            self.rows = self.add_weight(shape=(), initializer="zeros", trainable=False, name="rows")
+
+        def call(self, obs, training=False):
+            if training:
+                self.rows.assign_add(float(obs.shape[0]))
+            return obs
+
+    pm.register("model", "counting", lambda obs: Counting())
+    job = tiny_job("dqn", model="counting", **MEMORY | SEQUENCES)
+    job.run("job")
+    assert weights(job, "job")["q/encoder/rows"] == 3 * 6 * 10

@@ -43,10 +43,11 @@ def test_a_run_is_drawn_and_weighted_by_the_sum_of_its_priorities():
     np.testing.assert_allclose(weight, np.where(has_it, 0.1**0.5, 1)[:, None].repeat(4, 1), rtol=1e-6)
 
 
-def test_a_buffer_saved_without_the_episode_columns_takes_whole_batches():
+def test_a_buffer_saved_without_the_episode_columns_takes_whole_batches(caplog):
     buffer, batch = filled()
     buffer.save("old")
     restored = ReplayBuffer(120)
     restored.restore("old")
     restored.add(batch | {"first": batch["terminated"], "carry": batch["obs"], "obs": batch["obs"] + 1000})
     assert restored.sample(9)["obs"].min() >= 1000 and "first" not in restored.sample(1)
+    assert "has no column carry or first" in caplog.text

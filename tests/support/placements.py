@@ -27,11 +27,13 @@ JOBS = {
     ),
     "sac": small_job("Pendulum-v1", "sac", **REPLAY),
     "ppo with memory": small_job(
-        "CartPoleNoVelocity", "ppo", memory="lstm", previous_reward=True, **SHAPE | {"batch_size": 20}
+        "parmod/CartPoleNoVelocity", "ppo", memory="lstm", previous_reward=True, **SHAPE | {"batch_size": 20}
     ),
-    "dqn with memory": small_job("CartPoleNoVelocity", "dqn", prioritized=True, explore_steps=50, **REPLAY | SEQUENCES),
-    "sac with memory": small_job("PendulumNoVelocity", "sac", previous_reward=True, **REPLAY | SEQUENCES),
-    "td3 with memory": small_job("PendulumNoVelocity", "td3", **REPLAY | SEQUENCES | {"memory": "lstm"}),
+    "dqn with memory": small_job(
+        "parmod/CartPoleNoVelocity", "dqn", prioritized=True, explore_steps=50, **REPLAY | SEQUENCES
+    ),
+    "sac with memory": small_job("parmod/PendulumNoVelocity", "sac", previous_reward=True, **REPLAY | SEQUENCES),
+    "td3 with memory": small_job("parmod/PendulumNoVelocity", "td3", **REPLAY | SEQUENCES | {"memory": "lstm"}),
     "muzero": small_job("CartPole-v1", "muzero", unroll=2, acting_every=2, target_every=4, **REPLAY),
     "three modules": small_job("ThreeTasks", "ppo", HELPERS, **SHAPE),
     "images": small_job(lambda: images((40, 40, 3)), FallbackPPO, threads=2, epochs=1, **SHAPE),

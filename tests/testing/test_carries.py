@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -80,6 +81,44 @@ class TrainsOtherwise(Tracing):
         super().store_transitions(batch | {"first": np.roll(batch["terminated"], 1, 0)}, info)
 
 
+class Unsaid:
+    """It learns as the class after it does, and has no recompute_columns."""
+
+    recompute_columns = pm.Agent.recompute_columns
+
+    def store_transitions(self, batch, info):
+        self.total.assign_add(Tracing.recompute_columns(self, batch)["trace"].mean())
+
+
+class StepByStep(Unsaid, Tracing):
+    def store_transitions(self, batch, info):
+        self.total.assign_add(batch["carry"].mean())
+
+
+class DrawsByItsPast(Tracing):
+    def act(self, obs, ctx):
+        ctx.rng.random(int(100 * np.abs(ctx.carry).sum()))
+        return super().act(obs, ctx)
+
+
+class NeverAdvances(Tracing):
+    def act(self, obs, ctx):
+        return {"action": np.zeros(len(obs), int), "trace": self.advance(obs, ctx.carry)}
+
+
+class Exported(Tracing):
+    def act(self, obs, ctx):
+        return super().act(obs, ctx) | {"action": np.argmax(ctx.carry, -1)}
+
+    def greedy_step(self, obs, carry, mask, reward):
+        return tf.argmax(self.advance(obs, carry), -1), self.advance(obs, carry)
+
+
+class ExportsItsOldCarry(Exported):
+    def greedy_step(self, obs, carry, mask, reward):
+        return super().greedy_step(obs, carry, mask, reward)[0], carry
+
+
 @pytest.mark.parametrize(
     ("agent", "message"),
     [
@@ -89,6 +128,10 @@ class TrainsOtherwise(Tracing):
         (OpensWithZeros, "until the first episode begins"),
         (ScalesOtherwise, "in all parts of a rollout"),
         (TrainsOtherwise, "Training ignores batch['first']"),
+        (type("UnsaidLeak", (Unsaid, LeaksInTheLearner), {}), "Training ignores batch['first']"),
+        (type("UnsaidZeros", (Unsaid, OpensWithZeros), {}), "Training ignores batch['carry']"),
+        (NeverAdvances, "never changes the carry"),
+        (ExportsItsOldCarry, "differ in their carry"),
     ],
 )
 def test_each_fault_of_a_carry_is_named(agent, message):
@@ -96,9 +139,35 @@ def test_each_fault_of_a_carry_is_named(agent, message):
     assert finding.check == "carry" and message in finding.message
 
 
-@pytest.mark.parametrize("agent", [Tracing, RestartsByHand])
+@pytest.mark.parametrize("agent", [Tracing, RestartsByHand, StepByStep, DrawsByItsPast, Exported])
 def test_a_sound_carry_passes(agent):
     assert check(agent, Walk, probes=False) == []
+
+
+def test_steps_that_wait_in_a_vector_env_are_not_held_against_the_learner():
+    class Drifting(Tracing):
+        def act(self, obs, ctx):
+            return super().act(obs + self.shift(obs), ctx)
+
+        @pm.fast
+        def shift(self, obs):
+            return 0 * obs + tf.sin(self.total)
+
+        def replay(self, obs, first, carry):
+            return super().replay(obs + self.shift(obs[0]), first, carry)
+
+    assert (
+        check(Drifting, lambda num_envs: gym.vector.SyncVectorEnv([Walk] * num_envs), probes=False, vector=True) == []
+    )
+
+
+def test_a_missing_initial_carry_is_named():
+    class Expecting(NeverRestarts):
+        def act(self, obs, ctx):
+            return ctx.carry[0]
+
+    with pytest.raises(TypeError, match="Expecting has no initial_carry"):
+        check(Expecting, Walk, probes=False)
 
 
 def test_a_learner_that_cannot_be_compared_is_mentioned(caplog):

@@ -51,7 +51,7 @@ COUNTERPARTS = {
     "save_freq": Counterpart("checkpoint_every"),
     "log_interval": Counterpart("log_every", "It counts env steps"),
     "tensorboard_log": Counterpart("tensorboard", "The files go in the job's folder"),
-    "policy": Counterpart(None, "The networks follow from the observation space"),
+    "policy": Counterpart(None, "The networks follow from the observation space. For an LSTM, set `memory=lstm`"),
     "use_sde": Counterpart(None, "There is no state-dependent exploration"),
     "sde_sample_freq": Counterpart(None, "There is no state-dependent exploration"),
     "target_kl": Counterpart(None, "PPO always runs all of its `epochs`"),

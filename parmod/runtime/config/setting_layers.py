@@ -16,6 +16,11 @@ from parmod.utils.update_rate import PER_ROUND, PER_STEP, planned_rate
 logger = logging.getLogger(__name__)
 JOB = ""  # the owner of the job's own settings; a module's owner is its scope
 _WHERE_LISTED = " `parmod list job` and `parmod list AGENT` show the settings."
+_OF_MEMORY = dict.fromkeys(
+    ("memory", "recurrent", "rnn", "lstm", "gru"), "ppo, dqn, sac, tqc and td3 take memory=gru or memory=lstm."
+) | dict.fromkeys(
+    ("sequence_length", "burn_in"), "It is for dqn, sac, tqc and td3. PPO's sequences are its rollout_steps."
+)
 
 
 class SettingLayers:
@@ -80,6 +85,8 @@ class SettingLayers:
         keys += [f"{owner}.{known}" for owner in others for known in self._fields[owner]]
         if hint := foreign_hint(name):
             return f"Unknown setting {key!r}. {hint}"
+        if name in _OF_MEMORY and not any(known.endswith(f".{name}") for known in keys):
+            return f"Unknown setting {key!r}. {_OF_MEMORY[name]}"
         if name in self._fields[JOB]:
             return f"Unknown setting {key!r}. {name!r} is a setting of the job, and not of a module."
         if settings.is_table(value) and value.keys() & COUNTERPARTS:

@@ -63,10 +63,15 @@ class Learner:
         """One round. Returns the metrics, and the new weights for the replicas."""
         with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module._reach_step(info.env_steps)
-            self.module.store_transitions(nest.read_only(batch), info)
-            for task in [] if self._has_helpers else self.module.side_tasks():
-                self.module.finish_side_task(self.module.run_side_task(task))
-            metrics = self.module.train()
+            try:
+                self.module.store_transitions(nest.read_only(batch), info)
+                for task in [] if self._has_helpers else self.module.side_tasks():
+                    self.module.finish_side_task(self.module.run_side_task(task))
+                metrics = self.module.train()
+            except (KeyError, TypeError) as error:
+                if any(name in batch and repr(name) in str(error) for name in ("first", "carry")):
+                    error.add_note("For batches without the columns first and carry, set episode_columns=false.")
+                raise
         if not self._has_trained:  # so that a module which cannot be saved fails now, and not minutes later
             self._has_trained = True
             self._saveable_tree()

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
+from parmod.modules.subclass_code import names_used_by
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.state.replica import ReplicaLink
 from parmod.utils import nest
@@ -19,6 +20,20 @@ Weights = dict[str, Any]  # by scope, what its ReplicaLink read
 
 def _copied_like(structure: nest.Nest, rows: nest.Nest) -> nest.Nest:
     return nest.map_nest(lambda _, own: np.array(own), structure, rows)
+
+
+def _widened(start: np.ndarray, later: Any) -> np.ndarray:
+    """`initial_carry` may give one number for a whole state, which `act` then spreads out."""
+    shape = (len(start), *[1] * (np.ndim(later) - start.ndim), *start.shape[1:])
+    return np.broadcast_to(start.reshape(shape), np.shape(later)) if start.size < np.size(later) else start
+
+
+def _note_the_carry(error: Exception, agent: Any, ctx: Context) -> None:
+    if agent._carry_at_start() is None and ctx.carry is None and "carry" in names_used_by(type(agent), "act"):
+        error.add_note(f"ctx.carry is None, because {type(agent).__name__} has no initial_carry().")
+    elif ctx.carry is not None and not agent._has_memory:
+        shapes = nest.map_nest(np.shape, ctx.carry)
+        error.add_note(f"ctx.carry has the shapes {shapes}: those of initial_carry(), behind an axis for the envs.")
 
 
 class Replicas:
@@ -56,7 +71,11 @@ class Replicas:
         ctx.mask = envs.mask
         # A copy, because act may write into it.
         carry = None if self._initial_carry is None else _copied_like(self._initial_carry, ctx.carry)
-        columns = self.agent.act(nest.read_only(envs.obs), ctx)
+        try:
+            columns = self.agent._act_in_full(nest.read_only(envs.obs), ctx)
+        except Exception as error:
+            _note_the_carry(error, self.agent, ctx)
+            raise
         if not (isinstance(columns, dict) and "action" in columns):
             raise UsageError(f'{type(self.agent).__name__}.act must return a dict with "action", not {columns!r}.')
         step = {}  # of copies, because the agent may reuse its arrays
@@ -66,13 +85,13 @@ class Replicas:
         if not outcome.keys().isdisjoint(step):
             self._report_clash(envs, min(outcome.keys() & step))
         step.update(outcome)
-        ctx.reward = outcome["reward"]
+        ctx.reward = outcome["reward"].copy()
         if self.agent._wants_env_reward:
             step["env_reward"] = ctx.reward.astype(np.float32)
         if self._records_episodes:  # a column of the agent's or the env's keeps either name
             step.setdefault("first", first)
             if carry is not None:
-                step.setdefault("carry", carry)
+                step.setdefault("carry", carry if 0 in first.tobytes() else nest.map_nest(_widened, carry, ctx.carry))
         return step
 
     def _report_clash(self, envs: Any, name: str) -> None:

@@ -105,3 +105,41 @@ def test_an_off_policy_agent_chooses_its_columns_and_its_samples():
     assert (np.diff(seen[1]["carry"]["steps"]) == seen[1]["valid"][..., 1:]).all()
     with pytest.raises(pm.UsageError, match="Did you mean 'paid'"):
         small_job(agent=Misspelt, **SHAPE).run("misspelt")
+    Misspelt.replayed_columns = ()
+    small_job(agent=Misspelt, **SHAPE).run("edited")
+    Misspelt.replayed_columns = ("carry",)
+    with pytest.raises(pm.UsageError, match="which the restored buffer lacks"):
+        small_job(agent=Misspelt, **SHAPE).run("edited", steps=300)
+
+
+def test_act_cannot_change_a_batchs_rewards_through_its_context():
+    class Scaling(Counting):
+        def act(self, obs, ctx):
+            ctx.reward *= 0.1
+            return super().act(obs, ctx)
+
+    batch = nest.concatenate(batches_of(small_job(agent=Scaling, **SHAPE)))
+    assert (batch["reward"] == batch["action"]).all()
+
+
+def test_one_number_may_stand_for_a_whole_initial_carry():
+    class Spreading(Counting):
+        def initial_carry(self):
+            return 1.0
+
+        def act(self, obs, ctx):
+            ctx.carry = ctx.carry.reshape(3, -1) + obs
+            return {"action": np.zeros(3, int)}
+
+    [batch] = batches_of(small_job(agent=Spreading, **SHAPE | {"steps": 15}))
+    assert (batch["carry"][0] == 1).all() and np.allclose(batch["carry"][1], 1 + batch["obs"][0])
+
+
+def test_a_module_that_cannot_take_the_columns_is_told_the_way_out():
+    class Strict(Counting):
+        def store_transitions(self, batch, info):
+            (lambda obs, action, reward, next_obs, terminated, truncated, paid: None)(**batch)
+
+    with pytest.raises(TypeError, match="episode_columns=false"):
+        small_job(agent=Strict, **SHAPE).run("with")
+    assert small_job(agent=Strict, episode_columns=False, **SHAPE).run("without").status == "finished"

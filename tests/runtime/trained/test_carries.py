@@ -86,7 +86,7 @@ def test_an_export_stepped_by_hand_acts_like_predict(cli, name, env, settings, i
 @pytest.mark.slow
 def test_so_does_that_of_a_users_agent(cli):
     job = runpy.run_path(str(OWN_AGENT))["job"].with_settings(steps=256, eval_every=0)
-    assert_exports_act_like_predict(cli, job, pm.lookup("env", "CartPoleNoVelocity")(), ["obs", "carry"])
+    assert_exports_act_like_predict(cli, job, pm.lookup("env", "parmod/CartPoleNoVelocity")(), ["obs", "carry"])
 
 
 @pytest.mark.slow
@@ -121,10 +121,14 @@ def test_evaluation_and_predict_remember_alike():
         fresh[0], fresh_value
     )
     assert np.isclose(policy.predict(obs, **later), action).ravel().tolist() == [True, False]
+    ctx.first, ctx.reward = np.array([False, True]), np.zeros(2)
+    assert np.isclose(policy.predict(obs, ctx=ctx), action).ravel().tolist() == [False, True]
     for given, options, message in [
+        (obs, {"ctx": {}}, "ctx must be a pm.Context"),
+        (obs, {"first": [0, 2]}, "first must be True or False"),
         (obs, {}, "Pass reward="),
         (obs[0], {"reward": 1}, "ctx.carry has the shape"),
         (obs, {"reward": [1, 2, 3]}, "reward must have one value for each of the 2"),
     ]:
         with pytest.raises(pm.UsageError, match=message):
-            policy.predict(given, ctx=ctx, **options)
+            policy.predict(given, **{"ctx": ctx} | options)
