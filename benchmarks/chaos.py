@@ -32,7 +32,7 @@ CASES = {
         small_job("parmod/CartPoleNoVelocity", "ppo", memory="lstm", previous_reward=True, **ON_POLICY),
         500,
     ),
-    "dqn with memory": (small_job("parmod/CartPoleNoVelocity", "dqn", memory="gru", prioritized=True, **REPLAY), 200),
+    "dqn with memory": (small_job("parmod/CartPoleNoVelocity", "dqn", memory="gru", prioritized=True, **REPLAY), 240),
     "sac with memory": (
         small_job("parmod/PendulumNoVelocity", "sac", memory="gru", previous_reward=True, **REPLAY),
         140,

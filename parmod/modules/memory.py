@@ -58,7 +58,8 @@ def past_of(obs: Nest) -> Past:
     if past is None or any(other is not past for other in others):
         raise UsageError(
             "With the setting memory, a network needs the past of its observations, and these have none. Act through "
-            "the built-in act() or greedy_step(), and in a loss pass batch['obs'] or batch['next_obs'] as they are."
+            "the built-in act() or greedy_step(), keep the built-in update, and in extra_loss pass batch['obs'] or "
+            "batch['next_obs'] as they are."
         )
     return past
 
