@@ -105,8 +105,7 @@ class ReplayBuffer:
         ids = run_around(ring, drawn, self._rng.integers(length, size=drawn.shape), length, before)
         sample = {"index": ids.reshape(batches, -1)}
         if self._tree is not None:
-            totals = self._tree.leaves[ring.steps.slots(ids)].sum(1, keepdims=True)
-            weight = (totals.min(-1, keepdims=True) / totals).astype(np.float32) ** np.float32(beta)
+            weight = _importance_weights(self._tree.leaves[ring.steps.slots(ids)].sum(1, keepdims=True), beta)
             sample["weight"] = np.broadcast_to(weight, ids.shape).reshape(batches, -1)
         windows = views.Windows(ring, sample["index"], self.n_step)
         return views.transitions(windows, self.gamma) | sample, Runs(ring, ids, before, windows)
@@ -130,7 +129,7 @@ class ReplayBuffer:
             raise UsageError("Every priority is 0, so nothing can be drawn.")
         else:  # one draw from each equal slice of the total
             slots, values = self._tree.find((np.arange(batch_size) + self._rng.random(shape)) / batch_size)
-            weight = (values.min(-1, keepdims=True) / values).astype(np.float32) ** np.float32(beta)
+            weight = _importance_weights(values, beta)
             drawn = {"index": steps.start + (slots - steps.start) % steps.size, "weight": weight}
         return drawn
 
@@ -204,6 +203,11 @@ def require_room_for_samples(rows: int, example_obs: Nest) -> None:
     if not context.is_replica():
         needed = rows * (2 * sum(array.nbytes for array in nest.leaves(example_obs)) + 32)
         require_memory(needed, f"Drawing {rows:,} steps a round", "Lower batch_size, or the updates in a round.")
+
+
+def _importance_weights(priorities: np.ndarray, beta: float) -> np.ndarray:
+    """The largest along the last axis, which is a minibatch's, is 1."""
+    return (priorities.min(-1, keepdims=True) / priorities).astype(np.float32) ** np.float32(beta)
 
 
 def _require_counts(**counts: Any) -> None:

@@ -164,15 +164,16 @@ def _check_carry(trainer: Trainer, batch: dict[str, Any]) -> Iterator[Finding]:
     yield from check_actor(replicas.agent, batch, others)
     yield from check_greedy_step(replicas.agent, batch, others)
     weights, config = trainer.hosts.call_learners("weights"), trainer.resolved.config
+
+    def roll_out() -> dict[str, Any]:
+        return worker.collect(weights, 0, trainer.progress.env_steps).batch
+
     surplus = getattr(worker._envs, "_surplus", None)  # a vector env's waiting steps are from older weights
     for _ in range(0, surplus.counts(worker._envs.count).max() if surplus else 0, config.rollout_steps):
-        worker.collect(weights, 0, trainer.progress.env_steps)
+        roll_out()
+    tolerance = 1e-4 if config.precision == "float32" else 5e-2
     with trainer.resolved.arithmetic():
-        yield from check_learner(
-            _learner(trainer, "agent"),
-            lambda: worker.collect(weights, 0, trainer.progress.env_steps).batch,
-            tolerance=1e-4 if config.precision == "float32" else 5e-2,
-        )
+        yield from check_learner(_learner(trainer, "agent"), roll_out, tolerance)
 
 
 def _weights(subject: Any) -> list[str]:

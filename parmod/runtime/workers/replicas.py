@@ -43,8 +43,8 @@ class Replicas:
             self.modules = {scope: resolved.build_module(scope) for scope in resolved.modules}
         self.agent = self.modules[resolved.acting_scope]
         self._actions = resolved.spec.action
-        self._records_episodes = records_episodes
-        self._initial_carry = self.agent._carry_at_start() if records_episodes else None
+        self._records_episodes = records_episodes and not self.agent._has_memory  # whose act returns both columns
+        self._initial_carry = self.agent._carry_at_start() if self._records_episodes else None
         self._links = {scope: ReplicaLink(module, module._replicated()) for scope, module in self.modules.items()}
         self._others = MappingProxyType({s: m for s, m in self.modules.items() if m is not self.agent})
         self._choosers = [module for module in self.modules.values() if module._overrides("reset_options")]
