@@ -50,10 +50,11 @@ class Query(NamedTuple):
 
     def check_carry(self, initial: Nest, carry: Nest) -> None:
         for start, own in zip(nest.leaves(initial), leaves_like(initial, carry), strict=True):
-            if np.shape(own) != (shape := (self.rows, *np.shape(start))):
+            shape = np.shape(own)
+            if shape[:1] != (self.rows,) or not _spreads_to(np.shape(start), shape[1:]):
                 raise UsageError(
-                    f"ctx.carry has the shape {np.shape(own)}, but {self.rows} observations need {shape}. A Context "
-                    "serves one agent and one batch of envs."
+                    f"ctx.carry has the shape {shape}, but {self.rows} observations need "
+                    f"{(self.rows, *np.shape(start))}. A Context serves one agent and one batch of envs."
                 )
 
     def actions(self, actions: Nest) -> Any:
@@ -65,6 +66,12 @@ class Query(NamedTuple):
     def numbers(self, rows: Any) -> Any:
         rows = np.asarray(rows)
         return rows if not self.is_single else rows[0] if rows.ndim > 1 else float(rows[0])
+
+
+def _spreads_to(start: tuple[int, ...], later: tuple[int, ...]) -> bool:
+    """`initial_carry` may give one number for a whole state."""
+    sizes = zip(reversed(start), reversed(later), strict=False)
+    return len(start) <= len(later) and all(own in (1, size) for own, size in sizes)
 
 
 def _is_list_of_nests(spaces: Nest, obs: Any) -> bool:

@@ -66,6 +66,7 @@ def _trace_policy(trained: Trained, mask_size: int, *, has_reward: bool) -> tupl
             carry = nest.pack_as(structure, [given[name] for name in starts])
             action, carry = _as_pair(agent, agent.greedy_step(obs, carry, given.get("mask"), given.get("reward")))
             states = leaves_like(structure, carry)
+            _require_same_form(agent, starts, states)
         else:
             action, states = agent.greedy_action(obs, given.get("mask")), []
         actions = zip(outputs.values(), leaves_like(spec.action, action), strict=True)
@@ -82,6 +83,17 @@ def _as_pair(agent: Agent, result: Any) -> tuple:
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise UsageError(f"{type(agent).__name__}.greedy_step must return the actions and the next carry.")
     return tuple(result)
+
+
+def _require_same_form(agent: Agent, starts: dict[str, np.ndarray], states: list[tf.Tensor]) -> None:
+    """Each next carry goes back into the export's inputs."""
+    for (name, start), state in zip(starts.items(), map(tf.convert_to_tensor, states), strict=True):
+        if not tf.TensorSpec((None, *start.shape), start.dtype).is_compatible_with(state):
+            raise UsageError(
+                f"For each env's {name}, {type(agent).__name__}.initial_carry gives {start.dtype} of the shape "
+                f"{start.shape}, but greedy_step gives {state.dtype.name} of the shape {state.shape[1:]}. An export "
+                "needs them alike."
+            )
 
 
 def _require_greedy_policy(agent: Agent) -> None:

@@ -1,6 +1,7 @@
 """A trained agent with a carry, through predict, evaluation and its exports."""
 
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 import parmod as pm
 from tests.support.envs import Masked, Walk
+from tests.support.jobs import small_job
 from tests.support.open_agents import steered_walk, tiny_job
 
 OWN_AGENT = Path(__file__).parents[3] / "jobs/recurrent_agent.py"
@@ -132,3 +134,55 @@ def test_evaluation_and_predict_remember_alike():
     ]:
         with pytest.raises(pm.UsageError, match=message):
             policy.predict(given, **{"ctx": ctx} | options)
+
+
+class Summing(pm.Agent):
+    """One number stands for its first carry, which then becomes the sum of the observations."""
+
+    def initial_carry(self):
+        return 1.0
+
+    def act(self, obs, ctx):
+        ctx.carry = ctx.carry.reshape(len(obs), -1) + obs
+        return {"action": np.zeros(len(obs), int)}
+
+    def greedy_step(self, obs, carry, mask=None, reward=None):
+        return tf.zeros_like(obs[:, 0], tf.int32), tf.reshape(carry, (-1, 1)) + obs
+
+    def store_transitions(self, batch, info):
+        pass
+
+    def train(self):
+        pass
+
+
+class SummingFromIntegers(Summing):
+    def initial_carry(self):
+        return np.int32([1, 1])
+
+    def greedy_step(self, obs, carry, mask=None, reward=None):
+        return tf.zeros_like(obs[:, 0], tf.int32), tf.cast(carry, tf.float32) + obs
+
+
+def trained_on_a_walk(agent):
+    job = small_job(Walk, agent, steps=20, eval_every=0, tensorboard=False)
+    return job, pm.load(job.run("job"), job=job)
+
+
+def test_predict_takes_a_carry_that_act_has_spread_out():
+    (_, policy), obs, ctx = trained_on_a_walk(Summing), np.float32([[1, 2], [3, 4]]), pm.Context()
+    for first in ([True, True], [False, False], [True, False]):
+        policy.predict(obs, ctx=ctx, first=first)
+    assert ctx.carry.tolist() == [[2, 3], [10, 13]]
+    with pytest.raises(pm.UsageError, match=r"ctx.carry has the shape \(2, 2\)"):
+        policy.predict(obs[0], ctx=ctx)
+
+
+@pytest.mark.parametrize(
+    ("agent", "start"), [(Summing, r"float32 of the shape \(\)"), (SummingFromIntegers, r"int32 of the shape \(2,\)")]
+)
+def test_an_export_that_could_not_take_its_own_next_carry_is_refused(cli, agent, start):
+    job, _ = trained_on_a_walk(agent)
+    code, *said = cli("export", "job", job=job)
+    assert code and re.search(rf"gives {start}, but .* float32 of the shape \(2,\)", "".join(said))
+    assert not Path("job/export").exists()
