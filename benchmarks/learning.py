@@ -59,7 +59,7 @@ CASES = [
 ]
 POPGYM = ("envs_per_worker=32", "rollout_steps=32", "lr=2e-3", "anneal_steps=300k", "gamma=0.5", "gae_lambda=0.8")
 CASES += [
-    Case(agent, env, steps, bar if memory == "gru" else None, 3, 3, settings=(f"memory={memory}", *settings))
+    Case(agent, env, steps, None if memory == "none" else bar, 3, 3, settings=(f"memory={memory}", *settings))
     for agent, env, steps, bar, settings in [
         ("ppo", "parmod/CartPoleNoVelocity", 150_000, 475, ()),
         ("ppo", "popgym:popgym-RepeatPreviousEasy-v0", 300_000, 0.9, POPGYM),
