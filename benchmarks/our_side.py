@@ -122,7 +122,8 @@ def profile(threads):
     for name, steps in {"ppo": 60_000, "dqn": 6_000, "dqn-short": 4_000, "sac": 400}.items():
         session = started(name, threads)
         rate(session, steps // 4)
-        worker, module = session.trainer.hosts.workers[0].target, session.trainer.hosts.learners["agent"].target.module
+        hosts = session.trainer.hosts
+        worker, module = hosts.workers[0].target, hosts.learners["agent"].target.learners["agent"].module
         worker._envs._steppers = [timed("env", step) for step in worker._envs._steppers]
         parts = [(worker._replicas.agent, "act", "acting"), (module, "store_transitions", "buffer")]
         parts += (

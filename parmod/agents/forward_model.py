@@ -57,13 +57,18 @@ class ForwardModel(ParallelModule):
 
     @fast
     def surprise(self, obs: Nest, action: Nest, next_obs: Nest) -> tf.Tensor:
+        return tf.reduce_sum(tf.square(self._misprediction(obs, action, next_obs)), -1)
+
+    def _misprediction(self, obs: Nest, action: Nest, next_obs: Nest) -> tf.Tensor:
         features = encode(self.encoder, obs)
         change = self.net(tf.concat([features, self.action_encoder(action)], -1))
-        return tf.reduce_sum(tf.square(features + change - encode(self.encoder, next_obs)), -1)
+        return features + change - encode(self.encoder, next_obs)
+
+    def _rows_of(self, batch: Batch) -> list[Nest]:
+        return map_nest(lambda column: column.reshape(-1, *column.shape[2:]), [batch[name] for name in _TRANSITION])
 
     def annotate(self, batch: Batch) -> Batch:
-        rows = map_nest(lambda column: column.reshape(-1, *column.shape[2:]), [batch[name] for name in _TRANSITION])
-        surprise = self.surprise(*rows).reshape(batch["reward"].shape)
+        surprise = self.surprise(*self._rows_of(batch)).reshape(batch["reward"].shape)
         return {"surprise": surprise, "reward": batch["reward"] + self.config.bonus * surprise}
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:

@@ -78,10 +78,10 @@ class EnvGroup:
         self.lengths = np.zeros(self.count, np.int64)
         self._finished: list[tuple] = []
 
-    def reset_ended(self, choose_options: Callable[[], Any]) -> None:
+    def reset_ended(self, choose_options: Callable[[int], Any]) -> None:
         rows = np.flatnonzero(self.ended).tolist()
         seeds = [derive_seed(*self._stream, self.first_row + row, self.envs[row].episodes) for row in rows]
-        starts = [self.envs[row].reset(seed, choose_options()) for row, seed in zip(rows, seeds, strict=True)]
+        starts = [self.envs[row].reset(seed, choose_options(row)) for row, seed in zip(rows, seeds, strict=True)]
         first_obs = concatenate([obs for obs, _ in starts])
         self.obs = map_nest(lambda old, new: with_rows(old, rows, new), self.obs, first_obs)
         infos = [info for _, info in starts]

@@ -57,9 +57,9 @@ class VectorEnvGroup(EnvGroup):
         self._logged = 0
         self._checksums: list[int] = []
 
-    def reset_ended(self, choose_options: Callable[[], Any]) -> None:
+    def reset_ended(self, choose_options: Callable[[int], Any]) -> None:
         if not self._is_running:
-            if choose_options() is not None:
+            if choose_options(0) is not None:
                 raise UsageError("A vector env resets by itself, so reset_options cannot reach it. Set vector=false.")
             self._start()
         elif self.autoreset_mode is AutoresetMode.DISABLED:
@@ -222,7 +222,7 @@ class VectorEnvGroup(EnvGroup):
     def _replay(self, actions: Nest) -> list[int]:
         for time in range(len(nest.leaves(actions)[0])):
             if self.ended.any():
-                self.reset_ended(lambda: None)
+                self.reset_ended(lambda _: None)
             action = nest.map_nest(lambda column, time=time: column[time], actions)
             self._record_all(self._stacked([self.step(action) | {"action": action}]))
         return self._checksums

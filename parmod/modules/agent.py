@@ -1,13 +1,15 @@
 """Agent: the module that picks actions."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from parmod.modules.base import Batch, ParallelModule
+from parmod.modules.calls import Calls
 from parmod.modules.queries import Query
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, map_nest
@@ -33,11 +35,33 @@ class Context:
     """Each env's state, `[envs, ...]`. `act` assigns the next step's."""
     reward: Any = None
     """Floats `[envs]`: what the step before paid, or 0 where an episode begins."""
+    env: int | None = None
+    """In `reset_options`: the env that begins an episode, as its column in the job's batches."""
+    row: int | None = None
+    """In `reset_options`: that env's row in `carry` and `reward`, which still hold its last episode's."""
+    _calls: Calls | None = field(default=None, repr=False)
+    _envs: Any = field(default=None, repr=False)  # in a called module, its rows' places in `_calls`
+
+    def call(self, scope: str, obs: Nest, rows: Any = None, *, first: Any = None, hold: bool = False) -> dict[str, Any]:
+        """Let the module `scope` act for some envs, and learn from those steps. Returns its columns for `rows` alone.
+
+        `obs` is in that module's space and has a row for every env. `rows` are booleans or indices; None is all.
+        `first` marks envs in which a new stretch begins, though the module was acting there already. With `hold`, a
+        step lasts until the module's next call in that env or the episode's end, and is paid the sum of the rewards.
+        """
+        if self.first is None or self.row is not None:
+            raise UsageError("ctx.call works only in act, as a job or predict calls it.")
+        if self._calls is None:
+            self._calls = Calls()
+            self._calls.begin_step(self.first)
+        return self._calls.call(self, scope, obs, rows, first, hold)
 
 
 class Agent(ParallelModule):
     """The module of a job that picks the actions."""
 
+    delegates_to: ClassVar[tuple[str, ...]] = ()
+    """The scopes, or patterns such as `expert_*`, that `act` may reach with `ctx.call`."""
     _has_memory = False  # a built-in agent's
     _wants_env_reward = False  # as a column that `annotate` leaves alone
 
@@ -81,10 +105,14 @@ class Agent(ParallelModule):
         for each episode, or say with `first` which observations begin one. `reward` is that of the step before, for an
         agent that reads it. With `greedy=False` the agent explores as it did in training, and draws from `ctx.rng`.
         """
+        is_kept = ctx is not None
         query, ctx = self._query(obs, mask, ctx, first, reward)
         ctx.greedy = greedy
         try:
-            return query.actions(self._act_in_full(query.obs, ctx)["action"])
+            action = self._take_step(query.obs, ctx)["action"]
+            if not is_kept and ctx._calls and ctx._calls.carries:
+                raise UsageError(f"{min(ctx._calls.carries)} has a carry. Pass ctx=, a new pm.Context() each episode.")
+            return query.actions(action)
         finally:
             ctx.first = ctx.reward = None  # so that what the next call finds there is the caller's
 
@@ -108,7 +136,9 @@ class Agent(ParallelModule):
     ) -> Any:
         ctx = dataclasses.replace(ctx) if isinstance(ctx, Context) else ctx  # a copy, so that its carry stays
         query, ctx = self._query(obs, mask, ctx, first, reward)
-        ctx.greedy = True
+        ctx.greedy, ctx._calls = True, copy.deepcopy(ctx._calls)
+        if ctx._calls:
+            ctx._calls.begin_step(ctx.first)
         estimates = self.estimate(query.obs, ctx)
         if name not in estimates:
             others = f"only {' and '.join(estimates)}" if estimates else "and no other estimates"
@@ -127,13 +157,23 @@ class Agent(ParallelModule):
             query.check_carry(initial, ctx.carry)
         first, reward = ctx.first if first is None else first, ctx.reward if reward is None else reward
         reward = None if reward is None else query.one_each("reward", reward)
-        ctx.mask, ctx.first, ctx.reward = query.mask, query.starts(first) | (ctx.carry is None), reward
+        is_new = ctx.carry is None and ctx._calls is None
+        ctx.mask, ctx.first, ctx.reward = query.mask, query.starts(first) | is_new, reward
         if ctx.first.any():
             self._begin_episodes(ctx)
         if origin:
             ctx.env_steps, ctx.modules = origin.env_steps, origin.helpers
             origin.note_query(has_mask=mask is not None)
         return query, ctx
+
+    def _take_step(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        """As the module that the env's step starts from."""
+        if ctx._calls:
+            ctx._calls.begin_step(ctx.first)
+        columns = self._act_in_full(obs, ctx)
+        if ctx._calls:
+            ctx._calls.end_step()
+        return columns
 
     def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         return self.act(obs, ctx)

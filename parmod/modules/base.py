@@ -78,6 +78,7 @@ class ParallelModule:
     """The attribute paths that `run_side_task` needs."""
     state_version: ClassVar[int] = 0
     """Raise it after renaming an attribute, and write `upgrade_state`."""
+    _metrics_of_the_job: ClassVar[tuple[str, ...]] = ()  # those of `train` that are logged without the scope
 
     def __init__(self, scope: str, spec: Spec | None = None, config: Any = None) -> None:
         seed = context.take_seed()
@@ -99,7 +100,7 @@ class ParallelModule:
         raise NotImplementedError(f"{type(self).__name__} must define train().")
 
     def reset_options(self, ctx: Any) -> dict[str, Any] | None:
-        """Runs on a replica before each episode. The result goes to `env.reset(options=...)`."""
+        """Runs on a replica before each episode, of the env `ctx.env`. The result goes to `env.reset(options=...)`."""
         return None
 
     def annotate(self, batch: Batch) -> Batch | None:

@@ -54,7 +54,7 @@ def _advance(trainer: Trainer, rounds: int) -> Any:
 
 
 def _learner(trainer: Trainer, scope: str) -> Any:
-    return trainer.hosts.learners[scope].target.module  # type: ignore[attr-defined]
+    return trainer.hosts.learners[scope].target.learners[scope].module  # type: ignore[attr-defined]
 
 
 def _worker(trainer: Trainer) -> Any:

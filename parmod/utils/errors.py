@@ -1,8 +1,9 @@
 """The errors that parmod raises on purpose, and help in wording them."""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 
 
@@ -28,6 +29,20 @@ class NonFiniteError(ParmodError):
 
 class HostLostError(ParmodError):
     """A worker or module died or hung. The job can roll back to its last checkpoint and go on."""
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """For a host that holds several modules, so that its messages name the one that failed."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error)["_blamed"] = name
+        raise
+
+
+def blamed(error: BaseException, host: str) -> str:
+    return vars(error).get("_blamed", host)
 
 
 def timed_out(names: Sequence[str], seconds: float) -> HostLostError:

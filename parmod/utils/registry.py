@@ -23,6 +23,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     },
     "env": {
         "BitFlip": "parmod.envs.toy_envs:BitFlip",
+        "parmod/Boxes": "parmod.envs.boxes:Boxes",
         "parmod/CartPoleNoVelocity": "parmod.envs.toy_envs:cartpole_without_velocity",
         "Lock": "parmod.envs.toy_envs:Lock",
         "parmod/PendulumNoVelocity": "parmod.envs.toy_envs:pendulum_without_velocity",

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -182,6 +182,7 @@ class Spec:
     action: Nest
     num_envs: int = 1
     make_env: Callable[[], gym.Env] | None = None
+    _has_own_actions: bool = False  # a module's, to which the env's masks do not apply
 
     @classmethod
     def from_env(
@@ -196,6 +197,25 @@ class Spec:
         actions = getattr(env, "single_action_space", env.action_space)
         obs = convert_space(observations, encoding=obs_encoding)
         return cls(obs, convert_space(actions, keep_uint8=False, encoding=obs_encoding), num_envs, make_env)
+
+    def with_spaces(
+        self, obs: gym.Space | None = None, action: gym.Space | None = None, *, num_envs: int | None = None
+    ) -> "Spec":
+        """A copy with other Gymnasium spaces, for `pm.module(..., spec=...)`.
+
+        For a module that `ctx.call` reaches, `num_envs` is how many columns its batches have.
+        """
+        spec, encoding = self, self._encoding
+        if obs is not None:
+            spec = replace(spec, obs=convert_space(obs, encoding=encoding))
+        if action is not None:
+            own = convert_space(action, keep_uint8=False, encoding=encoding)
+            spec = replace(spec, action=own, _has_own_actions=True)
+        return spec if num_envs is None else replace(spec, num_envs=num_envs)
+
+    @property
+    def _encoding(self) -> Encoding:
+        return leaves(self.obs)[0].encoding
 
     @property
     def observation_space(self) -> gym.Space:

@@ -51,6 +51,9 @@ class JobConfig:
     )
 
     placement: Literal["inline", "process", "ray"] = setting("inline", "where workers and modules run")
+    module_processes: int = setting(
+        0, "most processes or Ray actors that the modules share; 0 is one for each core, and at least 4", low=0, was=0
+    )
     ray_address: str | None = setting(None, "a Ray cluster to join; none starts a local Ray")
     cpus: dict[str, Any] = setting({}, "Ray CPUs for a module or each worker, as in cpus.agent=4 or cpus.workers=1")
     gpus: dict[str, Any] = setting({}, "Ray GPUs for a module, as in gpus.agent=1")
@@ -125,4 +128,4 @@ AFFECT_LEARNING |= {"precision", "kernels", "episode_columns"}
 # Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
-YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns"}
+YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns", "module_processes"}

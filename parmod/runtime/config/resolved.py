@@ -12,6 +12,7 @@ from typing import Any
 
 from parmod.envs.making import EnvMaker, is_atari
 from parmod.envs.stored_spaces import spec_from
+from parmod.runtime.config import own_spaces
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
@@ -37,6 +38,14 @@ class ResolvedModule:
     factory: Callable[..., Any]
     config: Any
     given: tuple[str, ...] = ()  # the settings that come from no default or preset
+    spec: Spec | None = None  # where it is not the env's
+    view: Callable[..., Any] | None = None
+    is_called: bool = False  # then it learns from the steps that `ctx.call` gave it
+
+    def stored(self) -> dict[str, Any]:
+        functions = [name for name in ("spec", "view") if getattr(self, name)]
+        own = {"name": self.name, "config": settings.to_json(self.config)}
+        return own | ({"functions": functions} if functions else {})
 
 
 @dataclass(frozen=True)
@@ -65,10 +74,13 @@ class ResolvedJob:
 
     def stored(self) -> Stored:
         """The settings as they are written down, without passwords."""
-        modules = {scope: {"name": m.name, "config": settings.to_json(m.config)} for scope, m in self.modules.items()}
+        modules = {scope: module.stored() for scope, module in self.modules.items()}
         own = settings.to_json(self.config)
         own |= {key: DataStoreParameters.from_url(own[key]).url for key in ("store", "policy_store") if own[key]}
         return {"env": self.env_name, "job": own, "modules": modules}
+
+    def stored_module_spaces(self) -> dict[str, Any]:
+        return {scope: own_spaces.stored(own.spec) for scope, own in self.modules.items() if own.spec}
 
     def completed(self, stored: Stored) -> Stored:
         """Settings that were stored earlier, with the values that they imply for those added since."""
@@ -98,12 +110,14 @@ class ResolvedJob:
         seed_globals(seed)
         in_job = job_context(self.jobdir, seed, replica=not learns)
         with in_job, self.arithmetic(), building(recipe.config) as note_built:
-            arguments = scope, self.spec, copy.copy(recipe.config)
+            arguments = scope, recipe.spec or self.spec, copy.copy(recipe.config)
             built = recipe.factory(*_accepted(recipe.factory, arguments))
         if not isinstance(built, ParallelModule) or not hasattr(built, "_scope"):
             raise UsageError(f"{recipe.name} must build a ParallelModule whose __init__ calls super().__init__(scope).")
         if scope == self.acting_scope and not hasattr(built, "act"):
             raise UsageError(f"{recipe.name} cannot be the acting module: it does not subclass Agent.")
+        if recipe.is_called:
+            own_spaces.ready_for_calls(built, arguments[1])
         note_built(built)
         report_uncalled_hooks(type(built))
         with job_context(self.jobdir, replica=not learns):
@@ -124,6 +138,7 @@ def _accepted(factory: Callable[..., Any], arguments: tuple) -> tuple:
 
 def _acting_scope(factories: Mapping[str, Any]) -> str:
     agents = [scope for scope, factory in factories.items() if hasattr(factory, "act")]
+    agents = [scope for scope in agents if not own_spaces.is_delegate(scope, factories)]
     if "agent" not in factories and len(agents) != 1:
         raise UsageError(f'A job needs one acting module. Give it the scope "agent"; the scopes are {list(factories)}.')
     return "agent" if "agent" in factories else agents[0]
@@ -212,12 +227,14 @@ def resolve(
     config = layers.job_config()
     threads = config.threads or (stored["job"]["threads"] if stored else libraries.default_threads())
     config, num_envs = dataclasses.replace(config, threads=threads), config.workers * config.envs_per_worker
+
+    def configured(scope: str, steps_per_round: int) -> Any:
+        own_config = layers.module_config(scope, "" if scope == acting else f"{scope}.", steps_per_round)
+        return _with_schedule_length(factories[scope], own_config, config.steps, layers.not_implied(scope))
+
     modules = {}
     for scope, factory in factories.items():
-        prefix = "" if scope == acting else f"{scope}."
-        own_config = layers.module_config(scope, prefix, config.steps_per_round)
-        given = layers.not_implied(scope)
-        own_config = _with_schedule_length(factory, own_config, config.steps, given)
+        own_config, given = configured(scope, config.steps_per_round), layers.not_implied(scope)
         if hasattr(factory, "_report_unused_settings"):
             factory._report_unused_settings(own_config, given, config.rollout_steps)
         modules[scope] = ResolvedModule(names[scope], factory, own_config, given)
@@ -225,11 +242,18 @@ def resolve(
     if spaces:
         make_env = EnvMaker(lambda **_: training_env(job, config).spare(vector=config.vector)(), {}, ())
         spec = spec_from(spaces, num_envs, make_env, config.obs_encoding)
-        return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder)
-    make_env = training_env(job, config)
-    spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
+    else:
+        make_env = training_env(job, config)
+        spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
+    called = own_spaces.called_scopes(factories, acting, vector=config.vector)
+    for scope, recipe in job.modules.items():
+        own_spec = own_spaces.spec_of(scope, recipe.spec, spec, is_acting=scope == acting, is_called=scope in called)
+        modules[scope] = dataclasses.replace(modules[scope], spec=own_spec, view=recipe.view, is_called=scope in called)
+        if own_spec and own_spec.num_envs != num_envs:  # its rounds have another size
+            own_config = configured(scope, own_spec.num_envs * config.rollout_steps)
+            modules[scope] = dataclasses.replace(modules[scope], config=own_config)
     eval_env = None
-    if evaluates and (config.eval_env or config.eval_env_kwargs):
+    if evaluates and not spaces and (config.eval_env or config.eval_env_kwargs):
         eval_env = probe_eval_env(*evaluation_env(job, config), config.eval_env_kwargs, config, spec)
         config = dataclasses.replace(config, eval_env=config.eval_env and eval_env.name)
     return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder, eval_env)

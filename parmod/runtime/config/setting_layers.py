@@ -1,6 +1,7 @@
 """Lays a job's sources of settings over each other: presets or stored values, the script, a file, and flags."""
 
 import dataclasses
+import fnmatch
 import logging
 import typing
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from parmod.utils.update_rate import PER_ROUND, PER_STEP, planned_rate
 logger = logging.getLogger(__name__)
 JOB = ""  # the owner of the job's own settings; a module's owner is its scope
 _WHERE_LISTED = " `parmod list job` and `parmod list AGENT` show the settings."
+_FUNCTIONS = {"spec": "spec=lambda env: env.with_spaces(obs=...)", "view": "view=lambda batch: {...}"}
 _OF_MEMORY = dict.fromkeys(
     ("memory", "recurrent", "rnn", "lstm", "gru"), "ppo, dqn, sac, tqc and td3 take memory=gru or memory=lstm."
 ) | dict.fromkeys(
@@ -63,6 +65,9 @@ class SettingLayers:
     def _entries(self, layer: Mapping[str, Any], owners: tuple[str, ...]) -> Any:
         for key, value in layer.items():
             first, *rest = parts = key.strip().split(".")
+            if JOB in owners and "*" in first and (scopes := fnmatch.filter(filter(None, self._fields), first)):
+                yield from self._entries({".".join([scope, *rest]): value for scope in scopes}, owners)
+                continue
             if not (JOB in owners and first in self._fields and (rest or value is None or settings.is_table(value))):
                 yield key, owners, parts, value
                 continue
@@ -85,6 +90,10 @@ class SettingLayers:
         keys += [f"{owner}.{known}" for owner in others for known in self._fields[owner]]
         if hint := foreign_hint(name):
             return f"Unknown setting {key!r}. {hint}"
+        if name in _FUNCTIONS:
+            return f"Unknown setting {key!r}. In a script, pm.module takes it as a function: {_FUNCTIONS[name]}."
+        if "*" in name:
+            return f"The pattern in {key!r} matches no scope. The scopes are {', '.join(filter(None, self._fields))}."
         if name in _OF_MEMORY and not any(known.endswith(f".{name}") for known in keys):
             return f"Unknown setting {key!r}. {_OF_MEMORY[name]}"
         if name in self._fields[JOB]:

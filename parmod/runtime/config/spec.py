@@ -50,6 +50,8 @@ def eval_label(factory: Callable[..., Any]) -> str:
 class ModuleRecipe:
     source: str | Callable[..., Any]
     settings: Mapping[str, Any] = field(default_factory=dict)
+    spec: Callable[..., Any] | None = None
+    view: Callable[..., Any] | None = None
 
     @property
     def name(self) -> str:
@@ -69,10 +71,15 @@ def module(source: str | Callable[..., Any], /, **settings: Any) -> ModuleRecipe
     """A recipe for a module: a registered name, a class or a factory, with values for its `Config`.
 
     A class or factory is called with as many of `(scope, spec, config)` as it takes.
+
+    Two keywords take functions. `spec` gets the env's `Spec` and returns the module's own. `view` gets each batch and
+    returns the columns that this module is to see in other form.
     """
     if not (isinstance(source, str) or callable(source)):
         raise UsageError(f"A module is given by name, class or factory, so that each process can build it: {source!r}")
-    return ModuleRecipe(source, settings)
+    # A setting cannot be a function, so a module may still have settings of these names.
+    functions = {name: settings.pop(name) for name in ("spec", "view") if callable(settings.get(name))}
+    return ModuleRecipe(source, settings, **functions)
 
 
 class JobSpec:

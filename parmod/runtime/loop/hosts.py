@@ -1,16 +1,17 @@
 """A job's learners and workers, addressed as one."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from parmod.modules.base import Batch, RoundInfo
+from parmod.modules.calls import Steps
 from parmod.runtime.checkpoints.format import Checkpoint, Piece
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
-from parmod.runtime.workers.learner import Learner
+from parmod.runtime.workers.learner_group import LearnerGroup
 from parmod.runtime.workers.replicas import Weights
 from parmod.utils import archive, files
 
@@ -21,16 +22,19 @@ class HostGroup:
     def __init__(self, resolved: ResolvedJob, placement: Placement) -> None:
         self._resolved, self.placement = resolved, placement
         self._patience = resolved.config.timeout_seconds
-        self.learners: dict[str, Host] = {}
+        self.learners: dict[str, Host] = {}  # by scope, so a host may be there several times
+        self._groups: dict[Host, list[str]] = {}
         self.workers: list[Host] = []
 
     def start(self, worker_class: Any, worker_count: int) -> None:
         """Remote workers start first, so that their imports overlap with building the learners."""
         for index in range(worker_count):
             self.workers.append(self.placement.start_worker(f"worker {index}", worker_class, index))
-        for scope in self._resolved.modules:
-            self.learners[scope] = self.placement.start_learner(f"module {scope}", Learner, scope)
-        self.placement.gather([*self.learners.values(), *self.workers], max(self._patience, _START_SECONDS))
+        for scopes in self.placement.module_groups():
+            name = f"module {scopes[0]}" if len(scopes) == 1 else f"the process of the modules {', '.join(scopes)}"
+            self._groups[self.placement.start_learners(name, LearnerGroup, scopes)] = scopes
+        self.learners = self._by_scope([dict.fromkeys(scopes, host) for host, scopes in self._groups.items()])
+        self.placement.gather([*self._groups, *self.workers], max(self._patience, _START_SECONDS))
 
     def replace_worker(self, index: int, worker_class: Any) -> None:
         self.workers[index].close()
@@ -46,17 +50,27 @@ class HostGroup:
         return self.placement.gather(self.workers, self._patience)
 
     def call_learners(self, method: str, *arguments: Any) -> dict[str, Any]:
-        return dict(zip(self.learners, self.call(list(self.learners.values()), method, *arguments), strict=True))
+        return self._by_scope(self.call(list(self._groups), "call_each", method, *arguments))
 
-    def learn(self, batch: Batch, info: RoundInfo) -> tuple[dict[str, np.ndarray], Weights]:
-        replies = self.call_learners("learn", batch, info)
-        metrics = {f"{scope}/{name}": value for scope, (own, _) in replies.items() for name, value in own.items()}
+    def call_learner(self, scope: str, method: str, *arguments: Any) -> Any:
+        return self.call([self.learners[scope]], "call_one", scope, method, *arguments)[0]
+
+    def _by_scope(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        """In the job's order, however the modules are spread."""
+        joined = {scope: own for part in parts for scope, own in part.items()}
+        return {scope: joined[scope] for scope in self._resolved.modules}
+
+    def learn(self, batch: Batch, info: RoundInfo, calls: Mapping[str, Steps]) -> tuple[dict[str, np.ndarray], Weights]:
+        for host, scopes in self._groups.items():
+            host.send("learn", batch, info, {scope: calls[scope] for scope in scopes if scope in calls})
+        replies = self._by_scope(self.placement.gather(list(self._groups)))
+        metrics = {name: value for own, _ in replies.values() for name, value in own.items()}
         return metrics, {scope: weights for scope, (_, weights) in replies.items()}
 
     def save_learners(self, known_segments: set[str], env_steps: int) -> Iterator[Piece]:
-        for learner in self.learners.values():
-            self.call([learner], "begin_save", known_segments, env_steps)
-            while piece := self.call([learner], "next_piece")[0]:
+        self.call_learners("begin_save", known_segments, env_steps)
+        for scope in self.learners:
+            while piece := self.call_learner(scope, "next_piece"):
                 yield piece
 
     def saved_digest(self) -> str:
@@ -68,12 +82,12 @@ class HostGroup:
             source = jobdir
             for name in () if learner.shares_disk else _files_of(checkpoint, scope):
                 for chunk in files.read_chunks(files.inside(jobdir, name)):
-                    [source] = self.call([learner], "receive", name, chunk)
-            self.call([learner], "restore", source, checkpoint.name, checkpoint.lost_segments, settings_changed)
+                    source = self.call_learner(scope, "receive", name, chunk)
+            self.call_learner(scope, "restore", source, checkpoint.name, checkpoint.lost_segments, settings_changed)
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # closes all, even if one fails
-            for host in [*self.workers, *self.learners.values()]:
+            for host in [*self.workers, *self._groups]:
                 closing.callback(host.close)
 
 

@@ -50,7 +50,7 @@ def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
     scopes = [scope] if scope else shared
     for name in scopes:
         try:
-            hosts.call([hosts.learners[name]], "init_from", archive.from_bytes(states[f"{name}.npz"]), parts)
+            hosts.call_learner(name, "init_from", archive.from_bytes(states[f"{name}.npz"]), parts)
         except StateError as error:
             advice = "" if parts else f" To take only a part, name it, as in {redact(path)}:{name}/encoder."
             raise StateError(f"{error}{advice}") from error

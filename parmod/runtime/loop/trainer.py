@@ -125,8 +125,9 @@ class Trainer:
         if changed := changes.keys() - _COUNT_ENVS - _DEFINE_ENVS:
             flaws.append(f"{', '.join(sorted(changed))} changed on the way")
         if revisions.is_first(manifest):
-            hosts = [*self.hosts.learners.values(), *self.hosts.workers[:1]]
-            if revised := [text for own in self.hosts.call(hosts, "revised_behaviour") for text in own]:
+            replies = [*self.hosts.call_learners("revised_behaviour").values()]
+            replies += self.hosts.call(self.hosts.workers[:1], "revised_behaviour")
+            if revised := [text for own in replies for text in own]:
                 flaws.append(f"parmod has changed since this job began ({'; '.join(dict.fromkeys(revised))})")
         return flaws
 
@@ -163,7 +164,7 @@ class Trainer:
             steps_before + rollout.batch["reward"].size, progress.round + 1, rollout.weights_version, episodes
         )
         self._mask_size = rollout.batch["mask"].shape[-1] if "next_mask" in rollout.batch else 0
-        metrics, self._weights = self.hosts.learn(rollout.batch, info)
+        metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.calls or {})
         self.collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps
         self._averages.add_episodes(episodes)
@@ -233,6 +234,7 @@ class Trainer:
         yield Piece(WORKERS_FILE, archive.to_bytes(self.collector.get_state()))
         own: dict[str, Any] = {"averages": self._averages.get_state(), "log_sizes": self._writer.sync()}
         own |= {"spaces": store_spaces(self.resolved.spec), "mask_size": self._mask_size}
+        own |= {"module_spaces": self.resolved.stored_module_spaces()}
         own |= {"info_seen": sorted(self._info_log.seen)}
         yield Piece(JOB_FILE, archive.to_bytes(own | {"env_statistics": self.collector.env_statistics()}))
 

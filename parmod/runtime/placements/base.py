@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.utils.errors import ParmodError, timed_out
+from parmod.utils.errors import ParmodError, blamed, timed_out
 from parmod.utils.signals import alarm
+
+_FEWEST_PROCESSES = 4  # more than a small machine has cores, so that its scheduler evens out unequal work
 
 
 class Host(Protocol):
-    """A Worker or a Learner, wherever it lives. It handles one call at a time."""
+    """A Worker or a LearnerGroup, wherever it lives. It handles one call at a time."""
 
     name: str
     shares_disk: bool
@@ -39,9 +41,9 @@ class InlineHost:
         try:
             return call()
         except SystemExit as error:
-            raise ParmodError(f"{self.name} called sys.exit({error.code!r}).") from None
+            raise ParmodError(f"{blamed(error, self.name)} called sys.exit({error.code!r}).") from None
         except Exception as error:
-            error.add_note(f"Raised in {self.name}.")
+            error.add_note(f"Raised in {blamed(error, self.name)}.")
             raise
 
     def close(self) -> None:
@@ -58,8 +60,17 @@ class Placement:
         """The host owes one reply, which comes when it has been built."""
         return InlineHost(name, build, self.resolved, *arguments)
 
-    def start_learner(self, name: str, build: Callable[..., Any], scope: str) -> Host:
-        return InlineHost(name, build, self.resolved, scope)
+    def start_learners(self, name: str, build: Callable[..., Any], scopes: list[str]) -> Host:
+        return InlineHost(name, build, self.resolved, scopes)
+
+    def module_groups(self) -> list[list[str]]:
+        """The scopes that share each host."""
+        return [list(self.resolved.modules)]
+
+    def _dealt(self, scopes: list[str], cores: int) -> list[list[str]]:
+        """In turn, so that neighbours, which tend to be alike in their work, train at the same time."""
+        count = min(self.resolved.config.module_processes or max(cores, _FEWEST_PROCESSES), len(scopes))
+        return [scopes[start::count] for start in range(count)]
 
     def wait(self, hosts: Sequence[Host], seconds: float | None) -> list[Host]:
         """Those of the hosts whose reply has come, as soon as there is one."""

@@ -1,4 +1,4 @@
-"""The process placement: each worker in a child process, and each module too when a job has several."""
+"""The process placement: each worker in a child process, and a job's modules in a few more when it has several."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ from parmod.runtime.placements import channel
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.fork_server import ForkServer
 from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
+from parmod.utils import libraries
 from parmod.utils.errors import HostLostError
 
 _CLOSE_SECONDS = 3.0
@@ -96,10 +97,13 @@ class ProcessPlacement(Placement):
     def start_worker(self, name: str, build: Callable[..., Any], *arguments: Any) -> Host:
         return self._start(name, build, arguments, CUDA_VISIBLE_DEVICES="")
 
-    def start_learner(self, name: str, build: Callable[..., Any], scope: str) -> Host:
+    def start_learners(self, name: str, build: Callable[..., Any], scopes: list[str]) -> Host:
         if len(self.resolved.modules) == 1 and self._learns_in_driver:  # the driver would only wait for it
-            return super().start_learner(name, build, scope)
-        return self._start(name, build, (scope,))
+            return super().start_learners(name, build, scopes)
+        return self._start(name, build, (scopes,))
+
+    def module_groups(self) -> list[list[str]]:
+        return self._dealt(list(self.resolved.modules), libraries.usable_cores())
 
     def wait(self, hosts: Sequence[Any], seconds: float | None) -> list[Host]:
         remote = [host for host in hosts if isinstance(host, ProcessHost)]

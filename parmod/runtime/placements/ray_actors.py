@@ -1,4 +1,4 @@
-"""The ray placement: every worker and module is an actor. No disk is assumed to be shared."""
+"""The ray placement: every worker is an actor, and the modules share a few more. No disk is assumed to be shared."""
 
 import contextlib
 import math
@@ -9,6 +9,7 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.ray_cluster import connected
 from parmod.runtime.placements.rpc import CodeBundle, Server, build_call
+from parmod.utils import libraries
 from parmod.utils.errors import HostLostError, UsageError, unknown
 from parmod.utils.settings import convert
 
@@ -51,9 +52,14 @@ class RayPlacement(Placement):
                 raise UsageError(unknown("scope in cpus or gpus:", name, [*resolved.modules, _WORKERS]))
         self.resolved, self._bundle = resolved, CodeBundle.pack(resolved)
         # Ray's CPUs are only an account, so a local one gets as many as the job asks for.
-        cpus = sum(self._request(name)["num_cpus"] for name in [*resolved.modules, *[_WORKERS] * config.all_workers])
+        self._cores = libraries.usable_cores()
+        names = [*(scopes[0] for scopes in self.module_groups()), *[_WORKERS] * config.all_workers]
+        cpus = sum(self._request(name)["num_cpus"] for name in names)
         self._exits = contextlib.ExitStack()
         self._ray = self._exits.enter_context(connected(config.ray_address, max(math.ceil(cpus), 1)))
+        if config.ray_address is not None:
+            workers = config.all_workers * self._request(_WORKERS)["num_cpus"]
+            self._cores = int(self._ray.cluster_resources().get("CPU", 0) - workers)
         gpus = sum(self._request(name)["num_gpus"] for name in resolved.modules)
         if config.ray_address is None and gpus > self._ray.cluster_resources().get("GPU", 0):
             self.close()
@@ -70,8 +76,15 @@ class RayPlacement(Placement):
     def start_worker(self, name: str, build: Callable[..., Any], *arguments: Any) -> Host:
         return self._start(name, build, arguments, _WORKERS)
 
-    def start_learner(self, name: str, build: Callable[..., Any], scope: str) -> Host:
-        return self._start(name, build, (scope,), scope)
+    def start_learners(self, name: str, build: Callable[..., Any], scopes: list[str]) -> Host:
+        return self._start(name, build, (scopes,), scopes[0])
+
+    def module_groups(self) -> list[list[str]]:
+        """A module that asks for CPUs or GPUs has an actor to itself."""
+        config = self.resolved.config
+        alone = [scope for scope in self.resolved.modules if scope in config.cpus or scope in config.gpus]
+        others = [scope for scope in self.resolved.modules if scope not in alone]
+        return [[scope] for scope in alone] + self._dealt(others, self._cores - len(alone))
 
     def wait(self, hosts: Sequence[Any], seconds: float | None) -> list[Host]:
         ready, _ = self._ray.wait([host.pending for host in hosts], timeout=seconds)

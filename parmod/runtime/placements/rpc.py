@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from parmod.runtime.placements import channel, pickling
 from parmod.utils import libraries, registry, sources
-from parmod.utils.errors import ParmodError, UsageError
+from parmod.utils.errors import ParmodError, UsageError, blamed
 from parmod.utils.importing import absolute_sys_path
 
 
@@ -98,7 +98,7 @@ class CodeBundle(NamedTuple):
 
 
 class Server:
-    """Holds one Worker or Learner. Every reply carries what was logged meanwhile, for the driver's job.log."""
+    """Holds one Worker or LearnerGroup. Every reply carries what was logged meanwhile, for the driver's job.log."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -113,11 +113,14 @@ class Server:
         try:
             value = (self._build if method == "build" else getattr(self._target, method))(*arguments)
         except ParmodError as error:
-            failure = (UsageError if isinstance(error, UsageError) else ParmodError)(f"{error} (in {self._name})")
+            kind = UsageError if isinstance(error, UsageError) else ParmodError
+            failure = kind(f"{error} (in {blamed(error, self._name)})")
         except SystemExit as error:
-            failure = ParmodError(f"{self._name} called sys.exit({error.code!r}).")
-        except Exception:
-            failure = RemoteError(f"{self._name} raised an exception.\n{traceback.format_exc().rstrip()}")
+            failure = ParmodError(f"{blamed(error, self._name)} called sys.exit({error.code!r}).")
+        except Exception as error:
+            failure = RemoteError(
+                f"{blamed(error, self._name)} raised an exception.\n{traceback.format_exc().rstrip()}"
+            )
         records = [self._records.get() for _ in range(self._records.qsize())]
         return Reply(value, failure, [(record.name, record.levelno, record.getMessage()) for record in records])
 

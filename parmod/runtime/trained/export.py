@@ -111,7 +111,7 @@ def _mask_size(trained: Trained) -> int:
     if (size := trained.job_state.get("mask_size")) is not None:
         return size
     with contextlib.closing(make_group(trained.resolved, 1, (0, "export"))) as envs:
-        envs.reset_ended(lambda: None)
+        envs.reset_ended(lambda _: None)
     return 0 if envs.mask is None else envs.mask.shape[1]
 
 

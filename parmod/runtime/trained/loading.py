@@ -12,6 +12,7 @@ from parmod.envs.making import canonical_env_name, is_registered
 from parmod.envs.snapshots import normalises_observations
 from parmod.runtime.checkpoints.folder import JobFolder, read_at, read_whole
 from parmod.runtime.checkpoints.format import JOB_FILE, Checkpoint
+from parmod.runtime.config import own_spaces
 from parmod.runtime.config.eval_env import how_to_open
 from parmod.runtime.config.resolved import ResolvedJob, Stored, resolve
 from parmod.runtime.config.spec import JobSpec
@@ -54,6 +55,12 @@ def job_for(
         raise UsageError(
             f"The job in {folder} uses {', '.join(map(repr, missing))}, which is not registered. {how_to_open()}"
         )
+    for scope, module in stored["modules"].items() if needs_helpers else ():
+        if functions := module.get("functions"):
+            raise UsageError(
+                f"The job in {folder} gives {scope} a {' and a '.join(functions)}, and code is never stored. "
+                "Go on through its job script."
+            )
     modules: dict[str, Any] = names | {scope: Missing("module", name) for scope, name in lacking.items()}
     return JobSpec(env if is_registered(env) else Missing("env", env), modules, jobdir=folder)
 
@@ -67,7 +74,7 @@ def _has_agent(names: Mapping[str, str], lacking: Mapping[str, str]) -> bool:
 def _without_settings(known: JobSpec, stored: Stored, folder: Path | str) -> JobSpec:
     if known.identity != JobSpec.identity_of(stored):
         raise UsageError(f"{folder} belongs to another job: {JobSpec.identity_of(stored)}, not {known.identity}.")
-    modules = {scope: recipe.source for scope, recipe in known.modules.items()}
+    modules = {scope: dataclasses.replace(recipe, settings={}) for scope, recipe in known.modules.items()}
     job = JobSpec(known.env, modules, jobdir=folder, callbacks=known.callbacks, mirror=known.mirror)
     job._eval_factory = known._eval_factory
     if stored["job"].get("eval_env") and ":" in (name := known.given("eval_env", str | None, None) or ""):
@@ -132,6 +139,8 @@ class Trained:
         stored, job_state = checkpoint.manifest["settings"], archive.from_bytes(states[JOB_FILE])
         spaces = None if needs_env else job_state.get("spaces")
         job = job_for(stored, checkpoint.folder.parent.parent, known, needs_env=spaces is None, needs_helpers=False)
+        for scope, own in job_state.get("module_spaces", {}).items():
+            job.modules[scope] = dataclasses.replace(job.modules[scope], spec=own_spaces.from_stored(own))
         resolved = resolve(job, stored, spaces, evaluates=needs_env)
 
         from parmod.state import module_state

@@ -21,7 +21,7 @@ _STATE_SECONDS = 0.5
 
 
 def rollout_of(item: dict[str, Any]) -> Rollout:
-    return Rollout(item["batch"], item["episodes"], item["version"])
+    return Rollout(item["batch"], item["episodes"], item["version"], item.get("calls"))
 
 
 class AsyncWorker:
@@ -58,13 +58,14 @@ class AsyncWorker:
         newer = shared.get_weights(self._version)
         if newer:
             self._version, self._latest = newer
-        batch, episodes, version = self._worker.collect(**self._arguments(is_new=bool(newer)))
+        batch, episodes, version, calls = self._worker.collect(**self._arguments(is_new=bool(newer)))
         ended = batch["terminated"] | batch["truncated"]
         clipped, self._clipped = running_returns(np.sign(batch["reward"]), ended, 1.0, self._clipped)
         # The next batch in this column may come from another worker.
         batch["truncated"] = nest.concatenate([batch["truncated"][:-1], ~batch["terminated"][-1:]])
         statistics = self._worker.env_statistics()
-        shared.push(BATCHES, {"batch": batch, "episodes": episodes, "version": version, "statistics": statistics})
+        item = {"batch": batch, "episodes": episodes, "version": version, "calls": calls}
+        shared.push(BATCHES, item | {"statistics": statistics})
         shared.incr_counter(batch["reward"].size)
         if episodes:
             _, returns, lengths, *_ = zip(*episodes, strict=True)

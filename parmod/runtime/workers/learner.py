@@ -13,10 +13,13 @@ import numpy as np
 from parmod.graphs.compiled import Compiled
 from parmod.graphs.products import BFLOAT16_FROM
 from parmod.modules.base import Batch, RoundInfo
+from parmod.modules.calls import Steps
 from parmod.runtime.checkpoints.buffer_files import BufferFiles
 from parmod.runtime.checkpoints.format import Piece
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers import revisions
+from parmod.runtime.workers.routing import Router
+from parmod.runtime.workers.viewing import View
 from parmod.state import live_settings, module_state
 from parmod.state.replica import ReplicaLink
 from parmod.state.walker import StateTree
@@ -55,14 +58,44 @@ class Learner:
         self._inbox: Path | None = None
         self._seen_config: Any = None
         self._outdated: set[str] = set()
+        self._view, self._router = View.of_module(resolved, scope), None
+        if self._view and resolved.modules[scope].is_called:
+            lanes = (resolved.modules[scope].spec or resolved.spec).num_envs
+            self._router = Router(self._view, resolved.config.rollout_steps, resolved.spec.num_envs, lanes)
 
     def weights(self) -> dict[str, Any]:
-        return self._link.read()
+        return self._link.read() | ({"own_steps": self._router.own_steps} if self._router else {})
 
-    def learn(self, batch: Batch, info: RoundInfo) -> tuple[dict[str, Any], dict[str, Any]]:
-        """One round. Returns the metrics, and the new weights for the replicas."""
+    def learn(self, batch: Batch, info: RoundInfo, steps: Steps | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One round. Returns the metrics by their names in the job, and the new weights for the replicas."""
+        if self._router:
+            metrics = self._learn_from_calls(self._router, batch, info, steps)
+        elif self._view:
+            with self._stream:
+                seen = self._view.of(batch)
+            metrics = self._train_on(seen, info, info.env_steps)
+        else:
+            metrics = self._train_on(batch, info, info.env_steps)
+        bare = self.module._metrics_of_the_job
+        return {name if name in bare else f"{self._scope}/{name}": own for name, own in metrics.items()}, self.weights()
+
+    def _learn_from_calls(self, router: Router, batch: Batch, info: RoundInfo, steps: Steps | None) -> dict[str, Any]:
+        with self._stream:
+            batches = list(router.route(batch, steps, info))
         with self._stream, job_context(self._jobdir), self._arithmetic:
-            self.module._reach_step(info.env_steps)
+            self.module._reach_step(info.env_steps)  # also without a batch, since its replicas act by its schedules
+        reports = [self._train_on(*own, info.env_steps) for own in batches]
+        metrics = {}
+        for name in dict.fromkeys(name for report in reports for name in report):
+            values = [report[name] for report in reports if name in report]
+            metrics[name] = np.concatenate(values, None) if np.ndim(values[0]) else np.mean(values)
+        if returns := [stretch.total_reward for _, own in batches for stretch in own.episodes]:
+            metrics["stretch_return"] = np.mean(returns)
+        return metrics | {"step_share": len(steps["env"]) / batch["reward"].size if steps else 0.0}
+
+    def _train_on(self, batch: Batch, info: RoundInfo, job_steps: int) -> dict[str, Any]:
+        with self._stream, job_context(self._jobdir), self._arithmetic:
+            self.module._reach_step(job_steps)
             try:
                 self.module.store_transitions(nest.read_only(batch), info)
                 for task in [] if self._has_helpers else self.module.side_tasks():
@@ -78,7 +111,7 @@ class Learner:
         self._report_outdated_settings()
         if self._owes_bfloat16 and (self._arithmetic.has_compiled or (metrics and not _compiles(self.module))):
             self._report_unused_precision()
-        return self._checked(metrics, info.env_steps) | self.module._round_report(), self.weights()
+        return self._checked(metrics, job_steps) | self.module._round_report()
 
     def _report_unused_precision(self) -> None:
         self._owes_bfloat16 = False
@@ -132,6 +165,9 @@ class Learner:
             self.module.finish_side_task(result)
 
     def cut_episodes(self, envs: np.ndarray) -> None:
+        if self._router:  # the module's own batches all end in a cut
+            self._router.cut(envs)
+            return
         with self._arithmetic:
             self.module.cut_episodes(envs)
 
@@ -160,12 +196,15 @@ class Learner:
         module_state.check_finite(tree, self._scope, env_steps)
         with self._arithmetic:
             saved = module_state.capture(self.module, tree, self._as_built)
-        data = archive.to_bytes(saved | {"globals": self._stream.get_state(), "env_steps": env_steps})
+        waiting = {"router": self._router.get_state()} if self._router else {}
+        data = archive.to_bytes(saved | waiting | {"globals": self._stream.get_state(), "env_steps": env_steps})
         for start in range(0, len(data), files.CHUNK_BYTES):
             yield Piece(f"{self._scope}.npz", data[start : start + files.CHUNK_BYTES])
         buffers = BufferFiles(self._scope, tree.buffers)
         yield from buffers.save(known_segments)
-        self._digest = archive.digest([sorted(saved["state"].items()), saved["own"], buffers.digests])
+        self._digest = archive.digest(
+            [sorted(saved["state"].items()), saved["own"], buffers.digests, *waiting.values()]
+        )
 
     def receive(self, name: str, data: bytes) -> Path:
         """Append to a file in a private stand-in for the job folder, and return that folder."""
@@ -182,6 +221,8 @@ class Learner:
             module_state.restore(self.module, saved, settings_changed=settings_changed)
             BufferFiles(self._scope, StateTree(self.module).buffers).restore(jobdir, checkpoint, lost_segments)
         self._stream.set_state(saved["globals"])
+        if self._router and "router" in saved:
+            self._router.set_state(saved["router"])
         self._empty_inbox()
 
     def init_from(self, saved: Mapping[str, Any], parts: Sequence[str] = ()) -> None:

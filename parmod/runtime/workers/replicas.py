@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
+from parmod.modules.calls import Calls
 from parmod.modules.subclass_code import names_used_by
 from parmod.runtime.config.resolved import ResolvedJob
+from parmod.runtime.workers.viewing import View
 from parmod.state.replica import ReplicaLink
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
@@ -48,7 +50,17 @@ class Replicas:
         self._links = {scope: ReplicaLink(module, module._replicated()) for scope, module in self.modules.items()}
         self._others = MappingProxyType({s: m for s, m in self.modules.items() if m is not self.agent})
         self._choosers = [module for module in self.modules.values() if module._overrides("reset_options")]
-        self._annotators = [module for module in self.modules.values() if module._overrides("annotate")]
+        self._annotators = [
+            (module, View.of_module(resolved, scope))
+            for scope, module in self.modules.items()
+            if module._overrides("annotate")
+        ]
+        self._called = tuple(scope for scope, own in resolved.modules.items() if own.is_called)
+        self._own_steps: dict[str, int] = {}
+        self._wants_env_reward = any(
+            self.modules[own]._wants_env_reward for own in (resolved.acting_scope, *self._called)
+        )
+        self.first_env = 0  # the job's column of its first env
 
     def seed(self, *stream: Any) -> None:
         """`annotate` has no ctx, so it may draw from its replica's `rng`, which must differ between workers."""
@@ -58,21 +70,24 @@ class Replicas:
     def load(self, weights: Weights) -> None:
         for scope, state in weights.items():
             self._links[scope].write(state)
+            if "own_steps" in state:
+                self._own_steps[scope] = state["own_steps"]
 
     def new_context(self, rng: np.random.Generator, *, greedy: bool) -> Context:
-        return Context(rng, greedy, modules=self._others)
+        calls = Calls(self._called, self._own_steps) if self._others else None
+        return Context(rng, greedy, modules=self._others, _calls=calls)
 
     def step(self, envs: Any, ctx: Context) -> dict[str, Any]:
         """Begin the episodes that are due, act, and step the envs. Returns the step's columns."""
         first = ctx.first = envs.ended
         if 1 in first.tobytes():  # many times faster than any()
-            envs.reset_ended(lambda: self._reset_options(ctx))
+            envs.reset_ended(lambda row: self._reset_options(ctx, row, envs.first_row))
             self.agent._begin_episodes(ctx)
         ctx.mask = envs.mask
         # A copy, because act may write into it.
         carry = None if self._initial_carry is None else _copied_like(self._initial_carry, ctx.carry)
         try:
-            columns = self.agent._act_in_full(nest.read_only(envs.obs), ctx)
+            columns = self.agent._take_step(nest.read_only(envs.obs), ctx)
         except Exception as error:
             _note_the_carry(error, self.agent, ctx)
             raise
@@ -86,7 +101,7 @@ class Replicas:
             self._report_clash(envs, min(outcome.keys() & step))
         step.update(outcome)
         ctx.reward = outcome["reward"].copy()
-        if self.agent._wants_env_reward:
+        if self._wants_env_reward:
             step["env_reward"] = ctx.reward.astype(np.float32)
         if self._records_episodes:  # a column of the agent's or the env's keeps either name
             step.setdefault("first", first)
@@ -106,15 +121,21 @@ class Replicas:
             return _copied_like(self._actions, column)
         return nest.map_nest(np.array, column) if isinstance(column, (dict, tuple)) else np.array(column)
 
-    def _reset_options(self, ctx: Context) -> dict[str, Any] | None:
+    def _reset_options(self, ctx: Context, row: int = 0, first_row: int = 0) -> dict[str, Any] | None:
         options: dict[str, Any] = {}
+        ctx.row, ctx.env = row, self.first_env + first_row + row
         for module in self._choosers:
             options |= module.reset_options(ctx) or {}
+        ctx.row = ctx.env = None
         return options or None
 
     def annotate(self, batch: Batch) -> Batch:
-        for module in self._annotators:
-            given = nest.read_only(batch)
-            columns = module.annotate(given)  # it may also have assigned to `given`
-            batch = nest.map_nest(np.ascontiguousarray, given | (columns or {}))  # layout changes how sums round
+        for module, view in self._annotators:
+            if view:
+                annotated = batch | view.annotations(module, batch)
+            else:
+                given = nest.read_only(batch)
+                columns = module.annotate(given)  # it may also have assigned to `given`
+                annotated = given | (columns or {})
+            batch = nest.map_nest(np.ascontiguousarray, annotated)  # layout changes how sums round
         return batch

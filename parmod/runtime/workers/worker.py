@@ -9,6 +9,7 @@ from parmod.envs import sharing
 from parmod.envs.group import COLUMNS, EnvGroup, Reading
 from parmod.envs.vector import VectorEnvGroup
 from parmod.modules.base import Batch
+from parmod.modules.calls import Steps, join_steps
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers import revisions
 from parmod.runtime.workers.replicas import Replicas, Weights
@@ -24,6 +25,7 @@ class Rollout(NamedTuple):
     batch: Batch
     episodes: list[tuple]
     weights_version: int
+    calls: dict[str, Steps] | None = None  # the steps of the modules that `ctx.call` reached
 
 
 def join_rollouts(rollouts: list[Rollout]) -> Rollout:
@@ -31,7 +33,12 @@ def join_rollouts(rollouts: list[Rollout]) -> Rollout:
     width = rollouts[0].batch["reward"].shape[1]
     episodes = [(index * width + env, *rest) for index, own in enumerate(rollouts) for env, *rest in own.episodes]
     version = min(own.weights_version for own in rollouts)
-    return Rollout(nest.concatenate([own.batch for own in rollouts], 1), episodes, version)
+    parts: dict[str, list[Steps]] = {}
+    for index, own in enumerate(rollouts):
+        for scope, steps in (own.calls or {}).items():
+            parts.setdefault(scope, []).append(steps | {"env": index * width + steps["env"]})
+    calls = {scope: join_steps(scope, own) for scope, own in parts.items()}
+    return Rollout(nest.concatenate([own.batch for own in rollouts], 1), episodes, version, calls)
 
 
 def make_group(
@@ -61,6 +68,7 @@ class Worker:
         self._stream = GlobalStream(0)
         self._replicas = Replicas(resolved, self._stream, records_episodes=config.episode_columns)
         self._replicas.seed(config.seed, "replica", index)
+        self._replicas.first_env = index * config.envs_per_worker if config.mode == "lockstep" else 0
         self._stream.seed(derive_seed(config.seed, "worker globals", index))
         rng = np.random.default_rng(derive_seed(config.seed, "acting", index))
         self._ctx = self._replicas.new_context(rng, greedy=False)
@@ -80,6 +88,8 @@ class Worker:
 
         with self._stream, job_context(self._resolved.jobdir):
             self._replicas.load(weights)
+            if ctx._calls:
+                ctx._calls.start_recording()
             try:
                 batch = self._envs.roll_out(step, self._resolved.config.rollout_steps, steps)
             except Exception as error:
@@ -93,7 +103,9 @@ class Worker:
             self._envs.check(batch)
             batch = self._replicas.annotate(batch)
         self._check_shapes(batch)
-        return Rollout(batch, self._envs.take_finished(), weights_version)
+        return Rollout(
+            batch, self._envs.take_finished(), weights_version, ctx._calls.take_recorded() if ctx._calls else {}
+        )
 
     def _check_finite(self, batch: Batch, env_steps: int) -> None:
         columns = {name: batch[name] for name in ("next_obs", "reward", "obs") if name in batch}
@@ -129,6 +141,7 @@ class Worker:
             "rng": self._ctx.rng.bit_generator.state,
             "carry": None if self._ctx.carry is None else nest.map_nest(np.asarray, self._ctx.carry),
             "reward": self._ctx.reward,
+            "calls": self._ctx._calls and self._ctx._calls.get_state(),
             "replica_rngs": {scope: own.rng.bit_generator.state for scope, own in self._replicas.modules.items()},
             "globals": self._stream.get_state(),
             "envs": self._envs.get_state(),
@@ -145,6 +158,8 @@ class Worker:
         self._ctx.carry = None if state["carry"] is None else nest.map_nest(np.array, state["carry"])
         reward = state.get("reward")
         self._ctx.reward = np.zeros(self._envs.count) if reward is None else np.array(reward)
+        if self._ctx._calls and state.get("calls"):
+            self._ctx._calls.set_state(state["calls"])
         return outcome
 
     def close(self) -> None:

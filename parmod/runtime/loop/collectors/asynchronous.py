@@ -151,7 +151,7 @@ class AsyncCollector:
         self._tasks_out += len(offered)
         for _ in attempts(_TASK_SECONDS, longest_pause=0.02):
             for scope, result in self._shared.drain(RESULTS):
-                self._hosts.call([self._hosts.learners[scope]], "finish_side_task", result)
+                self._hosts.call_learner(scope, "finish_side_task", result)
                 self._tasks_out -= 1
             if self._tasks_out <= len(offered) * self._config.max_staleness:
                 return

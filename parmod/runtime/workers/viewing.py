@@ -1,0 +1,119 @@
+"""Applies a module's `view` to a batch, and checks that what comes out fits the module's spaces."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from parmod.modules.base import Batch
+from parmod.runtime.config.resolved import ResolvedJob
+from parmod.utils import nest
+from parmod.utils.errors import NonFiniteError, UsageError
+from parmod.utils.spaces import Spec
+
+_TYPES = {"reward": np.float32, "terminated": bool, "truncated": bool, "first": bool}
+
+
+class View:
+    def __init__(self, scope: str, function: Callable[[Batch], Any] | None, spec: Spec) -> None:
+        self.scope, self._function = scope, function
+        self._spaces = {"obs": spec.obs, "next_obs": spec.obs, "action": spec.action}
+        self._has_own_actions = spec._has_own_actions
+
+    @classmethod
+    def of_module(cls, resolved: ResolvedJob, scope: str) -> "View | None":
+        """None for a module that takes the job's batches as they are."""
+        own = resolved.modules[scope]
+        return cls(scope, own.view, own.spec or resolved.spec) if own.view or own.spec or own.is_called else None
+
+    def of(self, batch: Batch, changes: Batch | None = None) -> Batch:
+        """The whole batch as the module sees it."""
+        changes = self.changes(batch) if changes is None else changes
+        seen = self.inherited(batch) | changes
+        self.require_fit(seen, [name for name in self._spaces if name not in changes])
+        return seen | ends(seen, batch)
+
+    def annotations(self, module: Any, batch: Batch) -> Batch:
+        """The columns that the module adds to the job's batch, having seen it through the view."""
+        changes = self.changes(batch)
+        columns = _written(module.annotate, self.of(batch, changes))
+        if clashes := columns.keys() & changes.keys():
+            raise UsageError(
+                f"{self.scope} annotates {min(clashes)!r}, which its view replaces too, so its private version would "
+                "reach every module. Change that column in only one of the two."
+            )
+        return columns
+
+    def inherited(self, batch: Batch) -> Batch:
+        """The env's masks say nothing about other actions than its own."""
+        return {name: own for name, own in batch.items() if not (self._has_own_actions and name.endswith("mask"))}
+
+    def changes(self, batch: Batch) -> Batch:
+        """The columns that the view replaces or adds."""
+        if self._function is None:
+            return {}
+        columns = _written(self._viewed, batch)
+        return {name: self._converted(name, own, batch["reward"].shape) for name, own in columns.items()}
+
+    def _viewed(self, batch: Batch) -> Any:
+        assert self._function
+        try:
+            columns = self._function(batch)
+        except Exception as error:
+            error.add_note(f"Raised in the view of {self.scope}. The batch has the columns {', '.join(batch)}.")
+            raise
+        if not isinstance(columns, Mapping):
+            raise UsageError(f"The view of {self.scope} must return a dict of columns, not {columns!r}.")
+        return columns
+
+    def require_fit(self, batch: Batch, names: list[str]) -> None:
+        """For columns that the view has left as they were."""
+        for name in names:
+            try:
+                self._converted(name, batch[name], batch["reward"].shape)
+            except UsageError:
+                raise UsageError(
+                    f"{self.scope} has spaces of its own, which the job's {name!r} does not fit. Give it a view that "
+                    f"returns that column: pm.module(..., view=lambda batch: {{{name!r}: ...}})."
+                ) from None
+
+    def _converted(self, name: str, column: Any, shape: tuple[int, ...]) -> Any:
+        def convert(values: Any, dtype: Any, tail: tuple[int, ...] | None) -> np.ndarray:
+            array = np.ascontiguousarray(values, dtype)
+            if array.shape[:2] != shape or array.dtype.hasobject or tail not in (None, array.shape[2:]):
+                wanted = f"{shape} and any further axes" if tail is None else (*shape, *tail)
+                raise UsageError(f"The view of {self.scope} gave {name!r} the shape {array.shape}, not {wanted}.")
+            if tail is not None and array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise NonFiniteError(f"The view of {self.scope} gave a NaN or infinite {name!r}.")
+            return array
+
+        try:
+            if name in self._spaces:
+                return nest.map_nest(lambda to, own: convert(own, to.dtype, to.shape), self._spaces[name], column)
+            if name in _TYPES:
+                return convert(column, _TYPES[name], ())
+            return nest.map_nest(lambda own: convert(own, None, None), column)
+        except UsageError:
+            raise
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise UsageError(f"The view of {self.scope} gave a {name!r} unlike its space: {error!r}.") from None
+
+
+def _written(function: Callable[[Batch], Any], batch: Batch) -> Batch:
+    """The new columns that `function` returns, or assigns to the batch that it gets."""
+    given = nest.read_only(batch)
+    before = nest.map_nest(lambda column: column, given)
+    returned = function(given)
+
+    def is_same(old: Any, new: Any) -> bool:
+        return [(path, id(own)) for path, own in nest.named_leaves(old)] == [
+            (path, id(own)) for path, own in nest.named_leaves(new)
+        ]
+
+    return {name: own for name, own in (given | dict(returned or {})).items() if not is_same(before.get(name), own)}
+
+
+def ends(seen: Batch, batch: Batch) -> Batch:
+    """Whatever a view says, nothing goes on past the end of the env's episode."""
+    is_over = (batch["terminated"] | batch["truncated"]) & ~seen["terminated"]
+    return {"terminated": seen["terminated"], "truncated": seen["truncated"] | is_over}
