@@ -53,6 +53,7 @@ nav:
       - changing-an-agent.md
       - recipes.md
       - writing-a-module.md
+      - hierarchies.md
       - checkpoints.md
       - parallel.md
       - stores.md
@@ -68,6 +69,7 @@ nav:
       - agents/td3.md
       - agents/crossq.md
       - agents/muzero.md
+      - agents/cwyc.md
       - buffers.md
   - Reference:
       - api.md

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import parmod as pm
+from parmod.agents import cwyc
 from parmod.cli.listing import as_typed, describe_module, describe_settings
 from parmod.modules.open_agent import OpenConfig
 from parmod.modules.sequence_replay import ReplayMemoryConfig
@@ -38,6 +39,19 @@ def settings_table(topic):
 
 def shared_table(config=OpenConfig):
     return table(["Setting", "Default", "Meaning"], [(f"`{name}`", *rest) for name, *rest in describe_settings(config)])
+
+
+def cwyc_table():
+    classes = {"agent": cwyc.Coordinator, "selector": cwyc.Selector, "planner": cwyc.Planner}
+    classes |= {"subgoal_*": cwyc.SubgoalGenerator, "model": cwyc.Surprise}
+    inherited = [*describe_settings(pm.lookup("module", "forward_model").Config)]
+    rows = [
+        (f"`{scope}.{row[0]}`", *row[1:])
+        for scope, cls in classes.items()
+        for row in describe_settings(cls.Config)
+        if cls is not cwyc.Surprise or row not in inherited
+    ]
+    return table(["Setting", "Default", "Meaning"], rows)
 
 
 def script(name):
@@ -84,6 +98,7 @@ TABLES = {
     "settings": settings_table,
     "shared": shared_table,
     "memory": lambda: shared_table(ReplayMemoryConfig),
+    "cwyc": cwyc_table,
     "recipe": lambda name: script(f"recipe_{name}"),
     "script": script,
     "replay": replay_table,

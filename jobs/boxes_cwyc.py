@@ -21,7 +21,7 @@ for before, after in itertools.permutations(range(len(TASKS)), 2):
 job = pm.Job(
     env="parmod/Boxes",
     modules=modules,
-    steps=300_000,
+    steps=400_000,
     envs_per_worker=40,
     rollout_steps=50,
     lag=1,

@@ -69,6 +69,14 @@ def test_the_tutorials_other_examples():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("index", "metric"), [(0, "swing/critic_loss"), (1, "manager/loss")])
+def test_the_hierarchies_train(index, metric):
+    job = run_block("docs/hierarchies.md", index)[0]["job"]
+    job.run("job", steps=1_100, eval_every=0, log_every=1_100)
+    assert metric in metrics("job")[-1]
+
+
+@pytest.mark.slow
 def test_the_memory_pages_agent_acts_alike_loaded_and_exported(cli):
     assert cli("train", "ppo", "parmod/CartPoleNoVelocity", "--set", "memory=gru", "--steps", 4000)[0] == 0
     assert cli("export", "runs/ppo-parmod_CartPoleNoVelocity-seed0")[0] == 0

@@ -7,8 +7,8 @@ from typing import Any
 from parmod.cli.imported import class_named, defined_classes
 from parmod.cli.parser import assignments
 from parmod.runtime.config.job_config import ENV_SETTINGS
-from parmod.runtime.config.resolved import ResolvedModule, resolve
-from parmod.runtime.config.spec import ModuleRecipe, module
+from parmod.runtime.config.resolved import ResolvedJob, ResolvedModule, resolve
+from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
 from parmod.utils import registry
 from parmod.utils.errors import ParmodError, UsageError, unknown
 
@@ -21,13 +21,11 @@ def _with_job_settings(recipe: ModuleRecipe, resolved: ResolvedModule) -> Module
     return module(recipe.source, **dict(recipe.settings) | given)
 
 
-def _subjects(arguments: Namespace) -> tuple[list[ModuleRecipe], Any, dict[str, Any]]:
+def _subjects(
+    arguments: Namespace, job: JobSpec | None, resolved: ResolvedJob | None
+) -> tuple[list[ModuleRecipe], Any, dict[str, Any]]:
     """The modules to check, their env and its settings."""
-    job = arguments.job
-    if job is None and arguments.agent is None and len(arguments.imported_jobs) == 1:
-        job = arguments.imported_jobs[0]
-    if job:
-        resolved = resolve(job)
+    if job and resolved:
         recipes = [_with_job_settings(recipe, resolved.modules[scope]) for scope, recipe in job.modules.items()]
         return recipes, job.env, {name: getattr(resolved.config, name) for name in ENV_SETTINGS}
     classes, name = defined_classes(arguments, "module"), arguments.agent
@@ -42,9 +40,24 @@ def _subjects(arguments: Namespace) -> tuple[list[ModuleRecipe], Any, dict[str, 
     return [module(cls or name)], arguments.env and (class_named(arguments, "env", arguments.env) or arguments.env), {}
 
 
+def _check_together(job: JobSpec, settings: dict[str, Any]) -> int:
+    from parmod import testing
+
+    findings = testing.check_job(job, **settings)
+    passed = f"The {len(job.modules)} modules pass every check as a job. The probes are for an agent alone."
+    print("\n".join(f"{found.check}: {found.message}" for found in findings) or passed)
+    return int(bool(findings))
+
+
 def check(arguments: Namespace) -> int:
     given = assignments(arguments.set)
-    subjects, env, settings = _subjects(arguments)
+    job = arguments.job
+    if job is None and arguments.agent is None and len(arguments.imported_jobs) == 1:
+        job = arguments.imported_jobs[0]
+    resolved = job and resolve(job)
+    if resolved and any(own.is_called or own.view or own.spec for own in resolved.modules.values()):
+        return _check_together(job, given)
+    subjects, env, settings = _subjects(arguments, job, resolved)
     names = [subject.name for subject in subjects]  # a typo is reported before TensorFlow loads
 
     from parmod import testing

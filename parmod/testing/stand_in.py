@@ -1,5 +1,6 @@
 """A job that is small enough for a test."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from parmod.utils import nest
 from parmod.utils.settings import fields_of
 
 AnyJob = TypeVar("AnyJob", bound=JobSpec)
-_SMALL_JOB = {"workers": 1, "envs_per_worker": 4, "rollout_steps": 32, "eval_every": 0, "tensorboard": False}
+SMALL_JOB = {"workers": 1, "envs_per_worker": 4, "rollout_steps": 32, "eval_every": 0, "tensorboard": False}
 _SMALL_MODULE = {"hidden": (32, 32), "batch_size": 32, "buffer_size": 20_000, "warmup_steps": 384}
 _SMALL_MODULE |= {"updates_per_round": 32, "explore_steps": 4_000}
 SIZES = {*_SMALL_MODULE, "updates_per_step"} - {"hidden"}  # the settings that decide how long a check takes
@@ -58,6 +59,6 @@ def stand_in(kind: type[AnyJob], subject: Any, env: str | Callable[..., Any], /,
     unwanted = ["updates_per_round"] if "updates_per_step" in given else []
     own = {key: value for key, value in _SMALL_MODULE.items() if key in fields and key not in unwanted} | given
     is_agent = hasattr(factory, "act") or not isinstance(factory, type)
-    small = module(recipe.source, **own)
+    small = dataclasses.replace(recipe, settings=own)
     modules = {"agent": small} if is_agent else {"agent": module(RandomAgent), "module": small}
-    return kind(env, modules).with_settings(**_SMALL_JOB).with_settings(**settings)
+    return kind(env, modules).with_settings(**SMALL_JOB).with_settings(**settings)

@@ -3,6 +3,7 @@
 import parmod as pm
 from parmod.agents.ppo import PPO
 from tests.support.envs import images
+from tests.support.hierarchies import options_job, small_cwyc_job
 from tests.support.jobs import small_job
 
 
@@ -36,5 +37,7 @@ JOBS = {
     "td3 with memory": small_job("parmod/PendulumNoVelocity", "td3", **REPLAY | SEQUENCES | {"memory": "lstm"}),
     "muzero": small_job("CartPole-v1", "muzero", unroll=2, acting_every=2, target_every=4, **REPLAY),
     "three modules": small_job("ThreeTasks", "ppo", HELPERS, **SHAPE),
+    "options": options_job(),
+    "cwyc": small_cwyc_job(),
     "images": small_job(lambda: images((40, 40, 3)), FallbackPPO, threads=2, epochs=1, **SHAPE),
 }

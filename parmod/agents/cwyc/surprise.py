@@ -38,6 +38,8 @@ class Surprise(ForwardModel):
         super().__init__(scope, spec, config)
         if not (isinstance(spec.obs, dict) and next(iter(spec.obs)) == "positions"):
             raise UsageError(f"{scope} needs pm.module(Surprise, spec=model_spec, view=model_view).")
+        if self.config.bonus:
+            raise UsageError(f"{scope}.bonus would reach no policy, since the coordinator pays those.")
         positions = spec.obs["positions"].shape
         self.mean_error, self.mean_square = np.zeros(positions), np.zeros(positions)
         self.threshold = np.full(positions, np.inf)

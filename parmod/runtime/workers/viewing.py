@@ -115,5 +115,5 @@ def _written(function: Callable[[Batch], Any], batch: Batch) -> Batch:
 
 def ends(seen: Batch, batch: Batch) -> Batch:
     """Whatever a view says, nothing goes on past the end of the env's episode."""
-    is_over = (batch["terminated"] | batch["truncated"]) & ~seen["terminated"]
-    return {"terminated": seen["terminated"], "truncated": seen["truncated"] | is_over}
+    is_over = batch["terminated"] | batch["truncated"] | seen["truncated"]
+    return {"terminated": seen["terminated"], "truncated": is_over & ~seen["terminated"]}

@@ -159,3 +159,21 @@ def test_code_that_cannot_travel_is_refused():
     numbers = (number for number in range(3))
     with pytest.raises(pm.UsageError, match="cannot be sent"):
         small_job(lambda: numbers and Walk(), placement="process").run("job")
+
+
+class Reporting(pm.ParallelModule):
+    def store_transitions(self, batch, info):
+        self.has_failed = self._scope == "m3" and info.round > 1
+
+    def train(self):
+        if self.has_failed:
+            raise KeyError("broken")
+        return {"pid": os.getpid()}
+
+
+def test_modules_share_a_few_processes_and_a_failure_names_its_module():
+    job = small_job(others={f"m{index}": Reporting for index in range(7)}, placement="process", log_every=1)
+    with pytest.raises(pm.ParmodError, match=r"^module m3 raised"):
+        job.run("job", module_processes=3)
+    pids = [metrics("job")[0][f"m{index}/pid"] for index in range(7)]
+    assert len({*pids, os.getpid()}) == 4 and pids[:4] == pids[3:]

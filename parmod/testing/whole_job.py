@@ -1,0 +1,73 @@
+"""Checks the modules of a job together, for those that call each other or read each other's columns."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from parmod.runtime.config.resolved import config_class
+from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.loop.trainer import Trainer
+from parmod.testing import trial
+from parmod.testing.constants import frozen_values
+from parmod.testing.stand_in import SMALL_JOB
+from parmod.utils.errors import StateError
+from parmod.utils.findings import Finding, collected
+from parmod.utils.settings import fields_of
+from parmod.utils.temporary import scratch_prefix
+
+_SMALL_MODULE = {"batch_size": 32, "buffer_size": 20_000, "warmup_steps": 32, "updates_per_round": 4}
+
+
+def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
+    """What is wrong with a job's modules when they run together, in short rounds on its env.
+
+    It looks at retracing, acting, replicas and resuming. Run `check` on an agent alone for its carry and the probes.
+    """
+    small = {
+        f"{scope}.{name}": value
+        for scope, recipe in job.modules.items()
+        for name, value in _SMALL_MODULE.items()
+        if name in fields_of(config_class(recipe.factory))
+    }
+    job = job.with_settings(**SMALL_JOB, lag=0, store=None, **small | {".tracker": ()}).with_settings(**settings)
+    job.callbacks, job.mirror = (), None
+    with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder, collected() as reported:
+        try:
+            findings = list(_findings(job, Path(folder)))
+        except StateError as error:
+            return [Finding("state", str(error))]
+        return list(dict.fromkeys(reported + findings))
+
+
+def _findings(job: JobSpec, scratch: Path) -> Iterator[Finding]:
+    with trial.running(job, scratch / "unbroken") as trainer:
+        trial.advance(trainer)
+        trainer.checkpoint()
+        shutil.copytree(scratch / "unbroken", scratch / "resumed")
+        traces = {scope: trial.trace_counts(trainer, scope) for scope in job.modules}
+        batch, states = trial.advance(trainer).batch, _states(trainer)
+        findings: list[Finding] = []
+        for scope in job.modules:
+            own = [*trial.retracing(trainer, scope, traces[scope]), *trial.check_acting(trainer, scope, batch)]
+            own += [found for copy in trial.copies(trainer, scope) for found in frozen_values(copy)]
+            findings += [Finding(found.check, f"{scope}: {found.message}") for found in own]
+    yield from findings
+    if any(found.check in ("act", "constant") for found in findings):  # either explains a resume that differs
+        return
+    with trial.running(job, scratch / "resumed") as trainer:
+        if trainer.env_failures:
+            yield trial.unrestored_env(trainer)
+            return
+        trial.advance(trainer)
+        after = _states(trainer)
+        changes = {scope: trial.differing(states[scope], after[scope]) for scope in after}
+        if unequal := [f"{scope} ({names})" for scope, names in changes.items() if names]:
+            advice = "Look at transient attributes, global or class variables, and what a view keeps between calls."
+            text = f"A checkpoint misses some state: after a resume, {', '.join(unequal)} came out differently."
+            yield Finding("state", f"{text} {advice}")
+
+
+def _states(trainer: Trainer) -> dict[str, dict[str, str]]:
+    return {scope: trial.digests(trial.copies(trainer, scope)[0]) for scope in trainer.resolved.modules}

@@ -1,0 +1,322 @@
+import dataclasses
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import parmod as pm
+from parmod.runtime.config.resolved import resolve
+from parmod.runtime.trained.loading import Trained
+from parmod.testing import check_job
+from tests.support.hierarchies import Clock, Idle, Keeper, options_job
+from tests.support.jobs import assert_resumes_exactly, metrics
+from tests.support.modules import recorder
+
+SHAPE = {"workers": 2, "envs_per_worker": 2, "rollout_steps": 3, "steps": 600, "eval_every": 0, "log_every": 1}
+
+
+def dice(obs, salt):
+    """A number from 0 to 10 that follows from an observation, so that the twin can work it out too."""
+    return (np.asarray(obs, int) ** 2 @ (7, 5, 3 + salt) + salt + np.asarray(obs, int).prod(-1)) % 11
+
+
+def caller(act, scopes=("sub",)):
+    class Caller(Idle):
+        delegates_to = scopes
+
+        def reset_options(self, ctx):
+            return {"name": ctx.env}
+
+        def act(self, obs, ctx):
+            act(obs, ctx)
+            return super().act(obs, ctx)
+
+    return Caller
+
+
+def calling(act, sub=Keeper, **settings):
+    return pm.Job(Clock, {"agent": caller(act), "sub": sub}, **SHAPE | settings)
+
+
+def erratic(holds):
+    def act(obs, ctx):
+        is_called, is_held = dice(obs, 0) < 6, dice(obs, 1) < holds
+        for hold in (False, True):
+            ctx.call("sub", -obs, is_called & (is_held == hold), first=dice(obs, 2) == 0, hold=hold)
+
+    def view(batch):
+        terminated = batch["terminated"] | (dice(batch["next_obs"], 3) == 0)
+        return {"next_obs": -batch["next_obs"], "reward": 2 * batch["reward"], "terminated": terminated}
+
+    return calling(act, pm.module(Keeper, view=view, spec=lambda env: env.with_spaces(num_envs=2)))
+
+
+def slow_twin(name, holds, length):
+    """One env's steps of `sub` in the erratic job, worked out one at a time."""
+    env, steps, is_over = Clock(), [], True
+    for _ in range(length):
+        if is_over:
+            obs, is_ongoing, is_held, lasts = env.reset(options={"name": name})[0], False, False, False
+        if is_called := dice(obs, 0) < 6:
+            first = not is_ongoing or dice(obs, 2) == 0
+            if first and steps:
+                steps[-1]["truncated"] = not steps[-1]["terminated"]
+            count = 0 if first else steps[-1]["carry"] + 1
+            steps.append(
+                {"obs": (-obs).tolist(), "first": first, "carry": count, "action": (count + 1) % 2, "reward": 0}
+            )
+            is_held, lasts = dice(obs, 1) < holds, True
+        is_ongoing = is_called or (is_ongoing and is_held)
+        obs, reward, terminated, truncated, _ = env.step(0)
+        is_over = terminated or truncated
+        if lasts:
+            terminated = terminated or dice(obs, 3) == 0
+            steps[-1] |= {
+                "next_obs": (-obs).tolist(),
+                "terminated": terminated,
+                "truncated": is_over and not terminated,
+            }
+            steps[-1]["reward"] += 2 * reward
+            lasts = is_held and not terminated
+    return steps
+
+
+def lanes_of(keeper, name):
+    lanes = [
+        [{key: column[time, lane].tolist() for key, column in batch.items()} for time in range(len(batch["reward"]))]
+        for batch in keeper.batches
+        for lane in range(batch["reward"].shape[1])
+    ]
+    return [lane for lane in lanes if abs(lane[0]["obs"][0]) == name]
+
+
+@pytest.mark.parametrize("holds", [0, 5, 11])
+def test_a_called_module_gets_exactly_its_own_steps(holds):
+    erratic(holds).run("job")
+    keeper = Trained.open("job", job=erratic(holds)).modules["sub"]
+    assert {batch["reward"].shape for batch in keeper.batches} == {(3, 2)}
+    assert [info.env_steps for info in keeper.infos] == [6 * (n + 1) for n in range(len(keeper.infos))]
+    for name in range(4):
+        got, expected = [step for lane in lanes_of(keeper, name) for step in lane], slow_twin(name, holds, 150)
+        for step in expected[2::3]:
+            step["truncated"] = not step["terminated"]
+        assert len(expected) - 6 <= len(got) and len(got) > 50
+        assert [{key: step[key] for key in expected[0]} for step in got] == expected[: len(got)]
+
+
+def test_a_called_module_counts_its_own_steps_and_stretches():
+    job = calling(lambda obs, ctx: ctx.call("sub", obs, (obs[:, 0] == 3) & (obs[:, 2] < 2)))
+    job.run("job")
+    keeper, lines = Trained.open("job", job=job).modules["sub"], metrics("job")
+    assert [batch["seen_steps"].max() for batch in keeper.batches] == [0, 12, 24]  # though three envs never call it
+    assert {own[1:4] for info in keeper.infos for own in info.episodes} == {(1 + 2, 2, False)}
+    assert lines[0]["sub/step_share"] == 2 / 12 and {line.get("sub/stretch_return") for line in lines} == {None, 3}
+
+
+def test_a_module_that_is_always_called_gets_the_jobs_batch_in_the_same_round():
+    seen = []
+    job = pm.Job(Clock, {"agent": caller(lambda obs, ctx: ctx.call("sub", obs)), "sub": Keeper, "all": recorder(seen)})
+    job.run("job", **SHAPE | {"steps": 48})
+    for own, (batch, _) in zip(Trained.open("job", job=job).modules["sub"].batches, seen, strict=True):
+        assert all((own[name] == batch[name]).all() for name in ("obs", "reward", "next_obs", "terminated", "first"))
+        assert (own["truncated"][:-1] == batch["truncated"][:-1]).all()
+
+
+def test_a_called_module_may_call_another_and_indices_keep_their_order():
+    class Middle(Idle):
+        delegates_to = ("leaf",)
+
+        def act(self, obs, ctx):
+            ctx.call("leaf", obs, obs[:, 0] == 3)
+            return {"action": np.zeros(len(obs), int), "name": obs[:, 0]}
+
+    def act(obs, ctx):
+        assert ctx.call("sub", obs, [3, 1])["name"].tolist() == [3, 1]
+
+    job = pm.Job(Clock, {"agent": caller(act), "sub": Middle, "leaf": Keeper}, **SHAPE)
+    job.run("job", workers=1, envs_per_worker=4, steps=48)
+    [batch] = Trained.open("job", job=job).modules["leaf"].batches
+    assert (batch["obs"][..., 0] == 3).all() and (batch["reward"] == batch["next_obs"][..., 2]).all()
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_waiting_steps_and_carries_resume_exactly(lag):
+    assert_resumes_exactly(erratic(5).with_settings(lag=lag), [12, 84], 240)
+
+
+def test_a_resume_with_other_envs_joins_no_steps_across_the_break():
+    erratic(11).run("job", steps=84)
+    erratic(11).run("job", steps=240, workers=1, allow_changes=True)
+    for batch in Trained.open("job", job=erratic(11)).modules["sub"].batches:
+        is_joined = ~(batch["terminated"] | batch["truncated"])[:-1]
+        assert (batch["next_obs"][:-1] == batch["obs"][1:])[is_joined].all()
+
+
+def test_masks_reach_only_modules_with_the_envs_actions():
+    class Masked(Clock):
+        def action_masks(self):
+            return np.array([True, self.time % 2 == 0])
+
+    class Obedient(Keeper):
+        def act(self, obs, ctx):
+            return super().act(obs, ctx) | {"had_mask": np.full(len(obs), ctx.mask is not None)}
+
+    agent = caller(lambda obs, ctx: [ctx.call(scope, obs) for scope in "ab"], ("a", "b"))
+    other = pm.module(Obedient, spec=lambda env: env.with_spaces(action=Discrete(2)))
+    job = pm.Job(Masked, {"agent": agent, "a": Obedient, "b": other}, **SHAPE | {"steps": 12})
+    job.run("job")
+    [same], [own] = (Trained.open("job", job=job).modules[scope].batches for scope in "ab")
+    assert same["had_mask"].all() and same["next_mask"][:, 0, 1].tolist() == [False, True, False]
+    assert not own["had_mask"].any() and not {"mask", "next_mask"} & own.keys()
+
+
+def test_a_view_is_private_and_cannot_hide_an_episodes_end():
+    plain, viewed = [], []
+
+    def view(batch):
+        batch["reward"] = -batch["reward"]
+        times = {name: batch[name][..., 2:].astype(float) for name in ("obs", "next_obs")}
+        return times | {"terminated": np.zeros_like(batch["terminated"])}
+
+    own = pm.module(recorder(viewed).source, view=view, spec=lambda env: env.with_spaces(Box(0, 99, (1,))))
+    pm.Job(Clock, {"agent": Idle, "own": own, "plain": recorder(plain)}, **SHAPE).run("job", rollout_steps=20, steps=1)
+    [(seen, _)], [(batch, _)] = viewed, plain
+    assert seen["obs"].dtype == np.float32 and (seen["obs"] == batch["obs"][..., 2:]).all()
+    assert (seen["reward"] == -batch["reward"]).all() and batch["reward"].min() == 1 and batch["terminated"].any()
+    assert (seen["truncated"] == batch["terminated"] | batch["truncated"]).all()
+
+
+def call_all(obs, ctx):
+    ctx.call("sub", obs)
+
+
+def narrow(env):
+    return env.with_spaces(Box(0, 1, (1,)))
+
+
+class Annotating(Idle):
+    def annotate(self, batch):
+        return {"reward": batch["reward"] + 1}
+
+
+def beside(other):
+    return pm.Job(Clock, {"agent": Idle, "other": other}, **SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (calling(lambda obs, ctx: ctx.call("sup", obs)), "Did you mean 'sub'"),
+        (pm.Job(Clock, {"agent": caller(call_all, ()), "sub": Idle}), "needs delegates_to"),
+        (pm.Job(Clock, {"agent": caller(call_all, "sub"), "sub": Idle}), "must be a tuple"),
+        (pm.Job(Clock, {"agent": caller(call_all, ("subs_*",)), "sub": Idle}), "delegates_to of agent: 'subs_"),
+        (calling(lambda obs, ctx: ctx.call("sub", obs[:1], [0])), "for every env, shaped"),
+        (calling(lambda obs, ctx: ctx.call("sub", obs, [1, 1])), "different indices below 2"),
+        (calling(lambda obs, ctx: ctx.call("sub", obs, [True])), "2 booleans"),
+        (calling(lambda obs, ctx: [ctx.call("sub", obs), ctx.call("sub", obs)]), "same row twice"),
+        (calling(lambda obs, ctx: ctx.call("sub", obs + 1)), "view must return the 'next_obs'"),
+        (
+            calling(lambda obs, ctx: ctx.call("sub", obs[:, :1]), pm.module(Idle, spec=narrow)),
+            "'next_obs' does not fit",
+        ),
+        (calling(call_all, "task_selector"), "does not subclass Agent"),
+        (calling(call_all, Annotating), "cannot annotate"),
+        (pm.Job("CartPole-v1", {"agent": caller(call_all), "sub": Idle}, vector=True), "vector=false"),
+        (pm.Job(Clock, {"agent": pm.module(Idle, spec=narrow)}), "has the env's spaces"),
+        (beside(pm.module(Idle, spec=narrow)), "'obs' does not fit"),
+        (beside(pm.module(Idle, spec=Box(0, 1))), "takes it as a function"),
+        (beside(pm.module(Idle, spec=lambda env: Box(0, 1))), "must return a Spec"),
+        (beside(pm.module(Idle, spec=lambda env: env.with_spaces(num_envs=1))), "sees all 4 envs"),
+        (beside(pm.module(Idle, view=lambda batch: None)), "must return a dict"),
+        (beside(pm.module(Idle, view=lambda batch: {"reward": batch["obs"]})), r"the shape \(3, 4, 3\), not \(3, 4\)"),
+        (beside(pm.module(Idle, view=lambda batch: {"reward": batch["reward"] * np.nan})), "NaN or infinite 'reward'"),
+        (beside(pm.module(Annotating, view=lambda batch: {"reward": -batch["reward"]})), "would reach every module"),
+        (beside(Idle).with_settings(**{"expert_*.lr": 1}), "matches no scope"),
+    ],
+)
+def test_slips_are_named(job, message):
+    with pytest.raises(pm.ParmodError, match=message):
+        job.run("job")
+
+
+def test_a_view_that_contradicts_the_call_is_reported(caplog):
+    view = pm.module(Idle, view=lambda batch: {"obs": batch["obs"] + 1, "next_obs": batch["next_obs"] + 1})
+    with caplog.at_level(logging.WARNING):
+        calling(call_all, view).run("job", steps=36)
+    assert Path("job/job.log").read_text().count("another 'obs' than it was called with") == 1
+
+
+def test_settings_may_still_be_called_spec_and_view_and_take_patterns():
+    class Older(Idle):
+        Config = dataclasses.make_dataclass("Config", [("view", str, "top"), ("spec", int, 0)], frozen=True)
+
+    job = pm.Job(Clock, {"agent": pm.module(Older, view="side", spec=2), "a_1": Older, "a_2": Older})
+    modules = resolve(job.with_settings(**{"a_*.spec": 5, "a_2.spec": 6})).modules.values()
+    assert [(own.config.view, own.config.spec) for own in modules] == [("side", 2), ("top", 5), ("top", 6)]
+
+
+@pytest.mark.slow
+def test_built_in_agents_as_manager_and_experts_train_load_and_evaluate(cli):
+    job = options_job(eval_every=200, eval_episodes=1)
+    pm.register("module", "Options", job.modules["agent"].source)
+    job.run("job")
+    [line] = metrics("job")
+    assert {"manager/loss", "expert_0/critic_loss", "expert_1/value_loss"} <= line.keys()
+    assert line["expert_0/step_share"] + line["expert_1/step_share"] == pytest.approx(1)
+    assert json.loads(cli("eval", "job", "--json", "--episodes", 1)[1])["mean_length"] == 23
+    assert "gives manager a spec" in cli("resume", "job", "--steps", 400)[2]
+    agent, ctx, obs = pm.load("job"), pm.Context(), np.ones((8, 3))
+    for _ in range(2):
+        assert agent.predict(obs, ctx=ctx, greedy=False, reward=np.zeros(8)).shape == (8, 1)
+    assert (ctx.carry["left"] == 1).all()
+
+
+def test_predict_does_not_forget_a_called_modules_carry():
+    class Passing(Idle):
+        delegates_to = ("sub",)
+
+        def act(self, obs, ctx):
+            return ctx.call("sub", obs)
+
+    job = pm.Job(Clock, {"agent": Passing, "sub": Keeper}, **SHAPE | {"steps": 1})
+    job.run("job")
+    agent, ctx = pm.load("job", job=job), pm.Context()
+    assert [agent.predict(np.zeros(3), ctx=ctx, first=first) for first in (None, None, None, True)] == [1, 0, 1, 1]
+    with pytest.raises(pm.UsageError, match="sub has a carry"):
+        agent.predict(np.zeros(3))
+
+
+def test_check_runs_the_modules_together(cli):
+    class Counting(Keeper):
+        calls = 0
+
+        def act(self, obs, ctx):
+            self.calls += 1
+            return super().act(obs, ctx)
+
+    def drifting(batch, rounds=[]):  # noqa: B006
+        rounds.append(0)
+        return {"reward": batch["reward"] * len(rounds)}
+
+    assert cli("check", job=erratic(5))[:2] == (
+        0,
+        "The 2 modules pass every check as a job. The probes are for an agent alone.\n",
+    )
+    [found] = check_job(calling(call_all, Counting))
+    assert found.message.startswith("sub: act() or a hook changes calls")
+    [found] = check_job(calling(call_all, pm.module(Keeper, view=drifting)))
+    assert "sub (batches" in found.message
+
+
+@pytest.mark.slow
+def test_async_mode_joins_no_steps_across_batches():
+    job = erratic(5).with_settings(mode="async", steps=120)
+    job.run("job")
+    batches = Trained.open("job", job=job).modules["sub"].batches
+    assert len(batches) > 3
+    for batch in batches:
+        is_joined = ~(batch["terminated"] | batch["truncated"])[:-1]
+        assert (batch["next_obs"][:-1] == batch["obs"][1:])[is_joined].all()
