@@ -16,7 +16,7 @@ modules["model"] = pm.module(cwyc.Surprise, spec=cwyc.model_spec, view=cwyc.mode
 modules["selector"] = pm.module(cwyc.Selector)
 modules["planner"] = pm.module(cwyc.Planner)
 for before, after in itertools.permutations(range(len(TASKS)), 2):
-    modules[f"subgoal_{before}_{after}"] = pm.module(cwyc.SubgoalGenerator, before=before, after=after)
+    modules[f"subgoal_{before}_{after}"] = pm.module(cwyc.SubgoalGenerator)
 
 job = pm.Job(
     env="parmod/Boxes",

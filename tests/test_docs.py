@@ -69,7 +69,7 @@ def test_the_tutorials_other_examples():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("index", "metric"), [(0, "swing/critic_loss"), (1, "manager/loss")])
+@pytest.mark.parametrize(("index", "metric"), [(0, "swing/critic_loss"), (1, "worker/critic_loss")])
 def test_the_hierarchies_train(index, metric):
     job = run_block("docs/hierarchies.md", index)[0]["job"]
     job.run("job", steps=1_100, eval_every=0, log_every=1_100)

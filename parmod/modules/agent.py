@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parmod.modules.base import Batch, ParallelModule
-from parmod.modules.calls import Calls
+from parmod.modules.calls import Calls, take_step
 from parmod.modules.queries import Query
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, map_nest
@@ -53,7 +53,7 @@ class Context:
             raise UsageError("ctx.call works only in act, as a job or predict calls it.")
         if self._calls is None:
             self._calls = Calls()
-            self._calls.begin_step(self.first)
+            self._calls.begin_step(self)
         return self._calls.call(self, scope, obs, rows, first, hold)
 
 
@@ -109,7 +109,7 @@ class Agent(ParallelModule):
         query, ctx = self._query(obs, mask, ctx, first, reward)
         ctx.greedy = greedy
         try:
-            action = self._take_step(query.obs, ctx)["action"]
+            action = take_step(self, query.obs, ctx)["action"]
             if not is_kept and ctx._calls and ctx._calls.carries:
                 raise UsageError(f"{min(ctx._calls.carries)} has a carry. Pass ctx=, a new pm.Context() each episode.")
             return query.actions(action)
@@ -138,7 +138,7 @@ class Agent(ParallelModule):
         query, ctx = self._query(obs, mask, ctx, first, reward)
         ctx.greedy, ctx._calls = True, copy.deepcopy(ctx._calls)
         if ctx._calls:
-            ctx._calls.begin_step(ctx.first)
+            ctx._calls.begin_step(ctx)
         estimates = self.estimate(query.obs, ctx)
         if name not in estimates:
             others = f"only {' and '.join(estimates)}" if estimates else "and no other estimates"
@@ -163,17 +163,10 @@ class Agent(ParallelModule):
             self._begin_episodes(ctx)
         if origin:
             ctx.env_steps, ctx.modules = origin.env_steps, origin.helpers
+            if ctx._calls is None and origin.own_steps:
+                ctx._calls = Calls(own_steps=origin.own_steps)
             origin.note_query(has_mask=mask is not None)
         return query, ctx
-
-    def _take_step(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        """As the module that the env's step starts from."""
-        if ctx._calls:
-            ctx._calls.begin_step(ctx.first)
-        columns = self._act_in_full(obs, ctx)
-        if ctx._calls:
-            ctx._calls.end_step()
-        return columns
 
     def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         return self.act(obs, ctx)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parmod.utils import nest
-from parmod.utils.errors import UsageError, unknown
+from parmod.utils.errors import ParmodError, UsageError, unknown
 from parmod.utils.nest import Nest
 
 if TYPE_CHECKING:
@@ -29,8 +29,11 @@ class Calls:
     ongoing: dict[str, np.ndarray] = field(default_factory=dict)  # where a call would go on with a stretch
     held: dict[str, np.ndarray] = field(default_factory=dict)
     _called: dict[str, np.ndarray] = field(default_factory=dict)  # in this step
+    _mask: Any = None  # the env's, whoever calls
+    _reward: Any = None
 
-    def begin_step(self, first: np.ndarray) -> None:
+    def begin_step(self, ctx: "Context") -> None:
+        first, self._mask, self._reward = ctx.first, ctx.mask, ctx.reward
         if len(first) != self.count:
             self.count, self.carries, self.ongoing, self.held = len(first), {}, {}, {}
         self._called = {}
@@ -63,6 +66,8 @@ class Calls:
     def call(self, ctx: "Context", scope: str, obs: Nest, rows: Any, first: Any, hold: bool) -> dict[str, Any]:
         module, count = self._module(ctx, scope), len(ctx.first)
         chosen = _indices(rows, count)
+        if np.ndim(hold):
+            raise UsageError("ctx.call's hold is one boolean for all rows. To hold only some, make two calls.")
         obs = _rows_of(scope, module.spec.obs, obs, chosen, count)
         if not len(chosen):
             return {"action": nest.map_nest(lambda own: np.zeros((0, *own.shape), own.dtype), module.spec.action)}
@@ -72,17 +77,18 @@ class Calls:
             begins |= _flags("first", first, count)[chosen]
         inner = type(ctx)(ctx.rng, ctx.greedy, self.own_steps.get(scope, ctx.env_steps), begins, modules=ctx.modules)
         inner._calls, inner._envs = self, envs
-        inner.mask = None if ctx.mask is None or module.spec._has_own_actions else ctx.mask[chosen]
-        inner.reward = None if ctx.reward is None else np.where(begins, 0.0, ctx.reward[chosen])
+        inner.mask = None if self._mask is None or module.spec._has_own_actions else self._mask[envs]
+        inner.reward = None if self._reward is None else np.where(begins, 0.0, self._reward[envs])
         if scope in self.carries:
             inner.carry = nest.map_nest(lambda carry: carry[envs], self.carries[scope])
         inner.carry = module._restarted_carry(inner.carry, begins)
-        before = {} if inner.carry is None else {"carry": nest.map_nest(np.array, inner.carry)}
-        columns = _checked(scope, module._act_in_full(nest.read_only(obs), inner), len(envs))
+        before = None if module._carry_at_start() is None else nest.map_nest(np.array, inner.carry)
+        columns = _checked(scope, module._act_in_full(nest.read_only(obs), inner), len(envs), module.spec.action)
         if inner.carry is not None:
             self._keep_carry(scope, envs, inner.carry)
         if self.made is not None:
-            kept = {"obs": obs, "first": begins} | before | nest.map_nest(np.array, columns)
+            carry = {} if before is None else {"carry": nest.map_nest(widened, before, inner.carry)}
+            kept = {"obs": obs, "first": begins} | carry | nest.map_nest(np.array, columns)
             where = {"time": np.full(len(envs), self.time), "env": envs, "hold": np.full(len(envs), bool(hold))}
             self.made.append((scope, where | {"columns": kept}))
         return columns
@@ -92,8 +98,8 @@ class Calls:
             raise UsageError(unknown("scope in ctx.call:", scope, ctx.modules))
         if self.allowed is not None and scope not in self.allowed:
             raise UsageError(
-                f"ctx.call({scope!r}) needs delegates_to = ({scope!r},) in the class that calls, so that the job "
-                "gives that module its own steps only."
+                f"ctx.call({scope!r}) needs {scope!r} in the delegates_to of the class that calls, so that the job "
+                "gives that module its own steps only. The job must get that class itself, and not a function."
             )
         return ctx.modules[scope]
 
@@ -110,11 +116,30 @@ class Calls:
         return was_ongoing
 
     def _keep_carry(self, scope: str, envs: np.ndarray, carry: Nest) -> None:
-        carry = nest.map_nest(np.asarray, carry)
-        if scope not in self.carries:
-            self.carries[scope] = nest.map_nest(lambda own: np.zeros((self.count, *own.shape[1:]), own.dtype), carry)
-        for kept, own in zip(nest.leaves(self.carries[scope]), nest.leaves(carry), strict=True):
+        def with_rows(own: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
+            kept = np.zeros((self.count, *own.shape[1:]), own.dtype) if kept is None else kept
+            kept = kept.astype(np.result_type(kept, own), copy=False)
             kept[envs] = own
+            return kept
+
+        earlier = [self.carries[scope]] if scope in self.carries else []
+        self.carries[scope] = nest.map_nest(with_rows, nest.map_nest(np.asarray, carry), *earlier)
+
+
+def take_step(agent: Any, obs: Nest, ctx: "Context") -> dict[str, Any]:
+    """`act`, for the module that the env's step starts from."""
+    if ctx._calls:
+        ctx._calls.begin_step(ctx)
+    columns = agent._act_in_full(obs, ctx)
+    if ctx._calls:
+        ctx._calls.end_step()
+    return columns
+
+
+def widened(start: np.ndarray, later: Any) -> np.ndarray:
+    """`initial_carry` may give one number for a whole state, which `act` then spreads out."""
+    shape = (len(start), *[1] * (np.ndim(later) - start.ndim), *start.shape[1:])
+    return np.broadcast_to(start.reshape(shape), np.shape(later)) if start.size < np.size(later) else start
 
 
 def join_steps(scope: str, parts: list[Steps]) -> Steps:
@@ -159,7 +184,7 @@ def _rows_of(scope: str, spaces: Nest, obs: Nest, rows: np.ndarray, count: int) 
         ) from None
 
 
-def _checked(scope: str, columns: Any, count: int) -> dict[str, Any]:
+def _checked(scope: str, columns: Any, count: int, actions: Nest) -> dict[str, Any]:
     if not (isinstance(columns, dict) and "action" in columns):
         raise UsageError(f'{scope}.act must return a dict with "action", not {columns!r}.')
     arrays = {
@@ -171,4 +196,8 @@ def _checked(scope: str, columns: Any, count: int) -> dict[str, Any]:
             raise UsageError(f"{scope}.act returns the column {name!r}, which the job fills. Give it another name.")
         if array.shape[:1] != (count,):
             raise UsageError(f"{scope}.act was called for {count} rows, but its {name!r} is shaped {array.shape}.")
+    try:
+        nest.map_nest(lambda space, own: space.to_env(own), actions, arrays["action"])
+    except ParmodError as error:
+        raise type(error)(f"{scope}.{error}") from None
     return arrays

@@ -17,6 +17,7 @@ from parmod.utils.findings import Finding, collected
 from parmod.utils.settings import fields_of
 from parmod.utils.temporary import scratch_prefix
 
+_MOST_ROUNDS = 100
 _SMALL_MODULE = {"batch_size": 32, "buffer_size": 20_000, "warmup_steps": 32, "updates_per_round": 4}
 
 
@@ -44,6 +45,11 @@ def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
 def _findings(job: JobSpec, scratch: Path) -> Iterator[Finding]:
     with trial.running(job, scratch / "unbroken") as trainer:
         trial.advance(trainer)
+        while (idle := _without_a_batch(trainer)) and trainer.progress.round < _MOST_ROUNDS:
+            trainer.advance()
+        if idle:
+            text = f"{', '.join(idle)} filled no batch in {trainer.progress.env_steps:,} steps."
+            yield Finding("untrained", f"{text} If that is by design, check their training alone.")
         trainer.checkpoint()
         shutil.copytree(scratch / "unbroken", scratch / "resumed")
         traces = {scope: trial.trace_counts(trainer, scope) for scope in job.modules}
@@ -67,6 +73,10 @@ def _findings(job: JobSpec, scratch: Path) -> Iterator[Finding]:
             advice = "Look at transient attributes, global or class variables, and what a view keeps between calls."
             text = f"A checkpoint misses some state: after a resume, {', '.join(unequal)} came out differently."
             yield Finding("state", f"{text} {advice}")
+
+
+def _without_a_batch(trainer: Trainer) -> list[str]:
+    return [scope for scope, own in trainer.hosts.call_learners("weights").items() if own.get("own_steps") == 0]
 
 
 def _states(trainer: Trainer) -> dict[str, dict[str, str]]:

@@ -10,6 +10,11 @@ from parmod.utils.importing import import_quickly
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "module": {
         "crossq": "parmod.agents.crossq:CrossQ",
+        "cwyc_coordinator": "parmod.agents.cwyc.coordinator:Coordinator",
+        "cwyc_planner": "parmod.agents.cwyc.planner:Planner",
+        "cwyc_selector": "parmod.agents.cwyc.selector:Selector",
+        "cwyc_subgoals": "parmod.agents.cwyc.subgoals:SubgoalGenerator",
+        "cwyc_surprise": "parmod.agents.cwyc.surprise:Surprise",
         "dqn": "parmod.agents.dqn:DQN",
         "forward_model": "parmod.agents.forward_model:ForwardModel",
         "lean_crossq": "parmod.agents.lean_crossq:LeanCrossQ",

@@ -8,8 +8,9 @@ import parmod as pm
 from parmod.agents import cwyc
 from parmod.agents.cwyc.subgoals import so_far
 from parmod.envs.boxes import Boxes
+from parmod.graphs import canonical
 from parmod.modules.base import Episode
-from tests.support.hierarchies import Idle, cwyc_job, small_cwyc_job
+from tests.support.hierarchies import Idle, small_cwyc_job
 from tests.support.jobs import metrics
 from tests.support.modules import recorder
 
@@ -43,7 +44,8 @@ def test_the_planner_values_links_by_time_left_and_plans_backwards():
 
     planner = cwyc.Planner("planner", SPEC)
     attempts = ended(0, 0, 10), ended(0, 1, 20), ended(0, 1, 100, False), ended(1, 1, 80), ended(1, 2, 40)
-    planner.store_transitions(steps(*attempts, {"subtask": 2, "surprised": [3, 1]}), pm.RoundInfo())
+    surprises = {"subtask": 2, "surprised": [3, 1]}, {"subtask": 3, "surprised": [4]}
+    planner.store_transitions(steps(*attempts, *surprises), pm.RoundInfo())
     links = {name: value for name, value in planner.train().items() if value}
     assert links == pytest.approx({"link_0_0": 0.9 / 2, "link_0_1": 0.8 / 3, "link_1_1": 0.2 / 2, "link_1_2": 0.6 / 2})
     assert [planner.plan(task, GREEDY) for task in range(5)] == [[0], [1, 0], [2, 1, 0], [3, 2, 1, 0], [4]]
@@ -57,7 +59,9 @@ def test_the_selector_shares_out_steps_by_progress_and_surprise():
     selector = cwyc.Selector("selector", SPEC)
     attempts = [(0, True, 10), (1, True, 20), (1, False, 100), (4, False, 100)]
     episodes = tuple(Episode(0, 0.0, length, won, won, {"task": task}) for task, won, length in attempts)
-    selector.store_transitions(steps({"surprised": [2]}), pm.RoundInfo(episodes=episodes))
+    selector.store_transitions(
+        steps({"surprised": [2], "terminated": True}, {"task": 1, "terminated": True}), pm.RoundInfo(episodes=episodes)
+    )
     found = selector.train()
     worth = 0.1 * np.array([2 / 3, 1 / 3, 0.1, 0, 0]) + 0.1
     assert found["competence"] == pytest.approx(1.5 / 5)
@@ -68,7 +72,7 @@ def test_the_selector_shares_out_steps_by_progress_and_surprise():
 
 
 def test_a_generator_labels_first_surprises_and_hand_overs_that_paid_off():
-    generator, new = cwyc.SubgoalGenerator("subgoal", SPEC), {"episode_steps": 1}
+    generator, new = cwyc.SubgoalGenerator("subgoal_0_1", SPEC), {"episode_steps": 1}
     won = {"subtask": 1, "previous_task": 0, "achieved": True}
     generator.store_transitions(steps(new, {"surprised": [3]}, {"surprised": [1]}, {}), pm.RoundInfo())
     later = steps({"surprised": [1]}, won, new, won, new | {"subtask": 3, "surprised": [1]}, {})
@@ -77,7 +81,7 @@ def test_a_generator_labels_first_surprises_and_hand_overs_that_paid_off():
 
 
 def test_a_generators_loss_and_the_relation_that_it_finds():
-    generator, rng = cwyc.SubgoalGenerator("subgoal", SPEC), np.random.default_rng(0)
+    generator, rng = cwyc.SubgoalGenerator("subgoal_0_1", SPEC), np.random.default_rng(0)
     assert generator.propose(np.zeros((5, 2)), [0]) is None
     generator.weights.assign(np.zeros((3, 45), np.float32))
     generator.weights[:, 1].assign([1.0, -2.0, 0.5])  # for the coordinates 0 and 2
@@ -85,7 +89,7 @@ def test_a_generators_loss_and_the_relation_that_it_finds():
     examples[0, ..., 0], examples[1, ..., 2] = 0.5, 1.0
     assert generator._step(list(examples), 0.0) == pytest.approx((1 - np.exp(-0.5)) ** 2 + np.exp(-1.125) ** 2)
 
-    generator = cwyc.SubgoalGenerator("subgoal", SPEC)
+    generator = cwyc.SubgoalGenerator("subgoal_0_1", SPEC)
     generator.set_seed(0)
     generator.weights.assign(rng.normal(0, 1e-3, (3, 45)).astype(np.float32))
     generator.positives, generator.negatives = rng.uniform(-4, 4, (2, 200, 10)).astype(np.float32)
@@ -95,6 +99,15 @@ def test_a_generators_loss_and_the_relation_that_it_finds():
         generator.train()
     positions = rng.uniform(-4, 4, (5, 2))
     assert generator.propose(positions, [0]) == pytest.approx(positions[1] + (1, -1), abs=0.3)
+
+
+def test_all_generators_compile_one_function(monkeypatch):
+    names, register = [], canonical.register
+    monkeypatch.setattr(canonical, "register", lambda *given: names.append(register(*given)) or names[-1])
+    for before, after in [(0, 1), (3, 2)]:
+        generator = cwyc.SubgoalGenerator(f"subgoal_{before}_{after}", SPEC)
+        generator._step(list(np.zeros((2, 3, 32, 10), np.float32)), 0.1)
+    assert len(names) == 2 and len(set(names)) == 1
 
 
 def test_the_models_loss_and_threshold():
@@ -130,11 +143,16 @@ class Unsurprised(pm.ParallelModule):
         pass
 
 
+def scripted_modules():
+    policy = pm.module(Straight, spec=cwyc.policy_spec, view=cwyc.policy_view)
+    modules = {"agent": pm.module(cwyc.Coordinator, subgoals="given"), "model": Unsurprised, "selector": cwyc.Selector}
+    modules |= {"planner": pm.module(cwyc.Planner, given=[0, 0, 1, 0, 0])}
+    return modules | {f"policy_{task}": policy for task in range(5)}
+
+
 def test_the_coordinator_follows_a_plan_with_scripted_policies():
-    seen, policy = [], pm.module(Straight, spec=cwyc.policy_spec, view=cwyc.policy_view)
-    modules = {"agent": pm.module(cwyc.Coordinator, subgoals="given"), "model": Unsurprised, "log": recorder(seen)}
-    modules |= {"planner": pm.module(cwyc.Planner, given=[0, 0, 1, 0, 0]), "selector": cwyc.Selector}
-    job = pm.Job("parmod/Boxes", modules | {f"policy_{task}": policy for task in range(5)}, rollout_steps=1000)
+    seen = []
+    job = pm.Job("parmod/Boxes", scripted_modules() | {"log": recorder(seen)}, rollout_steps=1000)
     job.run("job", steps=1, eval_episodes=5, log_info={"heavy": "last", "random": "last"})
     [line], [(batch, _)] = metrics("job"), seen
     assert (line["eval_info/heavy"], line["eval_info/random"], line["info/heavy"]) == (1, 0, 1)
@@ -147,12 +165,36 @@ def test_the_coordinator_follows_a_plan_with_scripted_policies():
     assert batch["subreward"][is_last] == pytest.approx(batch["reward"][is_last], abs=1e-5)
 
 
-def test_another_env_or_plan_is_refused_clearly():
-    job = cwyc_job().with_settings(placement="inline")
-    with pytest.raises(pm.UsageError, match="needs a Dict observation"):
-        pm.Job("Pendulum-v1", job.modules).run("other")
-    with pytest.raises(pm.UsageError, match="needs 5 tasks"):
-        cwyc.Planner("planner", SPEC, cwyc.Planner.Config(given=(0, 0)))
+class Deaf(Boxes):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options={"task": 0})
+
+
+class Impatient(Boxes):
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward, terminated or truncated, False, info
+
+
+@pytest.mark.parametrize(
+    ("env", "changes", "message"),
+    [
+        ("Pendulum-v1", {}, "needs a Dict observation"),
+        (Deaf, {}, "must obey options"),
+        (Impatient, {}, "terminated without success"),
+        (Boxes, {"policy_3": None}, "needs the module policy_3"),
+        (Boxes, {"agent": cwyc.Coordinator}, "needs the module subgoal_0_1"),
+        (Boxes, {"policy_5": Idle}, "policy_5 would never be called"),
+        (Boxes, {"model": None}, "needs the module pm.module.Surprise"),
+        (Boxes, {"subgoal_0_5": cwyc.SubgoalGenerator}, "two of 0 to 4"),
+        (Boxes, {"planner": pm.module(cwyc.Planner, given=[0, 0])}, "needs 5 tasks"),
+        (Boxes, {"planner": pm.module(cwyc.Planner, given=[0, 2, 1, 0, 0])}, "in a circle"),
+    ],
+)
+def test_slips_are_named(env, changes, message):
+    modules = {scope: own for scope, own in (scripted_modules() | changes).items() if own}
+    with pytest.raises(pm.UsageError, match=message):
+        pm.Job(env, modules, rollout_steps=400, steps=1).run("job")
 
 
 @pytest.mark.slow
@@ -164,3 +206,4 @@ def test_the_whole_job_has_one_digest_across_a_stop_and_shares_its_processes():
     page = (Path(__file__).parents[2] / "docs/agents/cwyc.md").read_text()
     assert {"competence", "subgoal_J_I/loss", "planner/link_J_I"} <= logged & set(re.findall(r"`(\S+?)`", page))
     assert {"model/loss", "policy_0/critic_loss"} <= logged
+    assert pm.load("moved").predict(Boxes().reset(seed=0)[0], ctx=pm.Context()).shape == (2,)

@@ -67,7 +67,8 @@ class Redis(Server):
             return False
 
     def url(self, run=None):
-        return f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0/{run or secrets.token_hex(4)}"
+        run = run or f"run-{secrets.token_hex(4)}"  # digits alone could name a database
+        return f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0/{run}"
 
 
 class Minio(Server):

@@ -1,5 +1,6 @@
 """The acting module. It learns nothing: it follows the planner's chain of tasks, and calls each task's policy."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import numpy as np
 from parmod.agents.cwyc.layout import own_position, policy_input, shape_of
 from parmod.modules.agent import Agent, Context
 from parmod.modules.base import Batch, RoundInfo
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
@@ -43,6 +45,8 @@ class Coordinator(Agent):
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         carry, rows = ctx.carry, np.arange(len(ctx.first))
+        if ctx.first.all():
+            self._require_modules(set(ctx.modules))
         plan, stage, subgoal = carry["plan"], carry["stage"], carry["subgoal"]
         moves_on = carry["was_inside"] & (stage > 0) & self._is_inside(obs, plan[rows, stage], subgoal)
         stage -= moves_on
@@ -71,6 +75,14 @@ class Coordinator(Agent):
             "entry": carry["entry"],
             "episode_steps": carry["steps"],
         }
+
+    def _require_modules(self, scopes: set[str]) -> None:
+        pairs = itertools.permutations(range(self.tasks), 2) if self.config.subgoals == "learned" else ()
+        needed = {"planner", *(f"policy_{task}" for task in range(self.tasks)), *(f"subgoal_{j}_{i}" for j, i in pairs)}
+        if lacking := needed - scopes:
+            raise UsageError(f"The env has {self.tasks} tasks, so the job needs the module {min(lacking)} too.")
+        if idle := {scope for scope in scopes - needed if scope.startswith("policy_")}:
+            raise UsageError(f"The env has {self.tasks} tasks, so {min(idle)} would never be called.")
 
     def _subgoal(self, obs: Nest, row: int, chain: list[int], ctx: Context) -> np.ndarray:
         """`chain` is the next task, this one and those before it."""

@@ -22,7 +22,8 @@ def shape_of(spec: Spec) -> tuple[int, ...]:
             return shape
     raise UsageError(
         "Control What You Can needs a Dict observation with 'positions' (a Box of [tasks, coordinates]), 'task' "
-        f"(Discrete), 'goal' (a Box of [coordinates]) and any further Boxes. This env has {spec.observation_space}."
+        f"(Discrete(tasks)), 'goal' (a Box of [coordinates]) and any further Boxes. "
+        f"This env has {spec.observation_space}."
     )
 
 

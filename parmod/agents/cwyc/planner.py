@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from parmod.agents.cwyc.layout import shape_of
-from parmod.agents.cwyc.surprise import recency
+from parmod.agents.cwyc.surprise import recency, surprises
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
 from parmod.utils.errors import UsageError
@@ -35,6 +35,9 @@ class Planner(ParallelModule):
         tasks, _ = shape_of(spec)
         if (given := self.config.given) and (len(given) != tasks or max(given) >= tasks):
             raise UsageError(f"{scope}.given needs {tasks} tasks from 0 to {tasks - 1}, not {list(given)}.")
+        starts = [self.plan(task, Context())[-1] for task in range(len(given))]
+        if any(given[start] != start for start in starts):
+            raise UsageError(f"{scope}.given goes round in a circle. Each chain must end at a task that is its own.")
         self.times = [[[np.inf] for _ in range(tasks)] for _ in range(tasks)]  # each link begins with one failure
         self.longest = 1
         self.episodes_since_surprise = np.full((tasks, tasks), np.inf)
@@ -68,10 +71,12 @@ class Planner(ParallelModule):
             del times[: -self.config.window]
             self.longest = max(self.longest, steps)
         self.episodes_since_surprise += ended.sum()
-        time, env, surprised = batch["surprised"].nonzero()
+        time, env, surprised = surprises(batch).nonzero()
         self.episodes_since_surprise[batch["subtask"][time, env], surprised] = 0
 
     def train(self) -> Metrics:
         left = [[np.maximum(1 - np.array(own) / self.longest, 0).mean() for own in row] for row in self.times]
-        self.values, self.novelty = np.array(left), recency(self.episodes_since_surprise)
+        self.values = np.array(left)
+        # A link from a task that has never succeeded would keep the task after it from being tried at all.
+        self.novelty = recency(self.episodes_since_surprise) * self.values.any(0)[:, None]
         return {f"link_{before}_{task}": value for (before, task), value in np.ndenumerate(self.values)}

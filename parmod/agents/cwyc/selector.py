@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from parmod.agents.cwyc.layout import shape_of
-from parmod.agents.cwyc.surprise import recency
+from parmod.agents.cwyc.surprise import recency, surprises
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
+from parmod.utils.errors import UsageError
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
@@ -40,11 +41,16 @@ class Selector(ParallelModule):
         return {"task": (ctx.env or 0) % tasks if ctx.greedy else int(ctx.rng.choice(tasks, p=self.chances))}
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
+        won = [episode for episode in info.episodes if episode.terminated]
+        if any(episode.success is False for episode in won):
+            raise UsageError("The env terminated without success, which would count as one. Let it truncate there.")
+        if sorted(episode.options["task"] for episode in won) != sorted(batch["obs"]["task"][batch["terminated"]]):
+            raise UsageError("The env shows another task than it was given. Its reset must obey options['task'].")
         for episode in info.episodes:
             attempts = self.attempts[episode.options["task"]]
             attempts.append((episode.terminated, episode.length))
             del attempts[: -self.config.window]
-        is_surprised = batch["surprised"].any((0, 1))
+        is_surprised = surprises(batch).any((0, 1))
         self.episodes_since_surprise = np.where(is_surprised, 0, self.episodes_since_surprise + len(info.episodes))
         self.time = np.bincount(batch["obs"]["task"].ravel(), minlength=len(self.time)) / batch["reward"].size
 

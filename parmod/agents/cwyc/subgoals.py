@@ -1,5 +1,6 @@
 """Learns where one task must leave its thing so that another task becomes possible."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.agents.cwyc.layout import shape_of
+from parmod.agents.cwyc.surprise import surprises
 from parmod.graphs.adam import Adam
 from parmod.graphs.compiled import compiled
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
 from parmod.utils import limits
+from parmod.utils.errors import UsageError
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
@@ -25,14 +28,12 @@ def so_far(events: np.ndarray, first: np.ndarray, earlier: np.ndarray) -> np.nda
 class SubgoalGenerator(ParallelModule):
     """Scores positions s by exp(-Σ (a s_k + b s_l + c)² / 2), over all pairs of coordinates k < l.
 
-    It learns to give 1 where the task `after` first surprised the model during `before`, or was taken up and then
-    succeeded, and 0 to the steps of `before` that led to neither yet.
+    Its scope is `subgoal_BEFORE_AFTER`. It learns to give 1 where the task `after` first surprised the model
+    during `before`, or was taken up and then succeeded, and 0 to the steps of `before` ahead of such a surprise.
     """
 
     @dataclass(frozen=True)
     class Config:
-        before: int = setting(0, "the task that gets the sub-goal", low=0)
-        after: int = setting(1, "the task that it prepares", low=0)
         lr: float = setting(3e-3, "Adam's learning rate", above=0)
         batch_size: int = setting(32, "examples of each kind in a gradient step", low=1, high=limits.BATCH)
         updates_per_round: int = setting(
@@ -45,7 +46,12 @@ class SubgoalGenerator(ParallelModule):
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
-        size = int(np.prod(shape_of(spec)))
+        tasks, coordinates = shape_of(spec)
+        pairs = {f"subgoal_{one}_{other}": (one, other) for one, other in itertools.permutations(range(tasks), 2)}
+        if scope not in pairs:
+            raise UsageError(f"The env has {tasks} tasks, so {scope} must be subgoal_J_I for two of 0 to {tasks - 1}.")
+        self.before, self.after = pairs[scope]
+        size = tasks * coordinates
         self.pairs = np.array(np.triu_indices(size, 1))
         self.weights = tf.Variable(self.rng.normal(0, 1e-3, (3, self.pairs.shape[1])).astype(np.float32))
         self.optimizer = Adam([self.weights])
@@ -62,13 +68,13 @@ class SubgoalGenerator(ParallelModule):
         is_free[movable] = True
         free, best = is_free.ravel().nonzero()[0], np.append(positions, 1.0)
         best[free] -= np.linalg.lstsq(self.form[np.ix_(free, free)], self.form[free] @ best)[0]
-        return best[:-1].reshape(positions.shape)[self.config.before]
+        return best[:-1].reshape(positions.shape)[self.before]
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
-        before, after, first = self.config.before, self.config.after, batch["episode_steps"] == 1
+        before, after, first = self.before, self.after, batch["episode_steps"] == 1
         if len(self.was_surprised) != first.shape[1]:  # a resume with other envs
             self.was_surprised = np.zeros(first.shape[1], bool)
-        is_surprised = so_far(batch["surprised"][..., after], first, self.was_surprised)
+        is_surprised = so_far(surprises(batch)[..., after], first, self.was_surprised)
         is_new = is_surprised & (first | ~np.vstack([self.was_surprised, is_surprised[:-1]]))
         self.was_surprised = is_surprised[-1]
         is_active, reached = batch["subtask"] == before, batch["next_obs"]["positions"]

@@ -24,6 +24,12 @@ def recency(episodes_since: np.ndarray) -> np.ndarray:
     return np.where(episodes_since < _RECENCY_EPISODES, _RECENCY_DECAY**episodes_since, 0.0)
 
 
+def surprises(batch: Batch) -> np.ndarray:
+    if "surprised" not in batch:
+        raise UsageError("The job needs the module pm.module(Surprise, spec=model_spec, view=model_view) too.")
+    return batch["surprised"]
+
+
 class Surprise(ForwardModel):
     """Adds `position_error`, and `surprised`, booleans `[time, envs, tasks]`."""
 

@@ -11,7 +11,7 @@ from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec
 
 
-def _patterns(factory: Any) -> tuple[str, ...]:
+def patterns_of(factory: Any) -> tuple[str, ...]:
     cls = getattr(factory, "func", factory)  # a partial
     patterns = getattr(cls, "delegates_to", ())
     if isinstance(patterns, str):
@@ -22,14 +22,14 @@ def _patterns(factory: Any) -> tuple[str, ...]:
 
 
 def is_delegate(scope: str, factories: Mapping[str, Any]) -> bool:
-    others = (own for caller, factory in factories.items() if caller != scope for own in _patterns(factory))
+    others = (own for caller, factory in factories.items() if caller != scope for own in patterns_of(factory))
     return any(fnmatch.fnmatchcase(scope, pattern) for pattern in others)
 
 
 def called_scopes(factories: Mapping[str, Any], acting: str, *, vector: bool) -> list[str]:
     for caller, factory in factories.items():
         others = [scope for scope in factories if scope not in (caller, acting)]
-        for pattern in _patterns(factory):
+        for pattern in patterns_of(factory):
             if not any(fnmatch.fnmatchcase(scope, pattern) for scope in others):
                 raise UsageError(unknown(f"scope in the delegates_to of {caller}:", pattern, others))
     called = [scope for scope in factories if scope != acting and is_delegate(scope, factories)]

@@ -45,7 +45,8 @@ class ResolvedModule:
     def stored(self) -> dict[str, Any]:
         functions = [name for name in ("spec", "view") if getattr(self, name)]
         own = {"name": self.name, "config": settings.to_json(self.config)}
-        return own | ({"functions": functions} if functions else {})
+        parts = {"functions": functions, "delegates_to": list(own_spaces.patterns_of(self.factory))}
+        return own | {name: part for name, part in parts.items() if part}
 
 
 @dataclass(frozen=True)

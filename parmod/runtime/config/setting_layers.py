@@ -91,11 +91,13 @@ class SettingLayers:
         if hint := foreign_hint(name):
             return f"Unknown setting {key!r}. {hint}"
         if name in _FUNCTIONS:
-            return f"Unknown setting {key!r}. In a script, pm.module takes it as a function: {_FUNCTIONS[name]}."
+            return f"{key!r} is no setting here. In a script, pm.module takes it as a function: {_FUNCTIONS[name]}."
         if "*" in name:
             return f"The pattern in {key!r} matches no scope. The scopes are {', '.join(filter(None, self._fields))}."
         if name in _OF_MEMORY and not any(known.endswith(f".{name}") for known in keys):
             return f"Unknown setting {key!r}. {_OF_MEMORY[name]}"
+        if takers := [owner for owner in others if name in self._fields[owner]]:
+            return f"Unknown setting {key!r}. It is a setting of {', '.join(takers)}: write {takers[0]}.{name}."
         if name in self._fields[JOB]:
             return f"Unknown setting {key!r}. {name!r} is a setting of the job, and not of a module."
         if settings.is_table(value) and value.keys() & COUNTERPARTS:

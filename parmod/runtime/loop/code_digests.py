@@ -111,8 +111,9 @@ def code_digests(resolved: ResolvedJob, callbacks: Sequence[Any]) -> Digests:
     parts = {
         resolved.env_name: [load_env_creator(entry) if isinstance(entry, str) else entry, *resolved.make_env.wrappers]
     }
-    for module in resolved.modules.values():
-        parts.setdefault(module.name, []).extend([module.factory, *([module.view] if module.view else [])])
+    for scope, module in resolved.modules.items():
+        parts.setdefault(module.name, []).append(module.factory)
+        parts[f"the view of {scope}"] = [module.view]
         model = getattr(module.config, "model", None)
         if isinstance(model, str) and model in registry.user_entries()["model"]:
             parts[f"the model {model}"] = [registry.lookup("model", model)]

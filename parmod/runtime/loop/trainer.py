@@ -101,6 +101,10 @@ class Trainer:
         self.hosts.restore_learners(checkpoint, bool(changes))
         self.other_flaws = self._flaws_since(manifest, changes)
         state = archive.read(checkpoint.folder / JOB_FILE)
+        spaces = state.get("module_spaces", {}), self.resolved.stored_module_spaces()
+        for scope in self.resolved.modules:
+            if len({archive.digest(own.get(scope)) for own in spaces}) > 1:
+                self.other_flaws.append(f"the spec of {scope} has changed")
         self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
         self.progress, self.last_checkpoint = Progress.of(checkpoint, self.code), checkpoint
         self._mask_size = state.get("mask_size")
@@ -234,7 +238,8 @@ class Trainer:
         yield Piece(WORKERS_FILE, archive.to_bytes(self.collector.get_state()))
         own: dict[str, Any] = {"averages": self._averages.get_state(), "log_sizes": self._writer.sync()}
         own |= {"spaces": store_spaces(self.resolved.spec), "mask_size": self._mask_size}
-        own |= {"module_spaces": self.resolved.stored_module_spaces()}
+        own_steps = {scope: state["own_steps"] for scope, state in self._weights.items() if "own_steps" in state}
+        own |= {"module_spaces": self.resolved.stored_module_spaces(), "own_steps": own_steps}
         own |= {"info_seen": sorted(self._info_log.seen)}
         yield Piece(JOB_FILE, archive.to_bytes(own | {"env_statistics": self.collector.env_statistics()}))
 

@@ -98,6 +98,8 @@ def _require_same_form(agent: Agent, starts: dict[str, np.ndarray], states: list
 
 def _require_greedy_policy(agent: Agent) -> None:
     name, has_carry = type(agent).__name__, agent._carry_at_start() is not None
+    if agent.delegates_to:
+        raise UsageError(f"{name} calls other modules from Python, so it cannot be exported. Use pm.load and predict.")
     if agent._exported_carry() is not None:
         return
     if type(agent).greedy_action is Agent.greedy_action:

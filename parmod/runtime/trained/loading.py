@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 class Missing:
     """Stands in for an env or a helper module that is not registered, until something needs it."""
 
-    def __init__(self, kind: str, name: str) -> None:
-        self._kind, self.__name__ = kind, name
+    def __init__(self, kind: str, name: str, delegates_to: Sequence[str] = ()) -> None:
+        self._kind, self.__name__, self.delegates_to = kind, name, delegates_to
 
     def __call__(self, **_arguments: Any) -> None:
         raise UsageError(f"The {self._kind} {self.__name__!r} is needed here, but is not registered. {how_to_open()}")
@@ -47,28 +47,32 @@ def job_for(
         return _without_settings(known, stored, folder)
     names = {scope: module["name"] for scope, module in stored["modules"].items()}
     lacking = {scope: name for scope, name in names.items() if registry.canonical_name("module", name) is None}
-    missing = list(lacking.values()) if needs_helpers or not _has_agent(names, lacking) else []
+    stand_ins = {
+        scope: Missing("module", name, stored["modules"][scope].get("delegates_to", ()))
+        for scope, name in lacking.items()
+    }
+    missing = list(lacking.values()) if needs_helpers or not _has_agent(names, stand_ins) else []
     env = stored["env"]
     if not is_registered(env) and needs_env:
         missing.append(env)
     if missing:
-        raise UsageError(
-            f"The job in {folder} uses {', '.join(map(repr, missing))}, which is not registered. {how_to_open()}"
-        )
+        shown = ", ".join(map(repr, dict.fromkeys(missing)))
+        raise UsageError(f"The job in {folder} uses {shown}, which is not registered. {how_to_open()}")
     for scope, module in stored["modules"].items() if needs_helpers else ():
         if functions := module.get("functions"):
             raise UsageError(
                 f"The job in {folder} gives {scope} a {' and a '.join(functions)}, and code is never stored. "
                 "Go on through its job script."
             )
-    modules: dict[str, Any] = names | {scope: Missing("module", name) for scope, name in lacking.items()}
+    modules: dict[str, Any] = names | stand_ins
     return JobSpec(env if is_registered(env) else Missing("env", env), modules, jobdir=folder)
 
 
-def _has_agent(names: Mapping[str, str], lacking: Mapping[str, str]) -> bool:
+def _has_agent(names: Mapping[str, str], lacking: Mapping[str, Missing]) -> bool:
     if "agent" in names:
         return "agent" not in lacking
-    return any(hasattr(registry.lookup("module", names[scope]), "act") for scope in names.keys() - lacking.keys())
+    factories = {scope: lacking.get(scope) or registry.lookup("module", name) for scope, name in names.items()}
+    return any(hasattr(own, "act") and not own_spaces.is_delegate(scope, factories) for scope, own in factories.items())
 
 
 def _without_settings(known: JobSpec, stored: Stored, folder: Path | str) -> JobSpec:
@@ -183,6 +187,11 @@ class Trained:
         return self.checkpoint.manifest["env_steps"]
 
     @property
+    def own_steps(self) -> dict[str, int]:
+        """Of each module that the agent calls."""
+        return self.job_state.get("own_steps", {})
+
+    @property
     def env_statistics(self) -> list:
         return self.job_state["env_statistics"]
 
@@ -204,6 +213,9 @@ class Trained:
         """It plays other starts than the evaluations that chose the best checkpoint, which would flatter it."""
         from parmod.runtime.workers.evaluation import Evaluator
 
+        for own in resolved.modules.values():
+            if own.is_called and isinstance(own.factory, Missing):
+                own.factory()  # which says so
         present = {scope: own for scope, own in resolved.modules.items() if not isinstance(own.factory, Missing)}
         if absent := [own.name for scope, own in resolved.modules.items() if scope not in present]:
             logger.warning(
@@ -219,6 +231,7 @@ class Trained:
 
         modules = {scope: self.modules[scope] for scope in evaluator.modules}
         weights = {scope: ReplicaLink(module, module._replicated()).read() for scope, module in modules.items()}
+        weights |= {scope: weights[scope] | {"own_steps": steps} for scope, steps in self.own_steps.items()}
         scores = evaluator.play(weights, self.env_steps, self.env_statistics, watch, **options)
         return scores | {"env_steps": self.env_steps}
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
-from parmod.modules.calls import Calls
+from parmod.modules.calls import Calls, take_step, widened
 from parmod.modules.subclass_code import names_used_by
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.viewing import View
@@ -24,13 +24,9 @@ def _copied_like(structure: nest.Nest, rows: nest.Nest) -> nest.Nest:
     return nest.map_nest(lambda _, own: np.array(own), structure, rows)
 
 
-def _widened(start: np.ndarray, later: Any) -> np.ndarray:
-    """`initial_carry` may give one number for a whole state, which `act` then spreads out."""
-    shape = (len(start), *[1] * (np.ndim(later) - start.ndim), *start.shape[1:])
-    return np.broadcast_to(start.reshape(shape), np.shape(later)) if start.size < np.size(later) else start
-
-
 def _note_the_carry(error: Exception, agent: Any, ctx: Context) -> None:
+    if isinstance(error, UsageError) and "ctx.call" in str(error):
+        return
     if agent._carry_at_start() is None and ctx.carry is None and "carry" in names_used_by(type(agent), "act"):
         error.add_note(f"ctx.carry is None, because {type(agent).__name__} has no initial_carry().")
     elif ctx.carry is not None and not agent._has_memory:
@@ -87,7 +83,7 @@ class Replicas:
         # A copy, because act may write into it.
         carry = None if self._initial_carry is None else _copied_like(self._initial_carry, ctx.carry)
         try:
-            columns = self.agent._take_step(nest.read_only(envs.obs), ctx)
+            columns = take_step(self.agent, nest.read_only(envs.obs), ctx)
         except Exception as error:
             _note_the_carry(error, self.agent, ctx)
             raise
@@ -106,7 +102,7 @@ class Replicas:
         if self._records_episodes:  # a column of the agent's or the env's keeps either name
             step.setdefault("first", first)
             if carry is not None:
-                step.setdefault("carry", carry if 0 in first.tobytes() else nest.map_nest(_widened, carry, ctx.carry))
+                step.setdefault("carry", carry if 0 in first.tobytes() else nest.map_nest(widened, carry, ctx.carry))
         return step
 
     def _report_clash(self, envs: Any, name: str) -> None:

@@ -63,6 +63,7 @@ class Router:
         self._queues = [_Queue() for _ in range(envs)]
         self._lanes: list[tuple[Batch, list[tuple]]] = []
         self.own_steps = 0  # in the batches given out
+        self._columns: dict[str, list[str]] = {}  # of the waiting steps, by their source
         self._has_warned = False
 
     def route(self, batch: Batch, steps: Steps | None, info: RoundInfo) -> Iterator[tuple[Batch, RoundInfo]]:
@@ -84,7 +85,9 @@ class Router:
         changes = self._view.changes(batch)
         seen = self._view.inherited({name: batch[name] for name in _FROM_THE_ENV if name in batch}) | changes
         seen |= ends(seen, batch)
+        self._expect_columns("view", seen)
         if steps:
+            self._expect_columns("act", steps["columns"])
             self._check_observations(batch, changes, steps)
         is_end, length = seen["terminated"] | seen["truncated"], len(batch["reward"])
         for env, queue in enumerate(self._queues):
@@ -104,6 +107,14 @@ class Router:
                 recorded["first"][0] |= queue.is_cut
                 queue.append(recorded | _lasting(column, times, np.minimum(last, length - 1)))
                 queue.is_held, queue.is_cut = bool(last[-1] == length), False
+
+    def _expect_columns(self, source: str, columns: Batch) -> None:
+        names = sorted(name for name, _ in nest.named_leaves(columns))
+        if changed := set(names) ^ set(self._columns.get(source, names)):
+            text = "The %s of %s has gained or lost the column %r, so the steps that waited for a batch are dropped."
+            logger.warning(text, source, self._view.scope, min(changed))
+            self._queues, self._lanes = [_Queue(is_cut=True) for _ in self._queues], []
+        self._columns[source] = names
 
     def _check_observations(self, batch: Batch, changes: Batch, steps: Steps) -> None:
         scope, given = self._view.scope, steps["columns"]["obs"]
@@ -135,11 +146,13 @@ class Router:
 
     def get_state(self) -> dict[str, Any]:
         queues = [dict(vars(queue)) for queue in self._queues]
-        return {"shape": self._shape, "own_steps": self.own_steps, "queues": queues, "lanes": self._lanes}
+        waiting = {"shape": self._shape, "columns": self._columns, "queues": queues, "lanes": self._lanes}
+        return waiting | {"own_steps": self.own_steps}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Steps that wait for a batch of another shape are dropped."""
-        self.own_steps = state["own_steps"]
+        self.own_steps, self._columns = state["own_steps"], dict(state["columns"])
+        self._queues = [_Queue(is_cut=True) for _ in self._queues]
         if tuple(state["shape"]) == self._shape:
             self._queues, self._lanes = [_Queue(**own) for own in state["queues"]], list(state["lanes"])
             for queue in self._queues:

@@ -1,16 +1,21 @@
 """Applies a module's `view` to a batch, and checks that what comes out fits the module's spaces."""
 
+import difflib
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from parmod.envs.group import COLUMNS
 from parmod.modules.base import Batch
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.utils import nest
 from parmod.utils.errors import NonFiniteError, UsageError
 from parmod.utils.spaces import Spec
 
+logger = logging.getLogger(__name__)
+_SPELLINGS = {name: name for name in COLUMNS} | {"done": "terminated", "next_observation": "next_obs"}
 _TYPES = {"reward": np.float32, "terminated": bool, "truncated": bool, "first": bool}
 
 
@@ -18,6 +23,7 @@ class View:
     def __init__(self, scope: str, function: Callable[[Batch], Any] | None, spec: Spec) -> None:
         self.scope, self._function = scope, function
         self._spaces = {"obs": spec.obs, "next_obs": spec.obs, "action": spec.action}
+        self._known_names = set(COLUMNS)
         self._has_own_actions = spec._has_own_actions
 
     @classmethod
@@ -46,13 +52,20 @@ class View:
 
     def inherited(self, batch: Batch) -> Batch:
         """The env's masks say nothing about other actions than its own."""
-        return {name: own for name, own in batch.items() if not (self._has_own_actions and name.endswith("mask"))}
+        masks = ("mask", "next_mask") if self._has_own_actions else ()
+        return {name: own for name, own in batch.items() if name not in masks}
 
     def changes(self, batch: Batch) -> Batch:
         """The columns that the view replaces or adds."""
         if self._function is None:
             return {}
         columns = _written(self._viewed, batch)
+        for name in sorted(columns.keys() - batch.keys() - self._known_names):
+            self._known_names.add(name)
+            for near in difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.85):
+                logger.warning(
+                    "The view of %s adds the column %r. Did you mean %r?", self.scope, name, _SPELLINGS[near]
+                )
         return {name: self._converted(name, own, batch["reward"].shape) for name, own in columns.items()}
 
     def _viewed(self, batch: Batch) -> Any:

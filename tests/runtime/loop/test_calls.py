@@ -1,6 +1,6 @@
 import dataclasses
 import json
-import logging
+import re
 from pathlib import Path
 
 import numpy as np
@@ -210,7 +210,7 @@ def beside(other):
     ("job", "message"),
     [
         (calling(lambda obs, ctx: ctx.call("sup", obs)), "Did you mean 'sub'"),
-        (pm.Job(Clock, {"agent": caller(call_all, ()), "sub": Idle}), "needs delegates_to"),
+        (pm.Job(Clock, {"agent": caller(call_all, ()), "sub": Idle}), "needs 'sub' in the delegates_to"),
         (pm.Job(Clock, {"agent": caller(call_all, "sub"), "sub": Idle}), "must be a tuple"),
         (pm.Job(Clock, {"agent": caller(call_all, ("subs_*",)), "sub": Idle}), "delegates_to of agent: 'subs_"),
         (calling(lambda obs, ctx: ctx.call("sub", obs[:1], [0])), "for every env, shaped"),
@@ -222,6 +222,8 @@ def beside(other):
             calling(lambda obs, ctx: ctx.call("sub", obs[:, :1]), pm.module(Idle, spec=narrow)),
             "'next_obs' does not fit",
         ),
+        (calling(lambda obs, ctx: ctx.call("sub", obs, hold=ctx.first)), "one boolean for all rows"),
+        (calling(call_all, pm.module(Idle, spec=lambda env: env.with_spaces(action=Box(0, 1)))), "sub.act.. returned"),
         (calling(call_all, "task_selector"), "does not subclass Agent"),
         (calling(call_all, Annotating), "cannot annotate"),
         (pm.Job("CartPole-v1", {"agent": caller(call_all), "sub": Idle}, vector=True), "vector=false"),
@@ -234,6 +236,7 @@ def beside(other):
         (beside(pm.module(Idle, view=lambda batch: {"reward": batch["obs"]})), r"the shape \(3, 4, 3\), not \(3, 4\)"),
         (beside(pm.module(Idle, view=lambda batch: {"reward": batch["reward"] * np.nan})), "NaN or infinite 'reward'"),
         (beside(pm.module(Annotating, view=lambda batch: {"reward": -batch["reward"]})), "would reach every module"),
+        (beside("sac").with_settings(lr=1), "It is a setting of other: write other.lr"),
         (beside(Idle).with_settings(**{"expert_*.lr": 1}), "matches no scope"),
     ],
 )
@@ -242,11 +245,16 @@ def test_slips_are_named(job, message):
         job.run("job")
 
 
-def test_a_view_that_contradicts_the_call_is_reported(caplog):
+def test_a_view_that_contradicts_the_call_is_reported():
     view = pm.module(Idle, view=lambda batch: {"obs": batch["obs"] + 1, "next_obs": batch["next_obs"] + 1})
-    with caplog.at_level(logging.WARNING):
-        calling(call_all, view).run("job", steps=36)
+    calling(call_all, view).run("job", steps=36)
     assert Path("job/job.log").read_text().count("another 'obs' than it was called with") == 1
+
+
+@pytest.mark.parametrize(("name", "meant"), [("rewards", "reward"), ("done", "terminated"), ("reward_bonus", None)])
+def test_a_views_misspelt_column_is_reported(name, meant):
+    beside(pm.module(Idle, view=lambda batch: {name: batch["reward"]})).run("job", steps=36)
+    assert re.findall(r"Did you mean '(\w+)'", Path("job/job.log").read_text()) == ([meant] if meant else [])
 
 
 def test_settings_may_still_be_called_spec_and_view_and_take_patterns():
@@ -268,6 +276,7 @@ def test_built_in_agents_as_manager_and_experts_train_load_and_evaluate(cli):
     assert line["expert_0/step_share"] + line["expert_1/step_share"] == pytest.approx(1)
     assert json.loads(cli("eval", "job", "--json", "--episodes", 1)[1])["mean_length"] == 23
     assert "gives manager a spec" in cli("resume", "job", "--steps", 400)[2]
+    assert "calls other modules" in cli("export", "job")[2]
     agent, ctx, obs = pm.load("job"), pm.Context(), np.ones((8, 3))
     for _ in range(2):
         assert agent.predict(obs, ctx=ctx, greedy=False, reward=np.zeros(8)).shape == (8, 1)
@@ -320,3 +329,79 @@ def test_async_mode_joins_no_steps_across_batches():
     for batch in batches:
         is_joined = ~(batch["terminated"] | batch["truncated"])[:-1]
         assert (batch["next_obs"][:-1] == batch["obs"][1:])[is_joined].all()
+
+
+def kept(job, scope="sub"):
+    job.run("job")
+    return Trained.open("job", job=job).modules[scope].batches
+
+
+def test_a_leaf_gets_the_envs_masks_and_rewards_whoever_calls_it():
+    class Masked(Clock):
+        def action_masks(self):
+            return np.array([True, self.time % 2 == 0])
+
+    class Leaf(Keeper):
+        def act(self, obs, ctx):
+            return super().act(obs, ctx) | {"saw_mask": ctx.mask, "saw_reward": ctx.reward}
+
+    middle = pm.module(caller(call_all), spec=lambda env: env.with_spaces(action=Discrete(3)))
+    agent = caller(lambda obs, ctx: [ctx.call(s, obs, obs[:, 2] % 2 == n) for n, s in enumerate("ab")], ("a", "b"))
+    [batch] = kept(pm.Job(Masked, {"agent": agent, "a": middle, "b": middle, "sub": Leaf}, **SHAPE | {"steps": 12}))
+    assert (batch["saw_mask"] == batch["mask"]).all() and batch["saw_reward"][:, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("initial", "step"), [(0, 0.5), (0.0, np.full(2, 0.5)), (None, 0.5)])
+def test_a_called_modules_carry_may_change_its_type_spread_out_or_begin_late(initial, step):
+    class Adding(Keeper):
+        def initial_carry(self):
+            return initial
+
+        def act(self, obs, ctx):
+            so_far = np.zeros(len(obs)) if ctx.carry is None else ctx.carry.reshape(len(obs), -1)[:, 0]
+            ctx.carry = np.add.outer(so_far, step)
+            return {"action": np.zeros(len(obs), int), "so_far": so_far}
+
+    [batch] = kept(calling(call_all, Adding, steps=12))
+    assert batch["so_far"][:, 0].tolist() == [0, 0.5, 1] and ("carry" in batch) == (initial is not None)
+
+
+def test_an_edited_view_or_spec_is_reported_and_its_new_column_arrives():
+    def some(obs, ctx):
+        ctx.call("sub", obs, dice(obs, 0) < 6)
+
+    calling(some, steps=60).run("job")
+    edited = pm.module(Keeper, view=lambda batch: {"bonus": batch["reward"]}, spec=lambda env: env)
+    assert "bonus" in kept(calling(some, edited))[-1]
+    log = Path("job/job.log").read_text()
+    assert all(text in log for text in ("the view of sub has been edited", "the spec of sub has", "column 'bonus'"))
+
+
+def test_loading_takes_no_called_module_for_the_agent_and_keeps_its_steps():
+    class Boss(Idle):
+        delegates_to = ("sub",)
+
+        def act(self, obs, ctx):
+            seen.extend(ctx.call("sub", obs, (obs[:, 2] == 0) & ctx.first).get("seen_steps", ()))
+            return super().act(obs, ctx)
+
+    seen, job = [], pm.Job(Clock, {"boss": Boss, "sub": Keeper}, **SHAPE)
+    own_steps = 12 * len(kept(job))
+    seen.clear()
+    pm.load("job", job=job).predict(np.zeros(3), ctx=pm.Context())
+    pm.evaluate("job", episodes=1, job=job)
+    assert seen == [own_steps] * 2 and 0 < own_steps < 600
+    pm.register("module", "Keeper", Keeper)
+    with pytest.raises(pm.UsageError, match="'Boss', which is not registered"):
+        pm.load("job")
+
+
+def test_check_waits_for_rare_calls_and_names_modules_without_any():
+    class Broken(Idle):
+        def train(self):
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        check_job(calling(lambda obs, ctx: ctx.call("sub", obs, ctx.first), Broken))
+    [found] = check_job(calling(lambda obs, ctx: None))
+    assert found.message.startswith("sub filled no batch")
