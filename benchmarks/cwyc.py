@@ -2,13 +2,16 @@
 
 python -m benchmarks.cwyc learning [FOLDER]   # goes on with the runs in FOLDER, and draws docs/agents/cwyc.png
 python -m benchmarks.cwyc speed               # needs an idle machine
+python -m benchmarks.cwyc memory
 """
 
 import json
+import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -121,12 +124,6 @@ def opened(job, folder, **settings):
     return session
 
 
-def memory_of_all_processes():
-    """Proportional set sizes, which count what forked processes share only once."""
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return len(processes), sum(process.memory_full_info().pss for process in processes) / 1e6
-
-
 def speed(root):
     """Whole runs in both placements, taking turns of five rounds, so that both see the same machine."""
     sessions, seconds = {}, {}
@@ -150,26 +147,33 @@ def speed(root):
     assert len(digests) == 1 and inline / process >= 1.5
 
 
-def memory(root):
-    """The same job without its 20 generators, as it is, and with a process for each module."""
+def megabytes_of(folder, *, has_generators, module_processes):
+    """Of the driver and all its children after 100,000 steps. Proportional set sizes count shared pages only once."""
     core = {scope: recipe for scope, recipe in CWYC.modules.items() if not scope.startswith("subgoal")}
     fewer = pm.Job(CWYC.env, core, subgoals="given", **{name: getattr(_CONFIG, name) for name in _SHARED})
+    job = CWYC if has_generators else fewer
+    session = opened(job, folder, module_processes=module_processes)
+    for _ in range(50):
+        session.trainer.advance()
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    megabytes = sum(process.memory_full_info().pss for process in processes) / 1e6
+    session.close()
+    print(f"{len(job.modules)} modules in {len(processes)} processes: {megabytes:.0f} MB", flush=True)
+    return megabytes
+
+
+def memory(root):
+    """Without the 20 generators, as it is, and with a process for each module. Each has a new driver."""
     sizes = []
-    for job, processes in ((fewer, 0), (CWYC, 0), (CWYC, len(CWYC.modules))):
-        session = opened(job, root / f"memory-{len(sizes)}", module_processes=processes)
-        for _ in range(50):
-            session.trainer.advance()
-        count, megabytes = memory_of_all_processes()
-        session.close()
-        sizes.append(megabytes)
-        print(f"{len(job.modules)} modules, module_processes={processes}: {count} processes, {megabytes:.0f} MB")
+    for has_generators, count in ((False, 0), (True, 0), (True, len(CWYC.modules))):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            folder = root / f"memory-{len(sizes)}"
+            sizes.append(
+                pool.submit(megabytes_of, folder, has_generators=has_generators, module_processes=count).result()
+            )
     assert sizes[1] - sizes[0] < (sizes[2] - sizes[1]) / 4
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        if sys.argv[1] == "learning":
-            learning(Path(sys.argv[2] if sys.argv[2:] else scratch))
-        else:
-            memory(Path(scratch))
-            speed(Path(scratch))
+        {"learning": learning, "speed": speed, "memory": memory}[sys.argv[1]](Path(*sys.argv[2:] or [scratch]))
