@@ -92,7 +92,9 @@ def draw(runs, links, path):
             band(by_task, steps, success[..., index], label=task)
     for axes, title in ((by_task, "Success in each task"), (by_agent, "Competence")):
         axes.set(title=title, xlabel="thousands of env steps", ylim=(-0.03, 1.03))
-        axes.legend(frameon=False, fontsize=8, ncols=1 if axes is by_task else 2)
+        axes.legend(
+            frameon=False, fontsize=8, ncols=1 if axes is by_task else 2, loc=(0.72, 0.55) if axes is by_task else 1
+        )
     figure.savefig(path, dpi=80)
 
 
@@ -113,7 +115,11 @@ def draw_graph(axes, links):
             )
             axes.annotate("", places[task], source, arrowprops=arrow, zorder=int(is_best))
             if is_best:
-                axes.text(*(source + places[task]) / 2 + (-0.08, 0.16), f"{value:.2f}", ha="center")
+                axes.text(
+                    *(source + places[task]) / 2 + (-0.08, 0.16 if places[task][1] >= source[1] else -0.25),
+                    f"{value:.2f}",
+                    ha="center",
+                )
     axes.set(title="Learned task graph", xlim=(-0.5, 3.9), ylim=(-0.3, 2.1))
     axes.axis("off")
 
@@ -144,7 +150,9 @@ def speed(root):
     inline, process = sum(seconds["inline"]), sum(seconds["process"])
     print(f"inline {inline:.0f} s, processes {process:.0f} s: {inline / process:.2f}x, with the start")
     print(f"the turns: median {statistics.median(ratios):.2f}x, quartiles {np.quantile(ratios, (0.25, 0.75)).round(2)}")
-    assert len(digests) == 1 and inline / process >= 1.5
+    print(f"of which opening took {seconds['inline'][0]:.1f} s and {seconds['process'][0]:.1f} s; digests {digests}")
+    assert len(digests) == 1
+    assert inline / process >= 1.5
 
 
 def megabytes_of(folder, *, has_generators, module_processes):
