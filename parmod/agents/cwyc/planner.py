@@ -78,5 +78,5 @@ class Planner(ParallelModule):
         left = [[np.maximum(1 - np.array(own) / self.longest, 0).mean() for own in row] for row in self.times]
         self.values = np.array(left)
         # A link from a task that has never succeeded would keep the task after it from being tried at all.
-        self.novelty = recency(self.episodes_since_surprise) * self.values.any(0)[:, None]
+        self.novelty = recency(self.episodes_since_surprise) * self.values.any(0, keepdims=True).T
         return {f"link_{before}_{task}": value for (before, task), value in np.ndenumerate(self.values)}
