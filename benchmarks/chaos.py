@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from tests.support.chaos import normalised_pendulum, run_chaos
-from tests.support.hierarchies import options_job, small_cwyc_job
+from tests.support.hierarchies import small_cwyc_job
 from tests.support.jobs import small_job
 from tests.support.modules import Messy
 
@@ -47,7 +47,6 @@ CASES = {
         60,
     ),
     "ppo under NormalizeObservation and NormalizeReward": (small_job(normalised_pendulum, "ppo", **ON_POLICY), 500),
-    "options": (options_job(), 200),
     "cwyc": (small_cwyc_job().with_settings(placement="inline"), 400),
     "a user's module": (small_job(agent=Messy), 100),
 }

@@ -6,9 +6,10 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents import PPO
-from parmod.testing import check
+from parmod.testing import check, check_job
 from parmod.utils import registry
 from tests.support.envs import ClockWalk, Walk
+from tests.support.hierarchies import cwyc_job
 
 
 class Table(pm.Agent):
@@ -242,9 +243,14 @@ def test_the_verb(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", registry.names("module"))
+@pytest.mark.parametrize("name", [name for name in registry.names("module") if not name.startswith("cwyc_")])
 def test_built_in_modules_pass(name):
     assert check(name) == []
+
+
+@pytest.mark.slow
+def test_the_modules_of_cwyc_pass_together():
+    assert check_job(cwyc_job()) == []
 
 
 @pytest.mark.slow
