@@ -1,5 +1,6 @@
 """What `ctx.call` does: it lets another module act for some rows, and keeps that module's carry and steps."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -48,11 +49,8 @@ class Calls:
         self.made, self.time = [], 0
 
     def take_recorded(self) -> dict[str, Steps]:
-        by_scope: dict[str, list[Steps]] = {}
-        for scope, steps in self.made or ():
-            by_scope.setdefault(scope, []).append(steps)
-        self.made = None
-        return {scope: join_steps(scope, parts) for scope, parts in by_scope.items()}
+        made, self.made = self.made, None
+        return join_by_scope(made or ())
 
     def get_state(self) -> dict[str, Any]:
         return {"count": self.count, "carries": self.carries, "ongoing": self.ongoing, "held": self.held}
@@ -142,7 +140,14 @@ def widened(start: np.ndarray, later: Any) -> np.ndarray:
     return np.broadcast_to(start.reshape(shape), np.shape(later)) if start.size < np.size(later) else start
 
 
-def join_steps(scope: str, parts: list[Steps]) -> Steps:
+def join_by_scope(pairs: Iterable[tuple[str, Steps]]) -> dict[str, Steps]:
+    by_scope: dict[str, list[Steps]] = {}
+    for scope, steps in pairs:
+        by_scope.setdefault(scope, []).append(steps)
+    return {scope: _joined(scope, parts) for scope, parts in by_scope.items()}
+
+
+def _joined(scope: str, parts: list[Steps]) -> Steps:
     if odd := {name for part in parts for name in part["columns"].keys() ^ parts[0]["columns"].keys()}:
         raise UsageError(f"{scope}.act returns the column {min(odd)!r} only in some steps. It must do so in all.")
     return nest.concatenate(parts)

@@ -9,7 +9,7 @@ from parmod.envs import sharing
 from parmod.envs.group import COLUMNS, EnvGroup, Reading
 from parmod.envs.vector import VectorEnvGroup
 from parmod.modules.base import Batch
-from parmod.modules.calls import Steps, join_steps
+from parmod.modules.calls import Steps, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers import revisions
 from parmod.runtime.workers.replicas import Replicas, Weights
@@ -33,11 +33,11 @@ def join_rollouts(rollouts: list[Rollout]) -> Rollout:
     width = rollouts[0].batch["reward"].shape[1]
     episodes = [(index * width + env, *rest) for index, own in enumerate(rollouts) for env, *rest in own.episodes]
     version = min(own.weights_version for own in rollouts)
-    parts: dict[str, list[Steps]] = {}
-    for index, own in enumerate(rollouts):
-        for scope, steps in (own.calls or {}).items():
-            parts.setdefault(scope, []).append(steps | {"env": index * width + steps["env"]})
-    calls = {scope: join_steps(scope, own) for scope, own in parts.items()}
+    calls = join_by_scope(
+        (scope, steps | {"env": index * width + steps["env"]})
+        for index, own in enumerate(rollouts)
+        for scope, steps in (own.calls or {}).items()
+    )
     return Rollout(nest.concatenate([own.batch for own in rollouts], 1), episodes, version, calls)
 
 

@@ -18,6 +18,11 @@ from tests.support.modules import recorder
 SHAPE = {"workers": 2, "envs_per_worker": 2, "rollout_steps": 3, "steps": 600, "eval_every": 0, "log_every": 1}
 
 
+class Masked(Clock):
+    def action_masks(self):
+        return np.array([True, self.time % 2 == 0])
+
+
 def dice(obs, salt):
     """A number from 0 to 10 that follows from an observation, so that the twin can work it out too."""
     return (np.asarray(obs, int) ** 2 @ (7, 5, 3 + salt) + salt + np.asarray(obs, int).prod(-1)) % 11
@@ -156,10 +161,6 @@ def test_a_resume_with_other_envs_joins_no_steps_across_the_break():
 
 
 def test_masks_reach_only_modules_with_the_envs_actions():
-    class Masked(Clock):
-        def action_masks(self):
-            return np.array([True, self.time % 2 == 0])
-
     class Obedient(Keeper):
         def act(self, obs, ctx):
             return super().act(obs, ctx) | {"had_mask": np.full(len(obs), ctx.mask is not None)}
@@ -337,10 +338,6 @@ def kept(job, scope="sub"):
 
 
 def test_a_leaf_gets_the_envs_masks_and_rewards_whoever_calls_it():
-    class Masked(Clock):
-        def action_masks(self):
-            return np.array([True, self.time % 2 == 0])
-
     class Leaf(Keeper):
         def act(self, obs, ctx):
             return super().act(obs, ctx) | {"saw_mask": ctx.mask, "saw_reward": ctx.reward}
