@@ -76,6 +76,11 @@ def test_the_hierarchies_train(index, metric):
     assert metric in metrics("job")[-1]
 
 
+def test_the_job_of_two_policies_resolves():
+    modules = resolve(run_block("docs/several-agents.md", 0)[0]["job"]).modules
+    assert [(own.name, own.agents) for own in modules.values()] == [("ppo", ("listener_0",)), ("dqn", ("speaker_0",))]
+
+
 @pytest.mark.slow
 def test_the_memory_pages_agent_acts_alike_loaded_and_exported(cli):
     assert cli("train", "ppo", "parmod/CartPoleNoVelocity", "--set", "memory=gru", "--steps", 4000)[0] == 0

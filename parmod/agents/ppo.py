@@ -7,11 +7,12 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from parmod.agents.presets import ATARI, MUJOCO, Presets, for_each
+from parmod.agents.ppo_presets import PRESETS
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, RoundInfo
+from parmod.modules.central_critic import StateReader
 from parmod.modules.distributions import ActionDistribution
 from parmod.modules.extra_loss import MainPass, with_all_columns, with_terms_named
 from parmod.modules.memory import with_past
@@ -21,51 +22,12 @@ from parmod.modules.networks import MLP
 from parmod.modules.normalizer import Normalizer, RunningMoments
 from parmod.modules.open_agent import OpenConfig
 from parmod.modules.returns import gae, linear_schedule, running_returns
+from parmod.modules.subclasses import later_setting
 from parmod.modules.training import encode
 from parmod.utils import limits
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
-
-PRESETS: Presets = {
-    "*": {"envs_per_worker": 8, "rollout_steps": 128, "eval_every": 50_000},
-    "CartPole-v*": {
-        "rollout_steps": 64,
-        "lr": 2e-3,
-        "epochs": 8,
-        "gamma": 0.98,
-        "gae_lambda": 0.8,
-        "anneal_steps": 100_000,
-        "normalize_obs": False,
-        "normalize_reward": False,
-    },
-    "parmod/CartPoleNoVelocity": {"steps": 150_000, "anneal_steps": 150_000, "envs_per_worker": 16, "rollout_steps": 32}
-    | {"lr": 1e-3, "epochs": 8, "hidden": [64], "activation": "relu"},
-    "Acrobot-v*": {"steps": 500_000, "lr": 1e-3, "gae_lambda": 0.94, "anneal_steps": 500_000},
-    "Pendulum-v*": {
-        "steps": 200_000,
-        "lr": 1e-3,
-        "epochs": 10,
-        "batch_size": 128,
-        "gamma": 0.98,
-        "gae_lambda": 0.9,
-        "anneal_steps": 200_000,
-    },
-    "LunarLander-v*": {"steps": 1_000_000, "gamma": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
-    **for_each(
-        MUJOCO,
-        {
-            "steps": 1_000_000,
-            "envs_per_worker": 4,
-            "rollout_steps": 512,
-            "epochs": 10,
-            "batch_size": 64,
-            "anneal_steps": 1_000_000,
-        },
-    ),
-    "ALE/*": ATARI
-    | {"lr": 2.5e-4, "clip": 0.1, "entropy_weight": 0.01, "normalize_reward": False, "anneal_steps": 10_000_000},
-}
 
 
 def ppo_loss(
@@ -109,11 +71,13 @@ class PPO(MemoryAgent):
         normalize_obs: bool = setting(True, "standardise float observations")
         normalize_reward: bool = setting(True, "divide rewards by the standard deviation of the discounted return")
         clip_reward: bool = setting(False, "learn from the sign of the reward")
+        central_critic: bool = setting(False, "several agents: the critic also sees the env's state (MAPPO)", was=False)
 
     presets = PRESETS
     replica_scopes = ("normalizer", "encoder", "actor", "distribution")
     _memory_paths = ("actor_memory", "critic_memory")
     transient = ("_batch", "_lr")  # set by store_transitions, and used up by train
+    _state_reader: StateReader | None = None
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
@@ -126,8 +90,11 @@ class PPO(MemoryAgent):
             features = self._encoded_size
         self.distribution = ActionDistribution(spec.action, config.log_std)
         self.actor = self._new_head("make_actor", features, self.distribution.size)
-        self.critic = self._new_head("make_critic", features, 1)
-        trained = self.encoder, self.actor, self.distribution, self.critic, *memories
+        if later_setting(self, "central_critic"):
+            self._state_reader = StateReader(spec, config.normalize_obs)
+        readers = [self._state_reader] if self._state_reader else []
+        self.critic = self._new_head("make_critic", features + sum(own.size for own in readers), 1)
+        trained = self.encoder, self.actor, self.distribution, self.critic, *memories, *readers
         self.optimizer = self._new_adam(*trained, epsilon=1e-5, max_grad_norm=config.max_grad_norm)
         self.return_moments = RunningMoments()
         self.carried_returns: list[float] = []
@@ -158,8 +125,13 @@ class PPO(MemoryAgent):
     def _actor_outputs_of(self, obs: Nest) -> tf.Tensor:
         return encode(self.actor, self._recalled("actor_memory", obs, self._features(obs)))
 
-    def _critic_value_of(self, obs: Nest) -> tf.Tensor:
-        return encode(self.critic, self._recalled("critic_memory", obs, self._features(obs)))
+    def _critic_value_of(self, obs: Nest, state: Nest = None) -> tf.Tensor:
+        return self._judged(self._recalled("critic_memory", obs, self._features(obs)), state)
+
+    def _judged(self, features: tf.Tensor, state: Nest) -> tf.Tensor:
+        return encode(
+            self.critic, tf.concat([features, self._state_reader(state)], 1) if self._state_reader else features
+        )
 
     @remembering
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
@@ -178,13 +150,14 @@ class PPO(MemoryAgent):
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         estimates = self._with_carry("_estimate", obs, ctx, ctx.mask)
         scale = self._reward_scale() if self.config.normalize_reward else 1
-        return estimates | {"values": estimates["values"] * scale}
+        return {name: own * scale if name == "values" else own for name, own in estimates.items()}
 
     @fast
     def _estimate(self, obs: Nest, mask: tf.Tensor | None) -> dict[str, tf.Tensor]:
         features, judged = self._remembered_features(obs)
         shares = self.distribution.probabilities(encode(self.actor, features), mask)
-        return {"values": encode(self.critic, judged)[:, 0]} | ({} if shares is None else {"probabilities": shares})
+        values = {} if self._state_reader else {"values": encode(self.critic, judged)[:, 0]}
+        return values | ({} if shares is None else {"probabilities": shares})
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         self._begin_round(info)
@@ -201,10 +174,13 @@ class PPO(MemoryAgent):
         ends = batch["terminated"], batch["truncated"]
         advantage, target = gae(self._rewards(batch), value, next_value, *ends, config.gamma, config.gae_lambda)
         used: Batch = {name: rows[name] for name in ("obs", "action", "log_prob", "mask") if name in rows}
+        used |= {"state": rows["state"]} if self._state_reader else {}
         used = with_all_columns(self, used | {"advantage": advantage.ravel(), "target": target.ravel()}, rows)
 
         metrics = self._update(self._cut_into_minibatches(used, batch), self._lr)
         self.normalizer.update(batch["obs"])  # only now, or the stored log-probabilities would not match
+        if self._state_reader:
+            self._state_reader.normalizer.update(batch["state"])
         explained = 1 - advantage.var() / (target.var() + 1e-8)
         means = {name: v.mean() for name, v in metrics.items()}
         return with_terms_named(self, means | {"explained_variance": explained, "lr": self._lr})
@@ -231,20 +207,23 @@ class PPO(MemoryAgent):
         return np.sqrt(self.return_moments.variance.numpy() + 1e-8)
 
     def _values_around(self, batch: Batch) -> Sequence[np.ndarray]:
-        if not self._has_memory:
+        if not (self._has_memory or self._state_reader):
             return values_before_and_after(self._values, batch)
-        names = "obs", "next_obs", "action", "carry", *("previous_reward", "env_reward") * self._wants_env_reward
-        return [own.reshape(batch["reward"].shape) for own in self._remembered_values(as_rows(batch, names))]
+        names = ["obs", "next_obs", *("action", "carry") * self._has_memory]
+        names += ("previous_reward", "env_reward") * self._wants_env_reward + ("state", "next_state") * bool(
+            self._state_reader
+        )
+        return [own.reshape(batch["reward"].shape) for own in self._values_of_rows(as_rows(batch, names))]
 
     @compiled(jit=False)
-    def _remembered_values(self, rows: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+    def _values_of_rows(self, rows: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         """`next_obs` meets the carry after the step, also where the next step has a new episode's."""
-        assert self._carry_layout
-        step = self._carry_layout.step_from(rows["carry"], rows.get("previous_reward"))
-        following = self._carry_layout.step_after(step, rows["action"], rows.get("env_reward"))
-        return self._critic_value_of(with_past(rows["obs"], step)), self._critic_value_of(
-            with_past(rows["next_obs"], following)
-        )
+        obs, next_obs = rows["obs"], rows["next_obs"]
+        if self._carry_layout:
+            step = self._carry_layout.step_from(rows["carry"], rows.get("previous_reward"))
+            following = self._carry_layout.step_after(step, rows["action"], rows.get("env_reward"))
+            obs, next_obs = with_past(obs, step), with_past(next_obs, following)
+        return self._critic_value_of(obs, rows.get("state")), self._critic_value_of(next_obs, rows.get("next_state"))
 
     @compiled(jit=False)  # two forward passes do not repay XLA's compile time
     def _values(self, *observations: Nest) -> list[tf.Tensor]:
@@ -264,7 +243,8 @@ class PPO(MemoryAgent):
         features, judged = self._remembered_features(batch["obs"])
         outputs = encode(self.actor, features)
         log_prob, entropy = self.distribution.log_prob_and_entropy(outputs, batch["action"], batch.get("mask"))
-        return log_prob, entropy, encode(self.critic, judged)[:, 0]
+        return log_prob, entropy, self._judged(judged, batch.get("state"))[:, 0]
 
     def _acting_columns(self, rows: Batch) -> dict[str, tf.Tensor]:
-        return {"log_prob": self._policy_and_value_on(rows)[0]}
+        outputs = self._actor_outputs_of(rows["obs"])
+        return {"log_prob": self.distribution.log_prob_and_entropy(outputs, rows["action"], rows.get("mask"))[0]}

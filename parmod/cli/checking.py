@@ -40,11 +40,12 @@ def _subjects(
     return [module(cls or name)], arguments.env and (class_named(arguments, "env", arguments.env) or arguments.env), {}
 
 
-def _check_together(job: JobSpec, settings: dict[str, Any]) -> int:
+def _check_together(job: JobSpec, scopes: list[str], settings: dict[str, Any]) -> int:
     from parmod import testing
 
     findings = testing.check_job(job, **settings)
-    passed = f"The {len(job.modules)} modules pass every check as a job. The probes are for an agent alone."
+    who = f"The {len(scopes)} modules pass" if len(scopes) > 1 else f"{scopes[0]} passes"
+    passed = f"{who} every check as a job. The probes are for an agent alone."
     print("\n".join(f"{found.check}: {found.message}" for found in findings) or passed)
     return int(bool(findings))
 
@@ -56,7 +57,7 @@ def check(arguments: Namespace) -> int:
         job = arguments.imported_jobs[0]
     resolved = job and resolve(job)
     if resolved and any(own.is_called or own.view or own.spec for own in resolved.modules.values()):
-        return _check_together(job, given)
+        return _check_together(job, list(resolved.modules), given)
     subjects, env, settings = _subjects(arguments, job, resolved)
     names = [subject.name for subject in subjects]  # a typo is reported before TensorFlow loads
 

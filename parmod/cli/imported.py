@@ -17,6 +17,8 @@ def defined_classes(arguments: Namespace, category: str, *, or_imported: bool = 
     def fits(cls: type) -> bool:
         if category == "module":
             return hasattr(cls, "store_transitions")
+        if callable(getattr(cls, "observation_space", None)):  # PettingZoo's
+            return not cls.__module__.startswith("pettingzoo.utils.")
         return issubclass(cls, (gym.Env, gym.vector.VectorEnv)) and not issubclass(
             cls, (gym.Wrapper, gym.vector.VectorWrapper)
         )

@@ -23,7 +23,7 @@ def describe_settings(config_class: Any, values: Mapping[str, Any] | None = None
 
 def describe_module(factory: Any, env_name: str = "") -> tuple[list[Row], list[Row]]:
     """The rows of a module's own settings under its presets, and those of the job's that the presets change."""
-    from parmod.runtime.config.resolved import config_class
+    from parmod.runtime.config.layering import config_class
     from parmod.runtime.config.views import preset_settings
 
     job, own = preset_settings(factory, env_name)

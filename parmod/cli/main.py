@@ -14,6 +14,7 @@ from parmod.cli.parser import parse
 from parmod.runtime.config.spec import JobSpec
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError
+from parmod.utils.importing import import_named
 from parmod.utils.signals import EXIT_STOPPED
 
 
@@ -31,10 +32,8 @@ def _import_user_module(name: str) -> ModuleType:
     folder = Path.cwd()
     if name.endswith(".py"):
         folder, name = Path(name).absolute().parent, Path(name).stem
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that a user's files cannot shadow a library
     try:
-        return importlib.import_module(name)
+        return import_named(name, folder)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise

@@ -98,7 +98,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     train = add("train", "training:train", "train an agent, or go on with the same job")
     if not is_script:
         train.add_argument("agent", metavar="AGENT", nargs="?", help="a registered agent, such as ppo")
-        train.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id or a registered env")
+        train.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, a registered env, or MODULE:FACTORY")
     _add_start_flags(train)
     train.add_argument("--overwrite", action="store_true", help="delete the job in the folder, and start afresh")
     study = train.add_argument_group("a study", "Runs every combination, each in a folder under --jobdir.")
@@ -115,6 +115,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.add_argument("--video", metavar="FILE", help="record the first env's episodes as .mp4 or .gif")
     export = add("export", "results:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
     export.add_argument("--out", metavar="FOLDER", help="default: DIR/export")
+    export.add_argument("--policy", metavar="NAME", help="of several, the one with this scope or agent; default: each")
     for verb in (evaluate, export):
         verb.add_argument("--best", action="store_true", help="use the best checkpoint, not the newest")
         verb.add_argument("--checkpoint", metavar="STEPS", help="use the one at these steps; `inspect` lists them")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from argparse import Namespace
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from parmod.cli import tables, video
@@ -99,10 +100,15 @@ def evaluate(arguments: Namespace) -> None:
             scores = evaluation.play(record, render_mode="rgb_array")
     else:
         scores = evaluation.play()
-    keys = list(scores["info"])
-    columns = zip(range(1, episodes + 1), scores["returns"], scores["lengths"], *scores["info"].values(), strict=True)
-    numbers = [("episode", "return", "length", *(f"info/{key}" for key in keys)), *columns]
-    shown = [*numbers, ("mean", scores["mean_return"], scores["mean_length"], *map(scores["mean_info"].get, keys))]
+    more = {f"return/{agent}": own for agent, own in scores.get("agent_returns", {}).items()}
+    more |= {f"info/{key}": own for key, own in scores["info"].items()}
+    columns = zip(range(1, episodes + 1), scores["returns"], scores["lengths"], *more.values(), strict=True)
+    numbers = [("episode", "return", "length", *more), *columns]
+    given = ([value for value in own if value is not None] for own in more.values())
+    shown = [
+        *numbers,
+        ("mean", scores["mean_return"], scores["mean_length"], *(fmean(own) if own else None for own in given)),
+    ]
     if arguments.json:
         print(json_text(scores), file=arguments.stdout)
     else:
@@ -111,6 +117,9 @@ def evaluate(arguments: Namespace) -> None:
             f"Mean return {scores['mean_return']:.1f} ± {scores['std_return']:.1f} over {episodes} episodes{success}, "
             f"after {scores['env_steps']:,} steps of training"
         )
+        for kind in ("policy", "team"):
+            if means := scores.get(f"{kind}_returns"):
+                print(f"By {kind}: {', '.join(f'{name} {mean:.3g}' for name, mean in means.items())}")
         tables.print_table(shown)
     if arguments.out:
         tables.write_table(arguments.out, numbers=numbers, shown=shown, data=scores)
@@ -127,8 +136,12 @@ def _require_rendering(resolved: "ResolvedJob") -> None:
 
 def export(arguments: Namespace) -> None:
     trained = open_trained(arguments)
+    policies, folder = trained.policies(arguments.policy), Path(arguments.out or Path(folder_of(arguments), EXPORT))
+    has_several = trained.resolved.team and len(trained.resolved.team.scopes) > 1
 
     from parmod.runtime.trained.export import export
 
-    for path in export(trained, Path(arguments.out or Path(folder_of(arguments), EXPORT))):
-        print(f"Wrote {path}")
+    for policy in policies:
+        is_apart = has_several and not (arguments.out and arguments.policy)
+        for path in export(policy, folder / policy.resolved.acting_scope if is_apart else folder):
+            print(f"Wrote {path}")

@@ -40,7 +40,8 @@ class Attributes:
     """Those of the user's own env and wrappers that have changed since they were built, but for `transient` ones."""
 
     def __init__(self, env: Any) -> None:
-        self._layers = [layer for layer in wrappers.layers(env) if is_users(type(layer)) and hasattr(layer, "__dict__")]
+        layers = getattr(env, "_joined_layers", None) or wrappers.layers(env)  # the former around several agents
+        self._layers = [layer for layer in layers if is_users(type(layer)) and hasattr(layer, "__dict__")]
         self._as_built = {name: _checksum(value) for name, value in self._values().items()}
 
     def _values(self) -> dict[str, Any]:

@@ -28,6 +28,11 @@ def split_episode(fields: tuple) -> tuple[tuple, EpisodeInfo]:
     return tuple(fields[:_EPISODE_FIELDS]), fields[_EPISODE_FIELDS] if len(fields) > _EPISODE_FIELDS else {}
 
 
+def agent_returns(fields: tuple) -> dict[str, tuple[float, bool]]:
+    """In an env with several agents: the return of each that took part, and whether a frozen version played it."""
+    return fields[_EPISODE_FIELDS + 1] if len(fields) > _EPISODE_FIELDS + 1 else {}
+
+
 def with_empty_sums(info: EpisodeInfo, reductions: Mapping[str, str]) -> EpisodeInfo:
     """An event that never happened counts as 0 towards its sum, and has no last, mean or extreme value."""
     kept = {key: value for key, value in info.items() if key in reductions}
@@ -40,12 +45,12 @@ def warn_of_missing_key(key: str, env_name: str, episodes: int) -> None:
     )
 
 
-def _look_up(info: Any, key: str) -> Any:
+def look_up(info: Any, key: str) -> Any:
     """Dots lead into nested dicts, unless the info has the key as it stands."""
     if key in info or "." not in key:
         return info.get(key)
     outer, _, inner = key.partition(".")
-    return _look_up(info[outer], inner) if isinstance(info.get(outer), Mapping) else None
+    return look_up(info[outer], inner) if isinstance(info.get(outer), Mapping) else None
 
 
 class InfoTotals:
@@ -61,7 +66,7 @@ class InfoTotals:
         """One step's info of each env."""
         for row, info in enumerate(infos):
             for key, reduction in self.reductions.items():
-                value, totals = _look_up(info, key), self._totals[key]
+                value, totals = look_up(info, key), self._totals[key]
                 if value is None or totals[row] is None:
                     continue
                 if not math.isnan(number := self._number(key, value)):

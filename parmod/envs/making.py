@@ -12,8 +12,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from parmod.envs import sharing
+from parmod.envs import entry_points, sharing
 from parmod.envs.atari import avoid_rom_reloads
+from parmod.envs.roster import Roster, has_agents
 from parmod.utils import registry
 from parmod.utils.errors import EnvError, UsageError, import_extra, missing_extra, unknown
 from parmod.utils.seeding import GlobalStream
@@ -21,13 +22,13 @@ from parmod.utils.spaces import Encoding, Spec
 
 logger = logging.getLogger(__name__)
 _ATARI_NAME = re.compile(r"(?i)^ALE/|NoFrameskip-v\d$")
-_EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari"}
+_EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "pettingzoo": "multiagent"}
 
 
 def is_registered(name: str) -> bool:
     """For a stored name, which must never cause an import of its own choosing."""
     if ":" in name or _ATARI_NAME.search(name):
-        return ":" not in name
+        return ":" not in name or entry_points.is_trusted(name)
     with contextlib.suppress(UsageError):
         return canonical_env_name(name) == name
     return False
@@ -40,13 +41,12 @@ def is_atari(env: Any) -> bool:
 
 
 def canonical_env_name(name: str) -> str:
-    """The name as parmod's registry or Gymnasium's spells it. Gymnasium's "package:Env-v0" imports the package."""
+    """The name as parmod's registry or Gymnasium's spells it. Gymnasium's "package:Env-v0" imports the package.
+
+    A "module:factory" stays as it is.
+    """
     package, _, name = name.strip().rpartition(":")
-    if package:
-        try:
-            importlib.import_module(package)
-        except ImportError as error:
-            raise UsageError(f"Cannot import {package!r} for the env {name!r}: {error}.") from error
+    module = entry_points.load_module(package, name) if package else None
     if _ATARI_NAME.search(name):
         import_extra("ale_py", "atari", name)
     elif re.fullmatch(r"[A-Z]\w+-v[04]", name) and name not in gym.registry:
@@ -56,6 +56,8 @@ def canonical_env_name(name: str) -> str:
     known = name if name in names else next((known for known in names if known.lower() == name.lower()), None)
     versions = [known for known in names if re.fullmatch(re.escape(name) + r"-v\d+", known, re.I)]
     if known is None and not versions:
+        if module and name.isidentifier():
+            return entry_points.checked(module, package, name)
         raise UsageError(unknown("env", name, names) + " `parmod list env` shows them all.")
     return known or max(versions, key=lambda known: int(known.rpartition("-v")[2]))
 
@@ -67,9 +69,12 @@ class EnvMaker:
     source: gym.envs.registration.EnvSpec | Callable[..., Any]
     kwargs: dict[str, Any]
     wrappers: tuple[Callable[..., Any], ...]
+    label: str = ""  # where the source's own name would say little
 
     @classmethod
     def create(cls, env: str | Callable[..., Any], kwargs: dict[str, Any], wrappers: tuple) -> "EnvMaker":
+        if isinstance(env, str) and ":" in env and env not in registry.names("env"):
+            return cls(entry_points.factory(env), kwargs, wrappers, env)
         if isinstance(env, str):
             return cls(registry.lookup("env", env) if env in registry.names("env") else gym.spec(env), kwargs, wrappers)
         return cls(env, kwargs, wrappers)
@@ -106,7 +111,8 @@ class EnvMaker:
 
     @property
     def _name(self) -> str:
-        return getattr(self.source, "id", None) or getattr(self.source, "__name__", None) or repr(self.source)
+        own = getattr(self.source, "id", None) or getattr(self.source, "__name__", None)
+        return self.label or own or repr(self.source)
 
     def spare(self, *, vector: bool) -> Callable[[], Any]:
         """What a Spec builds another env with."""
@@ -137,7 +143,9 @@ class EnvMaker:
                 f"{name} does not take {given}{self.kwargs}: {str(error).split(' was raised')[0]}"
             ) from error
         if not hasattr(env, "step"):
-            raise UsageError(f"{name} must return a Gymnasium env, not {env!r}.")
+            raise UsageError(f"{name} must return a Gymnasium or PettingZoo env, not {env!r}.")
+        if has_agents(env):
+            return self._probe_agents(env, num_envs, vector, obs_encoding)
         for space in ("observation_space", "action_space"):
             if getattr(env, space, None) is None:
                 raise EnvError(f"{name} has no {space}. Set it in __init__.")
@@ -150,3 +158,10 @@ class EnvMaker:
             return Spec.from_env(env, num_envs, self.spare(vector=vector), obs_encoding)
         finally:
             env.close()
+
+    def _probe_agents(self, env: Any, num_envs: int, vector: bool, obs_encoding: Encoding) -> Spec:
+        if vector:
+            raise UsageError(f"{self._name} has several agents, so parmod steps its copies itself. Set vector=false.")
+        sharing.note_probed(env)
+        with contextlib.closing(env), GlobalStream(0):
+            return Roster.of(env, self._name, obs_encoding).spec(num_envs, self)

@@ -24,7 +24,7 @@ def _numbers(mask: Any) -> np.ndarray:
     return np.asarray(mask).ravel()
 
 
-def _choices(spaces: Nest) -> int:
+def choices(spaces: Nest) -> int:
     return sum(space.size if space.kind == "box" else int(space.sizes.sum()) for space in leaves(spaces))
 
 
@@ -32,7 +32,7 @@ class MaskReader:
     def __init__(self, reader: EnvReader, actions: Nest) -> None:
         self._reader, self._actions = reader, actions
         self._is_discrete = isinstance(actions, Space) and actions.kind == "discrete"
-        self._choices = _choices(actions)
+        self._choices = choices(actions)
 
     def read(self, infos: Any, known: np.ndarray | None) -> np.ndarray:
         """`[envs, choices]`, as wide as the `known` masks. An info without a mask allows everything."""
@@ -49,7 +49,7 @@ class MaskReader:
 
     def _flat(self, spaces: Nest, mask: Any) -> np.ndarray:
         if mask is None:  # as Gymnasium writes a part that has no mask
-            return np.ones(_choices(spaces), bool)
+            return np.ones(choices(spaces), bool)
         if isinstance(spaces, dict) and isinstance(mask, Mapping):
             if unknown := [key for key in mask if key not in spaces]:
                 raise EnvError(f"{self._reader.name} gave an action mask for {unknown[0]!r}, which is no action.")

@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from parmod.envs.roster import Roster
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Encoding, Space, Spec, convert_space
 
@@ -12,12 +13,20 @@ _BOX_ARRAYS = ("low", "high", "bounded_below", "bounded_above")
 
 
 def store_spaces(spec: Spec) -> dict[str, Any]:
-    return {"obs": _stored(spec.obs), "action": _stored(spec.action)}
+    if (roster := spec._roster) is None:
+        return {"obs": _stored(spec.obs), "action": _stored(spec.action)}
+    state = None if roster.state is None else _stored(roster.state)
+    agents = {"masked": roster.masked, "state": state, "takes_turns": roster.takes_turns}
+    return {"obs": _stored(roster.obs), "action": _stored(roster.action), "roster": agents}
 
 
 def spec_from(stored: dict[str, Any], num_envs: int, make_env: Any, encoding: Encoding) -> Spec:
     obs = _rebuilt(stored["obs"], encoding=encoding)
-    return Spec(obs, _rebuilt(stored["action"], encoding=encoding, keep_uint8=False), num_envs, make_env)
+    action = _rebuilt(stored["action"], encoding=encoding, keep_uint8=False)
+    if (agents := stored.get("roster")) is None:
+        return Spec(obs, action, num_envs, make_env)
+    state = None if agents["state"] is None else _rebuilt(agents["state"], encoding=encoding)
+    return Roster(obs, action, agents["masked"], state, agents["takes_turns"]).spec(num_envs, make_env)
 
 
 def _stored(spaces: Nest) -> Any:

@@ -149,7 +149,7 @@ class Agent(ParallelModule):
         if not isinstance(given, Context | None):
             raise UsageError(f"ctx must be a pm.Context(), not a {type(given).__name__}.")
         origin = getattr(self, "_loaded_from", None)
-        spec = origin.resolved.spec if origin else self.spec  # an __init__ need not pass it on
+        spec = origin.spec if origin else self.spec  # an __init__ need not pass it on
         query, ctx, initial = Query.of(spec, obs, mask), given or Context(), self._carry_at_start()
         if initial is not None and given is None:
             raise UsageError(f"{type(self).__name__} has a carry. Pass ctx=, a new pm.Context() for each episode.")
@@ -162,10 +162,10 @@ class Agent(ParallelModule):
         if ctx.first.any():
             self._begin_episodes(ctx)
         if origin:
-            ctx.env_steps, ctx.modules = origin.env_steps, origin.helpers
-            if ctx._calls is None and origin.own_steps:
+            ctx.env_steps, ctx.modules = origin.own_steps.get(self._scope, origin.env_steps), origin.helpers
+            if ctx._calls is None and origin.own_steps and self.delegates_to:
                 ctx._calls = Calls(own_steps=origin.own_steps)
-            origin.note_query(has_mask=mask is not None)
+            origin.note_query(has_mask=query.mask is not None)
         return query, ctx
 
     def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:

@@ -189,6 +189,9 @@ class ParallelModule:
     def _reach_step(self, env_steps: int) -> None:
         """The job has taken this many steps."""
 
+    def _reach_step_between_batches(self, env_steps: int) -> None:
+        """The same for a module whose batches count its own steps, and not the job's."""
+
     def _set_by_schedules(self) -> Collection[str]:
         return ()
 

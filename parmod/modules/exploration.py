@@ -1,11 +1,14 @@
-"""Picking from Q-values, and acting on them."""
+"""Acting at random, and on Q-values."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from parmod.modules.agent import Context
+from parmod.utils.nest import Nest, map_nest
+from parmod.utils.spaces import Space
 
 
 def epsilon_greedy(action: np.ndarray, epsilon: float, choices: Any, ctx: Context) -> np.ndarray:
@@ -16,6 +19,25 @@ def epsilon_greedy(action: np.ndarray, epsilon: float, choices: Any, ctx: Contex
         scores = ctx.rng.random((len(explores), choices))
         action[explores] = (scores if ctx.mask is None else scores + ctx.mask).argmax(-1)[explores]
     return action
+
+
+def uniform_actions(spaces: Nest, rng: np.random.Generator, count: int, mask: np.ndarray | None = None) -> Nest:
+    """Any of the allowed actions, each as likely as the others."""
+    start = 0
+
+    def draw(space: Space) -> np.ndarray:
+        nonlocal start
+        if space.kind == "box":
+            start, low, high = start + space.size, np.maximum(space.low, -1e3), np.minimum(space.high, 1e3)
+            return rng.uniform(low, high, (count, *space.shape)).astype(np.float32)
+        if mask is None:
+            return rng.integers(space.sizes, size=(count, *space.shape))
+        edges = start + np.cumsum([0, *np.ravel(space.sizes)])
+        start, scores = int(edges[-1]), rng.random(mask.shape) + mask
+        chosen = [scores[:, low:high].argmax(-1) for low, high in itertools.pairwise(edges)]
+        return np.stack(chosen, -1).reshape(count, *space.shape)
+
+    return map_nest(draw, spaces)
 
 
 def value_of(action: tf.Tensor, q_values: tf.Tensor) -> tf.Tensor:

@@ -66,14 +66,14 @@ class OpenAgent(Agent):
     """The base of the agents that have hooks. Each calls `_begin_round`, and learns in a `MainPass`."""
 
     transient: ClassVar[tuple[str, ...]] = ("_parsed_schedules", "_has_extra_loss", "_encoded_size", "_adopted")
-    transient += ("_built_in_optimizers", "_heads_made", "_idle_watch", "_has_called_extra_loss")
+    transient += ("_built_in_optimizers", "_heads_made", "_idle_watch", "_has_called_extra_loss", "_counts_own_steps")
     _main_optimizer: ClassVar[str] = "optimizer"
     feature_size = _FeatureSize()
     """The number of features that `extra_loss` gets for each row."""
 
     # A subclass may skip this class's __init__.
     _parsed_schedules: dict[str, schedules.Schedule] = {}
-    _has_extra_loss = _has_called_extra_loss = False
+    _has_extra_loss = _has_called_extra_loss = _counts_own_steps = False
     _encoded_size = 0
     _adopted: list[str] | None = None  # until the subclass's __init__ is over
     _idle_watch: added_variables.IdleWatch | bool = True  # True until it is made, False once it has spoken
@@ -176,6 +176,10 @@ class OpenAgent(Agent):
             for name in self._set_by_schedules():
                 object.__setattr__(self.config, name, values.get(name, 0))
 
+    def _reach_step_between_batches(self, env_steps: int) -> None:
+        self._counts_own_steps = True
+        self._reach_step(env_steps)
+
     def _set_by_schedules(self) -> Collection[str]:
         """The scheduled settings, and the lengths of the ramps that they replace, which become 0."""
         lengths = [schedules.RAMPS[name][0] for name in self._parsed_schedules if name in schedules.RAMPS]
@@ -183,7 +187,8 @@ class OpenAgent(Agent):
 
     def _begin_round(self, info: RoundInfo) -> None:
         self._finish_building()
-        self._reach_step(info.env_steps)
+        if not self._counts_own_steps:  # schedules go by the job's
+            self._reach_step(info.env_steps)
         if self._idle_watch is True:
             is_plain = type(self) is built_in_of(type(self)) and self.config.model == "auto"
             optimizer = getattr(self, self._main_optimizer, None)

@@ -33,6 +33,7 @@ class Query(NamedTuple):
             raise UsageError(f"The parts of obs must be all single or all batches of one size: {sizes}.")
         [count] = set(counts.values())
         batch = nest.map_nest(lambda space, x: space.from_env(x.reshape(-1, *space.shape)), spec.obs, arrays)
+        mask = arrays[MASK] if mask is None and spec._has_mask_in_obs else mask
         return cls(spec, batch, _masks(spec, mask, count), count or 1, count is None)
 
     def one_each(self, name: str, values: Any) -> np.ndarray:

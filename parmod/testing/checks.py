@@ -1,16 +1,17 @@
 """Runs a module in a stand-in job, and says in plain words what is wrong with it."""
 
+import dataclasses
 import functools
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from parmod.agents.sac import SAC
-from parmod.runtime.config.job_config import ENV_SETTINGS
+from parmod.runtime.config.job_config import ENV_SETTINGS, TEAM_SETTINGS
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
 from parmod.runtime.loop.trainer import Trainer
@@ -36,6 +37,7 @@ from parmod.testing.trial import (
     unrestored_env,
     worker_of,
 )
+from parmod.testing.whole_job import check_together
 from parmod.utils import archive, caller
 from parmod.utils.errors import StateError, UsageError
 from parmod.utils.findings import Finding, collected
@@ -164,7 +166,8 @@ def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any
     Without `env` it runs on the probe env. `settings` apply to the stand-in job. The probes assume a gamma over 0.5.
     """
     probe_settings = {key: value for key, value in settings.items() if not key.startswith(ENV_SETTINGS)}
-    factory = (subject if isinstance(subject, ModuleRecipe) else module(subject)).factory
+    recipe = subject if isinstance(subject, ModuleRecipe) else module(subject)
+    factory = recipe.factory
     box_first = isinstance(factory, type) and issubclass(factory, SAC)  # most of its subclasses know only a Box
 
     def taken(probe_env: Any, folder: Path) -> Any:
@@ -182,15 +185,30 @@ def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any
                 raise env
             job = stand_in(JobSpec, subject, env, **settings)
             scope = "module" if "module" in job.modules else "agent"
-            findings = list(_check_job(job, scope, scratch, reported))
+            resolved = resolve(job)
+            findings = list(
+                check_together(job, scratch) if resolved.team else _check_job(job, scope, scratch, reported)
+            )
+            if resolved.team:  # the probes have one agent
+                subject = dataclasses.replace(recipe, settings=_for_one_agent(recipe.settings))
+                probe_settings = _for_one_agent(probe_settings, resolved.modules.keys() - {"agent"})
             findings = reported + findings
             if probes and scope == "agent":
-                box_first = box_first and resolve(job).spec.action.kind == "box"
+                box_first = (
+                    box_first
+                    and getattr((resolved.modules[resolved.acting_scope].spec or resolved.spec).action, "kind", "")
+                    == "box"
+                )
                 learned = _on_a_probe_env(probed, scratch / "probes", box_first=box_first)
                 findings += [_could_not_probe(learned)] if isinstance(learned, Exception) else learned
         except StateError as error:
             return [Finding("state", str(error))]
         return findings
+
+
+def _for_one_agent(settings: Mapping[str, Any], copies: Collection[str] = ()) -> dict[str, Any]:
+    left_out = {*TEAM_SETTINGS, "central_critic", *copies}
+    return {key: value for key, value in settings.items() if left_out.isdisjoint(key.split("."))}
 
 
 def _could_not_probe(error: Exception) -> Finding:

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 import parmod
 from parmod.modules.agent import Agent, Context
 from parmod.modules.base import Batch, RoundInfo
+from parmod.modules.exploration import uniform_actions
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
 from parmod.utils import nest
 from parmod.utils.settings import fields_of
@@ -24,15 +23,7 @@ class RandomAgent(Agent):
     """Acts for a job that tests a module which is no agent."""
 
     def act(self, obs: nest.Nest, ctx: Context) -> dict[str, Any]:
-        def draw(space: Any) -> np.ndarray:
-            shape = len(ctx.first), *space.shape
-            if space.kind == "box":
-                return ctx.rng.uniform(np.maximum(space.low, -1e3), np.minimum(space.high, 1e3), shape).astype(
-                    np.float32
-                )
-            return ctx.rng.integers(space.sizes, size=shape)
-
-        return {"action": nest.map_nest(draw, self.spec.action)}
+        return {"action": uniform_actions(self.spec.action, ctx.rng, len(ctx.first))}
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         pass

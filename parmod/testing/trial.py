@@ -114,7 +114,7 @@ def _annotations(annotator: Any, batch: dict[str, Any]) -> Any:
     return columns
 
 
-def _are_close(first: nest.Nest, second: nest.Nest) -> bool:
+def are_close(first: nest.Nest, second: nest.Nest) -> bool:
     pairs = zip(nest.leaves(first), nest.leaves(second), strict=True)
     return all(np.allclose(ours, theirs, atol=1e-5, equal_nan=True) for ours, theirs in pairs)
 
@@ -133,29 +133,40 @@ def check_acting(trainer: Trainer, scope: str, batch: dict[str, Any]) -> Iterato
     replicas._reset_options(replicas.new_context(np.random.default_rng(0), greedy=False))
     replica.rng.bit_generator.state = rng_state
     if changed := differing(before, digests(replica)):
-        advice = "Acting must leave the module unchanged: draw noise from ctx.rng, and keep per-env state in ctx.carry."
-        yield Finding("act", f"act() or a hook changes {changed}. {advice}")
+        yield changed_by_acting(changed)
     else:
         is_agent = replica is replicas.agent
-        acts_alike = not is_agent or _are_close(
+        acts_alike = not is_agent or are_close(
             acted, [act_once(learner, obs, mask, others, greedy=g) for g in (False, True)]
         )
         if replica is not replicas.agent and trainer.resolved.modules[scope].is_called:
-            acts_alike = _are_close(*(_act_on_zeros(copy, others) for copy in (replica, learner)))
+            acts_alike = are_close(*(_act_on_zeros(copy, others) for copy in (replica, learner)))
         view = View.of_module(trainer.resolved, scope)
         seen = view.of(batch) if view and replica._overrides("annotate") else batch
-        if not (acts_alike and _are_close(_annotations(replica, seen), _annotations(learner, seen))):
-            held = digests(learner) | {"rng": before["rng"]}  # each replica has its own, and act() did not draw
-            missing = differing(before, held) or "nothing that the walker finds"
-            hidden = ", ".join(sorted(transient_names(type(learner)))) or "nothing"
-            advice = f"It does not receive {missing} (see replica_scopes), and {hidden} is marked transient."
-            verb = "annotates" if acts_alike else "acts"
-            yield Finding("replica", f"A worker's replica {verb} unlike the learner. {advice}")
+        if not (acts_alike and are_close(_annotations(replica, seen), _annotations(learner, seen))):
+            yield unlike_the_learner(learner, before, "annotates" if acts_alike else "acts")
+    if replica is replicas.agent:
+        yield from slow_acting(replica)
 
+
+def changed_by_acting(changed: str) -> Finding:
+    advice = "Acting must leave the module unchanged: draw noise from ctx.rng, and keep per-env state in ctx.carry."
+    return Finding("act", f"act() or a hook changes {changed}. {advice}")
+
+
+def unlike_the_learner(learner: Any, of_replica: dict[str, str], verb: str) -> Finding:
+    held = digests(learner) | {"rng": of_replica["rng"]}  # each replica has its own, and act() did not draw
+    missing = differing(of_replica, held) or "nothing that the walker finds"
+    hidden = ", ".join(sorted(transient_names(type(learner)))) or "nothing"
+    advice = f"It does not receive {missing} (see replica_scopes), and {hidden} is marked transient."
+    return Finding("replica", f"A worker's replica {verb} unlike the learner. {advice}")
+
+
+def slow_acting(replica: Any) -> Iterator[Finding]:
     tree = StateTree(replica)
     fast = [traced for traced in tree.traced if isinstance(traced, Fast)]
     has_variables = any(isinstance(leaf, VariableLeaf) for leaf in tree.select(Kind.WEIGHT).values())
-    if replica is replicas.agent and has_variables and not fast:
+    if has_variables and not fast:
         yield Finding(
             "speed", "act() calls no method marked @pm.fast, so its networks run many times slower than they could."
         )

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from parmod.runtime.config.resolved import config_class
+from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.trainer import Trainer
 from parmod.testing import trial
 from parmod.testing.constants import frozen_values
+from parmod.testing.policies import check_policy, latest_batches
 from parmod.testing.stand_in import SMALL_JOB
 from parmod.utils.errors import StateError
 from parmod.utils.findings import Finding, collected
@@ -24,26 +25,28 @@ _SMALL_MODULE = {"batch_size": 32, "buffer_size": 20_000, "warmup_steps": 32, "u
 def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
     """What is wrong with a job's modules when they run together, in short rounds on its env.
 
-    It looks at retracing, acting, replicas and resuming. Run `check` on an agent alone for its carry and the probes.
+    It looks at retracing, acting, replicas and resuming, also for each policy of an env with several agents. Run
+    `check` on an agent alone for its carry and the probes.
     """
     small = {
         f"{scope}.{name}": value
-        for scope, recipe in job.modules.items()
+        for scope, own in resolve(job.with_settings(**settings)).modules.items()
         for name, value in _SMALL_MODULE.items()
-        if name in fields_of(config_class(recipe.factory))
+        if name in fields_of(type(own.config))
     }
     job = job.with_settings(**SMALL_JOB, lag=0, store=None, **small | {".tracker": ()}).with_settings(**settings)
     job.callbacks, job.mirror = (), None
     with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder, collected() as reported:
         try:
-            findings = list(_findings(job, Path(folder)))
+            findings = list(check_together(job, Path(folder)))
         except StateError as error:
             return [Finding("state", str(error))]
         return list(dict.fromkeys(reported + findings))
 
 
-def _findings(job: JobSpec, scratch: Path) -> Iterator[Finding]:
+def check_together(job: JobSpec, scratch: Path) -> Iterator[Finding]:
     with trial.running(job, scratch / "unbroken") as trainer:
+        batches, scopes = latest_batches(trainer), list(trainer.resolved.modules)
         trial.advance(trainer)
         while (idle := _without_a_batch(trainer)) and trainer.progress.round < _MOST_ROUNDS:
             trainer.advance()
@@ -52,11 +55,15 @@ def _findings(job: JobSpec, scratch: Path) -> Iterator[Finding]:
             yield Finding("untrained", f"{text} If that is by design, check their training alone.")
         trainer.checkpoint()
         shutil.copytree(scratch / "unbroken", scratch / "resumed")
-        traces = {scope: trial.trace_counts(trainer, scope) for scope in job.modules}
+        traces = {scope: trial.trace_counts(trainer, scope) for scope in scopes}
         batch, states = trial.advance(trainer).batch, _states(trainer)
         findings: list[Finding] = []
-        for scope in job.modules:
-            own = [*trial.retracing(trainer, scope, traces[scope]), *trial.check_acting(trainer, scope, batch)]
+        for scope in scopes:
+            own = list(trial.retracing(trainer, scope, traces[scope]))
+            if not trainer.resolved.team:
+                own += trial.check_acting(trainer, scope, batch)
+            elif scope in batches:
+                own += check_policy(trainer, scope, batches[scope])
             own += [found for copy in trial.copies(trainer, scope) for found in frozen_values(copy)]
             findings += [Finding(found.check, f"{scope}: {found.message}") for found in own]
     yield from findings

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from parmod.runtime.config.resolved import ResolvedJob, learning_settings, resolve
+from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.stored_settings import learning_settings
 from parmod.runtime.placements.ray_cluster import connected, import_ray
 from parmod.stores import DataStoreParameters
 from parmod.stores.waiting import within
@@ -92,7 +93,7 @@ def _claim(filesystem: Any, root: str, job: JobSpec, search: SearchConfig) -> tu
         job, flat = job.with_settings(), stored["settings"].items()
         modules = {
             scope: {"config": {key.partition(".")[2]: value for key, value in flat if key.startswith(f"{scope}.")}}
-            for scope in job.modules
+            for scope in resolved.modules
         }
         job._earlier = {"job": {key: value for key, value in flat if "." not in key}, "modules": modules}
         resolved = resolve(job)

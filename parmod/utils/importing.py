@@ -1,4 +1,4 @@
-"""Imports TensorFlow sooner than a plain import does, and with the right Keras backend."""
+"""Imports TensorFlow sooner than a plain import does, and with the right Keras backend; and users' modules."""
 
 import gc
 import importlib
@@ -16,6 +16,8 @@ from parmod.utils.errors import UsageError
 # Keras imports them for its audio files, galleries and notebook editor, and they take a quarter of the time.
 _RARELY_USED_BY_KERAS = ["scipy.signal", "scipy.io", "scipy.io.wavfile", "IPython"]
 _RARELY_USED_BY_KERAS += ["matplotlib", "matplotlib.pyplot", "matplotlib.patches"]
+
+named_modules: set[str] = set()
 
 
 class _StandIn(ModuleType):
@@ -59,6 +61,15 @@ def import_quickly(name: str) -> ModuleType:
             gc.freeze()
             gc.unfreeze()
         gc.enable()
+
+
+def import_named(name: str, folder: Path) -> ModuleType:
+    """Import a module that the user has named, from Python's path or else from `folder`."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that a user's files cannot shadow a library
+    module = importlib.import_module(name)
+    named_modules.add(name)
+    return module
 
 
 def absolute_sys_path() -> list[str]:

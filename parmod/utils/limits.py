@@ -12,6 +12,7 @@ UPDATES = 1_000_000
 EPOCHS = 10_000
 HORIZON = 10_000
 SIMULATIONS = 100_000
+POOL = 1_000  # each worker builds a copy of a policy for each
 TRIALS = 100_000
 RUNS = 10_000  # of a study
 ATOMS = 1_000  # the quantile loss compares every pair

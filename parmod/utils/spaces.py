@@ -175,7 +175,8 @@ class Spec:
     """What a module is told about the env.
 
     `obs` and `action` are each a `Space`, or dicts and tuples of them. `num_envs` counts the envs of all workers.
-    `make_env` builds another env, for modules that need one of its methods.
+    `make_env` builds another env, for modules that need one of its methods. `state` is for a policy with
+    `central_critic=true` among several agents: the spaces of its batches' columns `state` and `next_state`.
     """
 
     obs: Nest
@@ -183,6 +184,9 @@ class Spec:
     num_envs: int = 1
     make_env: Callable[[], gym.Env] | None = None
     _has_own_actions: bool = False  # a module's, to which the env's masks do not apply
+    state: Nest = None
+    _roster: Any = None  # in the spec of a whole env with several agents
+    _has_mask_in_obs: bool = False  # as PettingZoo's envs give it
 
     @classmethod
     def from_env(

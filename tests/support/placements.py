@@ -5,6 +5,7 @@ from parmod.agents.ppo import PPO
 from tests.support.envs import images
 from tests.support.hierarchies import options_job, small_cwyc_job
 from tests.support.jobs import small_job
+from tests.support.teams import mixed_job, self_play_job
 
 
 class FallbackPPO(PPO):
@@ -39,5 +40,7 @@ JOBS = {
     "three modules": small_job("ThreeTasks", "ppo", HELPERS, **SHAPE),
     "options": options_job(),
     "cwyc": small_cwyc_job(),
+    "self-play": self_play_job(),
+    "two policies": mixed_job(),
     "images": small_job(lambda: images((40, 40, 3)), FallbackPPO, threads=2, epochs=1, **SHAPE),
 }

@@ -119,14 +119,20 @@ class JobFolder:
 
     def clear(self) -> None:
         """Delete what the job wrote but its record. Other files stay, and so do its trackers' unsent ones."""
-        is_export = (self.path / EXPORT / EXPORTED[-1]).exists()
-        for name in (*_OWN, DAMAGED, *(f"{EXPORT}/{name}" for name in EXPORTED if is_export)):
-            if os.path.lexists(path := self.path / name):
+        modules = (self.read_record() or {}).get("settings", {}).get("modules", {})
+        places = [*(self.path / EXPORT / scope for scope in modules if "agents" in modules[scope]), self.path / EXPORT]
+        exports = [place for place in places if (place / EXPORTED[-1]).exists()]
+        for path in (
+            *(self.path / name for name in (*_OWN, DAMAGED)),
+            *(own / name for own in exports for name in EXPORTED),
+        ):
+            if os.path.lexists(path):
                 with files.naming_failures(path):
                     gone = path.rename(temporary_name(path))  # first, so that a kill cannot leave half of it
                     shutil.rmtree(gone) if gone.is_dir() and not gone.is_symlink() else gone.unlink()
-        if is_export and not any((self.path / EXPORT).iterdir()):
-            (self.path / EXPORT).rmdir()
+        for folder in dict.fromkeys([*exports, self.path / EXPORT]) if exports else ():
+            if not any(folder.iterdir()):
+                folder.rmdir()
 
     def refuse_foreign_files(self) -> None:
         """For a new job. Other files, such as a scheduler's output, may share the folder."""

@@ -1,5 +1,6 @@
 """The env that evaluation plays, which may differ from the training env in all but its spaces."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ def inherited(kwargs: Mapping[str, Any], make: EnvMaker) -> dict[str, Any]:
 
 def probe_eval_env(name: str, make: EnvMaker, changes: Mapping[str, Any], config: JobConfig, trained: Spec) -> EvalEnv:
     """`changes` are laid over the maker's arguments. Builds one env, to see that the policy can play it."""
-    make = EnvMaker(make.source, laid_over(make.kwargs, changes), make.wrappers)
+    make = dataclasses.replace(make, kwargs=laid_over(make.kwargs, changes))
     spec = make.probe(1, vector=config.vector, obs_encoding=config.obs_encoding, of_evaluation=True)
     require_same_spaces(name, spec, trained)
     return EvalEnv(name, make, spec)
@@ -60,6 +61,9 @@ def probe_eval_env(name: str, make: EnvMaker, changes: Mapping[str, Any], config
 
 def require_same_spaces(name: str, spec: Spec, trained: Spec) -> None:
     """Only the bounds of an observation's Boxes may differ, as they often follow from the task."""
+    if spec._roster or trained._roster:
+        _require_same_agents(name, spec._roster, trained._roster)
+        return
     for kind, same_boxes in (("obs", False), ("action", True)):
         theirs, ours = (_layout(getattr(own, kind), same_boxes) for own in (spec, trained))
         if theirs != ours:
@@ -68,6 +72,15 @@ def require_same_spaces(name: str, spec: Spec, trained: Spec) -> None:
                 f"The evaluation env {name} has the {attribute} {getattr(spec, attribute)}, but the policy is made "
                 f"for {getattr(trained, attribute)}."
             )
+
+
+def _require_same_agents(name: str, roster: Any, trained: Any) -> None:
+    theirs, ours = (f"the agents {', '.join(own.agents)}" if own else "a single agent" for own in (roster, trained))
+    if theirs != ours:
+        raise UsageError(f"The evaluation env {name} has {theirs}, but the job is made for {ours}.")
+    for agent in roster.agents:
+        specs = (Spec(own.obs[agent], own.action[agent]) for own in (roster, trained))
+        require_same_spaces(f"{name}, for {agent},", *specs)
 
 
 def _layout(spaces: nest.Nest, same_boxes: bool) -> list[tuple]:

@@ -49,6 +49,15 @@ class JobConfig:
     kernels: Literal["tuned", "plain"] = setting(
         "tuned", "plain compiles updates as they are written, which is slower and rounds otherwise", was="plain"
     )
+    policies: dict[str, Any] = setting(
+        {}, "several agents: the scope for each name or pattern, as in policies.red_*=red; or own, or random", was={}
+    )
+    teams: dict[str, Any] = setting({}, "several agents: the team for each name or pattern; else by name", was={})
+    self_play: float = setting(
+        0.0, "several agents: share of episodes in which one side meets frozen earlier policies", low=0, high=1, was=0.0
+    )
+    pool_size: int = setting(10, "frozen versions that self-play keeps of a policy", low=1, high=limits.POOL, was=10)
+    pool_every: int = setting(10_000, "env steps between those versions", low=1, was=10_000)
 
     placement: Literal["inline", "process", "ray"] = setting("inline", "where workers and modules run")
     module_processes: int = setting(
@@ -105,7 +114,7 @@ class JobConfig:
                 f"With local_workers=0, workers join through a store: give {caller.option('store')} a URL."
             )
         metrics = [*EVAL_METRICS, *(EVAL_INFO + key for key in self.log_info)]
-        if self.best_by not in metrics:
+        if self.best_by not in metrics and not self.best_by.endswith("/eval_return"):  # a policy's or a team's
             advice = f" For an entry of the env's info, name it in log_info, and set best_by={EVAL_INFO}KEY."
             raise ValueError(unknown("evaluation metric for best_by:", self.best_by, metrics) + advice)
 
@@ -122,10 +131,11 @@ class JobConfig:
 
 
 ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encoding", "action_masks", "returns")
+TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
-AFFECT_LEARNING |= {"precision", "kernels", "episode_columns"}
+AFFECT_LEARNING |= {"precision", "kernels", "episode_columns", *TEAM_SETTINGS}
 # Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
-YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns", "module_processes"}
+YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns", "module_processes", *TEAM_SETTINGS}

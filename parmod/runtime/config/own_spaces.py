@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from parmod.envs.stored_spaces import spec_from, store_spaces
 from parmod.utils import limits
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec
+
+logger = logging.getLogger(__name__)
 
 
 def patterns_of(factory: Any) -> tuple[str, ...]:
@@ -57,9 +60,17 @@ def spec_of(scope: str, make: Callable | None, env: Spec, *, is_acting: bool, is
     return dataclasses.replace(spec, _has_own_actions=spec.action is not env.action)
 
 
+def report_short_runs(scope: str, config: Any, rollout_steps: int) -> None:
+    """Each column of a called module's or a policy's batch ends as truncated."""
+    names = ["n_step", *["sequence_length"] * (getattr(config, "memory", "none") != "none")]
+    for name in (name for name in names if isinstance(own := getattr(config, name, 0), int) and own > rollout_steps):
+        text = "%s learns from runs of rollout_steps=%d steps, so its %s acts as that. Raise rollout_steps."
+        logger.warning(text, scope, rollout_steps, name)
+
+
 def ready_for_calls(module: Any, spec: Spec) -> None:
     if not hasattr(module, "act"):
-        raise UsageError(f"{module._scope} is in a delegates_to, but {type(module).__name__} does not subclass Agent.")
+        raise UsageError(f"{module._scope} is to act, but {type(module).__name__} does not subclass Agent.")
     if module._overrides("annotate"):
         raise UsageError(f"{module._scope} sees only its own steps, so it cannot annotate the job's. Give it a view.")
     if not hasattr(module, "spec"):  # an __init__ need not pass it on

@@ -2,33 +2,31 @@
 
 import copy
 import dataclasses
-import fnmatch
 import inspect
-import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parmod.envs.making import EnvMaker, is_atari
+from parmod.envs.making import EnvMaker
 from parmod.envs.stored_spaces import spec_from
-from parmod.runtime.config import own_spaces
+from parmod.runtime.config import own_spaces, policy_modules
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
-from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
+from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.layering import layered, module_config
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
-from parmod.runtime.config.spec import JobSpec, eval_label
+from parmod.runtime.config.spec import JobSpec, ModuleRecipe, eval_label
+from parmod.runtime.config.stored_settings import Stored, completed, learning_changes
+from parmod.runtime.config.team import Team, check_settings, team_of
 from parmod.stores.parameters import DataStoreParameters
-from parmod.utils import libraries, nest, registry, schedules, settings
+from parmod.utils import libraries, nest, registry, settings
 from parmod.utils.arithmetic import Arithmetic
 from parmod.utils.context import job_context
 from parmod.utils.errors import UsageError
 from parmod.utils.memory import require_memory
 from parmod.utils.seeding import derive_seed, seed_globals
-from parmod.utils.sources import is_users
 from parmod.utils.spaces import Spec
 
-Stored = dict[str, Any]  # {"env": name, "job": {...}, "modules": {scope: {"name": name, "config": {...}}}}
-logger = logging.getLogger(__name__)
 _ENV_BYTES, _PROCESS_BYTES = 1_000, 50_000_000  # less than any env, and any worker's process, takes
 
 
@@ -41,11 +39,14 @@ class ResolvedModule:
     spec: Spec | None = None  # where it is not the env's
     view: Callable[..., Any] | None = None
     is_called: bool = False  # then it learns from the steps that `ctx.call` gave it
+    agents: tuple[str, ...] = ()  # those that it plays, in an env with several
+    copy_of: str | None = None  # the scope of the job's module that stands for all policies
 
     def stored(self) -> dict[str, Any]:
-        functions = [name for name in ("spec", "view") if getattr(self, name)]
+        functions = [name for name in ("spec", "view")[bool(self.agents) :] if getattr(self, name)]
         own = {"name": self.name, "config": settings.to_json(self.config)}
-        parts = {"functions": functions, "delegates_to": list(own_spaces.patterns_of(self.factory))}
+        parts: dict[str, Any] = {"functions": functions, "delegates_to": list(own_spaces.patterns_of(self.factory))}
+        parts |= {"agents": list(self.agents), "copy_of": self.copy_of}
         return own | {name: part for name, part in parts.items() if part}
 
 
@@ -59,10 +60,15 @@ class ResolvedJob:
     spec: Spec
     jobdir: Path | None
     eval_env: EvalEnv | None = None  # where it is not the training env
+    team: Team | None = None  # where the env has several agents. `acting_scope` is then one of their policies.
 
     @property
     def steps_per_round(self) -> int:
         return self.config.steps_per_round
+
+    @property
+    def has_pools(self) -> bool:
+        return bool(self.team and self.config.self_play and len(self.team.sides) > 1)
 
     def arithmetic(self) -> Arithmetic:
         return Arithmetic(self.config.precision, self.config.kernels)
@@ -81,11 +87,20 @@ class ResolvedJob:
         return {"env": self.env_name, "job": own, "modules": modules}
 
     def stored_module_spaces(self) -> dict[str, Any]:
-        return {scope: own_spaces.stored(own.spec) for scope, own in self.modules.items() if own.spec}
+        return {
+            scope: own_spaces.stored(own.spec) for scope, own in self.modules.items() if own.spec and not own.agents
+        }
+
+    def new_layers(self) -> tuple[SettingLayers, tuple[str, ...]]:
+        """Empty layers for this job's settings, and the owners that a key without a scope may have."""
+        classes = {scope: type(own.config) for scope, own in self.modules.items()}
+        copies = {scope: own.copy_of for scope, own in self.modules.items() if own.copy_of}
+        leads = self.team.scopes if self.team else [self.acting_scope]
+        return SettingLayers({JOB: JobConfig} | classes, copies), (JOB, *leads)
 
     def completed(self, stored: Stored) -> Stored:
         """Settings that were stored earlier, with the values that they imply for those added since."""
-        return _completed(stored, {scope: type(module.config) for scope, module in self.modules.items()})
+        return completed(stored, {scope: type(module.config) for scope, module in self.modules.items()})
 
     def changes_since(self, stored: Stored) -> dict[str, tuple[Any, Any]]:
         return learning_changes(self.completed(stored), self.stored())
@@ -119,6 +134,8 @@ class ResolvedJob:
             raise UsageError(f"{recipe.name} cannot be the acting module: it does not subclass Agent.")
         if recipe.is_called:
             own_spaces.ready_for_calls(built, arguments[1])
+        if self.team and built._overrides("annotate"):
+            raise UsageError(f"{scope} annotates the whole env's batch, which no policy sees. Give those a view.")
         note_built(built)
         report_uncalled_hooks(type(built))
         with job_context(self.jobdir, replica=not learns):
@@ -137,64 +154,10 @@ def _accepted(factory: Callable[..., Any], arguments: tuple) -> tuple:
     raise UsageError(f"{factory!r} needs other arguments than (scope, spec, config). Give pm.module a factory for it.")
 
 
-def _acting_scope(factories: Mapping[str, Any]) -> str:
-    agents = [scope for scope, factory in factories.items() if hasattr(factory, "act")]
-    agents = [scope for scope in agents if not own_spaces.is_delegate(scope, factories)]
-    if "agent" not in factories and len(agents) != 1:
-        raise UsageError(f'A job needs one acting module. Give it the scope "agent"; the scopes are {list(factories)}.')
-    return "agent" if "agent" in factories else agents[0]
-
-
-def config_class(factory: Any) -> Any:
-    declared = getattr(factory, "Config", None) or dataclasses.make_dataclass("Config", [], frozen=True)
-    if not dataclasses.is_dataclass(declared):
-        raise UsageError(f"{factory.__name__}.Config must be a dataclass: add @dataclass(frozen=True).")
-    return declared
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if settings.is_table(value) and value:
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def flat_settings(stored: Stored) -> dict[str, Any]:
-    """All of a job's settings, by the keys that --set takes, and its `env` and its modules' names by scope."""
-    own = settings.completed(JobConfig, stored["job"])
-    flat = {"env": stored["env"]} | {scope: module["name"] for scope, module in stored["modules"].items()}
-    flat |= flatten(own)
-    for scope, module in stored["modules"].items():
-        for key, value in flatten(module["config"]):
-            is_bare = scope == "agent" and key.partition(".")[0] not in {*own, *stored["modules"], "env"}
-            flat[key if is_bare else f"{scope}.{key}"] = value
-    return {key: settings.from_stored(value) for key, value in flat.items() if value != {}}
-
-
-def _completed(stored: Stored, classes: Mapping[str, Any]) -> Stored:
-    modules = {
-        scope: own | {"config": settings.completed(classes[scope], own["config"])}
-        for scope, own in stored["modules"].items()
-    }
-    return stored | {"job": settings.completed(JobConfig, stored["job"]), "modules": modules}
-
-
-def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tuple[str, ...]) -> None:
-    names = [env_name, f"ALE/{env_name}"] if is_atari(env_name) else [env_name]  # for Atari's classic ids
-    built_in = next(
-        (cls for cls in getattr(factory, "__mro__", ()) if not is_users(cls) and "presets" in vars(cls)), None
-    )
-    built_in_keys = {key for own in getattr(built_in, "presets", {}).values() for key in own}
-    for pattern, preset in getattr(factory, "presets", {}).items():
-        if any(fnmatch.fnmatchcase(name, pattern) for name in names):
-            skipped = layers.add(preset, owners, skip_unknown=True)  # a subclass may have a Config of its own
-            if unused := [
-                key for key in skipped if key not in built_in_keys and key not in settings.fields_of(JobConfig)
-            ]:
-                logger.warning(
-                    "The preset %r of %s names %s, which it has no setting for.", pattern, owners[-1], unused
-                )
+def _able_to_act(factories: Mapping[str, Any]) -> list[str]:
+    """A function can hardly be told from outside, but under the scope "agent" it must build an agent."""
+    able = [scope for scope, factory in factories.items() if hasattr(factory, "act") or scope == "agent"]
+    return [scope for scope in able if scope == "agent" or not own_spaces.is_delegate(scope, factories)]
 
 
 def resolve(
@@ -205,78 +168,66 @@ def resolve(
     With stored `spaces`, no env is built. Without `evaluates`, the evaluation env is not.
     """
     env_name = stored["env"] if stored and spaces else job.env_name
-    names = {scope: recipe.name for scope, recipe in job.modules.items()}
-    factories = {scope: recipe.factory for scope, recipe in job.modules.items()}
-    acting = _acting_scope(factories)
-    classes = {scope: config_class(factory) for scope, factory in factories.items()}
-    layers = SettingLayers({JOB: JobConfig} | classes)
-    for scope, factory in factories.items() if stored is None else ():
-        add_presets(layers, factory, env_name, (JOB, scope) if scope == acting else (scope,))
-    if earlier := stored or job._earlier:
-        earlier = _completed(earlier, classes)
-        for scope in factories:
-            layers.add(earlier["modules"][scope]["config"], (scope,), skip_unknown=True)
-        own = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
-        layers.add(own, (JOB,), skip_unknown=True)
-    layers.stored_layers = layers.count if earlier else 0
-    layers.implied_layers = layers.count
-    for scope, recipe in job.modules.items():
-        layers.add(recipe.settings, (scope,))
-    for layer in job._layers:
-        layers.add(layer, (JOB, acting))
-
+    recipes, copies = job.modules, dict[str, str]()
+    able = _able_to_act({scope: recipe.factory for scope, recipe in recipes.items()})
+    leads = ["agent"] if "agent" in able else able
+    layers = layered(job, env_name, stored, recipes, leads)
     config = layers.job_config()
     threads = config.threads or (stored["job"]["threads"] if stored else libraries.default_threads())
     config, num_envs = dataclasses.replace(config, threads=threads), config.workers * config.envs_per_worker
-
-    def configured(scope: str, steps_per_round: int) -> Any:
-        own_config = layers.module_config(scope, "" if scope == acting else f"{scope}.", steps_per_round)
-        return _with_schedule_length(factories[scope], own_config, config.steps, layers.not_implied(scope))
-
-    modules = {}
-    for scope, factory in factories.items():
-        own_config, given = configured(scope, config.steps_per_round), layers.not_implied(scope)
-        if hasattr(factory, "_report_unused_settings"):
-            factory._report_unused_settings(own_config, given, config.rollout_steps)
-        modules[scope] = ResolvedModule(names[scope], factory, own_config, given)
-
     if spaces:
         make_env = EnvMaker(lambda **_: training_env(job, config).spare(vector=config.vector)(), {}, ())
         spec = spec_from(spaces, num_envs, make_env, config.obs_encoding)
     else:
         make_env = training_env(job, config)
         spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
-    called = own_spaces.called_scopes(factories, acting, vector=config.vector)
-    for scope, recipe in job.modules.items():
-        own_spec = own_spaces.spec_of(scope, recipe.spec, spec, is_acting=scope == acting, is_called=scope in called)
-        modules[scope] = dataclasses.replace(modules[scope], spec=own_spec, view=recipe.view, is_called=scope in called)
-        if own_spec and own_spec.num_envs != num_envs:  # its rounds have another size
-            own_config = configured(scope, own_spec.num_envs * config.rollout_steps)
-            modules[scope] = dataclasses.replace(modules[scope], config=own_config)
+
+    team = spec._roster and team_of(spec._roster, config, list(recipes), able)
+    if team:
+        recipes, copies = policy_modules.with_copies(recipes, team, able, stored)
+        leads = sorted(team.scopes, key=lambda scope: copies.get(scope, scope) not in leads[:1])
+        layers = layered(job, env_name, stored, recipes, leads, copies)
+    elif len(leads) != 1:
+        raise UsageError(f'A job needs one acting module. Give it the scope "agent"; the scopes are {list(recipes)}.')
+    elif layers.deferred:
+        raise UsageError(layers.deferred[0])
+    check_settings(team, config, layers.not_implied(JOB), env_name)
+    modules = _modules(recipes, layers, config, spec, leads, team)
+    modules = {scope: dataclasses.replace(own, copy_of=copies.get(scope)) for scope, own in modules.items()}
     eval_env = None
     if evaluates and not spaces and (config.eval_env or config.eval_env_kwargs):
         eval_env = probe_eval_env(*evaluation_env(job, config), config.eval_env_kwargs, config, spec)
         config = dataclasses.replace(config, eval_env=config.eval_env and eval_env.name)
-    return ResolvedJob(env_name, make_env, modules, acting, config, spec, job.folder, eval_env)
+    return ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team)
 
 
-def _with_schedule_length(factory: Any, config: Any, steps: int, given: tuple[str, ...]) -> Any:
-    """It is stored with the job, so that more steps later do not stretch a schedule."""
-    if not isinstance(getattr(config, "schedules", None), dict):
-        return config
-    from parmod.modules.open_agent import takes_schedules
-
-    if not takes_schedules(factory, config):
-        return config
-    scheduled = schedules.given(config.schedules)
-    for name, text in scheduled.items():
-        for ramp in (own for own in schedules.RAMPS.get(name, ()) if own in given and getattr(config, own)):
-            logger.warning("%s has a schedule, so %s is not used.", name, ramp)
-        if name in given and schedules.first_value(text) not in (None, getattr(config, name)):
-            logger.warning("The schedule of %s has a point at step 0, so its own value is not used.", name)
-    if not scheduled and "schedule_steps" in given and config.schedule_steps:
-        logger.warning("There are no schedules, so schedule_steps is not used.")
-    return dataclasses.replace(config, schedule_steps=config.schedule_steps or steps) if scheduled else config
+def _modules(
+    recipes: Mapping[str, ModuleRecipe],
+    layers: SettingLayers,
+    config: JobConfig,
+    env: Spec,
+    leads: list[str],
+    team: Team | None,
+) -> dict[str, ResolvedModule]:
+    if team:
+        policy_modules.refuse_unfit(recipes, team)
+    factories = {scope: recipe.factory for scope, recipe in recipes.items()}
+    called = team.scopes if team else own_spaces.called_scopes(factories, leads[0], vector=config.vector)
+    modules = {}
+    for scope, recipe in recipes.items():
+        agents = tuple(team.agents_of(scope)) if team else ()
+        spec = own_spaces.spec_of(scope, recipe.spec, env, is_acting=scope in leads, is_called=scope in called)
+        columns = (spec or env).num_envs * max(len(agents), 1)
+        own = module_config(layers, scope, recipe.factory, config, columns, "" if [scope] == leads else f"{scope}.")
+        if team and agents:
+            spec = team.spec_of(scope, env, with_state=bool(getattr(own, "central_critic", False)))
+        if scope in called:
+            own_spaces.report_short_runs(scope, own, config.rollout_steps)
+        given = layers.not_implied(scope)
+        modules[scope] = ResolvedModule(
+            recipe.name, recipe.factory, own, given, spec, recipe.view, scope in called, agents
+        )
+    return modules
 
 
 def _env_maker(source: str | Callable[..., Any], kwargs: dict[str, Any], config: JobConfig) -> EnvMaker:
@@ -299,15 +250,3 @@ def other_env(source: str | Callable[..., Any], config: JobConfig) -> tuple[str,
     make = _env_maker(source, {}, config)
     name = source if isinstance(source, str) else eval_label(source)
     return name, dataclasses.replace(make, kwargs=inherited(config.env_kwargs, make))
-
-
-def learning_settings(stored: Stored) -> dict[str, Any]:
-    own = {key: value for key, value in stored["job"].items() if key in AFFECT_LEARNING}
-    modules = stored["modules"].items()
-    return own | {f"{scope}.{key}": value for scope, module in modules for key, value in module["config"].items()}
-
-
-def learning_changes(old: Stored, new: Stored) -> dict[str, tuple[Any, Any]]:
-    """The old and new values of each setting that differs and affects learning."""
-    before, after = learning_settings(old), learning_settings(new)
-    return {key: (before[key], value) for key, value in after.items() if before.get(key, value) != value}

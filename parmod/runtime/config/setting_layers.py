@@ -28,8 +28,11 @@ _OF_MEMORY = dict.fromkeys(
 class SettingLayers:
     """Settings by owner, filled layer by layer from keys such as `steps`, `lr`, `model.lr` and `env_kwargs.g`."""
 
-    def __init__(self, classes: dict[str, Any]) -> None:
-        self._classes = classes
+    def __init__(self, classes: dict[str, Any], copies: Mapping[str, str] | None = None) -> None:
+        """The scope of a template that is gone reaches all of its `copies`."""
+        self._classes, self._copies = classes, copies or {}
+        self.defers = False  # then a key that may be for a policy to come is no error yet
+        self.deferred: list[str] = []  # the errors for those keys
         self._fields = {owner: settings.fields_of(cls) for owner, cls in classes.items()}
         self._values: dict[str, dict[str, Any]] = {owner: {} for owner in classes}
         self._layer = 0
@@ -41,26 +44,40 @@ class SettingLayers:
         """Returns the keys that were skipped."""
         self._layer += 1
         skipped = []
-        for key, candidates, parts, value in self._entries(layer, owners):
+        entries = list(self._entries(layer, owners))
+        if len(owners) > 2:  # what is said of one policy wins over what is said of all, in whichever order
+            entries.sort(key=lambda entry: len(entry[1]) == 1)
+        for key, candidates, parts, value in entries:
             name = parts[0].replace("-", "_")
             takers = [owner for owner in candidates if self._takes(owner, name, skip_unknown)]
-            owner = takers[-1 if name in YIELD_TO_MODULES else 0] if takers else None
-            if owner is None and not skip_unknown:
-                raise UsageError(self._unknown(key, name, value, owners))
-            if owner is None:
+            if JOB in takers and len(takers) > 1:
+                takers = takers[1:] if name in YIELD_TO_MODULES else [JOB]
+            if not takers and skip_unknown:
                 skipped.append(key)
-            elif not (len(parts) == 1 and self._adds_nothing(owner, name, value)):
-                own = self._values[owner]
-                if (owner, name) == (JOB, "log_info"):
-                    # A script's whole table replaces the stored one, or a key could not be taken out of it.
-                    is_stored = self._set_in.get((owner, name), 0) <= self.stored_layers
-                    own[name] = with_log_info(
-                        {} if is_stored and not parts[1:] else own.get(name, {}), parts[1:], value
-                    )
-                else:
-                    _merge(own, [name, *parts[1:]], value)
-                self._set_in[owner, name] = self._layer
+            elif not takers and self.defers and JOB in candidates and self._may_name_a_policy(parts, value, owners):
+                self.deferred.append(self._unknown(key, name, value, owners))
+            elif not takers:
+                raise UsageError(self._unknown(key, name, value, owners))
+            for owner in takers:
+                self._set(owner, name, parts[1:], value)
         return skipped
+
+    def _may_name_a_policy(self, parts: list[str], value: Any, owners: tuple[str, ...]) -> bool:
+        inner = parts[1:2] or (list(value) if settings.is_table(value) else [])
+        names = {str(key).partition(".")[0].replace("-", "_") for key in inner}
+        return bool(names & self._fields[owners[-1]].keys())
+
+    def _set(self, owner: str, name: str, inner: list[str], value: Any) -> None:
+        if not inner and self._adds_nothing(owner, name, value):
+            return
+        own = self._values[owner]
+        if (owner, name) == (JOB, "log_info"):
+            # A script's whole table replaces the stored one, or a key could not be taken out of it.
+            is_stored = self._set_in.get((owner, name), 0) <= self.stored_layers
+            own[name] = with_log_info({} if is_stored and not inner else own.get(name, {}), inner, value)
+        else:
+            _merge(own, [name, *inner], value)
+        self._set_in[owner, name] = self._layer
 
     def _entries(self, layer: Mapping[str, Any], owners: tuple[str, ...]) -> Any:
         for key, value in layer.items():
@@ -68,11 +85,12 @@ class SettingLayers:
             if JOB in owners and "*" in first and (scopes := fnmatch.filter(filter(None, self._fields), first)):
                 yield from self._entries({".".join([scope, *rest]): value for scope in scopes}, owners)
                 continue
-            if not (JOB in owners and first in self._fields and (rest or value is None or settings.is_table(value))):
+            scopes = [first] if first in self._fields else [own for own, of in self._copies.items() if of == first]
+            if not (JOB in owners and scopes and (rest or value is None or settings.is_table(value))):
                 yield key, owners, parts, value
                 continue
             for inner, item in ({".".join(rest): value} if rest else value or {}).items():
-                yield f"{first}.{inner}", (first,), inner.strip().split("."), item
+                yield f"{first}.{inner}", tuple(scopes), inner.strip().split("."), item
 
     def _takes(self, owner: str, name: str, is_preset: bool) -> bool:
         """A module that counts its updates by the round may borrow the presets of one that counts them by the step."""
@@ -88,6 +106,7 @@ class SettingLayers:
         others = [owner for owner in self._fields if JOB in owners and owner not in owners]
         keys = [known for owner in owners for known in self._fields[owner]]
         keys += [f"{owner}.{known}" for owner in others for known in self._fields[owner]]
+        keys += [f"{owner}.{known}" for owner in owners[1:] if len(owners) > 2 for known in self._fields[owner]]
         if hint := foreign_hint(name):
             return f"Unknown setting {key!r}. {hint}"
         if name in _FUNCTIONS:

@@ -82,6 +82,11 @@ def module(source: str | Callable[..., Any], /, **settings: Any) -> ModuleRecipe
     return ModuleRecipe(source, settings, **functions)
 
 
+def as_given(stored_modules: Mapping[str, Any]) -> dict[str, Any]:
+    """By the scopes that the job's author wrote: the copies of one module for several policies are one again."""
+    return {own.get("copy_of", scope): own for scope, own in stored_modules.items()}
+
+
 class JobSpec:
     """All of a `Job` but the means to run it, so that the layers which run jobs can take and make one."""
 
@@ -148,7 +153,8 @@ class JobSpec:
 
     @staticmethod
     def identity_of(stored: Mapping[str, Any]) -> str:
-        modules = [("" if scope == "agent" else f"{scope}=") + own["name"] for scope, own in stored["modules"].items()]
+        given = as_given(stored["modules"]).items()
+        modules = [("" if scope == "agent" else f"{scope}=") + own["name"] for scope, own in given]
         return f"{', '.join(modules)} on {stored['env']}"
 
     @property

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from parmod.runtime.config.job_config import JobConfig
-from parmod.runtime.config.resolved import add_presets, config_class, resolve
+from parmod.runtime.config.layering import add_presets, config_class
+from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import JobSpec
 from parmod.utils import settings
@@ -29,14 +30,14 @@ def preset_settings(factory: Any, env_name: str = "") -> tuple[dict[str, Any], d
 def given_settings(job: JobSpec, *sources: Mapping[str, Any]) -> dict[str, Any]:
     """The job's stored values of the settings that `sources` name, under the keys that a settings file takes."""
     resolved = resolve(job)
-    layers = SettingLayers({JOB: JobConfig} | {scope: type(own.config) for scope, own in resolved.modules.items()})
+    layers, owners = resolved.new_layers()
     for source in sources:
-        layers.add(source, (JOB, resolved.acting_scope))
+        layers.add(source, owners)
     stored = resolved.stored()
     table = {name: stored["job"][name] for name in layers.given(JOB)}
     taken = {*stored["job"], *stored["modules"], "env", "jobdir"}  # a file reads these as the job's
     for scope, own in stored["modules"].items():
         for name in layers.given(scope):
-            is_bare = scope == resolved.acting_scope and name not in taken
+            is_bare = owners == (JOB, scope) and name not in taken
             table[name if is_bare else f"{scope}.{name}"] = own["config"][name]
     return table

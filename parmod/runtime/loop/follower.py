@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from parmod.runtime.checkpoints.folder import METRICS, TRACKERS, JobFolder
-from parmod.runtime.config.resolved import flat_settings
+from parmod.runtime.config.stored_settings import flat_settings
 from parmod.runtime.trackers.base import Line, Tracker
 from parmod.runtime.trackers.mlflow_runs import MlflowTracker
 from parmod.runtime.trackers.wandb_runs import WandbTracker

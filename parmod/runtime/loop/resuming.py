@@ -8,8 +8,9 @@ from parmod.envs.attributes import Doubt
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import Checkpoint
-from parmod.runtime.config.resolved import ResolvedJob, Stored, resolve
+from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.stored_settings import Stored
 from parmod.runtime.loop import code_digests
 from parmod.stores.parameters import redact
 from parmod.utils import caller, libraries

@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from parmod.envs.episode_info import EpisodeInfo, warn_of_missing_key, with_empty_sums
+from parmod.envs.episode_info import EpisodeInfo, agent_returns, warn_of_missing_key, with_empty_sums
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.job_config import EVAL_INFO, EVAL_METRICS, JobConfig
+from parmod.runtime.config.team import TEAMS, Team
 
 logger = logging.getLogger(__name__)
 INFO = "info/"
@@ -16,7 +17,18 @@ _PATIENCE = 100  # episodes without a key of log_info, before it is taken for a 
 
 def evaluation_metrics(scores: Mapping[str, Any]) -> dict[str, float]:
     metrics = {name: scores[own] for name, own in EVAL_METRICS.items() if own in scores}
+    metrics |= {f"{scope}/eval_return": value for scope, value in scores.get("policy_returns", {}).items()}
+    metrics |= {f"{TEAMS}{name}/eval_return": value for name, value in scores.get("team_returns", {}).items()}
     return metrics | {EVAL_INFO + key: value for key, value in scores["mean_info"].items()}
+
+
+def add_team_returns(team: Team, episodes: Iterable[tuple], averages: Averages) -> None:
+    for of_agents in map(agent_returns, episodes):
+        is_against_pool = any(is_frozen for _, is_frozen in of_agents.values())
+        for name, value in team.returns(of_agents).items():
+            averages.add(f"{name}/episode_return", value)
+            if is_against_pool and name in team.scopes:
+                averages.add(f"{name}/pool_return", value)
 
 
 def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config: JobConfig) -> dict[str, Any] | None:

@@ -30,9 +30,10 @@ from parmod.utils import archive, libraries
 
 logger = logging.getLogger(__name__)
 # Changes to these start new episodes. After the first kind, normalising wrappers keep their statistics.
-_COUNT_ENVS = {"workers", "envs_per_worker", "info_keys", "mode", "action_masks", "returns"}
+_COUNT_ENVS = {"workers", "envs_per_worker", "info_keys", "mode", "action_masks", "returns", "policies", "teams"}
+_COUNT_ENVS |= {"self_play", "pool_size"}
 _DEFINE_ENVS = {"vector", "env_kwargs", "preprocessors"}
-_DEFINE_SCORES = {*_DEFINE_ENVS, "action_masks", "returns", "eval_max_steps"}
+_DEFINE_SCORES = {*_DEFINE_ENVS, "action_masks", "returns", "eval_max_steps", "policies"}
 
 
 @dataclass
@@ -144,6 +145,8 @@ class Trainer:
         config = self.resolved.config
         if not config.eval_every and (config.best_by, config.best_mode) != ("eval_return", "max"):
             logger.warning("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
+        if team := self.resolved.team:
+            logger.info("%s", team.described())
         self._weights = self.hosts.call_learners("weights")
         self._saved_at = time.monotonic()
         self._zero_time = self._saved_at - self.progress.wall_s
@@ -172,6 +175,8 @@ class Trainer:
         self.collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps
         self._averages.add_episodes(episodes)
+        if self.resolved.team:
+            scores.add_team_returns(self.resolved.team, rollout.episodes, self._averages)
         self._info_log.add((own for _, own in ended), self._averages)
         for name, value in metrics.items():
             self._averages.add(name, value)
@@ -197,7 +202,8 @@ class Trainer:
         for name, value in metrics.items():
             self._averages.add(name, value)
         shown = f"{played['mean_return']:.1f} ± {played['std_return']:.1f}"
-        shown += "".join(f", {key} {value:.4g}" for key, value in played["mean_info"].items())
+        by_policy = own if len(own := played.get("policy_returns", {})) > 1 else {}
+        shown += "".join(f", {key} {value:.4g}" for key, value in [*by_policy.items(), *played["mean_info"].items()])
         logger.info("Evaluation at %d steps: %s", progress.env_steps, shown)
         if not math.isfinite(played["mean_return"]):
             name = self.resolved.for_evaluation()[0].env_name

@@ -18,7 +18,7 @@ from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.eval_env import probe_eval_env
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, evaluation_env, other_env, resolve
-from parmod.runtime.config.setting_layers import JOB, SettingLayers, laid_over
+from parmod.runtime.config.setting_layers import JOB, laid_over
 from parmod.runtime.config.spec import JobSpec, is_live_env
 from parmod.runtime.trained.loading import Trained
 from parmod.utils import caller, limits
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 _ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 _SETTINGS = (
     *(*_ENV_ARGUMENTS, "eval_env", "eval_max_steps", "log_info", "seed"),
-    *("preprocessors", "vector", "action_masks", "returns", "timeout_seconds"),
+    *("preprocessors", "vector", "action_masks", "returns", "timeout_seconds", "policies"),
 )
 _run_here: dict[Path, JobSpec] = {}
 
@@ -60,10 +60,8 @@ class Evaluation:
         if not (env is None or isinstance(env, (str, gym.Env)) or (callable(env) and not self._is_live)):
             raise UsageError(f"env must be a name, a function that builds an env, or one Gymnasium env, not {env!r}.")
         as_trained = trained.resolved
-        layers = SettingLayers(
-            {JOB: JobConfig} | {scope: type(own.config) for scope, own in as_trained.modules.items()}
-        )
-        layers.add(settings, (JOB, as_trained.acting_scope))
+        layers, owners = as_trained.new_layers()
+        layers.add(settings, owners)
         given = layers.given(JOB)
         if unused := [name for name in given if name not in _SETTINGS]:
             hint = f" Use {caller.option('episodes')}." if "eval_episodes" in unused else ""
@@ -76,8 +74,13 @@ class Evaluation:
 
         # The stored log_info comes again so that a table adds to it, and best_by goes since its key may leave it.
         job = trained.job.with_settings(**{".log_info": as_trained.config.log_info, ".best_by": "eval_return"})
+        if as_trained.team:  # the policies are those that were trained, whoever they play now
+            settings = {key: own for key, own in settings.items() if key.strip(". ").split(".")[0] != "policies"}
         job = job.with_settings(**settings).with_settings(**({"vector": False} if self._is_live else {}))
         resolved = resolve(job, trained.checkpoint.manifest["settings"], store_spaces(as_trained.spec))
+        if resolved.team and "policies" in given:
+            team = resolved.team.replayed_by(convert("policies", given["policies"], dict))
+            resolved = dataclasses.replace(resolved, team=team)
         self._seed = resolved.config.seed  # picks the starts. The modules are built from the job's own.
         self.resolved = self._with_env(resolved, job, env, given)
 
@@ -140,7 +143,8 @@ def evaluate(
     place of the job's evaluation env. `settings` are such as `env_kwargs={"demand": 9}`, `log_info` and `seed`.
 
     `returns` and `lengths` have a value for each episode, and so has each key under `info`. The means are
-    `mean_return`, `mean_length` and `mean_info`.
+    `mean_return`, `mean_length` and `mean_info`. With several agents, `agent_returns` has a list for each, and
+    `policy_returns` and `team_returns` have means.
     """
     if isinstance(policy_or_dir, (str, os.PathLike)):
         folder = JobFolder.to_read(policy_or_dir)

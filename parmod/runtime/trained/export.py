@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from parmod.envs.masks import MASK
 from parmod.graphs import onnx_graph, tracing
 from parmod.modules.agent import Agent
 from parmod.runtime.checkpoints.folder import EXPORTED
@@ -52,16 +53,18 @@ def _starts(trained: Trained) -> dict[str, np.ndarray]:
 
 
 def _trace_policy(trained: Trained, mask_size: int, *, has_reward: bool) -> tuple[Any, list[tf.TensorSpec], list[str]]:
-    spec, agent, starts = trained.resolved.spec, trained.agent, _starts(trained)
+    spec, agent, starts = trained.spec, trained.agent, _starts(trained)
     inputs, outputs, structure = _named(spec.obs, "obs"), _named(spec.action, "action"), agent._exported_carry()
     specs = [tf.TensorSpec((None, *space.shape), space.dtype, name) for name, space in inputs.items()]
-    specs += [tf.TensorSpec((None, mask_size), tf.bool, "mask")] if mask_size else []
+    specs += [tf.TensorSpec((None, mask_size), tf.bool, "mask")] if mask_size and not spec._has_mask_in_obs else []
     specs += [tf.TensorSpec((None, *start.shape), start.dtype, name) for name, start in starts.items()]
     specs += [tf.TensorSpec((None,), tf.float32, "reward")] if has_reward else []
 
     def policy(*tensors: tf.Tensor) -> list[tf.Tensor]:
         given = {own.name: tensor for own, tensor in zip(specs, tensors, strict=True)}
         obs = nest.pack_as(spec.obs, [given[name] - _start(space) for name, space in inputs.items()])
+        if spec._has_mask_in_obs:
+            given["mask"] = tf.reshape(tf.concat(nest.leaves(obs[MASK]), 1), (-1, mask_size)) > 0
         if starts:
             carry = nest.pack_as(structure, [given[name] for name in starts])
             action, carry = _as_pair(agent, agent.greedy_step(obs, carry, given.get("mask"), given.get("reward")))
@@ -110,7 +113,7 @@ def _require_greedy_policy(agent: Agent) -> None:
 
 
 def _mask_size(trained: Trained) -> int:
-    if (size := trained.job_state.get("mask_size")) is not None:
+    if (size := trained.mask_size) is not None:
         return size
     with contextlib.closing(make_group(trained.resolved, 1, (0, "export"))) as envs:
         envs.reset_ended(lambda _: None)
@@ -137,6 +140,11 @@ def export(trained: Trained, folder: Path) -> list[Path]:
     described = {
         "job": trained.resolved.stored(),
         "env_steps": trained.env_steps,
+        **(
+            {"agents": list(played)}
+            if (played := trained.resolved.modules[trained.resolved.acting_scope].agents)
+            else {}
+        ),
         "inputs": {spec.name: {"shape": spec.shape.as_list(), "dtype": spec.dtype.name} for spec in specs},
         "outputs": outputs,
         **({"initial_carry": {name: start.tolist() for name, start in starts.items()}} if starts else {}),

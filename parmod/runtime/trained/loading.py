@@ -14,12 +14,14 @@ from parmod.runtime.checkpoints.folder import JobFolder, read_at, read_whole
 from parmod.runtime.checkpoints.format import JOB_FILE, Checkpoint
 from parmod.runtime.config import own_spaces
 from parmod.runtime.config.eval_env import how_to_open
-from parmod.runtime.config.resolved import ResolvedJob, Stored, resolve
-from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.resolved import ResolvedJob, resolve
+from parmod.runtime.config.spec import JobSpec, as_given
+from parmod.runtime.config.stored_settings import Stored
 from parmod.utils import archive, caller, libraries, registry
 from parmod.utils.errors import UsageError
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.settings import convert
+from parmod.utils.spaces import Spec
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +29,10 @@ logger = logging.getLogger(__name__)
 class Missing:
     """Stands in for an env or a helper module that is not registered, until something needs it."""
 
-    def __init__(self, kind: str, name: str, delegates_to: Sequence[str] = ()) -> None:
+    def __init__(self, kind: str, name: str, delegates_to: Sequence[str] = (), *, is_policy: bool = False) -> None:
         self._kind, self.__name__, self.delegates_to = kind, name, delegates_to
+        if is_policy:
+            self.act = self
 
     def __call__(self, **_arguments: Any) -> None:
         raise UsageError(f"The {self._kind} {self.__name__!r} is needed here, but is not registered. {how_to_open()}")
@@ -45,10 +49,11 @@ def job_for(
     """The job that `stored` describes, from `known` or from registered names. Nothing stored is ever imported."""
     if known is not None:
         return _without_settings(known, stored, folder)
-    names = {scope: module["name"] for scope, module in stored["modules"].items()}
+    given = as_given(stored["modules"])
+    names = {scope: module["name"] for scope, module in given.items()}
     lacking = {scope: name for scope, name in names.items() if registry.canonical_name("module", name) is None}
     stand_ins = {
-        scope: Missing("module", name, stored["modules"][scope].get("delegates_to", ()))
+        scope: Missing("module", name, given[scope].get("delegates_to", ()), is_policy="agents" in given[scope])
         for scope, name in lacking.items()
     }
     missing = list(lacking.values()) if needs_helpers or not _has_agent(names, stand_ins) else []
@@ -133,8 +138,25 @@ class Trained:
             raise UsageError(f"Give {caller.switch('best')} or {caller.option('checkpoint')}, not both.")
         found, states = read_whole(folder, best=best) if steps is None else read_at(folder, steps)
         trained = cls._of(found, states, job, needs_env=needs_env)
-        trained.agent._loaded_from = trained
+        if not trained.resolved.team:
+            trained.agent._loaded_from = trained
         return trained
+
+    def policies(self, name: str | None = None) -> list["Trained"]:
+        """The job from the view of each policy, or of the one with this scope or agent, which is then its `agent`."""
+        if (team := self.resolved.team) is None:
+            if name not in (None, self.resolved.acting_scope):
+                raise UsageError(
+                    f"{caller.option('policy')} is for an env with several agents, and this job's has one."
+                )
+            return [self]
+        scopes = team.scopes if name is None else [team.scope_named(str(name))]
+        each = [
+            dataclasses.replace(self, resolved=dataclasses.replace(self.resolved, acting_scope=own)) for own in scopes
+        ]
+        for own in each:
+            own.agent._loaded_from = own
+        return each
 
     @classmethod
     def _of(
@@ -173,6 +195,18 @@ class Trained:
         return self.modules[self.resolved.acting_scope]
 
     @property
+    def spec(self) -> Spec:
+        """The agent's."""
+        return self.resolved.modules[self.resolved.acting_scope].spec or self.resolved.spec
+
+    @property
+    def mask_size(self) -> int | None:
+        """None if the checkpoint does not say."""
+        if team := self.resolved.team:
+            return team.roster.mask_size(team.agents_of(self.resolved.acting_scope)[0])
+        return self.job_state.get("mask_size")
+
+    @property
     def helpers(self) -> Mapping[str, Any]:
         return LazyModules([scope for scope in self.modules if scope != self.resolved.acting_scope], self.modules.get)
 
@@ -198,7 +232,7 @@ class Trained:
     def note_query(self, *, has_mask: bool) -> None:
         """Say once what the agent got in training, and does not get from a caller unless they see to it."""
         notes = []
-        if self.job_state.get("mask_size") and not has_mask:
+        if self.mask_size and not has_mask:
             notes.append("This agent was trained with action masks. Without mask=, it may pick a forbidden action.")
         if normalises_observations(self.env_statistics):
             notes.append(
@@ -242,10 +276,21 @@ class Trained:
 
 
 def load(
-    jobdir: str | os.PathLike, *, best: bool = False, checkpoint: int | None = None, job: JobSpec | None = None
+    jobdir: str | os.PathLike,
+    *,
+    best: bool = False,
+    checkpoint: int | None = None,
+    job: JobSpec | None = None,
+    policy: str | None = None,
 ) -> Any:
     """The acting module of a job's newest checkpoint, its `best`, or the one at `checkpoint` steps.
 
-    It needs neither the env nor the job's other modules. Pass `job` if the agent's class is not registered.
+    It needs neither the env nor the job's other modules. Pass `job` if the agent's class is not registered. Where
+    an env's agents have several policies, `policy` names one by its scope or by one of its agents.
     """
-    return Trained.open(jobdir, best=best, checkpoint=checkpoint, job=job, needs_env=False).agent
+    trained = Trained.open(jobdir, best=best, checkpoint=checkpoint, job=job, needs_env=False)
+    if policy is None and (team := trained.resolved.team) and len(team.scopes) > 1:
+        raise UsageError(
+            f"This job has the policies {', '.join(team.scopes)}. Pass policy={team.scopes[0]!r}, or another."
+        )
+    return trained.policies(policy)[0].agent

@@ -10,8 +10,8 @@ from typing import Any
 
 from parmod.runtime.checkpoints.folder import RECORD, JobFolder, Summary
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
-from parmod.runtime.config.resolved import flat_settings
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.stored_settings import flat_settings
 from parmod.runtime.loop import code_digests
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import fields_of

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from parmod.envs.episode_info import EpisodeInfo, split_episode, with_empty_sums
+from parmod.envs.episode_info import EpisodeInfo, agent_returns, split_episode, with_empty_sums
 from parmod.envs.snapshots import normalises_observations
 from parmod.modules.base import Episode
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.workers.replicas import Replicas, Weights
+from parmod.runtime.config.team import TEAMS, Team
+from parmod.runtime.workers.replicas import Weights
+from parmod.runtime.workers.team_replicas import replicas_for
 from parmod.runtime.workers.worker import make_group
 from parmod.utils.seeding import GlobalStream, derive_seed
 from parmod.utils.signals import alarm
@@ -28,7 +30,7 @@ class Evaluator:
         self.keys_seen: set[str] = set()  # of log_info
         self._stream = stream
         self._globals = GlobalStream(0)
-        self._replicas = Replicas(resolved, self._globals)
+        self._replicas = replicas_for(resolved, self._globals, for_training=False)
         self._env_kwargs = env_kwargs
 
     @property
@@ -56,7 +58,7 @@ class Evaluator:
         shares = [len(share) for share in np.array_split(range(self._episodes), min(self._episodes, _MAX_ENVS))]
         self._globals.seed(derive_seed(*stream, "globals"))
         self._replicas.seed(*stream, "replica")
-        episodes: list[tuple[Episode, EpisodeInfo]] = []
+        played: list[tuple] = []
         for first_row, owed in enumerate([[share] for share in shares] if in_turn else [shares]):
             # New envs each time, so that no evaluation depends on which ones came before it.
             with self._globals, closing(make_group(self._resolved, len(owed), stream, **self._env_kwargs)) as group:
@@ -67,11 +69,13 @@ class Evaluator:
                         "differs from the training env in NormalizeObservation", "the policy sees other inputs."
                     )
                 self._replicas.load(weights)
-                episodes += self._play_shares(group, owed, dataclasses.replace(ctx), watch)
+                played += self._play_shares(group, owed, dataclasses.replace(ctx), watch)
+        episodes = [(Episode._make(fields), info) for fields, info in map(split_episode, played)]
         self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
-        return _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
+        scores = _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
+        return scores | (_by_agent(played, self._resolved.team) if self._resolved.team else {})
 
-    def _play_shares(self, group: Any, owed: list[int], ctx: Any, watch: Any) -> Iterator[tuple[Episode, EpisodeInfo]]:
+    def _play_shares(self, group: Any, owed: list[int], ctx: Any, watch: Any) -> Iterator[tuple]:
         with alarm("an evaluation step", self._resolved.config.timeout_seconds) as wind_up:
             while any(owed):
                 self._replicas.step(group, ctx)
@@ -79,10 +83,10 @@ class Evaluator:
                 if watch and owed[0]:
                     watch(group.envs[0].env)
                 group.cut(group.lengths >= self._resolved.config.eval_max_steps)
-                for fields, info in map(split_episode, group.take_finished()):
+                for fields in group.take_finished():
                     if owed[fields[0]]:
                         owed[fields[0]] -= 1
-                        yield Episode._make(fields), info
+                        yield fields
 
 
 def _summarise(episodes: list[Episode]) -> dict[str, Any]:
@@ -95,6 +99,18 @@ def _summarise(episodes: list[Episode]) -> dict[str, Any]:
     }
     successes = [episode.success for episode in episodes if episode.success is not None]
     return summary | ({"success_rate": sum(successes) / len(episodes)} if successes else {})
+
+
+def _by_agent(played: list[tuple], team: Team) -> dict[str, Any]:
+    episodes = [agent_returns(fields) for fields in sorted(played, key=lambda fields: fields[0])]
+    grouped = list(map(team.returns, episodes))
+    totals = {name: [own[name] for own in grouped if name in own] for name in team.scored}
+    means = {name: float(np.mean(own)) for name, own in totals.items() if own}
+    return {
+        "policy_returns": {name: mean for name, mean in means.items() if not name.startswith(TEAMS)},
+        "team_returns": {name.removeprefix(TEAMS): mean for name, mean in means.items() if name.startswith(TEAMS)},
+        "agent_returns": {agent: [own.get(agent, [None])[0] for own in episodes] for agent in team.roster.agents},
+    }
 
 
 def _each(played: list[tuple[Episode, EpisodeInfo]], reductions: Mapping[str, str]) -> dict[str, Any]:

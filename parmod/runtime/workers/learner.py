@@ -18,6 +18,8 @@ from parmod.runtime.checkpoints.buffer_files import BufferFiles
 from parmod.runtime.checkpoints.format import Piece
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers import revisions
+from parmod.runtime.workers.policy_routing import PolicyRouter
+from parmod.runtime.workers.pool import Pool
 from parmod.runtime.workers.routing import Router
 from parmod.runtime.workers.viewing import View
 from parmod.state import live_settings, module_state
@@ -58,16 +60,26 @@ class Learner:
         self._inbox: Path | None = None
         self._seen_config: Any = None
         self._outdated: set[str] = set()
-        self._view, self._router = View.of_module(resolved, scope), None
-        if self._view and resolved.modules[scope].is_called:
+        self._view = View.of_module(resolved, scope)
+        self._router: Router | None = None
+        self._is_policy, config = bool(resolved.modules[scope].agents), resolved.config
+        self._pool = Pool(config.pool_size, config.pool_every) if self._is_policy and resolved.has_pools else None
+        if self._is_policy:
+            self._router = PolicyRouter(resolved, scope, wants_env_reward=self.module._wants_env_reward)
+        elif self._view and resolved.modules[scope].is_called:
             lanes = (resolved.modules[scope].spec or resolved.spec).num_envs
             self._router = Router(self._view, resolved.config.rollout_steps, resolved.spec.num_envs, lanes)
 
     def weights(self) -> dict[str, Any]:
+        return self._own_weights() | ({"pool": self._pool.versions} if self._pool else {})
+
+    def _own_weights(self) -> dict[str, Any]:
         return self._link.read() | ({"own_steps": self._router.own_steps} if self._router else {})
 
     def learn(self, batch: Batch, info: RoundInfo, steps: Steps | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
         """One round. Returns the metrics by their names in the job, and the new weights for the replicas."""
+        if self._pool:
+            self._pool.add_if_due(info.env_steps - batch["reward"].size, self._own_weights)
         if self._router:
             metrics = self._learn_from_calls(self._router, batch, info, steps)
         elif self._view:
@@ -83,12 +95,14 @@ class Learner:
         with self._stream:
             batches = list(router.route(batch, steps, info))
         with self._stream, job_context(self._jobdir), self._arithmetic:
-            self.module._reach_step(info.env_steps)  # also without a batch, since its replicas act by its schedules
+            self.module._reach_step_between_batches(info.env_steps)  # also without one, as its replicas go on acting
         reports = [self._train_on(*own, info.env_steps) for own in batches]
         metrics = {}
         for name in dict.fromkeys(name for report in reports for name in report):
             values = [report[name] for report in reports if name in report]
             metrics[name] = np.concatenate(values, None) if np.ndim(values[0]) else np.mean(values)
+        if self._is_policy:
+            return metrics
         if returns := [stretch.total_reward for _, own in batches for stretch in own.episodes]:
             metrics["stretch_return"] = np.mean(returns)
         return metrics | {"step_share": len(steps["env"]) / batch["reward"].size if steps else 0.0}
@@ -196,7 +210,8 @@ class Learner:
         module_state.check_finite(tree, self._scope, env_steps)
         with self._arithmetic:
             saved = module_state.capture(self.module, tree, self._as_built)
-        waiting = {"router": self._router.get_state()} if self._router else {}
+        waiting: dict[str, Any] = {"router": self._router.get_state()} if self._router else {}
+        waiting |= {"pool": self._pool.versions} if self._pool else {}
         data = archive.to_bytes(saved | waiting | {"globals": self._stream.get_state(), "env_steps": env_steps})
         for start in range(0, len(data), files.CHUNK_BYTES):
             yield Piece(f"{self._scope}.npz", data[start : start + files.CHUNK_BYTES])
@@ -223,6 +238,8 @@ class Learner:
         self._stream.set_state(saved["globals"])
         if self._router and "router" in saved:
             self._router.set_state(saved["router"])
+        if self._pool:
+            self._pool.restore(saved.get("pool", []))
         self._empty_inbox()
 
     def init_from(self, saved: Mapping[str, Any], parts: Sequence[str] = ()) -> None:

@@ -19,7 +19,9 @@ from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 _FROM_THE_ENV = ("reward", "next_obs", "terminated", "truncated", "mask", "next_mask", "env_reward")
-_OUTCOME = ("next_obs", "terminated", "truncated", "next_mask", "env_reward")  # of the last env step that a step lasts
+SETTLED = ":settled"  # if there is such a column, a step is learned from only once its outcome is known
+# Of the last env step that a step lasts.
+_OUTCOME = ("next_obs", "terminated", "truncated", "next_mask", "env_reward", "next_state", SETTLED)
 
 
 @dataclass
@@ -36,12 +38,24 @@ class _Queue:
 
     def take_lanes(self, length: int) -> Iterator[tuple[Batch, list[tuple]]]:
         """Each comes with the return, the length and the `terminated` of the stretches that have ended."""
+        self._drop_unsettled()
         while self.steps is not None and len(self.steps["reward"]) - self.is_held >= length:
             lane = nest.map_nest(lambda column: column[:length], self.steps)
+            lane.pop(SETTLED, None)
             self.steps = nest.map_nest(lambda column: column[length:], self.steps)
             stretches = list(self._stretches_in(lane))
             lane["truncated"][-1] |= ~lane["terminated"][-1]  # the next lane in its place may be another env's
             yield lane, stretches
+
+    def _drop_unsettled(self) -> None:
+        """Those that were cut off before the env said what came of them."""
+        if self.steps is None or SETTLED not in self.steps:
+            return
+        kept = self.steps[SETTLED].copy()
+        kept[-1:] |= self.is_held
+        if not kept.all():
+            self.steps["truncated"][:-1] |= ~kept[1:] & ~self.steps["terminated"][:-1]
+            self.steps = nest.map_nest(lambda column: column[kept], self.steps)
 
     def _stretches_in(self, lane: Batch) -> Iterator[tuple]:
         columns = (lane[name].tolist() for name in ("first", "reward", "terminated", "truncated"))
@@ -81,14 +95,19 @@ class Router:
             own_batch = nest.map_nest(lambda *columns: np.stack(columns, 1), *lanes)
             yield own_batch, info._replace(env_steps=self.own_steps, episodes=episodes)
 
-    def _enqueue(self, batch: Batch, steps: Steps | None) -> None:
+    def _seen(self, batch: Batch, steps: Steps | None) -> Batch:
+        """The columns that the module's steps take from the round's batch."""
         changes = self._view.changes(batch)
         seen = self._view.inherited({name: batch[name] for name in _FROM_THE_ENV if name in batch}) | changes
-        seen |= ends(seen, batch)
+        if steps:
+            self._check_observations(batch, changes, steps)
+        return seen | ends(seen, batch)
+
+    def _enqueue(self, batch: Batch, steps: Steps | None) -> None:
+        seen = self._seen(batch, steps)
         self._expect_columns("view", seen)
         if steps:
             self._expect_columns("act", steps["columns"])
-            self._check_observations(batch, changes, steps)
         is_end, length = seen["terminated"] | seen["truncated"], len(batch["reward"])
         for env, queue in enumerate(self._queues):
             own = np.flatnonzero(steps["env"] == env) if steps else np.zeros(0, int)

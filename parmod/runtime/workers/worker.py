@@ -7,12 +7,14 @@ import numpy as np
 
 from parmod.envs import sharing
 from parmod.envs.group import COLUMNS, EnvGroup, Reading
+from parmod.envs.team_group import TeamGroup
 from parmod.envs.vector import VectorEnvGroup
 from parmod.modules.base import Batch
 from parmod.modules.calls import Steps, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers import revisions
-from parmod.runtime.workers.replicas import Replicas, Weights
+from parmod.runtime.workers.replicas import Weights
+from parmod.runtime.workers.team_replicas import replicas_for
 from parmod.utils import nest
 from parmod.utils.context import job_context
 from parmod.utils.errors import NonFiniteError, UsageError
@@ -49,11 +51,16 @@ def make_group(
     info_keys = config.info_keys * for_training
     if clashes := [key for key in info_keys if key in COLUMNS]:
         raise UsageError(f"info_keys names {clashes[0]!r}, which is a column already. Rename it in the env's info.")
+    group: EnvGroup
     if config.vector:
         envs = [resolved.make_env.vector(count, derive_seed(*stream, "building"), **env_kwargs)]
         if envs[0].num_envs != count:
             raise UsageError(f"{resolved.env_name} built {envs[0].num_envs} envs, but was given num_envs={count}.")
-        group: EnvGroup = VectorEnvGroup(resolved.spec, envs[0], stream, max_log, info_keys, reading)
+        group = VectorEnvGroup(resolved.spec, envs[0], stream, max_log, info_keys, reading)
+    elif roster := resolved.spec._roster:
+        envs = [resolved.make_env(**env_kwargs) for _ in range(count)]
+        with_state = for_training and any(own.spec.state is not None for own in resolved.modules.values() if own.spec)
+        group = TeamGroup(roster, envs, stream, max_log, reading, with_state=with_state)
     else:
         envs = [resolved.make_env(**env_kwargs) for _ in range(count)]
         group = EnvGroup(resolved.spec, envs, stream, max_log, info_keys, reading=reading)
@@ -66,7 +73,7 @@ class Worker:
         self._resolved, self._index = resolved, index
         config = resolved.config
         self._stream = GlobalStream(0)
-        self._replicas = Replicas(resolved, self._stream, records_episodes=config.episode_columns)
+        self._replicas = replicas_for(resolved, self._stream, for_training=True)
         self._replicas.seed(config.seed, "replica", index)
         self._replicas.first_env = index * config.envs_per_worker if config.mode == "lockstep" else 0
         self._stream.seed(derive_seed(config.seed, "worker globals", index))
@@ -97,7 +104,8 @@ class Worker:
                 with contextlib.suppress(KeyError, ValueError):  # or else the steps themselves do not stack
                     self._check_finite(nest.stack(steps or [{"obs": self._envs.obs}]), env_steps)
                 if isinstance(error, NonFiniteError):
-                    raise NonFiniteError(f"{self._resolved.acting_scope}: {error} at step {ctx.env_steps}.") from None
+                    culprit = "" if self._resolved.team else f"{self._resolved.acting_scope}: "
+                    raise NonFiniteError(f"{culprit}{error} at step {ctx.env_steps}.") from None
                 raise
             self._check_finite(batch, env_steps)
             self._envs.check(batch)
@@ -113,9 +121,10 @@ class Worker:
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 time, env = np.argwhere(~np.isfinite(array))[0][:2]
                 step = env_steps + time * self._resolved.spec.num_envs
+                is_reward = name == "reward" or (self._resolved.team and name == "next_obs/reward")
                 raise NonFiniteError(
                     f"{self._resolved.env_name} (worker {self._index}, env {env}) returned a NaN or infinite "
-                    f"{'reward' if name == 'reward' else 'observation'} at step {step}."
+                    f"{'reward' if is_reward else 'observation'} at step {step}."
                 )
 
     def _check_shapes(self, batch: Batch) -> None:

@@ -1,0 +1,64 @@
+"""Envs that are named as "module:factory", and which of those names may come from a job's folder."""
+
+import importlib
+import pkgutil
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from parmod.utils.errors import UsageError, missing_extra, unknown
+from parmod.utils.importing import import_named, named_modules
+
+_USUAL_FACTORIES = ("env", "parallel_env", "raw_env")
+_OF_THE_EXTRA = re.compile(r"(mpe2|pettingzoo\.(atari|butterfly|classic|sisl))\.[a-z_]+_v\d+")
+
+
+def load_module(package: str, name: str) -> ModuleType:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The old environment creation API")  # PettingZoo's, about its modules
+            return import_named(package, Path.cwd())
+    except ImportError as error:
+        if (error.name or "") in ("pettingzoo", "mpe2"):
+            raise missing_extra(f"{package}:{name}", "multiagent") from error
+        hint = _other_version(package) if error.name == package else ""
+        raise UsageError(f"Cannot import {package!r} for the env {name!r}: {error}.{hint}") from error
+
+
+def _other_version(package: str) -> str:
+    """PettingZoo's packages drop an env's module when they raise its version."""
+    parent, _, own = package.rpartition(".")
+    siblings = pkgutil.iter_modules(getattr(sys.modules.get(parent), "__path__", []))
+    pattern = re.escape(re.sub(r"_v\d+$", "", own)) + r"_v\d+"
+    others = [found.name for found in siblings if re.fullmatch(pattern, found.name)]
+    return f" This version of {parent} has {parent}.{others[-1]}." if others else ""
+
+
+def checked(module: ModuleType, package: str, name: str) -> str:
+    if not callable(getattr(module, name, None)):
+        offered = [key for key, value in vars(module).items() if _is_offered(package, key, value)]
+        raise UsageError(unknown(f"env, or factory in {package}:", name, offered))
+    return f"{package}:{name}"
+
+
+def factory(name: str) -> Callable[..., Any]:
+    package, _, attribute = name.rpartition(":")
+    return getattr(importlib.import_module(package), attribute)
+
+
+def is_trusted(name: str) -> bool:
+    """A stored name must not pick code to run: it is one of the extra's envs, or the user has named its module."""
+    package, _, attribute = name.rpartition(":")
+    if _OF_THE_EXTRA.fullmatch(package):
+        return attribute in _USUAL_FACTORIES
+    value = getattr(sys.modules.get(package), attribute, None)
+    return package in named_modules and _is_offered(package, attribute, value)
+
+
+def _is_offered(package: str, name: str, value: Any) -> bool:
+    is_own = f"{getattr(value, '__module__', '')}.".startswith(f"{package}.")
+    return callable(value) and (name in _USUAL_FACTORIES or is_own)

@@ -1,0 +1,103 @@
+"""Gathers a job's settings from all of their sources, and makes each module's config from them."""
+
+import dataclasses
+import fnmatch
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from parmod.envs.making import is_atari
+from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
+from parmod.runtime.config.setting_layers import JOB, SettingLayers
+from parmod.runtime.config.spec import JobSpec, ModuleRecipe
+from parmod.runtime.config.stored_settings import Stored, completed
+from parmod.utils import schedules, settings
+from parmod.utils.errors import UsageError
+from parmod.utils.sources import is_users
+
+logger = logging.getLogger(__name__)
+
+
+def config_class(factory: Any) -> Any:
+    declared = getattr(factory, "Config", None) or dataclasses.make_dataclass("Config", [], frozen=True)
+    if not dataclasses.is_dataclass(declared):
+        raise UsageError(f"{factory.__name__}.Config must be a dataclass: add @dataclass(frozen=True).")
+    return declared
+
+
+def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tuple[str, ...]) -> None:
+    names = [env_name, f"ALE/{env_name}"] if is_atari(env_name) else [env_name]  # for Atari's classic ids
+    built_in = next(
+        (cls for cls in getattr(factory, "__mro__", ()) if not is_users(cls) and "presets" in vars(cls)), None
+    )
+    built_in_keys = {key for own in getattr(built_in, "presets", {}).values() for key in own}
+    for pattern, preset in getattr(factory, "presets", {}).items():
+        if any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            skipped = layers.add(preset, owners, skip_unknown=True)  # a subclass may have a Config of its own
+            if unused := [
+                key for key in skipped if key not in built_in_keys and key not in settings.fields_of(JobConfig)
+            ]:
+                logger.warning(
+                    "The preset %r of %s names %s, which it has no setting for.", pattern, owners[-1], unused
+                )
+
+
+def layered(
+    job: JobSpec,
+    env_name: str,
+    stored: Stored | None,
+    recipes: Mapping[str, ModuleRecipe],
+    leads: Sequence[str],
+    copies: Mapping[str, str] | None = None,
+) -> SettingLayers:
+    """A key without a scope goes to the job or to the `leads`, and the first of those brings the job's presets.
+
+    `copies` has the template of each module that is a copy of one. Until that is known, keys may be `deferred`.
+    """
+    classes = {scope: config_class(recipe.factory) for scope, recipe in recipes.items()}
+    layers = SettingLayers({JOB: JobConfig} | classes, copies)
+    layers.defers = copies is None
+    for scope, recipe in recipes.items() if stored is None else ():
+        add_presets(layers, recipe.factory, env_name, (JOB, scope) if scope in leads[:1] else (scope,))
+    if earlier := stored or job._earlier:
+        earlier = completed(earlier, classes)
+        for scope, own in earlier["modules"].items():
+            layers.add(own["config"], (scope,), skip_unknown=True)
+        own = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
+        layers.add(own, (JOB,), skip_unknown=True)
+    layers.stored_layers = layers.count if earlier else 0
+    layers.implied_layers = layers.count
+    for scope, recipe in recipes.items():
+        layers.add(recipe.settings, (scope,))
+    for layer in job._layers:
+        layers.add(layer, (JOB, *leads))
+    return layers
+
+
+def module_config(layers: SettingLayers, scope: str, factory: Any, job: JobConfig, columns: int, prefix: str) -> Any:
+    """`columns` is the width of the module's batches, and `prefix` goes before its settings' names in messages."""
+    given = layers.not_implied(scope)
+    config = layers.module_config(scope, prefix, columns * job.rollout_steps)
+    config = _with_schedule_length(factory, config, job.steps, given)
+    if hasattr(factory, "_report_unused_settings"):
+        factory._report_unused_settings(config, given, job.rollout_steps)
+    return config
+
+
+def _with_schedule_length(factory: Any, config: Any, steps: int, given: tuple[str, ...]) -> Any:
+    """It is stored with the job, so that more steps later do not stretch a schedule."""
+    if not isinstance(getattr(config, "schedules", None), dict):
+        return config
+    from parmod.modules.open_agent import takes_schedules
+
+    if not takes_schedules(factory, config):
+        return config
+    scheduled = schedules.given(config.schedules)
+    for name, text in scheduled.items():
+        for ramp in (own for own in schedules.RAMPS.get(name, ()) if own in given and getattr(config, own)):
+            logger.warning("%s has a schedule, so %s is not used.", name, ramp)
+        if name in given and schedules.first_value(text) not in (None, getattr(config, name)):
+            logger.warning("The schedule of %s has a point at step 0, so its own value is not used.", name)
+    if not scheduled and "schedule_steps" in given and config.schedule_steps:
+        logger.warning("There are no schedules, so schedule_steps is not used.")
+    return dataclasses.replace(config, schedule_steps=config.schedule_steps or steps) if scheduled else config

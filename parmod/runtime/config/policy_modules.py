@@ -1,0 +1,36 @@
+"""The modules of a job whose env has several agents: copies of its one acting module, and what a policy cannot be."""
+
+from collections.abc import Mapping
+
+from parmod.runtime.config import own_spaces
+from parmod.runtime.config.spec import ModuleRecipe
+from parmod.runtime.config.stored_settings import Stored
+from parmod.runtime.config.team import Team, template_of
+from parmod.utils import caller
+from parmod.utils.errors import UsageError
+
+
+def with_copies(
+    recipes: Mapping[str, ModuleRecipe], team: Team, able: list[str], stored: Stored | None
+) -> tuple[dict[str, ModuleRecipe], dict[str, str]]:
+    """The job's modules, with the policies in the template's place, and the template of each that is a copy."""
+    template = template_of(team.roster, able)
+    copies = {scope: str(template) for scope in team.scopes if scope not in recipes}
+    modules: dict[str, ModuleRecipe] = {}
+    for scope, recipe in recipes.items():
+        names = [own for own in team.scopes if own in copies or own == scope] if scope == template else [scope]
+        modules |= dict.fromkeys(names, recipe)
+    if stored and modules.keys() != stored["modules"].keys():
+        raise UsageError(
+            f"This job has the modules {', '.join(stored['modules'])}, and would now have {', '.join(modules)}. Start "
+            f"afresh, with another {caller.option('jobdir')}."
+        )
+    return modules, copies
+
+
+def refuse_unfit(recipes: Mapping[str, ModuleRecipe], team: Team) -> None:
+    for scope, recipe in recipes.items():
+        if own_spaces.patterns_of(recipe.factory):
+            raise UsageError(f"{scope} has a delegates_to, but ctx.call does not work in an env with several agents.")
+        if scope in team.scopes and recipe.spec:
+            raise UsageError(f"{scope} is a policy, so it has its agents' spaces. Change those with a wrapper.")

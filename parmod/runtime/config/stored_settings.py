@@ -1,0 +1,50 @@
+"""A job's settings in the form that is written down: flattened, completed and compared."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
+from parmod.utils import settings
+
+Stored = dict[str, Any]  # {"env": name, "job": {...}, "modules": {scope: {"name": name, "config": {...}}}}
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if settings.is_table(value) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def flat_settings(stored: Stored) -> dict[str, Any]:
+    """All of a job's settings, by the keys that --set takes, and its `env` and its modules' names by scope."""
+    own = settings.completed(JobConfig, stored["job"])
+    flat = {"env": stored["env"]} | {scope: module["name"] for scope, module in stored["modules"].items()}
+    flat |= flatten(own)
+    for scope, module in stored["modules"].items():
+        for key, value in flatten(module["config"]):
+            is_bare = scope == "agent" and key.partition(".")[0] not in {*own, *stored["modules"], "env"}
+            flat[key if is_bare else f"{scope}.{key}"] = value
+    return {key: settings.from_stored(value) for key, value in flat.items() if value != {}}
+
+
+def completed(stored: Stored, classes: Mapping[str, Any]) -> Stored:
+    modules = {
+        scope: own | {"config": settings.completed(classes[scope], own["config"])}
+        for scope, own in stored["modules"].items()
+        if scope in classes
+    }
+    return stored | {"job": settings.completed(JobConfig, stored["job"]), "modules": modules}
+
+
+def learning_settings(stored: Stored) -> dict[str, Any]:
+    own = {key: value for key, value in stored["job"].items() if key in AFFECT_LEARNING}
+    modules = stored["modules"].items()
+    return own | {f"{scope}.{key}": value for scope, module in modules for key, value in module["config"].items()}
+
+
+def learning_changes(old: Stored, new: Stored) -> dict[str, tuple[Any, Any]]:
+    """The old and new values of each setting that differs and affects learning."""
+    before, after = learning_settings(old), learning_settings(new)
+    return {key: (before[key], value) for key, value in after.items() if before.get(key, value) != value}

@@ -1,0 +1,142 @@
+"""Acts in an env with several agents: each policy for its own, and frozen versions or chance for the others."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from parmod.envs.team_group import LIVE, TeamGroup, entries, side_by_side
+from parmod.modules.agent import Context
+from parmod.modules.calls import Calls, Steps
+from parmod.modules.exploration import uniform_actions
+from parmod.runtime.config.resolved import ResolvedJob
+from parmod.runtime.config.team import Team
+from parmod.runtime.workers.replicas import Replicas, Weights
+from parmod.state.replica import ReplicaLink
+from parmod.utils import nest
+from parmod.utils.seeding import GlobalStream
+from parmod.utils.spaces import leaves_like
+
+
+class TeamCalls:
+    """Stands in a context's `Calls`. It has one for each policy and version, with a row for each env and agent."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.each: dict[tuple[str, int], Calls] = {(scope, LIVE): Calls() for scope in team.scopes}
+
+    def start_recording(self) -> None:
+        for scope in self._team.scopes:
+            self.each[scope, LIVE].start_recording()
+
+    def take_recorded(self) -> dict[str, Steps]:
+        recorded = {}
+        for scope in self._team.scopes:
+            if steps := self.each[scope, LIVE].take_recorded().get(scope):
+                env, agent = np.divmod(steps["env"], len(self._team.agents_of(scope)))
+                recorded[scope] = steps | {"env": env, "agent": agent}
+        return recorded
+
+    def get_state(self) -> list[tuple]:
+        return [(*key, calls.get_state()) for key, calls in self.each.items()]
+
+    def set_state(self, state: list[tuple]) -> None:
+        for scope, version, own in state:
+            self.each.setdefault((scope, version), Calls()).set_state(own)
+
+
+class _Frozen:
+    def __init__(self, module: Any) -> None:
+        self.module, self._link = module, ReplicaLink(module, module._replicated())
+        self.env_steps = self.own_steps = -1
+
+    def load(self, version: dict[str, Any]) -> None:
+        if version["env_steps"] != self.env_steps:
+            self._link.write(version)
+            self.env_steps, self.own_steps = version["env_steps"], version["own_steps"]
+
+
+class TeamReplicas(Replicas):
+    def __init__(self, resolved: ResolvedJob, stream: GlobalStream, *, for_training: bool) -> None:
+        super().__init__(resolved, stream)
+        assert resolved.team
+        self._team, self._roster = resolved.team, resolved.team.roster
+        self._share = resolved.config.self_play if for_training and resolved.has_pools else 0.0
+        size = resolved.config.pool_size if self._share else 0
+        with tf.device("/CPU:0"), stream:
+            self._pools = {
+                scope: [_Frozen(resolved.build_module(scope)) for _ in range(size)] for scope in self._team.scopes
+            }
+        self._filled = 0  # the same in every pool
+        self._agents = {scope: self._team.agents_of(scope) for scope in self._team.scopes}
+        self._places = {scope: self._places_of(agents) for scope, agents in self._agents.items()}
+        self._random = self._team.agents_of(None)
+
+    def _places_of(self, agents: list[str]) -> list[int]:
+        return [self._roster.agents.index(agent) for agent in agents]
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        for scope in self._pools.keys() & weights.keys() if self._share else ():
+            self._filled = len(weights[scope]["pool"])
+            for frozen, version in zip(self._pools[scope], weights[scope]["pool"], strict=False):
+                frozen.load(version)
+
+    def new_context(self, rng: np.random.Generator, *, greedy: bool) -> Context:
+        calls: Any = TeamCalls(self._team)
+        return Context(rng, greedy, modules=self.modules, _calls=calls)
+
+    def step(self, envs: TeamGroup, ctx: Context) -> dict[str, Any]:
+        first = ctx.first = envs.ended
+        if first.any():
+            envs.reset_ended(lambda row: self._reset_options(ctx, row, envs.first_row))
+            if self._share:
+                self._pick_opponents(envs.versions, first, ctx.rng)
+        action = nest.map_nest(lambda own: np.zeros((envs.count, *own.shape), own.dtype), self._roster.action)
+        for scope, agents in self._agents.items():
+            for columns, chosen in self._moves(scope, envs, ctx):
+                for place, agent in enumerate(agents):
+                    own = columns % len(agents) == place
+                    for whole, part in zip(nest.leaves(action[agent]), leaves_like(action[agent], chosen), strict=True):
+                        whole[columns[own] // len(agents)] = part[own]
+        for agent in self._random:
+            mask = envs.obs["masks"][agent] != 0 if agent in self._roster.masked else None
+            action[agent] = uniform_actions(self._roster.action[agent], ctx.rng, envs.count, mask)
+        outcome = envs.step(action)
+        ctx.reward = outcome["reward"].copy()
+        return outcome | {"action": action, "first": first}
+
+    def _pick_opponents(self, versions: np.ndarray, first: np.ndarray, rng: np.random.Generator) -> None:
+        sides = self._team.sides
+        for row in np.flatnonzero(first):
+            versions[row] = LIVE
+            if self._filled and rng.random() < self._share:
+                learning = sides[rng.integers(len(sides))]
+                for side in (side for side in sides if side is not learning):
+                    versions[row, self._places_of(side)] = rng.integers(self._filled)
+
+    def _moves(self, scope: str, envs: TeamGroup, ctx: Context) -> Iterator[tuple[np.ndarray, nest.Nest]]:
+        """For each version of the policy: the columns in which it is to move, and its actions there."""
+        seen, agents, places = envs.obs, self._agents[scope], self._places[scope]
+        obs, is_due = side_by_side(seen["agents"], agents, 0), entries(seen["acts"], places) != 0
+        has_left = entries(seen["terminated"] | seen["truncated"], places) != 0
+        own = Context(ctx.rng, ctx.greedy, ctx.env_steps, np.repeat(ctx.first, len(agents)) | has_left)
+        own.mask = side_by_side(seen["masks"], agents, 0) != 0 if agents[0] in self._roster.masked else None
+        own.reward, versions = entries(seen["reward"], places).astype(np.float64), entries(envs.versions, places)
+        team_calls: Any = ctx._calls
+        for version in range(LIVE, self._filled):
+            calls = team_calls.each.setdefault((scope, version), Calls())
+            frozen = None if version == LIVE else self._pools[scope][version]
+            own.modules = self.modules | {scope: frozen.module} if frozen else self.modules
+            calls.own_steps = {scope: frozen.own_steps} if frozen else self._own_steps
+            calls.begin_step(own)
+            if len(columns := np.flatnonzero(is_due & (versions == version))):
+                yield columns, calls.call(own, scope, obs, columns, None, hold=self._roster.takes_turns)["action"]
+            calls.end_step()
+
+
+def replicas_for(resolved: ResolvedJob, stream: GlobalStream, *, for_training: bool) -> Replicas:
+    if resolved.team:
+        return TeamReplicas(resolved, stream, for_training=for_training)
+    return Replicas(resolved, stream, records_episodes=for_training and resolved.config.episode_columns)
