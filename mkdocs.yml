@@ -54,6 +54,7 @@ nav:
       - recipes.md
       - writing-a-module.md
       - hierarchies.md
+      - several-agents.md
       - checkpoints.md
       - parallel.md
       - stores.md

@@ -11,6 +11,7 @@ from tests.support.chaos import normalised_pendulum, run_chaos
 from tests.support.hierarchies import small_cwyc_job
 from tests.support.jobs import small_job
 from tests.support.modules import Messy
+from tests.support.teams import mixed_job, self_play_job
 
 KILLS = 20
 ON_POLICY = {"envs_per_worker": 2, "rollout_steps": 50, "batch_size": 50, "epochs": 2, "eval_every": 0}
@@ -48,6 +49,8 @@ CASES = {
     ),
     "ppo under NormalizeObservation and NormalizeReward": (small_job(normalised_pendulum, "ppo", **ON_POLICY), 500),
     "cwyc": (small_cwyc_job().with_settings(placement="inline"), 400),
+    "self-play": (self_play_job(), 280),
+    "two policies": (mixed_job(), 280),
     "a user's module": (small_job(agent=Messy), 100),
 }
 
