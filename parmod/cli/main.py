@@ -14,7 +14,7 @@ from parmod.cli.parser import parse
 from parmod.runtime.config.spec import JobSpec
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError
-from parmod.utils.importing import import_named
+from parmod.utils.importing import import_named, named
 from parmod.utils.signals import EXIT_STOPPED
 
 
@@ -28,7 +28,10 @@ class _Console(logging.Handler):
 
 
 def _import_user_module(name: str) -> ModuleType:
-    """`name` is a dotted name, looked up in the current folder too, or the path of a .py file."""
+    """`name` is a dotted name, looked up in the current folder too, the path of a .py file, or an env's factory."""
+    if (parts := name.rpartition(":"))[1] and parts[2].isidentifier():
+        named.add(name)
+        return _import_user_module(parts[0])
     folder = Path.cwd()
     if name.endswith(".py"):
         folder, name = Path(name).absolute().parent, Path(name).stem

@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from parmod.utils.errors import UsageError, missing_extra, unknown
-from parmod.utils.importing import import_named, named_modules
+from parmod.utils.importing import import_named, named
 
-_USUAL_FACTORIES = ("env", "parallel_env", "raw_env")
+_USUAL_FACTORIES = {"env", "parallel_env", "raw_env"}
 _OF_THE_EXTRA = re.compile(r"(mpe2|pettingzoo\.(atari|butterfly|classic|sisl))\.[a-z_]+_v\d+")
 
 
@@ -21,6 +21,8 @@ def load_module(package: str, name: str) -> ModuleType:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The old environment creation API")  # PettingZoo's, about its modules
+            if _OF_THE_EXTRA.fullmatch(package):  # it may be a stored name, and the current folder that job's
+                return importlib.import_module(package)
             return import_named(package, Path.cwd())
     except ImportError as error:
         if (error.name or "") in ("pettingzoo", "mpe2"):
@@ -39,9 +41,13 @@ def _other_version(package: str) -> str:
 
 
 def checked(module: ModuleType, package: str, name: str) -> str:
+    """For a name that the user has given."""
     if not callable(getattr(module, name, None)):
-        offered = [key for key, value in vars(module).items() if _is_offered(package, key, value)]
-        raise UsageError(unknown(f"env, or factory in {package}:", name, offered))
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == package]
+        raise UsageError(
+            unknown(f"env, or factory in {package}:", name, {*own, *vars(module).keys() & _USUAL_FACTORIES})
+        )
+    named.add(f"{package}:{name}")
     return f"{package}:{name}"
 
 
@@ -51,14 +57,10 @@ def factory(name: str) -> Callable[..., Any]:
 
 
 def is_trusted(name: str) -> bool:
-    """A stored name must not pick code to run: it is one of the extra's envs, or the user has named its module."""
+    """A stored name must not pick code to run. The user has named it, or it is plainly an env of a known module."""
     package, _, attribute = name.rpartition(":")
-    if _OF_THE_EXTRA.fullmatch(package):
-        return attribute in _USUAL_FACTORIES
+    if name in named or _OF_THE_EXTRA.fullmatch(package):
+        return name in named or attribute in _USUAL_FACTORIES
     value = getattr(sys.modules.get(package), attribute, None)
-    return package in named_modules and _is_offered(package, attribute, value)
-
-
-def _is_offered(package: str, name: str, value: Any) -> bool:
-    is_own = f"{getattr(value, '__module__', '')}.".startswith(f"{package}.")
-    return callable(value) and (name in _USUAL_FACTORIES or is_own)
+    is_env_class = isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
+    return package in named and (is_env_class or (callable(value) and attribute in _USUAL_FACTORIES))

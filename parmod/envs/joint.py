@@ -23,13 +23,19 @@ def _blank(spaces: Nest) -> Nest:
     return map_nest(lambda own: np.clip(0, own.low, own.high) + getattr(own.source, "start", 0), spaces)
 
 
+def _layers(env: Any) -> list[Any]:
+    """From the outermost wrapper in. Wrappers pass on what they lack, so only their own attributes count."""
+    inner = (getattr(env, "__dict__", {}).get(name) for name in ("env", "aec_env"))
+    return [env, *next((_layers(own) for own in inner if hasattr(own, "possible_agents")), [])]
+
+
 class JointEnv:
     """One step is a step of a parallel env, or one agent's move with all that follows until the next one is due."""
 
     def __init__(self, env: Any, roster: Roster, reader: EnvReader, info_keys: Iterable[str], with_state: bool) -> None:
         self.inner, self._roster, self._reader = env, roster, reader
-        self.core = getattr(env, "unwrapped", env)
-        self._joined_layers = [env] if self.core is env else [env, self.core]
+        self._joined_layers = _layers(env)
+        self.saver: Any = next(filter(saves_itself, self._joined_layers), None)  # it answers for the layers inside
         self._places = {agent: index for index, agent in enumerate(env.possible_agents)}
         self._names = roster.agents
         if list(map(str, self._places)) != self._names:
@@ -192,16 +198,16 @@ class SavingJointEnv(JointEnv):
 
     @property
     def np_random(self) -> np.random.Generator:
-        own = getattr(self.core, "np_random", None)
+        own = getattr(self._joined_layers[-1], "np_random", None)
         return own if isinstance(own, np.random.Generator) else np.random.default_rng(0)
 
     def get_state(self) -> dict[str, Any]:
-        return {"env": self.core.get_state(), "seen": self._seen, "acting": self._acting}
+        return {"env": self.saver.get_state(), "seen": self._seen, "acting": self._acting}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.core.set_state(state["env"])
+        self.saver.set_state(state["env"])
         self._seen, self._acting = state["seen"], list(state["acting"])
 
 
 def joint_class(env: Any) -> type[JointEnv]:
-    return SavingJointEnv if saves_itself(getattr(env, "unwrapped", env)) else JointEnv
+    return SavingJointEnv if any(map(saves_itself, _layers(env))) else JointEnv

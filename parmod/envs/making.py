@@ -55,11 +55,20 @@ def canonical_env_name(name: str) -> str:
     names = [*registry.names("env"), *gym.registry]
     known = name if name in names else next((known for known in names if known.lower() == name.lower()), None)
     versions = [known for known in names if re.fullmatch(re.escape(name) + r"-v\d+", known, re.I)]
-    if known is None and not versions:
-        if module and name.isidentifier():
-            return entry_points.checked(module, package, name)
+    known = known or max(versions, key=lambda known: int(known.rpartition("-v")[2]), default=None)
+    is_own = known and callable(getattr(module, name, None)) and _is_built_in(known, package)  # as a user's Taxi is
+    if module and name.isidentifier() and (is_own or not known):
+        return entry_points.checked(module, package, name)
+    if known is None:
         raise UsageError(unknown("env", name, names) + " `parmod list env` shows them all.")
-    return known or max(versions, key=lambda known: int(known.rpartition("-v")[2]))
+    return known
+
+
+def _is_built_in(name: str, package: str) -> bool:
+    """Whether the name comes with Gymnasium or parmod, and `package` is neither."""
+    if package.partition(".")[0] in ("gymnasium", "parmod") or name in registry.user_entries()["env"]:
+        return False
+    return name in registry.names("env") or str(gym.registry[name].entry_point).startswith("gymnasium.")
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,8 @@ class EnvMaker:
         except SystemExit as error:
             raise EnvError(f"{self._name} called sys.exit({error.code!r}) while it was being built.") from None
         for wrapper in self.wrappers:
+            if has_agents(env) and str(getattr(wrapper, "__module__", "")).startswith(("gymnasium.", "parmod.")):
+                raise UsageError(f"{self._name} has several agents, so its preprocessors must be PettingZoo wrappers.")
             env = wrapper(env)
         avoid_rom_reloads(env)
         return env

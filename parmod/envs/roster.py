@@ -35,6 +35,7 @@ class Roster:
     masked: tuple[str, ...]
     state: Nest  # the spaces of the env's state(), or None
     takes_turns: bool
+    hides_state: bool = False  # it has a state(), whose spaces are unknown
 
     @classmethod
     def of(cls, env: Any, name: str, encoding: Encoding) -> "Roster":
@@ -54,7 +55,9 @@ class Roster:
         in_infos = any(isinstance(info, Mapping) and info.get(MASK) is not None for info in infos)
         has_choices = {agent: any(space.kind != "box" for space in leaves(own)) for agent, own in action.items()}
         masked = tuple(agent for agent in obs if has_own_mask(obs[agent]) or (in_infos and has_choices[agent]))
-        return cls(obs, action, masked, _state_spaces(env, encoding), takes_turns)
+        state = _first_state(env)
+        spaces = None if state is None else _state_spaces(env, state, encoding)
+        return cls(obs, action, masked, spaces, takes_turns, state is not None and spaces is None)
 
     @property
     def agents(self) -> list[str]:
@@ -100,14 +103,17 @@ def _first_infos(env: Any, reader: EnvReader, takes_turns: bool) -> list[Any]:
     return list(result[1].values())
 
 
-def _state_spaces(env: Any, encoding: Encoding) -> Nest:
+def _first_state(env: Any) -> Any:
     """An env may keep its own data under the name `state`, which hides the method, also beneath a wrapper."""
     if not (callable(getattr(env, "state", None)) and callable(getattr(getattr(env, "unwrapped", env), "state", None))):
         return None
     try:
-        state = env.state()
+        return env.state()
     except NotImplementedError:
         return None
+
+
+def _state_spaces(env: Any, state: Any, encoding: Encoding) -> Nest:
     if (space := getattr(env, "state_space", None)) is None and (numbers := as_numbers(state)) is not None:
         space = gym.spaces.Box(-np.inf, np.inf, numbers.shape)
     return convert_space(space, encoding=encoding) if isinstance(space, gym.Space) else None

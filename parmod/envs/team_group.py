@@ -41,8 +41,8 @@ class TeamGroup(EnvGroup):
         joints = [joint_class(env)(env, roster, reader, reading.log_info, with_state) for env in envs]
         super().__init__(roster.spec(with_state=with_state), joints, stream, max_log, reading=reading)
         for tracked, joint in zip(self.envs, joints, strict=True):
-            tracked.snapshots.is_complete &= joint.core is joint.inner  # PettingZoo's wrappers have state of their own
-        self._roster = roster
+            tracked.snapshots.is_complete &= joint.saver is joint.inner  # PettingZoo's wrappers have state of their own
+        self.roster = roster
         self._mask_readers = {agent: MaskReader(self.reader, roster.action[agent]) for agent in roster.masked}
         shape = len(envs), len(roster.agents)
         self.agent_returns, self.took_part = np.zeros(shape), np.zeros(shape, bool)
@@ -60,7 +60,7 @@ class TeamGroup(EnvGroup):
 
     def _finish(self, row: int, terminated: bool, success: bool | None) -> None:
         super()._finish(row, terminated, success)
-        places, agents = np.flatnonzero(self.took_part[row]), self._roster.agents
+        places, agents = np.flatnonzero(self.took_part[row]), self.roster.agents
         returns, is_frozen = self.agent_returns[row], self.versions[row] != LIVE
         each = {agents[own]: (float(returns[own]), bool(is_frozen[own])) for own in places}
         self._finished[-1] = (row, float(returns[places].mean()), *self._finished[-1][2:], each)
@@ -76,7 +76,7 @@ class TeamGroup(EnvGroup):
     def check(self, batch: dict[str, Any]) -> None:
         self.reader.check_bounds({"obs": batch["obs"] | {"state": batch.get("state")}})
         for agent, reader in self._mask_readers.items():
-            moves = batch["obs"]["acts"][..., self._roster.agents.index(agent)] != 0
+            moves = batch["obs"]["acts"][..., self.roster.agents.index(agent)] != 0
             if moves.any():
                 own = {"mask": batch["obs"]["masks"][agent], "action": batch["action"][agent]}
                 reader.check_obeyed(map_nest(lambda column: column[moves][None], own))  # noqa: B023

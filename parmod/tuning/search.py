@@ -188,6 +188,11 @@ def run_search(
     filesystem, root = _storage(place)
     job, resolved = _claim(filesystem, root, job, search)
     config = resolved.config
+    if resolved.team and len(resolved.team.sides) > 1 and not config.best_by.endswith("/eval_return"):
+        logger.info(
+            "Trials are ranked by the mean return of all agents. If those compete, set best_by=%s/eval_return.",
+            resolved.team.scopes[0],
+        )
 
     is_grid = search.method in ("grid", "asha")
     param_space = {

@@ -13,6 +13,7 @@ from parmod.runtime.checkpoints.backup_targets import export_job
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.loop.scores import ranked_returns
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.runtime.placements.rpc import CodeBundle
@@ -77,7 +78,7 @@ class JobTrial:
         returns, reward = list[float](), 0.0
         while trainer.progress.env_steps < until and not trainer.is_finished:
             if rollout := trainer.advance():
-                returns += [episode[1] for episode in rollout.episodes]
+                returns += ranked_returns(trainer.resolved.team, trainer.resolved.config, rollout.episodes)
                 reward += float(rollout.batch["reward"].sum(0).mean())
         # Never NaN, which ASHA would not stop: before any episode has ended, the reward of this stretch stands in.
         self._return = float(np.mean(returns)) if returns else self._return

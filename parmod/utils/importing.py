@@ -17,7 +17,7 @@ from parmod.utils.errors import UsageError
 _RARELY_USED_BY_KERAS = ["scipy.signal", "scipy.io", "scipy.io.wavfile", "IPython"]
 _RARELY_USED_BY_KERAS += ["matplotlib", "matplotlib.pyplot", "matplotlib.patches"]
 
-named_modules: set[str] = set()
+named: set[str] = set()  # the modules, and the "module:factory", that the user has named in this process
 
 
 class _StandIn(ModuleType):
@@ -68,7 +68,7 @@ def import_named(name: str, folder: Path) -> ModuleType:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # last, so that a user's files cannot shadow a library
     module = importlib.import_module(name)
-    named_modules.add(name)
+    named.add(name)
     return module
 
 

@@ -1,5 +1,7 @@
 """Small PettingZoo envs whose every reward is known, and jobs on them."""
 
+import dataclasses
+
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
@@ -153,6 +155,12 @@ class Obedient(Keeper):
         ctx.carry = ctx.carry + 1
         action = ctx.carry % 2 if ctx.mask is None else (ctx.mask * np.arange(ctx.mask.shape[1])).argmax(1)
         return {"action": action, "step": ctx.carry, "paid": ctx.reward}
+
+
+class Central(Obedient):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        central_critic: bool = True
 
 
 _SHAPE = {"workers": 2, "envs_per_worker": 2, "rollout_steps": 7, "steps": 280, "eval_every": 0, "batch_size": 14}

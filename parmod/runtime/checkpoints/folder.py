@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import time
 from dataclasses import dataclass, field
@@ -120,8 +121,11 @@ class JobFolder:
     def clear(self) -> None:
         """Delete what the job wrote but its record. Other files stay, and so do its trackers' unsent ones."""
         modules = (self.read_record() or {}).get("settings", {}).get("modules", {})
-        places = [*(self.path / EXPORT / scope for scope in modules if "agents" in modules[scope]), self.path / EXPORT]
-        exports = [place for place in places if (place / EXPORTED[-1]).exists()]
+        places = [
+            *(self.path / EXPORT / scope for scope in modules if re.fullmatch(r"[\w-]+", scope)),
+            self.path / EXPORT,
+        ]
+        exports = [place for place in places if (place / EXPORTED[-1]).exists() and not place.is_symlink()]
         for path in (
             *(self.path / name for name in (*_OWN, DAMAGED)),
             *(own / name for own in exports for name in EXPORTED),

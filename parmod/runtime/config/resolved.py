@@ -17,7 +17,7 @@ from parmod.runtime.config.layering import layered, module_config
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe, eval_label
 from parmod.runtime.config.stored_settings import Stored, completed, learning_changes
-from parmod.runtime.config.team import Team, check_settings, team_of
+from parmod.runtime.config.team import Team, check_settings, team_of, with_namesakes
 from parmod.stores.parameters import DataStoreParameters
 from parmod.utils import libraries, nest, registry, settings
 from parmod.utils.arithmetic import Arithmetic
@@ -182,6 +182,7 @@ def resolve(
         make_env = training_env(job, config)
         spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
 
+    able = with_namesakes(spec._roster, recipes, able) if spec._roster else able
     team = spec._roster and team_of(spec._roster, config, list(recipes), able)
     if team:
         recipes, copies = policy_modules.with_copies(recipes, team, able, stored)

@@ -65,7 +65,8 @@ class SettingLayers:
     def _may_name_a_policy(self, parts: list[str], value: Any, owners: tuple[str, ...]) -> bool:
         inner = parts[1:2] or (list(value) if settings.is_table(value) else [])
         names = {str(key).partition(".")[0].replace("-", "_") for key in inner}
-        return bool(names & self._fields[owners[-1]].keys())
+        is_of_another = any(parts[0].replace("-", "_") in fields for fields in self._fields.values())
+        return is_of_another or bool(names & self._fields[owners[-1]].keys())
 
     def _set(self, owner: str, name: str, inner: list[str], value: Any) -> None:
         if not inner and self._adds_nothing(owner, name, value):
@@ -89,6 +90,10 @@ class SettingLayers:
             if not (JOB in owners and scopes and (rest or value is None or settings.is_table(value))):
                 yield key, owners, parts, value
                 continue
+            if f"{first}s" in scopes and (rest or value):  # the template's name is also that of some agents
+                raise UsageError(
+                    f"Write {first}s.NAME for the policy of those agents, or just NAME for all, not {key!r}."
+                )
             for inner, item in ({".".join(rest): value} if rest else value or {}).items():
                 yield f"{first}.{inner}", tuple(scopes), inner.strip().split("."), item
 

@@ -1,6 +1,7 @@
 """Which module plays each agent of an env that has several, and which agents are on one side."""
 
 import dataclasses
+import difflib
 import fnmatch
 import logging
 import re
@@ -38,6 +39,8 @@ class Team:
     def spec_of(self, scope: str, env: Spec, *, with_state: bool) -> Spec:
         agents, roster = self.agents_of(scope), self.roster
         obs, action = roster.obs[agents[0]], roster.action[agents[0]]
+        if with_state and roster.hides_state:
+            raise UsageError("The env's state() is no array, so central_critic needs the env to have a state_space.")
         state = (roster.obs if roster.state is None else roster.state) if with_state else None
         columns = env.num_envs * len(agents)
         return Spec(obs, action, columns, env.make_env, state=state, _has_mask_in_obs=has_own_mask(obs))
@@ -142,6 +145,12 @@ def _by_spaces(roster: Roster, template: str, scopes: Collection[str]) -> dict[s
     return {agent: names[agent] for agent in roster.agents}
 
 
+def with_namesakes(roster: Roster, scopes: Collection[str], able: list[str]) -> list[str]:
+    """A function that builds a module shows that it is to act only by its scope."""
+    names = {*able, *roster.agents, *map(stem, roster.agents)}
+    return [scope for scope in scopes if scope in names]
+
+
 def template_of(roster: Roster, able: list[str]) -> str | None:
     """A job's only acting module stands for all of its policies, unless it is named after some of the agents."""
     names = {*roster.agents, *map(stem, roster.agents)} - {"agent"}
@@ -165,8 +174,8 @@ def _policies(
     for agent, scope in policies.items():
         if scope in scopes or scope == RANDOM:
             policies[agent] = scope if scope in scopes else None
-        elif template is None:
-            raise UsageError(unknown("scope in policies:", scope, [*scopes, RANDOM]))
+        elif template is None or (scope != OWN and difflib.get_close_matches(scope.lower(), (RANDOM, OWN), 1, 0.82)):
+            raise UsageError(unknown("scope in policies:", scope, [*scopes, RANDOM, *[OWN] * bool(template)]))
         elif scope == OWN:
             policies[agent] = _as_scope(agent, [*scopes, *policies.values()])
         elif scope != _as_scope(scope, ()):
@@ -203,9 +212,9 @@ def check_settings(team: Team | None, config: JobConfig, given: Collection[str],
         for name in (name for name in TEAM_SETTINGS if name in changed):
             raise UsageError(f"{name} is for an env with several agents, and {env_name} is no PettingZoo env.")
         return
-    for name in (name for name in ("info_keys", "action_masks", "episode_columns") if name in changed):
+    for name in (name for name in ("info_keys", "action_masks", "returns", "episode_columns") if name in changed):
         raise UsageError(f"{name} has no say where an env has several agents. Leave it out.")
-    if config.self_play and len(team.sides) < 2 and "self_play" in given:
-        logger.warning("Only one side has a policy, so self_play is not used.")
+    for name in (name for name in TEAM_SETTINGS[2:] if name in given and config.self_play and len(team.sides) < 2):
+        logger.warning("Only one side has a policy, so %s is not used.", name)
     for name in (name for name in ("pool_size", "pool_every") if name in given and not config.self_play):
         logger.warning("There is no pool, so %s is not used. Add %s.", name, caller.assignment("self_play", 0.5))

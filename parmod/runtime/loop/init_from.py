@@ -28,11 +28,16 @@ def _split(source: str, scopes: Collection[str]) -> tuple[str, str, list[str]]:
 
 def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
     """`source` is DIR for every scope that both jobs have, DIR:SCOPE, or DIR:SCOPE/PATH,... Returns what was taken."""
-    path, scope, parts = _split(source, hosts.learners)
+    resolved = hosts.placement.resolved
+    templates = {scope: own.copy_of for scope, own in resolved.modules.items() if own.copy_of}
+    path, scope, parts = _split(source, [*hosts.learners, *templates.values()])
     checkpoint, states = read_whole(JobFolder.to_read(path), best=False)
-    manifest, resolved = checkpoint.manifest, hosts.placement.resolved
+    manifest = checkpoint.manifest
     theirs = list(manifest["settings"]["modules"])
-    shared = [name for name in theirs if name in hosts.learners]
+    # A policy that is a copy of the job's one module may start from the module of that name.
+    origins = {name: name for name in theirs if name in hosts.learners}
+    origins |= {name: own for name, own in templates.items() if name not in theirs and own in theirs}
+    shared = list(dict.fromkeys(origins.values()))
     if not shared or (scope and scope not in shared):
         raise UsageError(
             unknown(f"scope for {caller.option('init_from')}:", scope or theirs[0], shared or hosts.learners)
@@ -47,10 +52,10 @@ def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
         )
     if parts and normalises_observations(archive.from_bytes(states[JOB_FILE])["env_statistics"]):
         logger.warning("%s had NormalizeObservation around its env, whose statistics do not carry over.", redact(path))
-    scopes = [scope] if scope else shared
+    scopes = [name for name, origin in origins.items() if scope in ("", origin)]
     for name in scopes:
         try:
-            hosts.call_learner(name, "init_from", archive.from_bytes(states[f"{name}.npz"]), parts)
+            hosts.call_learner(name, "init_from", archive.from_bytes(states[f"{origins[name]}.npz"]), parts)
         except StateError as error:
             advice = "" if parts else f" To take only a part, name it, as in {redact(path)}:{name}/encoder."
             raise StateError(f"{error}{advice}") from error

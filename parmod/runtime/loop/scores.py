@@ -31,6 +31,13 @@ def add_team_returns(team: Team, episodes: Iterable[tuple], averages: Averages) 
                 averages.add(f"{name}/pool_return", value)
 
 
+def ranked_returns(team: Team | None, config: JobConfig, episodes: Iterable[tuple]) -> list[float]:
+    """Those of the policy or team that `best_by` names, or else the episodes' own."""
+    if team and (name := config.best_by.removesuffix("/eval_return")) in team.scored:
+        return [own[name] for own in map(team.returns, map(agent_returns, episodes)) if name in own]
+    return [episode[1] for episode in episodes]
+
+
 def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config: JobConfig) -> dict[str, Any] | None:
     """The scores to record if these match or beat the `best` so far."""
     value = metrics.get(config.best_by, math.nan)

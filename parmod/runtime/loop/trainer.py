@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 _COUNT_ENVS = {"workers", "envs_per_worker", "info_keys", "mode", "action_masks", "returns", "policies", "teams"}
 _COUNT_ENVS |= {"self_play", "pool_size"}
 _DEFINE_ENVS = {"vector", "env_kwargs", "preprocessors"}
-_DEFINE_SCORES = {*_DEFINE_ENVS, "action_masks", "returns", "eval_max_steps", "policies"}
+_DEFINE_SCORES = {*_DEFINE_ENVS, "action_masks", "returns", "eval_max_steps", "policies", "teams"}
 
 
 @dataclass
@@ -187,6 +187,9 @@ class Trainer:
         is_best = is_due(config.eval_every) and self._evaluate()
         if is_due(config.log_every) or is_due(config.eval_every):
             self._log()
+        for scope in self.resolved.team.scopes if self.resolved.team and self.is_finished else ():
+            if not self._weights[scope]["own_steps"]:
+                logger.warning("The policy %s has learned nothing: its agents' moves never filled a batch.", scope)
         is_overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
         if is_best or is_overdue or is_due(config.checkpoint_every) or self.is_finished:
             self.checkpoint()

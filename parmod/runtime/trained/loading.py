@@ -35,6 +35,11 @@ class Missing:
             self.act = self
 
     def __call__(self, **_arguments: Any) -> None:
+        if self._kind == "env" and ":" in (name := self.__name__):
+            advice = caller.either(f"add --import {name}", f"pass env={name!r} or job=")
+            raise UsageError(
+                f"The job's env is {name!r}, and a stored name may not run code. If it is yours, {advice}."
+            )
         raise UsageError(f"The {self._kind} {self.__name__!r} is needed here, but is not registered. {how_to_open()}")
 
 
@@ -60,6 +65,8 @@ def job_for(
     env = stored["env"]
     if not is_registered(env) and needs_env:
         missing.append(env)
+    if missing == [env] and ":" in env:
+        Missing("env", env)()  # which says how to name it
     if missing:
         shown = ", ".join(map(repr, dict.fromkeys(missing)))
         raise UsageError(f"The job in {folder} uses {shown}, which is not registered. {how_to_open()}")

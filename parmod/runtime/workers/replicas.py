@@ -60,8 +60,11 @@ class Replicas:
 
     def seed(self, *stream: Any) -> None:
         """`annotate` has no ctx, so it may draw from its replica's `rng`, which must differ between workers."""
-        for scope, module in self.modules.items():
-            module.rng.bit_generator.state = type(module.rng.bit_generator)(derive_seed(*stream, scope)).state
+        for name, rng in self.generators().items():
+            rng.bit_generator.state = type(rng.bit_generator)(derive_seed(*stream, name)).state
+
+    def generators(self) -> dict[str, np.random.Generator]:
+        return {scope: module.rng for scope, module in self.modules.items()}
 
     def load(self, weights: Weights) -> None:
         for scope, state in weights.items():

@@ -76,6 +76,11 @@ class TeamReplicas(Replicas):
     def _places_of(self, agents: list[str]) -> list[int]:
         return [self._roster.agents.index(agent) for agent in agents]
 
+    def generators(self) -> dict[str, np.random.Generator]:
+        pools = self._pools.items()
+        frozen = {f"{scope}/{place}": own.module.rng for scope, pool in pools for place, own in enumerate(pool)}
+        return super().generators() | frozen
+
     def load(self, weights: Weights) -> None:
         super().load(weights)
         for scope in self._pools.keys() & weights.keys() if self._share else ():
@@ -101,7 +106,7 @@ class TeamReplicas(Replicas):
                     for whole, part in zip(nest.leaves(action[agent]), leaves_like(action[agent], chosen), strict=True):
                         whole[columns[own] // len(agents)] = part[own]
         for agent in self._random:
-            mask = envs.obs["masks"][agent] != 0 if agent in self._roster.masked else None
+            mask = envs.obs["masks"][agent] != 0 if agent in envs.roster.masked else None
             action[agent] = uniform_actions(self._roster.action[agent], ctx.rng, envs.count, mask)
         outcome = envs.step(action)
         ctx.reward = outcome["reward"].copy()
@@ -122,7 +127,7 @@ class TeamReplicas(Replicas):
         obs, is_due = side_by_side(seen["agents"], agents, 0), entries(seen["acts"], places) != 0
         has_left = entries(seen["terminated"] | seen["truncated"], places) != 0
         own = Context(ctx.rng, ctx.greedy, ctx.env_steps, np.repeat(ctx.first, len(agents)) | has_left)
-        own.mask = side_by_side(seen["masks"], agents, 0) != 0 if agents[0] in self._roster.masked else None
+        own.mask = side_by_side(seen["masks"], agents, 0) != 0 if agents[0] in envs.roster.masked else None
         own.reward, versions = entries(seen["reward"], places).astype(np.float64), entries(envs.versions, places)
         team_calls: Any = ctx._calls
         for version in range(LIVE, self._filled):
@@ -132,7 +137,7 @@ class TeamReplicas(Replicas):
             calls.own_steps = {scope: frozen.own_steps} if frozen else self._own_steps
             calls.begin_step(own)
             if len(columns := np.flatnonzero(is_due & (versions == version))):
-                yield columns, calls.call(own, scope, obs, columns, None, hold=self._roster.takes_turns)["action"]
+                yield columns, calls.call(own, scope, obs, columns, None, hold=envs.roster.takes_turns)["action"]
             calls.end_step()
 
 

@@ -116,15 +116,17 @@ class Worker:
         )
 
     def _check_finite(self, batch: Batch, env_steps: int) -> None:
-        columns = {name: batch[name] for name in ("next_obs", "reward", "obs") if name in batch}
+        names = "next_obs", "reward", "obs", *("next_state", "state") * bool(self._resolved.team)
+        columns = {name: batch[name] for name in names if name in batch}
         for name, array in nest.named_leaves(columns):
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 time, env = np.argwhere(~np.isfinite(array))[0][:2]
                 step = env_steps + time * self._resolved.spec.num_envs
                 is_reward = name == "reward" or (self._resolved.team and name == "next_obs/reward")
+                what = "reward" if is_reward else "state" if "state" in name.partition("/")[0] else "observation"
                 raise NonFiniteError(
                     f"{self._resolved.env_name} (worker {self._index}, env {env}) returned a NaN or infinite "
-                    f"{'reward' if is_reward else 'observation'} at step {step}."
+                    f"{what} at step {step}."
                 )
 
     def _check_shapes(self, batch: Batch) -> None:
@@ -151,7 +153,7 @@ class Worker:
             "carry": None if self._ctx.carry is None else nest.map_nest(np.asarray, self._ctx.carry),
             "reward": self._ctx.reward,
             "calls": self._ctx._calls and self._ctx._calls.get_state(),
-            "replica_rngs": {scope: own.rng.bit_generator.state for scope, own in self._replicas.modules.items()},
+            "replica_rngs": {name: own.bit_generator.state for name, own in self._replicas.generators().items()},
             "globals": self._stream.get_state(),
             "envs": self._envs.get_state(),
         }
@@ -162,8 +164,9 @@ class Worker:
             outcome = self._envs.set_state(state["envs"])
         self._stream.set_state(state["globals"])
         self._ctx.rng.bit_generator.state = state["rng"]
-        for scope, own in state["replica_rngs"].items():
-            self._replicas.modules[scope].rng.bit_generator.state = own
+        generators = self._replicas.generators()
+        for name, own in state["replica_rngs"].items():
+            generators[name].bit_generator.state = own
         self._ctx.carry = None if state["carry"] is None else nest.map_nest(np.array, state["carry"])
         reward = state.get("reward")
         self._ctx.reward = np.zeros(self._envs.count) if reward is None else np.array(reward)

@@ -1,20 +1,22 @@
 """Which module plays which agent, the settings of each, and what is refused."""
 
+import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
+from pettingzoo.utils import BaseParallelWrapper
 
 import parmod as pm
-from parmod.envs.making import is_registered
+from parmod.envs.making import canonical_env_name, is_registered
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.views import given_settings
 from parmod.utils import importing
 from tests.support.hierarchies import Idle
 from tests.support.jobs import assert_resumes_exactly
-from tests.support.teams import LISTENER, SPREAD, Hands, Obedient, Shifts, Turns
+from tests.support.teams import LISTENER, SPREAD, Central, Hands, Obedient, Shifts, Turns
 
 ADVERSARY = "mpe2.simple_adversary_v3:parallel_env"
 TINY = {"steps": 20, "rollout_steps": 10, "eval_every": 0, "tensorboard": False}
@@ -30,6 +32,7 @@ def test_who_plays_whom():
     by_name = {"agent": ("agent_0", "agent_1"), "adversary": ("adversary_0",)}
     assert played(ADVERSARY, {"agent": "ppo", "adversary": "dqn"}) == by_name
     assert played(Hands, {"agent": "ppo"}, policies={"*": "own"}) == {own: (own,) for own in Hands.possible_agents}
+    assert played(ADVERSARY, {"agent": "ppo", "adversary": lambda scope: Idle(scope)}) == by_name
     patterns = {"*": "rest", "agent_*": "random", "agent_1": "one"}
     assert played(ADVERSARY, {"agent": "ppo"}, policies=patterns) == {"rest": ("adversary_0",), "one": ("agent_1",)}
 
@@ -41,6 +44,12 @@ def test_a_bare_setting_reaches_every_policy_that_has_it_and_a_scoped_one_wins()
     assert given_settings(job, {"lr": 1}) == {"speaker.lr": 0.1, "listener.lr": 0.2}
     mixed = resolve(pm.Job(LISTENER, {"speaker": "dqn", "listener": "ppo"}, lr=0.4, clip=0.1, n_step=2)).modules
     assert (mixed["speaker"].config.lr, mixed["listener"].config.lr, mixed["listener"].config.clip) == (0.4, 0.4, 0.1)
+    assert (
+        resolve(pm.Job(ADVERSARY, {"adversary": "dqn", "agent": "ppo"}, n_step=2)).modules["adversary"].config.n_step
+        == 2
+    )
+    with pytest.raises(pm.UsageError, match=r"Write agents\.NAME"):
+        resolve(pm.Job(ADVERSARY, {"agent": "ppo"}, **{"agent.lr": 0.1}))
 
 
 class Annotating(Idle):
@@ -78,6 +87,8 @@ class Delegating(Idle):
         ({"agent": "ppo"}, {"bos.lr": 1}, "Unknown setting 'bos.lr'. Did you mean 'boss.lr'"),
         ({"agent": Idle}, {"best_by": "bos/eval_return"}, "in best_by: 'bos'. Did you mean 'boss'"),
         ({"agent": Idle}, {"info_keys": ["load"]}, "info_keys has no say"),
+        ({"agent": Idle}, {"policies": {"*": "own", "boss_3": "radnom"}}, "Did you mean 'random'"),
+        ({"agent": Idle}, {"preprocessors": ["flatten"]}, "must be PettingZoo wrappers"),
         ({"agent": Annotating}, {}, "cannot annotate"),
         (
             {"boss": Delegating, "early": Idle, "late": Idle},
@@ -173,18 +184,63 @@ def test_an_envs_own_state_is_saved(caplog):
     assert not job.run("run").exact and "Counting could not be restored" in caplog.text
 
 
+class Bonus(BaseParallelWrapper):
+    episodes = 0
+
+    def reset(self, seed=None, options=None):
+        self.episodes += 1
+        return super().reset(seed + self.episodes)
+
+    def get_state(self):
+        return self.episodes
+
+    def set_state(self, state):
+        self.episodes = state
+
+
+def test_so_is_that_of_a_wrapper_beneath_another():
+    job = pm.Job(lambda: BaseParallelWrapper(Bonus(Hands())), {"agent": Obedient}, **TINY)
+    assert_resumes_exactly(job, [10, 20], 50)
+
+
+def test_a_stored_name_of_the_extra_does_not_put_the_current_folder_on_the_path():
+    assert canonical_env_name(SPREAD) == SPREAD and str(Path.cwd()) not in sys.path
+
+
+def test_overwriting_follows_no_stored_scope_out_of_the_folder():
+    job, other = pm.Job(Hands, {"agent": Idle}, **TINY), Path("other/policy.json")
+    other.parent.mkdir()
+    other.touch()
+    record = json.loads(Path(job.run("run"), "job.json").read_text())
+    record["settings"]["modules"][str(other.parent.absolute())] = {"name": "Idle", "agents": ["x"]}
+    Path("run/job.json").write_text(json.dumps(record))
+    job.run("run", overwrite=True)
+    assert other.exists()
+
+
+def test_a_policy_without_a_batch_and_a_state_that_is_of_no_use_are_named(caplog):
+    pm.Job(Turns, {"agent": Obedient}, **TINY, policies={"*": "own"}).run("run", steps=30)
+    assert "The policy b_2 has learned nothing" in caplog.text and "a_1 has learned" not in caplog.text
+    for state, message in (({"a": 1}, "needs the env to have a state_space"), (np.float32([np.nan]), "infinite state")):
+        env = type("Stateful", (Hands,), {"state": lambda _, state=state: state})
+        with pytest.raises(pm.ParmodError, match=message):
+            pm.Job(env, {"agent": Central}, **TINY).run("state", overwrite=True)
+
+
 def test_module_and_factory_name_an_env_but_a_stored_name_imports_nothing_of_its_own(cli, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("my_game.py").write_text(
-        "from os import system\nfrom tests.support.teams import Hands\ndef make(): return Hands()"
+        "from os import system\nfrom tests.support.teams import Hands\ndef make(): return Hands()\ntaxi = make"
     )
     pm.register_module("idle", Idle)
     assert cli("train", "idle", "my_game:make", "--jobdir", "run", "--steps", 64)[0] == 0
-    assert is_registered("my_game:make") and is_registered(SPREAD)
-    assert not any(map(is_registered, ["my_game:system", "os:system", "mpe2.simple_spread_v3:__loader__"]))
-    importing.named_modules.discard("my_game")
-    status, _, error = cli("eval", "run")
-    assert status == 2 and "--import" in error
-    assert cli("eval", "run", "--import", "my_game")[0] == 0
+    assert all(map(is_registered, ["my_game:make", "my_game:Hands", SPREAD]))
+    assert not any(map(is_registered, ["my_game:system", "my_game:taxi", "os:system", "mpe2.simple_v3:__loader__"]))
+    importing.named.clear()
+    for verb in ("eval", "resume"):
+        status, _, error = cli(verb, "run", "--import", "my_game")
+        assert status == 2 and "add --import my_game:make" in error
+    assert cli("eval", "run", "--import", "my_game:make")[0] == 0
+    assert [canonical_env_name(f"my_game:{name}") for name in ("taxi", "cartpole")] == ["my_game:taxi", "CartPole-v1"]
     assert "Did you mean 'make'" in cli("train", "idle", "my_game:mak")[2]
     assert "This version of mpe2 has mpe2.simple_spread_v3" in cli("train", "idle", "mpe2.simple_spread_v1:env")[2]

@@ -67,6 +67,17 @@ def test_the_pool_and_the_opponents_of_episodes_under_way_resume_exactly(setting
     assert_resumes_exactly(ageing(pool_every=48, **settings), [48, 240], 480)
 
 
+class Drawing(Ageing):
+    def act(self, obs, ctx):
+        return {"action": self.rng.integers(1000, size=len(obs))}
+
+
+def test_so_do_the_generators_of_frozen_versions():
+    job = ageing(self_play=1)
+    job.modules = {"agent": pm.module(Drawing)}
+    assert_resumes_exactly(job, [48], 160)
+
+
 def test_a_resume_may_shrink_the_pool_or_end_self_play():
     ageing().run("run", steps=800)
     assert ageing(pool_size=1).run("run", steps=1200, allow_changes=True).status == "finished"

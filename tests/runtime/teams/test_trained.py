@@ -12,6 +12,8 @@ import parmod as pm
 from parmod import testing
 from parmod.agents.ppo import PPO
 from parmod.envs.making import EnvMaker
+from parmod.runtime.loop.init_from import initialise_from
+from parmod.testing.trial import learner_of, running
 from tests.support.hierarchies import Idle
 from tests.support.jobs import metrics
 from tests.support.teams import LISTENER, TICTACTOE, Hands, Obedient, Shifts, Turns, self_play_job
@@ -97,6 +99,15 @@ def test_a_mask_in_the_observation_is_obeyed_in_training_by_predict_and_by_the_e
     returns = np.array(list(scores["agent_returns"].values()))
     assert (returns.sum(0) == 0).all()  # an illegal move would cost one player alone
     assert {-1, 1} <= set(returns[1]) and scores["policy_returns"] == {"agent": returns[1].mean()}
+
+
+def test_policies_of_their_own_may_start_from_a_shared_one():
+    job = pm.Job(Hands, {"agent": "ppo"}, steps=8, envs_per_worker=1, rollout_steps=8, eval_every=0, hidden=[4])
+    with running(job, Path("shared")) as trainer:
+        weights = learner_of(trainer, "agent").get_params()[1]
+    with running(job.with_settings(policies={"*": "own"}), Path("apart")) as trainer:
+        assert initialise_from(trainer.hosts, "shared")["scopes"] == ["player_0", "player_1"]
+        np.testing.assert_equal(learner_of(trainer, "player_1").get_params()[1], weights)
 
 
 def test_a_video_has_a_frame_for_each_step(cli):

@@ -1,7 +1,5 @@
 """What each policy receives, against transitions worked out by hand."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from pettingzoo.test import api_test, parallel_api_test
@@ -9,8 +7,10 @@ from pettingzoo.utils import parallel_to_aec
 
 import parmod as pm
 from parmod.runtime.trained.loading import Trained
+from parmod.tuning.trainable import CodeBundle, JobTrial
+from tests.support.hierarchies import Idle
 from tests.support.jobs import assert_resumes_exactly, metrics
-from tests.support.teams import Hands, Obedient, Shifts, StatefulShifts, Turns
+from tests.support.teams import Central, Hands, Obedient, Shifts, StatefulShifts, Turns
 
 # One episode of each agent: first, the time it saw, its reward, the time it saw next, and how the step ended.
 SHIFTS = {
@@ -24,12 +24,6 @@ TURNS = {
     "c_3": [(True, 3, 400, 4, ""), (False, 4, 500, 5, "terminated")],
 }
 SHAPE = {"steps": 240, "eval_every": 0, "log_every": 10**6, "tensorboard": False}
-
-
-class Central(Obedient):
-    @dataclasses.dataclass(frozen=True)
-    class Config:
-        central_critic: bool = True
 
 
 def lanes(job, scope, folder="run"):
@@ -148,6 +142,24 @@ def test_a_central_critic_gets_the_state_or_else_all_observations():
     batch = Trained.open("other", job=job).modules["boss"].batches[0]
     assert batch["state"]["late_2"][:, 0].tolist() == [[0, 0], [2, 1], [2, 2], [2, 3], [2, 4]]
     assert batch["next_state"]["early_1"][:, 0].tolist() == [[1, 1], [1, 2], [0, 0], [1, 4], [1, 5]]
+
+
+def test_an_evaluation_env_may_have_the_other_api():
+    class Leading(Obedient):
+        def act(self, obs, ctx):
+            return {"action": super().act(obs, ctx)["step"]}
+
+    job = pm.Job(Hands, {"player_0": Leading, "player_1": Idle}, steps=4, rollout_steps=4, eval_every=0)
+    for env in (Hands, lambda: parallel_to_aec(Hands())):
+        assert pm.evaluate(job.run("run"), env, 1)["policy_returns"]["player_0"] == 1 + 2 + 3 + 4
+
+
+def test_a_trial_is_ranked_by_the_policy_of_best_by():
+    trial = type("Trial", (JobTrial,), {"report_every": None})()
+    trial.bundle = CodeBundle.pack(pm.Job(Shifts, {"agent": Obedient}, best_by="boss/eval_return", **SHAPE))
+    trial.setup({})
+    assert trial.step()["episode_return"] == 31 + 32 + 33 + 34 + 35
+    trial.cleanup()
 
 
 def test_a_view_sees_only_its_policys_moves():
