@@ -25,6 +25,7 @@ from parmod.modules.returns import gae, linear_schedule, running_returns
 from parmod.modules.subclasses import later_setting
 from parmod.modules.training import encode
 from parmod.utils import limits
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
@@ -150,14 +151,20 @@ class PPO(MemoryAgent):
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         estimates = self._with_carry("_estimate", obs, ctx, ctx.mask)
         scale = self._reward_scale() if self.config.normalize_reward else 1
-        return {name: own * scale if name == "values" else own for name, own in estimates.items()}
+        values = estimates.pop("values") * scale
+        return estimates if self._state_reader else {"values": values} | estimates
+
+    def _estimated(self, name: str, *arguments: Any, **step: Any) -> Any:
+        if name == "values" and self._state_reader:
+            raise UsageError("With central_critic, PPO has no values for an observation alone.")
+        return super()._estimated(name, *arguments, **step)
 
     @fast
     def _estimate(self, obs: Nest, mask: tf.Tensor | None) -> dict[str, tf.Tensor]:
         features, judged = self._remembered_features(obs)
         shares = self.distribution.probabilities(encode(self.actor, features), mask)
-        values = {} if self._state_reader else {"values": encode(self.critic, judged)[:, 0]}
-        return values | ({} if shares is None else {"probabilities": shares})
+        values = tf.zeros_like(judged) if self._state_reader else encode(self.critic, judged)
+        return {"values": values[:, 0]} | ({} if shares is None else {"probabilities": shares})
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         self._begin_round(info)

@@ -139,8 +139,9 @@ def export(arguments: Namespace) -> None:
     policies, folder = trained.policies(arguments.policy), Path(arguments.out or Path(folder_of(arguments), EXPORT))
     has_several = trained.resolved.team and len(trained.resolved.team.scopes) > 1
 
-    from parmod.runtime.trained.export import export
+    from parmod.runtime.trained.export import export, require_exportable
 
+    require_exportable(policies)
     for policy in policies:
         is_apart = has_several and not (arguments.out and arguments.policy)
         for path in export(policy, folder / policy.resolved.acting_scope if is_apart else folder):

@@ -28,6 +28,7 @@ def load_module(package: str, name: str) -> ModuleType:
         if (error.name or "") in ("pettingzoo", "mpe2"):
             raise missing_extra(f"{package}:{name}", "multiagent") from error
         hint = _other_version(package) if error.name == package else ""
+        hint = f" Write {package.removesuffix('.py')}:{name}." if package.endswith(".py") else hint
         raise UsageError(f"Cannot import {package!r} for the env {name!r}: {error}.{hint}") from error
 
 

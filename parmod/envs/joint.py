@@ -45,6 +45,7 @@ class JointEnv:
         self._mask_readers = {name: MaskReader(reader, roster.action[name]) for name in roster.masked}
         self._free = {name: np.ones(roster.mask_size(name), np.uint8) for name in roster.masked}
         self._seen: dict[str, Any] = {}  # the latest observation of each agent that is present
+        self._owed: dict[str, Any] = {}  # in a turn-based env, the sum of its `rewards` since its last turn
         self._acting: list[int] = []
 
     @property
@@ -58,7 +59,7 @@ class JointEnv:
         self.inner.close()
 
     def reset(self, *, seed: int, options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._seen = {}
+        self._seen, self._owed = {}, {}
         self._begin()
         result = self.inner.reset(seed=seed, options=options)
         if self._roster.takes_turns:
@@ -75,7 +76,7 @@ class JointEnv:
         given = {ids[place]: actions[self._names[place]] for place in self._acting}
         self._begin()
         if self._roster.takes_turns:
-            self.inner.step(*given.values())
+            self._move(*given.values())
             self._go_to_next_turn()
         else:
             result = self.inner.step(given)
@@ -111,6 +112,8 @@ class JointEnv:
             if agent in live or any(ends):
                 self._take(agent, observations.get(agent), *ends, infos.get(agent))
         self._end_the_vanished(live)
+        if self._acting and not self._last_seen.keys().isdisjoint(map(str, live)):
+            self._reader.warn("keeps an agent in `agents` whose episode has ended", "it gets no next action.")
         self._infos.append({key: own for key, own in infos.items() if key not in self._places})
 
     def _go_to_next_turn(self) -> None:
@@ -119,15 +122,31 @@ class JointEnv:
             agent = env.agent_selection
             obs, reward, terminated, truncated, info = env.last()
             self._pay(agent, reward)
+            self._compare_with_rewards(agent, reward)
             self._take(agent, copy.deepcopy(obs), terminated, truncated, copy.copy(info))  # they outlast other moves
             if terminated or truncated:
-                env.step(None)
+                self._move(None)
                 if agent in env.agents:
                     raise EnvError(
                         f"{self._reader.name} keeps {agent!r} in `agents` after its last step. Begin step() with: if "
                         "the selected agent is terminated or truncated, return self._was_dead_step(action)."
                     )
         self._end_the_vanished(env.agents)
+
+    def _move(self, action: Any) -> None:
+        self.inner.step(action)
+        for agent, reward in self.inner.rewards.items():
+            if str(agent) in self._owed:
+                self._owed[str(agent)] += reward
+
+    def _compare_with_rewards(self, agent: Any, reported: Any) -> None:
+        owed, self._owed[str(agent)] = self._owed.get(str(agent), reported), 0.0
+        if owed != reported and not np.allclose(owed, reported, atol=1e-5):
+            self._reader.warn(
+                "reports another reward in last() than its `rewards` add up to",
+                f"{agent} gets {reported}, and not {owed}. In step(), set the mover's _cumulative_rewards to 0 first, "
+                "and call _accumulate_rewards() last.",
+            )
 
     def _pay(self, agent: Any, reward: Any) -> None:
         if not isinstance(reward, (float, int, np.number)):
@@ -141,7 +160,9 @@ class JointEnv:
         name, info = self._names[place], info or {}
         self._infos.append(info)
         if obs is None and not terminated and (name in self._seen or not truncated):
-            raise EnvError(f"{self._reader.name} gave no observation for {agent!r}, which has not terminated.")
+            raise EnvError(
+                f"{self._reader.name} gave no observation for {agent!r}, which needs one unless it has terminated."
+            )
         if terminated or truncated:
             if self._seen.pop(name, None) is None:
                 return  # it left before, or never had a move
@@ -164,7 +185,10 @@ class JointEnv:
         if allowed.any():
             self._masks[name] = allowed.view(np.uint8)
         elif not is_last:  # games blank the mask of whoever is not to move
-            raise EnvError(f"{self._reader.name} gave {name!r} an action mask that allows nothing, on its own move.")
+            raise EnvError(
+                f"{self._reader.name} gave {name!r} an action mask that allows nothing. If it is not that "
+                "agent's turn, give parmod the turn-based env."
+            )
 
     def _end_the_vanished(self, live: Iterable[Any]) -> None:
         for name in sorted(self._seen.keys() - set(map(str, live))):
@@ -202,11 +226,11 @@ class SavingJointEnv(JointEnv):
         return own if isinstance(own, np.random.Generator) else np.random.default_rng(0)
 
     def get_state(self) -> dict[str, Any]:
-        return {"env": self.saver.get_state(), "seen": self._seen, "acting": self._acting}
+        return {"env": self.saver.get_state(), "seen": self._seen, "owed": self._owed, "acting": self._acting}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.saver.set_state(state["env"])
-        self._seen, self._acting = state["seen"], list(state["acting"])
+        self._seen, self._owed, self._acting = state["seen"], state["owed"], list(state["acting"])
 
 
 def joint_class(env: Any) -> type[JointEnv]:

@@ -19,7 +19,9 @@ FLAGS = ("acts", "terminated", "truncated")
 def has_agents(env: Any) -> bool:
     """By its form, since an env need not subclass PettingZoo's."""
     spaces = getattr(env, "observation_space", None)
-    return callable(spaces) or (spaces is None and hasattr(env, "possible_agents"))
+    return callable(spaces) or (
+        hasattr(env, "possible_agents") and not isinstance(env, (gym.Env, gym.vector.VectorEnv))
+    )
 
 
 def has_own_mask(obs: Nest) -> bool:

@@ -1,5 +1,6 @@
 """A job's own settings, as opposed to its modules'."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -92,6 +93,9 @@ class JobConfig:
     eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut", low=1)
     eval_env: str | None = setting(None, "the env to evaluate on; none is the training env", was=None)
     eval_env_kwargs: dict[str, Any] = setting({}, "arguments for that env, laid over env_kwargs", was={})
+    eval_policies: dict[str, Any] = setting(
+        {}, "several agents: who plays some of them in evaluation, as in eval_policies.player_1=random", was={}
+    )
     best_by: str = setting("eval_return", "the evaluation metric that picks the best checkpoint", was="eval_return")
     best_mode: Literal["max", "min"] = setting("max", "whether its highest or its lowest value is best", was="max")
     log_info: dict[str, Any] = setting(
@@ -113,10 +117,9 @@ class JobConfig:
             raise ValueError(
                 f"With local_workers=0, workers join through a store: give {caller.option('store')} a URL."
             )
-        metrics = [*EVAL_METRICS, *(EVAL_INFO + key for key in self.log_info)]
-        if self.best_by not in metrics and not self.best_by.endswith("/eval_return"):  # a policy's or a team's
-            advice = f" For an entry of the env's info, name it in log_info, and set best_by={EVAL_INFO}KEY."
-            raise ValueError(unknown("evaluation metric for best_by:", self.best_by, metrics) + advice)
+        may_be_a_policys = "/" in self.best_by and not self.best_by.startswith(EVAL_INFO)
+        if self.best_by not in _metrics(self) and not may_be_a_policys:
+            raise ValueError(unknown_best_by(self))
 
     @property
     def steps_per_round(self) -> int:
@@ -130,6 +133,15 @@ class JobConfig:
         return (self.workers if self.local_workers is None else self.local_workers) + self.helpers
 
 
+def _metrics(config: JobConfig) -> list[str]:
+    return [*EVAL_METRICS, *(EVAL_INFO + key for key in config.log_info)]
+
+
+def unknown_best_by(config: JobConfig, others: Sequence[str] = ()) -> str:
+    advice = f" For an entry of the env's info, name it in log_info, and set best_by={EVAL_INFO}KEY."
+    return unknown("evaluation metric for best_by:", config.best_by, [*_metrics(config), *others]) + advice
+
+
 ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encoding", "action_masks", "returns")
 TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
 # The job settings that change what is learned. All of a module's settings do.
@@ -138,4 +150,4 @@ AFFECT_LEARNING |= {"precision", "kernels", "episode_columns", *TEAM_SETTINGS}
 # Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
-YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns", "module_processes", *TEAM_SETTINGS}
+YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns", "module_processes", "eval_policies", *TEAM_SETTINGS}

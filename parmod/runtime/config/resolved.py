@@ -61,6 +61,7 @@ class ResolvedJob:
     jobdir: Path | None
     eval_env: EvalEnv | None = None  # where it is not the training env
     team: Team | None = None  # where the env has several agents. `acting_scope` is then one of their policies.
+    eval_team: Team | None = None
 
     @property
     def steps_per_round(self) -> int:
@@ -127,7 +128,11 @@ class ResolvedJob:
         in_job = job_context(self.jobdir, seed, replica=not learns)
         with in_job, self.arithmetic(), building(recipe.config) as note_built:
             arguments = scope, recipe.spec or self.spec, copy.copy(recipe.config)
-            built = recipe.factory(*_accepted(recipe.factory, arguments))
+            try:
+                built = recipe.factory(*_accepted(recipe.factory, arguments))
+            except UsageError as error:
+                error.args = (f"{scope}, the policy of {recipe.agents[0]}: {error}",) if recipe.agents else error.args
+                raise
         if not isinstance(built, ParallelModule) or not hasattr(built, "_scope"):
             raise UsageError(f"{recipe.name} must build a ParallelModule whose __init__ calls super().__init__(scope).")
         if scope == self.acting_scope and not hasattr(built, "act"):
@@ -199,7 +204,8 @@ def resolve(
     if evaluates and not spaces and (config.eval_env or config.eval_env_kwargs):
         eval_env = probe_eval_env(*evaluation_env(job, config), config.eval_env_kwargs, config, spec)
         config = dataclasses.replace(config, eval_env=config.eval_env and eval_env.name)
-    return ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team)
+    eval_team = team and team.replayed_by("eval_policies", config.eval_policies)
+    return ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team, eval_team)
 
 
 def _modules(

@@ -17,10 +17,35 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{key}", value
 
 
+def _with_copies_joined(modules: Mapping[str, Any]) -> dict[str, Any]:
+    """What all copies of a module have in common goes under that module's scope, as it would be given."""
+    template = next((own["copy_of"] for own in modules.values() if "copy_of" in own), None)
+    copies = {scope: own for scope, own in modules.items() if own.get("copy_of", scope) == template}
+    if not copies:
+        return dict(modules)
+    first = next(iter(copies.values()))
+    common = {
+        key: value
+        for key, value in first["config"].items()
+        if all(own["config"][key] == value for own in copies.values())
+    }
+    rest = {
+        scope: {"config": {key: value for key, value in own["config"].items() if key not in common}}
+        for scope, own in copies.items()
+    }
+    joined = {"name": first["name"], "config": common | rest.get(str(template), {"config": {}})["config"]}
+    return dict(modules) | rest | {str(template): joined}
+
+
 def flat_settings(stored: Stored) -> dict[str, Any]:
     """All of a job's settings, by the keys that --set takes, and its `env` and its modules' names by scope."""
-    own = settings.completed(JobConfig, stored["job"])
-    flat = {"env": stored["env"]} | {scope: module["name"] for scope, module in stored["modules"].items()}
+    own, stored = (
+        settings.completed(JobConfig, stored["job"]),
+        stored | {"modules": _with_copies_joined(stored["modules"])},
+    )
+    flat = {"env": stored["env"]} | {
+        scope: module["name"] for scope, module in stored["modules"].items() if "name" in module
+    }
     flat |= flatten(own)
     for scope, module in stored["modules"].items():
         for key, value in flatten(module["config"]):

@@ -11,8 +11,8 @@ from typing import Any
 
 from parmod.envs.roster import Roster, has_own_mask
 from parmod.envs.stored_spaces import store_spaces
-from parmod.runtime.config.job_config import TEAM_SETTINGS, JobConfig
-from parmod.utils import archive, caller, settings
+from parmod.runtime.config.job_config import EVAL_INFO, TEAM_SETTINGS, JobConfig, unknown_best_by
+from parmod.utils import archive, caller, registry, settings
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec
 
@@ -60,7 +60,7 @@ class Team:
 
     def described(self) -> str:
         players = [
-            f"{scope or 'chance'} plays {', '.join(self.agents_of(scope))}"
+            f"{scope or RANDOM} plays {', '.join(self.agents_of(scope))}"
             for scope in dict.fromkeys(self.policies.values())
         ]
         return f"Policies: {'; '.join(players)}."
@@ -69,11 +69,13 @@ class Team:
         """For a policy's scope, or the name of one of its agents."""
         if scope := name if name in self.scopes else self.policies.get(name):
             return scope
+        if name in self.policies:
+            raise UsageError(f"{name} plays at random in this job. The policies are {', '.join(self.scopes)}.")
         raise UsageError(unknown("policy", name, self.scopes))
 
-    def replayed_by(self, table: Mapping[str, Any]) -> "Team":
+    def replayed_by(self, setting: str, table: Mapping[str, Any]) -> "Team":
         """For an evaluation, in which `table` gives some agents another of the policies, or random play."""
-        changes = matched("policies", table, self.roster.agents, needs_all=False)
+        changes = matched(setting, table, self.roster.agents, needs_all=False)
         for name in sorted(set(changes.values()) - {RANDOM, *self.scopes}):
             raise UsageError(unknown("policy", name, [*self.scopes, RANDOM]))
         changed = {agent: scope if scope in self.scopes else None for agent, scope in changes.items()}
@@ -95,7 +97,8 @@ def matched(setting: str, table: Mapping[str, Any], agents: list[str], *, needs_
         if not isinstance(value, (str, int)) or not str(value).strip():
             raise UsageError(f"{setting}.{key} must be a name, not {value!r}. Write {setting}.AGENT=NAME.")
         if key not in agents and not any(fnmatch.fnmatchcase(agent, key) for agent in agents):
-            raise UsageError(unknown(f"agent or pattern in {setting}:", key, agents))
+            hint = f" For all of that kind, write {key}*." if key in map(stem, agents) else ""
+            raise UsageError(unknown(f"agent or pattern in {setting}:", key, agents) + hint)
     found = {}
     for agent in agents:
         keys = [agent] if agent in values else [key for key in values if fnmatch.fnmatchcase(agent, key)]
@@ -176,6 +179,11 @@ def _policies(
             policies[agent] = scope if scope in scopes else None
         elif template is None or (scope != OWN and difflib.get_close_matches(scope.lower(), (RANDOM, OWN), 1, 0.82)):
             raise UsageError(unknown("scope in policies:", scope, [*scopes, RANDOM, *[OWN] * bool(template)]))
+        elif registry.canonical_name("module", scope) and scope != stem(agent):
+            raise UsageError(
+                f"policies takes scopes, so {scope!r} would be another copy of the job's one module. For other "
+                f'algorithms, write a job script: pm.Job(ENV, {{"{stem(agent)}": "{scope}", ...}}).'
+            )
         elif scope == OWN:
             policies[agent] = _as_scope(agent, [*scopes, *policies.values()])
         elif scope != _as_scope(scope, ()):
@@ -205,11 +213,11 @@ def check_settings(team: Team | None, config: JobConfig, given: Collection[str],
     """`given` are the job's settings that come from no preset."""
     defaults = settings.defaults_of(JobConfig)
     changed = [name for name in defaults if getattr(config, name) != defaults[name]]
-    policy, _, metric = config.best_by.rpartition("/")
-    if metric == "eval_return" and policy not in ("", "eval_info", *(team.scored if team else ())):
-        raise UsageError(unknown("policy or team in best_by:", policy, team.scored if team else ()))
+    returns = [f"{name}/eval_return" for name in (team.scored if team else ())]
+    if "/" in config.best_by and not config.best_by.startswith(EVAL_INFO) and config.best_by not in returns:
+        raise UsageError(unknown_best_by(config, returns))
     if team is None:
-        for name in (name for name in TEAM_SETTINGS if name in changed):
+        for name in (name for name in (*TEAM_SETTINGS, "eval_policies") if name in changed):
             raise UsageError(f"{name} is for an env with several agents, and {env_name} is no PettingZoo env.")
         return
     for name in (name for name in ("info_keys", "action_masks", "returns", "episode_columns") if name in changed):

@@ -29,14 +29,17 @@ def _split(source: str, scopes: Collection[str]) -> tuple[str, str, list[str]]:
 def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
     """`source` is DIR for every scope that both jobs have, DIR:SCOPE, or DIR:SCOPE/PATH,... Returns what was taken."""
     resolved = hosts.placement.resolved
-    templates = {scope: own.copy_of for scope, own in resolved.modules.items() if own.copy_of}
-    path, scope, parts = _split(source, [*hosts.learners, *templates.values()])
+    path, scope, parts = _split(
+        source, [*hosts.learners, *(own.copy_of for own in resolved.modules.values() if own.copy_of)]
+    )
     checkpoint, states = read_whole(JobFolder.to_read(path), best=False)
     manifest = checkpoint.manifest
     theirs = list(manifest["settings"]["modules"])
-    # A policy that is a copy of the job's one module may start from the module of that name.
     origins = {name: name for name in theirs if name in hosts.learners}
-    origins |= {name: own for name, own in templates.items() if name not in theirs and own in theirs}
+    players = {agent: name for name, own in manifest["settings"]["modules"].items() for agent in own.get("agents", ())}
+    for name, own in resolved.modules.items():  # a policy of another name starts from whatever played its agents
+        if own.agents and name not in theirs and (origin := players.get(own.agents[0], own.copy_of)) in theirs:
+            origins[name] = origin
     shared = list(dict.fromkeys(origins.values()))
     if not shared or (scope and scope not in shared):
         raise UsageError(

@@ -18,7 +18,7 @@ from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 _AFFECT_REPORTS: tuple[str, ...] = ("eval_every", "eval_episodes", "eval_max_steps", "log_every", "tensorboard")
-_AFFECT_REPORTS += ("eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info")
+_AFFECT_REPORTS += ("eval_env", "eval_env_kwargs", "eval_policies", "best_by", "best_mode", "log_info")
 
 
 def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_changes: bool) -> ResolvedJob:

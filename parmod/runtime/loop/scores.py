@@ -54,7 +54,7 @@ def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config
 def ranks_differently(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether evaluations under two sets of stored settings cannot be compared, though they trained alike."""
     key = now["best_by"].removeprefix(EVAL_INFO)
-    names = "eval_env", "eval_env_kwargs", "best_by", "best_mode"
+    names = "eval_env", "eval_env_kwargs", "eval_policies", "best_by", "best_mode"
     return any(before[name] != now[name] for name in names) or before["log_info"].get(key) != now["log_info"].get(key)
 
 

@@ -205,7 +205,7 @@ class Trainer:
         for name, value in metrics.items():
             self._averages.add(name, value)
         shown = f"{played['mean_return']:.1f} ± {played['std_return']:.1f}"
-        by_policy = own if len(own := played.get("policy_returns", {})) > 1 else {}
+        by_policy = own if len(own := played.get("policy_returns", {})) > 1 or config.eval_policies else {}
         shown += "".join(f", {key} {value:.4g}" for key, value in [*by_policy.items(), *played["mean_info"].items()])
         logger.info("Evaluation at %d steps: %s", progress.env_steps, shown)
         if not math.isfinite(played["mean_return"]):

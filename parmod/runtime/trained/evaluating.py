@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 _ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 _SETTINGS = (
     *(*_ENV_ARGUMENTS, "eval_env", "eval_max_steps", "log_info", "seed"),
-    *("preprocessors", "vector", "action_masks", "returns", "timeout_seconds", "policies"),
+    *("preprocessors", "vector", "action_masks", "returns", "timeout_seconds", "policies", "eval_policies"),
 )
 _run_here: dict[Path, JobSpec] = {}
 
@@ -68,6 +68,8 @@ class Evaluation:
             raise UsageError(f"{unused[0]} has no say in this evaluation.{hint} These have: {', '.join(_SETTINGS)}.")
         if env is not None and "eval_env" in given:
             raise UsageError(f"Give {caller.option('env')} or eval_env, not both.")
+        if given.keys() >= {"policies", "eval_policies"}:
+            raise UsageError("Give policies or eval_policies, not both.")
         if self._is_live and given.keys() & _ENV_ARGUMENTS:
             raise UsageError("A live env has been built already, so it cannot take env_kwargs. Pass its class.")
         self._module_settings = {scope: list(layers.given(scope)) for scope in as_trained.modules}
@@ -79,8 +81,8 @@ class Evaluation:
         job = job.with_settings(**settings).with_settings(**({"vector": False} if self._is_live else {}))
         resolved = resolve(job, trained.checkpoint.manifest["settings"], store_spaces(as_trained.spec))
         if resolved.team and "policies" in given:
-            team = resolved.team.replayed_by(convert("policies", given["policies"], dict))
-            resolved = dataclasses.replace(resolved, team=team)
+            team = resolved.team.replayed_by("policies", convert("policies", given["policies"], dict))
+            resolved = dataclasses.replace(resolved, eval_team=team)
         self._seed = resolved.config.seed  # picks the starts. The modules are built from the job's own.
         self.resolved = self._with_env(resolved, job, env, given)
 

@@ -99,7 +99,7 @@ def _require_same_form(agent: Agent, starts: dict[str, np.ndarray], states: list
             )
 
 
-def _require_greedy_policy(agent: Agent) -> None:
+def _require_greedy_policy(agent: Agent, *, warns: bool = True) -> None:
     name, has_carry = type(agent).__name__, agent._carry_at_start() is not None
     if agent.delegates_to:
         raise UsageError(f"{name} calls other modules from Python, so it cannot be exported. Use pm.load and predict.")
@@ -108,7 +108,7 @@ def _require_greedy_policy(agent: Agent) -> None:
     if type(agent).greedy_action is Agent.greedy_action:
         method = "greedy_step(obs, carry, mask, reward)" if has_carry else "greedy_action(obs, mask)"
         raise UsageError(f"To be exported, {name} needs {method} in TensorFlow.")
-    if has_carry:
+    if has_carry and warns:
         logger.warning("%s has a carry but no greedy_step, so the export is its greedy_action, without one.", name)
 
 
@@ -118,6 +118,14 @@ def _mask_size(trained: Trained) -> int:
     with contextlib.closing(make_group(trained.resolved, 1, (0, "export"))) as envs:
         envs.reset_ended(lambda _: None)
     return 0 if envs.mask is None else envs.mask.shape[1]
+
+
+def require_exportable(policies: list[Trained]) -> None:
+    for own in policies if len(policies) > 1 else ():
+        try:
+            _require_greedy_policy(own.agent, warns=False)
+        except UsageError as error:
+            raise UsageError(f"{own.resolved.acting_scope}: {error} For the others, give --policy NAME.") from None
 
 
 def export(trained: Trained, folder: Path) -> list[Path]:

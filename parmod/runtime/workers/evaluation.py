@@ -25,6 +25,7 @@ class Evaluator:
     """Every call with one `stream` plays the same starts, so that scores differ only by the policy."""
 
     def __init__(self, resolved: ResolvedJob, episodes: int, stream: str, **env_kwargs: Any) -> None:
+        resolved = dataclasses.replace(resolved, team=resolved.eval_team)
         playing, own_spec = resolved.for_evaluation()
         self._resolved, self._episodes = dataclasses.replace(playing, spec=own_spec), episodes
         self.keys_seen: set[str] = set()  # of log_info

@@ -12,6 +12,7 @@ from pettingzoo.utils import BaseParallelWrapper
 import parmod as pm
 from parmod.envs.making import canonical_env_name, is_registered
 from parmod.runtime.config.resolved import resolve
+from parmod.runtime.config.stored_settings import flat_settings
 from parmod.runtime.config.views import given_settings
 from parmod.utils import importing
 from tests.support.hierarchies import Idle
@@ -85,10 +86,13 @@ class Delegating(Idle):
         ({"agent": Idle}, {"teams": {"boss_3": "top"}}, "The agent early_1 has no team"),
         ({"boss": Idle, "early": Idle, "late": Idle, "spare": Idle}, {}, "The module spare plays no agent"),
         ({"agent": "ppo"}, {"bos.lr": 1}, "Unknown setting 'bos.lr'. Did you mean 'boss.lr'"),
-        ({"agent": Idle}, {"best_by": "bos/eval_return"}, "in best_by: 'bos'. Did you mean 'boss'"),
+        ({"agent": Idle}, {"best_by": "bos/eval_return"}, "Did you mean 'boss/eval_return'"),
         ({"agent": Idle}, {"info_keys": ["load"]}, "info_keys has no say"),
         ({"agent": Idle}, {"policies": {"*": "own", "boss_3": "radnom"}}, "Did you mean 'random'"),
         ({"agent": Idle}, {"preprocessors": ["flatten"]}, "must be PettingZoo wrappers"),
+        ({"agent": Idle}, {"policies": {"*": "own", "boss_3": "dqn"}}, "For other algorithms, write a job script"),
+        ({"agent": Idle}, {"eval_policies": {"boss": "random"}}, r"in eval_policies: 'boss'.*write boss\*"),
+        ({"agent": "td3"}, {}, "the policy of early_1: .* needs Box actions"),
         ({"agent": Annotating}, {}, "cannot annotate"),
         (
             {"boss": Delegating, "early": Idle, "late": Idle},
@@ -157,6 +161,41 @@ def test_an_env_that_never_empties_its_agents_or_drops_them_without_a_word_ends_
     for index, env in enumerate((forgetful, silent)):
         assert pm.Job(env, {"agent": Idle}, **TINY).run(f"run{index}").metrics["episode_length"].tolist() == [4]
         assert ("neither terminated nor truncated" in caplog.text) == (env is silent)
+
+
+class Hoarding(Turns):
+    def _accumulate_rewards(self):
+        pass
+
+
+class Lingering(Shifts):
+    def step(self, actions):
+        self.agents = list(actions)
+        result = super().step(actions)
+        self.agents = sorted({*self.agents, "early_1"})
+        return result
+
+
+@pytest.mark.parametrize(
+    ("env", "warning"),
+    [(Hoarding, "a_1 gets 0, and not 3"), (Lingering, "keeps an agent in `agents` whose"), (Turns, ""), (Shifts, "")],
+)
+def test_slips_that_change_the_returns_are_warned_of(env, warning, caplog):
+    pm.Job(env, {"agent": Obedient}, **TINY | {"steps": 100}).run("run")
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [warning in own for own in warnings] == [True] * bool(warning)
+
+
+def test_copies_are_compared_by_what_was_given():
+    shared = pm.Job(Hands, {"agent": "ppo"})
+    apart = shared.with_settings(**{"policies.*": "own", "player_1.lr": 0.5})
+    one, two = (flat_settings(resolve(job).stored()) for job in (shared, apart))
+    assert {key for key in one | two if one.get(key) != two.get(key)} == {
+        "lr",
+        "player_0.lr",
+        "player_1.lr",
+        "policies.*",
+    }
 
 
 class Counting(Hands):

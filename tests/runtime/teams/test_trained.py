@@ -46,7 +46,7 @@ def test_the_central_critics_loss_against_numbers_by_hand():
     # Values 3 and 5, then 5 and 5. Errors 1 + 2.5 - 3 and 2 + 2.5 - 5, so advantages 0.5 - 0.125 and -0.5.
     assert agent.train()["value_loss"] == pytest.approx(0.5 * (0.375**2 + 0.5**2) / 2)
     assert agent.probabilities(np.float32([1])).shape == (2,)
-    with pytest.raises(pm.UsageError, match="has no values"):
+    with pytest.raises(pm.UsageError, match="With central_critic, PPO has no values"):
         agent.values(np.float32([1]))
 
 

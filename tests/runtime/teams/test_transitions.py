@@ -154,6 +154,13 @@ def test_an_evaluation_env_may_have_the_other_api():
         assert pm.evaluate(job.run("run"), env, 1)["policy_returns"]["player_0"] == 1 + 2 + 3 + 4
 
 
+def test_evaluations_may_have_other_players():
+    job = pm.Job(Hands, {"agent": Idle}, steps=4, rollout_steps=4, eval_policies={"player_0": "random"})
+    assert metrics(job.run("run"))[-1]["agent/eval_return"] == pytest.approx(-4 * 499.5, rel=0.3)
+    assert pm.evaluate("run")["policy_returns"]["agent"] < -1000
+    assert pm.evaluate("run", policies={"*": "agent"})["policy_returns"] == {"agent": 0}
+
+
 def test_a_trial_is_ranked_by_the_policy_of_best_by():
     trial = type("Trial", (JobTrial,), {"report_every": None})()
     trial.bundle = CodeBundle.pack(pm.Job(Shifts, {"agent": Obedient}, best_by="boss/eval_return", **SHAPE))
