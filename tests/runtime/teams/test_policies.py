@@ -173,7 +173,7 @@ class Lingering(Shifts):
         self.agents = list(actions)
         result = super().step(actions)
         self.agents = sorted({*self.agents, "early_1"})
-        return result
+        return self._seen(self.possible_agents), *result[1:]
 
 
 @pytest.mark.parametrize(
