@@ -172,5 +172,5 @@ def self_play_job(env=TICTACTOE):
 
 def mixed_job(env=LISTENER):
     speaker = pm.module("dqn", warmup_steps=56, updates_per_round=2, buffer_size=150, explore_steps=100, n_step=2)
-    listener = pm.module("ppo", central_critic=True, epochs=1, memory="gru", memory_size=8)
+    listener = pm.module("ppo", central_critic=True, epochs=1, memory="gru", memory_size=8, schedule_steps=280)
     return pm.Job(env, {"speaker": speaker, "listener": listener}, hidden=[8], **_SHAPE)

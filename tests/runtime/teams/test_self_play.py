@@ -67,6 +67,12 @@ def test_the_pool_and_the_opponents_of_episodes_under_way_resume_exactly(setting
     assert_resumes_exactly(ageing(pool_every=48, **settings), [48, 240], 480)
 
 
+@pytest.mark.slow
+def test_processes_give_the_same_digest():
+    job = ageing(workers=2, pool_every=48, steps=320, policies={"*": "own"})
+    assert job.run("process", placement="process").digest == job.run("inline").digest
+
+
 class Drawing(Ageing):
     def act(self, obs, ctx):
         return {"action": self.rng.integers(1000, size=len(obs))}
