@@ -177,7 +177,7 @@ def test_a_stored_evaluation_env_causes_no_import(cli):
     record["settings"]["job"]["eval_env"] = "this:Walk"
     Path("job/job.json").write_text(json.dumps(record))
     status, output, errors = cli("resume", job=job)
-    assert (status, output) == (2, "") and "not registered" in errors
+    assert (status, output) == (2, "") and "add --import this:Walk" in errors
 
 
 def test_the_evaluation_env_takes_the_statistics_of_its_own_kind_of_wrapper(caplog):
