@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from parmod.modules.base import Episode, ParallelModule, RoundInfo
     from parmod.modules.off_policy import OffPolicyAgent
     from parmod.runtime.config.spec import module
+    from parmod.runtime.trained.collecting import collect
     from parmod.runtime.trained.evaluating import evaluate
     from parmod.runtime.trained.loading import load
     from parmod.runtime.trained.tables import results
@@ -42,6 +43,7 @@ __all__ = [
     "Spec",
     "UsageError",
     "as_trainable",
+    "collect",
     "compiled",
     "evaluate",
     "fast",
@@ -64,6 +66,7 @@ _HOMES = {
     "modules.base": ("Episode", "ParallelModule", "RoundInfo"),
     "modules.off_policy": ("OffPolicyAgent",),
     "runtime.config.spec": ("module",),
+    "runtime.trained.collecting": ("collect",),
     "runtime.trained.evaluating": ("evaluate",),
     "runtime.trained.loading": ("load",),
     "runtime.trained.tables": ("results",),

@@ -1,9 +1,11 @@
 """The built-in agents and helper modules, each in one file with its presets."""
 
 import parmod.modules  # noqa: F401 (first, because it checks Keras's backend before TensorFlow loads)
+from parmod.agents.bc import BC
 from parmod.agents.crossq import CrossQ
 from parmod.agents.dqn import DQN
 from parmod.agents.forward_model import ForwardModel
+from parmod.agents.iql import IQL
 from parmod.agents.lean_crossq import LeanCrossQ
 from parmod.agents.muzero.agent import MuZero
 from parmod.agents.ppo import PPO
@@ -11,6 +13,22 @@ from parmod.agents.pqn import PQN
 from parmod.agents.sac import SAC
 from parmod.agents.task_selector import TaskSelector
 from parmod.agents.td3 import TD3
+from parmod.agents.td3bc import TD3BC
 from parmod.agents.tqc import TQC
 
-__all__ = ["DQN", "PPO", "PQN", "SAC", "TD3", "TQC", "CrossQ", "ForwardModel", "LeanCrossQ", "MuZero", "TaskSelector"]
+__all__ = [
+    "BC",
+    "DQN",
+    "IQL",
+    "PPO",
+    "PQN",
+    "SAC",
+    "TD3",
+    "TD3BC",
+    "TQC",
+    "CrossQ",
+    "ForwardModel",
+    "LeanCrossQ",
+    "MuZero",
+    "TaskSelector",
+]

@@ -28,6 +28,9 @@ class ReplayBuffer:
     shaped `[1, ...]`, a capacity too large for the machine is refused now and not at the first `add`.
     """
 
+    _holds_dataset = False  # then it takes no more steps, and a checkpoint has no copy of them
+    _expects_repeats = False
+
     def __init__(
         self,
         capacity: int,
@@ -65,6 +68,10 @@ class ReplayBuffer:
 
         New steps get `priorities`, or else the highest so far.
         """
+        if self._holds_dataset:
+            if self._expects_repeats:
+                return
+            raise UsageError("This buffer holds the job's dataset, so it takes no other steps. Use a second buffer.")
         if not _RESERVED.isdisjoint(batch):
             raise UsageError(f"Samples use the names {sorted(_RESERVED)}, so a batch may not.")
         if self.hindsight:
@@ -168,7 +175,8 @@ class ReplayBuffer:
 
     def cut_episodes(self, envs: np.ndarray) -> None:
         """Mark the newest step of each env marked True as truncated."""
-        self._ring.cut_episodes(np.asarray(envs))
+        if not self._holds_dataset:
+            self._ring.cut_episodes(np.asarray(envs))
 
     def save(self, stem: str | os.PathLike) -> None:
         """Write STEM.h5, atomically and a piece at a time."""
@@ -177,6 +185,26 @@ class ReplayBuffer:
     def restore(self, stem: str | os.PathLike) -> None:
         """Replace the contents with those of STEM.h5. A smaller capacity keeps the newest steps."""
         storage.restore(self, stem)
+
+    def _begin_dataset(self, steps: int) -> None:
+        capacity = max(self.capacity, steps)
+        is_small = capacity * 2 * self._ring.frame_stack < 2**30  # its ids end with the dataset
+        self._ring = Ring(capacity, self._ring.frame_stack, np.int32 if is_small else np.int64)
+
+    def _end_dataset(self) -> int:
+        """Returns how many steps it had no room for. One that got none stays an ordinary buffer."""
+        if not len(self):
+            self._ring = Ring(self.capacity, self._ring.frame_stack)
+            return 0
+        self._holds_dataset, self.capacity = True, self._ring.capacity
+        return self._ring.steps.start
+
+    def _load_draws(self, header: Mapping[str, Any]) -> None:
+        """All that changes in a buffer which holds a dataset."""
+        self._rng.bit_generator.state = header["rng"]
+        leaves, self._top_priority, alpha = (header["priorities"][name] for name in ("leaves", "top", "alpha"))
+        if self._tree is not None and leaves is not None and len(leaves) == len(self._tree.leaves):
+            self._rebuild_tree(leaves ** (self.alpha / alpha), None, self._ring.steps.end)
 
     # The three methods below let checkpoints write only the segments that have changed.
 

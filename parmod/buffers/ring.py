@@ -25,7 +25,8 @@ class Ring:
     first axis. A step shares frames with the one before only if their values match, so sharing never changes data.
     """
 
-    def __init__(self, capacity: int, frame_stack: int) -> None:
+    def __init__(self, capacity: int, frame_stack: int, id_type: type = np.int64) -> None:
+        self._id_type = id_type
         self.capacity, self.frame_stack = capacity, frame_stack
         self.envs = 0
         self.longest_episode = 1
@@ -114,7 +115,7 @@ class Ring:
         self.layout, self.envs = layout, envs
         self._columns = nest.pack_as(columns, range(_FIRST_COLUMN, _FIRST_COLUMN + len(nest.leaves(columns))))
         self._obs_columns = nest.pack_as(layout["obs"], range(len(nest.leaves(layout["obs"]))))
-        ids = np.zeros((0, self.frame_stack), np.int64)
+        ids: np.ndarray = np.zeros((0, self.frame_stack), self._id_type)
         self.steps = Table([ids, ids, ids[:, 0], *nest.leaves(columns)], self.capacity // envs * envs, first_step)
         frame_columns = [array[:, 0] if self.frame_stack > 1 else array for array in nest.leaves(layout["obs"])]
         size = max(self.capacity, frames[1] - frames[0]) + self.capacity // 32 + envs * self.frame_stack

@@ -48,11 +48,12 @@ def class_named(arguments: Namespace, category: str, name: str) -> Any:
     return classes.get(name) or next((cls for own, cls in classes.items() if own.lower() == name.lower()), None)
 
 
-def refuse_unregistered(arguments: Namespace, agent: str, env: str) -> None:
+def refuse_unregistered(arguments: Namespace, agent: str, env: str | None) -> None:
     """A job's folder holds names, so one that is trained needs them to be registered."""
     for category, name in (("module", agent), ("env", env)):
         if (
-            arguments.imported
+            name
+            and arguments.imported
             and not _is_registered(category, name)
             and (cls := class_named(arguments, category, name))
         ):

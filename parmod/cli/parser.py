@@ -63,6 +63,7 @@ def _add_start_flags(verb: argparse.ArgumentParser) -> None:
         )
         verb.add_argument("--" + name.replace("_", "-"), metavar=metavar, help=fields[name].metadata["help"])
     verb.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting; see `parmod list`")
+    verb.add_argument("--dataset", metavar="PATH", help="learn from a Minari folder or id, an .npz or an HDF5 file")
     verb.add_argument("--tracker", action="append", metavar="mlflow|wandb", help="also send the metrics there")
     verb.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON; flags win over it")
     verb.add_argument("--max-minutes", metavar="M", help="then write a checkpoint and exit with status 75")
@@ -109,14 +110,23 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
 
     evaluate = add("eval", "results:evaluate", "play greedy episodes with a trained agent", "DIR")
     evaluate.add_argument("--episodes", default="20", metavar="N", help="default: 20")
-    evaluate.add_argument("--env", metavar="ENV", help="play this env in place of the job's")
-    evaluate.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as env_kwargs.g=5")
     evaluate.add_argument("--out", metavar="FILE", help="also write the episodes as .csv, .md or .json")
     evaluate.add_argument("--video", metavar="FILE", help="record the first env's episodes as .mp4 or .gif")
     export = add("export", "results:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
     export.add_argument("--out", metavar="FOLDER", help="default: DIR/export")
     export.add_argument("--policy", metavar="NAME", help="of several, the one with this scope or agent; default: each")
-    for verb in (evaluate, export):
+    collect = add(
+        "collect", "collecting:collect", "write a policy's episodes, or its replay buffer, as a dataset", "DIR"
+    )
+    collect.add_argument("--out", metavar="FOLDER", required=True, help="a new folder, in Minari's format")
+    collect.add_argument("--episodes", metavar="N", help="how many to play")
+    collect.add_argument("--noise", metavar="X", help="a Box's deviation in radii, or the share of random choices")
+    collect.add_argument("--seed", metavar="N", help="for the starts and the noise (default: the job's)")
+    collect.add_argument("--replay", action="store_true", help="write the agent's replay buffer, and play nothing")
+    for verb in (evaluate, collect):
+        verb.add_argument("--env", metavar="ENV", help="play this env in place of the job's")
+        verb.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as env_kwargs.g=5")
+    for verb in (evaluate, export, collect):
         verb.add_argument("--best", action="store_true", help="use the best checkpoint, not the newest")
         verb.add_argument("--checkpoint", metavar="STEPS", help="use the one at these steps; `inspect` lists them")
     inspect = add("inspect", "results:inspect", "show a job's status, steps and digest", "DIR|URL")

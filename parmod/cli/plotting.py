@@ -59,7 +59,10 @@ def plot(arguments: Namespace) -> None:
     runs = runs_of(arguments)
     logged = {name for run in runs for line in run.lines for name in line}
     typed = [name.strip() for text in arguments.metric for name in ([text] if text in logged else text.split(","))]
-    metrics = list(dict.fromkeys(typed or ["episode_return"]))
+    usual = ["episode_return"]
+    if any(run.settings.get("dataset") for run in runs):  # they play no training episodes
+        usual = ["eval_return" if "eval_return" in logged else "heldout_loss"]
+    metrics = list(dict.fromkeys(typed or usual))
     if len(metrics) > _MOST_METRICS:
         raise UsageError(f"A figure has room for {_MOST_METRICS} metrics, not {len(metrics)}.")
     for metric in metrics:

@@ -36,7 +36,13 @@ class Meter:
         """For a job, after each round."""
         last = trainer.progress.episode_return
         steps = trainer.progress.env_steps, trainer.resolved.config.steps
-        self.update(*steps, lambda: [] if last is None else [f"return {last:.1f}"], is_last=trainer.is_finished)
+
+        def describe() -> list[str]:
+            if last is None:
+                return []
+            return [f"return {last:.1f}" if trainer.resolved.has_env else f"held-out loss {-last:.4g}"]
+
+        self.update(*steps, describe, is_last=trainer.is_finished)
 
 
 def _notebook_bar() -> Callable[[int, int, str], None] | None:

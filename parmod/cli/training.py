@@ -25,7 +25,10 @@ from parmod.utils.signals import EXIT_STOPPED
 def _flag_settings(arguments: Namespace) -> dict[str, Any]:
     flags = {name: value for name in (*FLAGS, "jobdir") if (value := getattr(arguments, name)) is not None}
     trackers = {".tracker": Untyped(",".join(arguments.tracker))} if arguments.tracker else {}
-    return assignments(arguments.set) | flags | trackers
+    if arguments.dataset == "":
+        raise UsageError("--dataset is empty.")
+    dataset = {".dataset": arguments.dataset} if arguments.dataset else {}
+    return assignments(arguments.set) | flags | trackers | dataset
 
 
 def take_names(table: dict[str, Any]) -> tuple[str | None, str | None]:
@@ -58,10 +61,13 @@ def train(arguments: Namespace) -> int:
             if name and name.lower() not in map(str.lower, varied.get(key, [name])):
                 raise UsageError(f"--vary {key} leaves out {name}, which is named too. Add it there, or drop it.")
         agent, env = varied.get("agent", [agent])[0], varied.get("env", [env])[0]
-        if not (agent and env):
-            raise UsageError("Name an agent and an env, as in `parmod train ppo CartPole-v1`, or in a --config file.")
+        if not (agent and (env or {"dataset", ".dataset"} & {*table, *flags, *varied})):
+            raise UsageError(
+                "Name an agent and an env, as in `parmod train ppo CartPole-v1`, or in a --config file. With "
+                "--dataset, the env may be left out."
+            )
         refuse_unregistered(arguments, agent, env)
-        job = JobSpec(env, {"agent": agent})
+        job = JobSpec(env or None, {"agent": agent})
     elif varied.keys() & {"agent", "env"}:
         raise UsageError(
             "A job script fixes its agent and its env, so --vary cannot change them. Run a study from each script, "

@@ -29,14 +29,14 @@ def tune(arguments: Namespace) -> int:
     path = Path(arguments.file)
     table = read_settings(path)
     agent, env = take_names(table)
-    if arguments.job is None and not (agent and env):
-        raise UsageError(f"{path} must name an agent and an env.")
+    if arguments.job is None and not (agent and (env or "dataset" in table)):
+        raise UsageError(f"{path} must name an agent, and an env or a dataset.")
     search = settings.build(
         SearchConfig, {key: table.pop(key) for key in settings.fields_of(SearchConfig) if key in table}
     )
     in_file = {key: table.pop(key, None) for key in ("jobdir", "store", "policy_store")}
     folder = Path(arguments.jobdir or in_file["jobdir"] or Path("runs", path.stem)).absolute()
-    job = arguments.job or JobSpec(str(env), {"agent": str(agent)})
+    job = arguments.job or JobSpec(env or None, {"agent": str(agent)})
     refuse_other_names(job, agent, env, path)
     table = {"threads": job.given("threads", int, 1)} | table  # trials share the cores
     job = job.with_settings(**table, **({"ray_address": arguments.ray_address} if arguments.ray_address else {}))

@@ -118,6 +118,10 @@ class ParallelModule:
     def finish_side_task(self, result: Any) -> None:
         """Take a task's result. In async mode results come rounds later, in any order, and may be lost."""
 
+    def held_out_losses(self, batch: Batch) -> Metrics | None:
+        """Losses by name on steps of a dataset that it does not train on. It must leave the module unchanged."""
+        return None
+
     def cut_episodes(self, envs: np.ndarray) -> None:
         """A resume could not restore the envs marked True, so their last stored steps end their episodes."""
         for buffer in StateTree(self).buffers.values():

@@ -46,6 +46,7 @@ class OffPolicyAgent(Agent):
         hindsight_share: float = setting(0.8, "share of samples that get a relabelled goal", low=0, high=1)
         frame_stack: int = setting(1, "frames on an observation's first axis, each stored once", low=1)
         clip_reward: bool = setting(False, "learn from the sign of the reward")
+        prefill: str | None = setting(None, "a dataset that the buffer holds before the first step", was=None)
 
     replayed_columns: ClassVar[tuple[str, ...]] = ()
     """Further columns of the batch to store and to hand to `update`, such as `carry` or one that `act` returns."""

@@ -193,7 +193,7 @@ def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any
                 subject = dataclasses.replace(recipe, settings=_for_one_agent(recipe.settings))
                 probe_settings = _for_one_agent(probe_settings, resolved.modules.keys() - {"agent"})
             findings = reported + findings
-            if probes and scope == "agent":
+            if probes and scope == "agent" and not getattr(factory, "_needs_recorded_data", False):
                 box_first = (
                     box_first
                     and getattr((resolved.modules[resolved.acting_scope].spec or resolved.spec).action, "kind", "")

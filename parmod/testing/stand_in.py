@@ -52,4 +52,6 @@ def stand_in(kind: type[AnyJob], subject: Any, env: str | Callable[..., Any], /,
     is_agent = hasattr(factory, "act") or not isinstance(factory, type)
     small = dataclasses.replace(recipe, settings=own)
     modules = {"agent": small} if is_agent else {"agent": module(RandomAgent), "module": small}
-    return kind(env, modules).with_settings(**SMALL_JOB).with_settings(**settings)
+    job = kind(env, modules)
+    job._is_stand_in = True
+    return job.with_settings(**SMALL_JOB).with_settings(**settings)

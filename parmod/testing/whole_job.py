@@ -28,6 +28,8 @@ def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
     It looks at retracing, acting, replicas and resuming, also for each policy of an env with several agents. Run
     `check` on an agent alone for its carry and the probes.
     """
+    job = job.with_settings(**{".dataset": None, ".holdout": None})  # it is checked on its env
+    job._is_stand_in = True
     small = {
         f"{scope}.{name}": value
         for scope, own in resolve(job.with_settings(**settings)).modules.items()

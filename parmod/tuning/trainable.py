@@ -13,7 +13,7 @@ from parmod.runtime.checkpoints.backup_targets import export_job
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.loop.scores import ranked_returns
+from parmod.runtime.loop.scores import in_place_of_a_return, ranked_returns
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.runtime.placements.rpc import CodeBundle
@@ -80,10 +80,15 @@ class JobTrial:
             if rollout := trainer.advance():
                 returns += ranked_returns(trainer.resolved.team, trainer.resolved.config, rollout.episodes)
                 reward += float(rollout.batch["reward"].sum(0).mean())
+        if trainer.resolved.config.dataset:
+            if (score := in_place_of_a_return(trainer.judge()[0])) is None:
+                raise UsageError("This job has neither an env nor a heldout_loss to rank its trials by.")
+            returns = [score]
         # Never NaN, which ASHA would not stop: before any episode has ended, the reward of this stretch stands in.
         self._return = float(np.mean(returns)) if returns else self._return
         score = next(value for value in (self._return, trainer.progress.episode_return, reward) if value is not None)
-        best = {"best_eval_return": trainer.progress.best["mean_return"]} if trainer.progress.best else {}
+        has_return = trainer.progress.best and trainer.resolved.has_env
+        best = {"best_eval_return": trainer.progress.best["mean_return"]} if has_return else {}
         return {"episode_return": score, "env_steps": trainer.progress.env_steps, "done": trainer.is_finished} | best
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

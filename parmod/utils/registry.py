@@ -9,6 +9,7 @@ from parmod.utils.importing import import_quickly
 # Built-ins are "module:attribute" strings, so that listing them imports nothing.
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "module": {
+        "bc": "parmod.agents.bc:BC",
         "crossq": "parmod.agents.crossq:CrossQ",
         "cwyc_coordinator": "parmod.agents.cwyc.coordinator:Coordinator",
         "cwyc_planner": "parmod.agents.cwyc.planner:Planner",
@@ -17,6 +18,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "cwyc_surprise": "parmod.agents.cwyc.surprise:Surprise",
         "dqn": "parmod.agents.dqn:DQN",
         "forward_model": "parmod.agents.forward_model:ForwardModel",
+        "iql": "parmod.agents.iql:IQL",
         "lean_crossq": "parmod.agents.lean_crossq:LeanCrossQ",
         "muzero": "parmod.agents.muzero.agent:MuZero",
         "ppo": "parmod.agents.ppo:PPO",
@@ -24,6 +26,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "sac": "parmod.agents.sac:SAC",
         "task_selector": "parmod.agents.task_selector:TaskSelector",
         "td3": "parmod.agents.td3:TD3",
+        "td3bc": "parmod.agents.td3bc:TD3BC",
         "tqc": "parmod.agents.tqc:TQC",
     },
     "env": {

@@ -253,6 +253,13 @@ class Spec:
         return self.action
 
 
+def source_of(spaces: Nest) -> gym.Space:
+    """With the keys in their order, where a `Spec`'s own properties sort them."""
+    if isinstance(spaces, dict):
+        return gym.spaces.Dict([(key, source_of(item)) for key, item in spaces.items()])
+    return gym.spaces.Tuple(map(source_of, spaces)) if isinstance(spaces, tuple) else spaces.source
+
+
 def _source(spaces: Nest) -> gym.Space:
     if isinstance(spaces, dict):
         return gym.spaces.Dict({key: _source(item) for key, item in spaces.items()})

@@ -7,10 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from parmod.buffers import ReplayBuffer, hdf5
-from parmod.runtime.checkpoints.format import SEGMENTS, Piece
+from parmod.runtime.checkpoints.format import SEGMENTS, Checkpoint, Piece
 from parmod.utils import archive, files
 from parmod.utils.errors import StateError
 from parmod.utils.temporary import scratch_prefix
+
+
+def is_plain_replay(buffer: Any) -> bool:
+    """Any other may save more."""
+    return getattr(type(buffer), "save", None) is ReplayBuffer.save
 
 
 class BufferFiles:
@@ -22,7 +27,10 @@ class BufferFiles:
     def save(self, known_segments: set[str]) -> Iterator[Piece]:
         index: dict[str, Any] = {}
         for number, (path, buffer) in enumerate(self._buffers.items()):
-            if getattr(type(buffer), "save", None) is ReplayBuffer.save:  # or else it may save more
+            if getattr(buffer, "_holds_dataset", False):
+                index[path] = {"draws": buffer.header() | {"ring": {}}}
+                self.digests[path] = archive.digest(index[path])
+            elif is_plain_replay(buffer):
                 index[path] = yield from self._save_segments(path, buffer, known_segments)
             else:
                 index[path] = yield from self._save_folder(path, buffer, f"{self._scope}.buffers/{number}")
@@ -68,10 +76,25 @@ class BufferFiles:
         # A renamed attribute keeps its place in the order.
         in_order = [index[path] for path in self._buffers] if set(index) == set(self._buffers) else index.values()
         for buffer, saved in zip(self._buffers.values(), in_order, strict=True):
-            if "folder" in saved:
+            if ("draws" in saved) != getattr(buffer, "_holds_dataset", False):
+                raise StateError(f"{self._scope} does not keep the dataset in the buffers that it did. Start afresh.")
+            if "draws" in saved:
+                buffer._load_draws(saved["draws"])
+            elif "folder" in saved:
                 buffer.restore(str(files.inside(jobdir / checkpoint, saved["folder"]) / "buffer"))
             else:
                 buffer.load(saved["header"], _read_segments(jobdir / SEGMENTS, saved["segments"], lost_segments))
+
+
+def read_replay(checkpoint: Checkpoint, scope: str) -> list[ReplayBuffer]:
+    """A module's plain buffers that hold steps of their own, without the module."""
+    index_file, buffers = checkpoint.folder / f"{scope}.buffers.npz", []
+    for saved in archive.read(index_file).values() if index_file.exists() else ():
+        if ring := saved.get("header", {}).get("ring"):
+            buffers.append(ReplayBuffer(ring["capacity"]))
+            segments = _read_segments(checkpoint.folder.parent.parent / SEGMENTS, saved["segments"], set())
+            buffers[-1].load(saved["header"], segments)
+    return buffers
 
 
 def _read_segments(folder: Path, receipts: dict[str, Any], lost: set[str]) -> Iterator[tuple[str, Any, Any]]:

@@ -55,6 +55,7 @@ class Summary:
     checkpoints: list[int]
     settings: dict[str, Any] = field(repr=False)
     init_from: dict[str, Any] | None = None
+    dataset: dict[str, Any] | None = None
 
     @property
     def metrics(self) -> "pandas.DataFrame":
@@ -200,6 +201,11 @@ class JobFolder:
         return summarise(str(self.path), record | ({"status": "stopped"} if was_killed else {}), manifests)
 
 
+def has_score(best: dict[str, Any] | None) -> bool:
+    """A job without an env has no return."""
+    return bool(best and (best["mean_return"] is None or math.isfinite(best["mean_return"])))
+
+
 def summarise(place: str, record: dict[str, Any], manifests: list[dict[str, Any]]) -> Summary:
     newest = manifests[0] if manifests else {}
     best = newest.get("best")
@@ -211,11 +217,12 @@ def summarise(place: str, record: dict[str, Any], manifests: list[dict[str, Any]
         exact=record["exact"],
         digest=newest.get("digest"),
         resumed_from=record["resumed_from"],
-        best=best if best and math.isfinite(best["mean_return"]) else None,
+        best=best if has_score(best) else None,
         error=record.get("error"),
         checkpoints=[manifest["env_steps"] for manifest in reversed(manifests)],
         settings=record["settings"],
         init_from=record.get("init_from"),
+        dataset=newest.get("dataset"),
     )
 
 
@@ -226,7 +233,7 @@ def read_whole(folder: JobFolder, *, best: bool) -> tuple[Checkpoint, dict[str, 
     while newest := next(candidates, None):
         checkpoint, latest = newest, max(latest, newest.round)
         if best and newest.manifest:
-            if not (newest.manifest["best"] and math.isfinite(newest.manifest["best"]["mean_return"])):
+            if not has_score(newest.manifest["best"]):
                 metric = newest.manifest["settings"]["job"].get("best_by", "eval_return")
                 cause = "it was never evaluated" + ("" if metric == "eval_return" else f", or never had {metric} there")
                 raise UsageError(f"The job in {folder.path} has no best checkpoint, because {cause}.")

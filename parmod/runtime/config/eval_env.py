@@ -13,7 +13,7 @@ from parmod.runtime.config.setting_layers import laid_over
 from parmod.runtime.config.spec import JobSpec, eval_label
 from parmod.utils import caller, nest
 from parmod.utils.errors import UsageError
-from parmod.utils.spaces import Spec
+from parmod.utils.spaces import Space, Spec
 
 
 class EvalEnv(NamedTuple):
@@ -60,21 +60,30 @@ def probe_eval_env(name: str, make: EnvMaker, changes: Mapping[str, Any], config
     """`changes` are laid over the maker's arguments. Builds one env, to see that the policy can play it."""
     make = dataclasses.replace(make, kwargs=laid_over(make.kwargs, changes))
     spec = make.probe(1, vector=config.vector, obs_encoding=config.obs_encoding, of_evaluation=True)
-    require_same_spaces(name, spec, trained)
+    if config.dataset and _offers(spec.action, trained.action):  # the data may not have shown all of the env's actions
+        trained = dataclasses.replace(trained, action=spec.action)
+    require_same_spaces(f"The evaluation env {name}", spec, trained, in_any_order=bool(config.dataset))
     return EvalEnv(name, make, spec)
 
 
-def require_same_spaces(name: str, spec: Spec, trained: Spec) -> None:
+def _offers(offered: nest.Nest, wanted: nest.Nest) -> bool:
+    if not (isinstance(offered, Space) and isinstance(wanted, Space)):
+        return False
+    kinds = {(own.kind, own.shape, str(getattr(own.source, "start", 0))) for own in (offered, wanted)}
+    return len(kinds) == 1 and bool(np.all((offered.low <= wanted.low) & (wanted.high <= offered.high)))
+
+
+def require_same_spaces(name: str, spec: Spec, trained: Spec, *, in_any_order: bool = False) -> None:
     """Only the bounds of an observation's Boxes may differ, as they often follow from the task."""
     if spec._roster or trained._roster:
         _require_same_agents(name, spec._roster, trained._roster)
         return
     for kind, same_boxes in (("obs", False), ("action", True)):
         theirs, ours = (_layout(getattr(own, kind), same_boxes) for own in (spec, trained))
-        if theirs != ours:
+        if sorted(theirs) != sorted(ours) if in_any_order else theirs != ours:
             attribute = "observation_space" if kind == "obs" else "action_space"
             raise UsageError(
-                f"The evaluation env {name} has the {attribute} {getattr(spec, attribute)}, but the policy is made "
+                f"{name} has the {attribute} {getattr(spec, attribute)}, but the policy is made "
                 f"for {getattr(trained, attribute)}."
             )
 
@@ -82,7 +91,7 @@ def require_same_spaces(name: str, spec: Spec, trained: Spec) -> None:
 def _require_same_agents(name: str, roster: Any, trained: Any) -> None:
     theirs, ours = (f"the agents {', '.join(own.agents)}" if own else "a single agent" for own in (roster, trained))
     if theirs != ours:
-        raise UsageError(f"The evaluation env {name} has {theirs}, but the job is made for {ours}.")
+        raise UsageError(f"{name} has {theirs}, but the job is made for {ours}.")
     for agent in roster.agents:
         specs = (Spec(own.obs[agent], own.action[agent]) for own in (roster, trained))
         require_same_spaces(f"{name}, for {agent},", *specs)

@@ -16,6 +16,8 @@ EVAL_METRICS = {
     "eval_success": "success_rate",
 }
 EVAL_INFO = "eval_info/"
+HELD_OUT_LOSS, HELD_OUT_ACCURACY = "heldout_loss", "heldout_accuracy"
+_HELD_OUT_WITHOUT_ENV = 0.1
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,16 @@ class JobConfig:
     )
     pool_size: int = setting(10, "frozen versions that self-play keeps of a policy", low=1, high=limits.POOL, was=10)
     pool_every: int = setting(10_000, "env steps between those versions", low=1, was=10_000)
+    dataset: str | None = setting(
+        None, "recorded data to learn from, in place of the env; steps then count gradient updates", was=None
+    )
+    holdout: float | None = setting(
+        None,
+        "share of a dataset's episodes that are kept for scoring; none is 0.1 without an env, and 0 with one",
+        low=0,
+        high=0.9,
+        was=None,
+    )
 
     placement: Literal["inline", "process", "ray"] = setting("inline", "where workers and modules run")
     module_processes: int = setting(
@@ -125,16 +137,22 @@ class JobConfig:
     def steps_per_round(self) -> int:
         return self.workers * self.envs_per_worker * self.rollout_steps
 
+    def held_out_share(self, *, has_env: bool) -> float:
+        return _HELD_OUT_WITHOUT_ENV * (not has_env) if self.holdout is None else self.holdout
+
     @property
     def all_workers(self) -> int:
         """How many worker hosts the job starts."""
+        if self.dataset:
+            return 0
         if self.mode == "lockstep":
             return self.workers
         return (self.workers if self.local_workers is None else self.local_workers) + self.helpers
 
 
 def _metrics(config: JobConfig) -> list[str]:
-    return [*EVAL_METRICS, *(EVAL_INFO + key for key in config.log_info)]
+    held_out = (HELD_OUT_LOSS, HELD_OUT_ACCURACY) if config.dataset else ()
+    return [*EVAL_METRICS, *held_out, *(EVAL_INFO + key for key in config.log_info)]
 
 
 def unknown_best_by(config: JobConfig, others: Sequence[str] = ()) -> str:
@@ -146,8 +164,9 @@ ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encod
 TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
-AFFECT_LEARNING |= {"precision", "kernels", "episode_columns", *TEAM_SETTINGS}
+AFFECT_LEARNING |= {"precision", "kernels", "episode_columns", "holdout", *TEAM_SETTINGS}
 # Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
 YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns", "module_processes", "eval_policies", *TEAM_SETTINGS}
+YIELD_TO_MODULES |= {"dataset", "holdout"}

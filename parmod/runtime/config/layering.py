@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from parmod.envs.making import is_atari
+from parmod.runtime.config import offline
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe
@@ -59,6 +60,8 @@ def layered(
     layers.defers = copies is None
     for scope, recipe in recipes.items() if stored is None else ():
         add_presets(layers, recipe.factory, env_name, (JOB, scope) if scope in leads[:1] else (scope,))
+    if stored is None and job.given_dataset:
+        offline.add_implied(layers, {scope: own.factory for scope, own in recipes.items()}, has_env=job.env is not None)
     if earlier := stored or job._earlier:
         earlier = completed(earlier, classes)
         for scope, own in earlier["modules"].items():

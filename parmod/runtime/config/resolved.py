@@ -6,26 +6,28 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from parmod.datasets.sources import findable, open_source
 from parmod.envs.making import EnvMaker
 from parmod.envs.stored_spaces import spec_from
-from parmod.runtime.config import own_spaces, policy_modules
+from parmod.runtime.config import offline, own_spaces, policy_modules
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.layering import layered, module_config
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
-from parmod.runtime.config.spec import JobSpec, ModuleRecipe, eval_label
+from parmod.runtime.config.spec import NO_ENV, JobSpec, ModuleRecipe, eval_label
 from parmod.runtime.config.stored_settings import Stored, completed, learning_changes
 from parmod.runtime.config.team import Team, check_settings, team_of, with_namesakes
 from parmod.stores.parameters import DataStoreParameters
-from parmod.utils import libraries, nest, registry, settings
+from parmod.utils import caller, libraries, nest, registry, settings
 from parmod.utils.arithmetic import Arithmetic
 from parmod.utils.context import job_context
 from parmod.utils.errors import UsageError
 from parmod.utils.memory import require_memory
 from parmod.utils.seeding import derive_seed, seed_globals
 from parmod.utils.spaces import Spec
+from parmod.utils.update_rate import PER_ROUND
 
 _ENV_BYTES, _PROCESS_BYTES = 1_000, 50_000_000  # less than any env, and any worker's process, takes
 
@@ -66,6 +68,15 @@ class ResolvedJob:
     @property
     def steps_per_round(self) -> int:
         return self.config.steps_per_round
+
+    @property
+    def has_env(self) -> bool:
+        return self.env_name != NO_ENV
+
+    @property
+    def updates_per_round(self) -> int:
+        """What a round adds to the steps of a job with a dataset."""
+        return max(int(getattr(self.modules[self.acting_scope].config, PER_ROUND, 1)), 1)
 
     @property
     def has_pools(self) -> bool:
@@ -135,7 +146,7 @@ class ResolvedJob:
                 raise
         if not isinstance(built, ParallelModule) or not hasattr(built, "_scope"):
             raise UsageError(f"{recipe.name} must build a ParallelModule whose __init__ calls super().__init__(scope).")
-        if scope == self.acting_scope and not hasattr(built, "act"):
+        if scope == self.acting_scope and self.has_env and not hasattr(built, "act"):
             raise UsageError(f"{recipe.name} cannot be the acting module: it does not subclass Agent.")
         if recipe.is_called:
             own_spaces.ready_for_calls(built, arguments[1])
@@ -175,17 +186,24 @@ def resolve(
     env_name = stored["env"] if stored and spaces else job.env_name
     recipes, copies = job.modules, dict[str, str]()
     able = _able_to_act({scope: recipe.factory for scope, recipe in recipes.items()})
-    leads = ["agent"] if "agent" in able else able
+    leads = ["agent"] if "agent" in able else able or list(recipes)[: job.env is None]  # without an env, none need act
     layers = layered(job, env_name, stored, recipes, leads)
     config = layers.job_config()
     threads = config.threads or (stored["job"]["threads"] if stored else libraries.default_threads())
     config, num_envs = dataclasses.replace(config, threads=threads), config.workers * config.envs_per_worker
+    if not spaces:
+        offline.check_settings(config, layers.not_implied(JOB), has_env=job.env is not None)
+        config = dataclasses.replace(config, dataset=config.dataset and findable(config.dataset))
     if spaces:
         make_env = EnvMaker(lambda **_: training_env(job, config).spare(vector=config.vector)(), {}, ())
         spec = spec_from(spaces, num_envs, make_env, config.obs_encoding)
+    elif job.env is None:
+        make_env, spec = training_env(job, config), offline.spec_of_data(open_source(str(config.dataset)), config)
     else:
         make_env = training_env(job, config)
         spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
+        if config.dataset:
+            offline.source_for(config.dataset, spec, config)
 
     able = with_namesakes(spec._roster, recipes, able) if spec._roster else able
     team = spec._roster and team_of(spec._roster, config, list(recipes), able)
@@ -199,6 +217,8 @@ def resolve(
         raise UsageError(layers.deferred[0])
     check_settings(team, config, layers.not_implied(JOB), env_name)
     modules = _modules(recipes, layers, config, spec, leads, team)
+    if not (config.dataset or spaces or job._is_stand_in):
+        offline.require_data(modules.values())
     modules = {scope: dataclasses.replace(own, copy_of=copies.get(scope)) for scope, own in modules.items()}
     eval_env = None
     if evaluates and not spaces and (config.eval_env or config.eval_env_kwargs):
@@ -231,6 +251,8 @@ def _modules(
         if scope in called:
             own_spaces.report_short_runs(scope, own, config.rollout_steps)
         given = layers.not_implied(scope)
+        if config.dataset:
+            own = offline.checked_config(recipe.factory, own, recipe.name, given, is_called=scope in called)
         modules[scope] = ResolvedModule(
             recipe.name, recipe.factory, own, given, spec, recipe.view, scope in called, agents
         )
@@ -241,7 +263,13 @@ def _env_maker(source: str | Callable[..., Any], kwargs: dict[str, Any], config:
     return EnvMaker.create(source, kwargs, tuple(registry.lookup("preprocessor", own) for own in config.preprocessors))
 
 
+def _no_env(**_arguments: Any) -> NoReturn:
+    raise UsageError(f"This job learned from a dataset alone, so it has no env. Name one with {caller.option('env')}.")
+
+
 def training_env(job: JobSpec, config: JobConfig) -> EnvMaker:
+    if job.env is None:
+        return EnvMaker(_no_env, {}, ())
     return _env_maker(job.env_name if isinstance(job.env, str) else job.env, config.env_kwargs, config)
 
 

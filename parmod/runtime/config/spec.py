@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from parmod.stores.mirror import Mirror
 
 Callback = Callable[[dict[str, Any]], bool | None]
+NO_ENV = "recorded data"  # stands for the name of the env, in a job that has only a dataset
 
 
 def _label(value: Any) -> str:
@@ -91,10 +92,11 @@ class JobSpec:
     """All of a `Job` but the means to run it, so that the layers which run jobs can take and make one."""
 
     _eval_factory: Callable[..., Any] | None = None
+    _is_stand_in = False  # a checker's, in which even an agent that is made for datasets plays an env
 
     def __init__(
         self,
-        env: str | Callable[..., Any],
+        env: str | Callable[..., Any] | None,
         modules: Mapping[str, ModuleRecipe | str | Callable[..., Any]],
         *,
         jobdir: str | os.PathLike | None = None,
@@ -102,7 +104,7 @@ class JobSpec:
         mirror: "Mirror | None" = None,
         **settings: Any,
     ) -> None:
-        if not (isinstance(env, str) or callable(env)):
+        if not (env is None or isinstance(env, str) or callable(env)):
             raise UsageError(f"env is a name or a function that builds the env, so that each worker can: {env!r}")
         if not (isinstance(modules, Mapping) and modules):
             raise UsageError('modules maps scopes to modules, as in {"agent": pm.module("ppo")}.')
@@ -127,6 +129,8 @@ class JobSpec:
 
     def _with_names(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Like `env`, `eval_env` may be a factory. Its name is what is stored."""
+        paths = [key for key in settings if key.rpartition(".")[2] in ("dataset", "prefill")]
+        settings = settings | {key: os.fspath(settings[key]) for key in paths if isinstance(settings[key], os.PathLike)}
         source = settings.get("eval_env")
         if is_live_env(source):
             raise UsageError(
@@ -141,6 +145,8 @@ class JobSpec:
     def env_name(self) -> str:
         from parmod.envs.making import canonical_env_name
 
+        if self.env is None:
+            return NO_ENV
         if isinstance(self.env, str):
             return canonical_env_name(self.env)
         return env_label(self.env)
@@ -169,7 +175,20 @@ class JobSpec:
         if self.jobdir is not None:
             return self.folder
         agent = self.modules.get("agent") or next(iter(self.modules.values()))
-        return Path("runs", re.sub(r"[^\w.-]", "_", f"{agent.name}-{self.env_name}")).absolute()
+        source = Path(dataset).name if (dataset := self.given_dataset) else self.env_name
+        return Path("runs", re.sub(r"[^\w.-]", "_", f"{agent.name}-{source}")).absolute()
+
+    @property
+    def given_dataset(self) -> str | None:
+        """Without its dot, the key is the acting module's if that has such a setting."""
+        keys = [(key, layer) for layer in self._layers for key in ("dataset", ".dataset") if key in layer]
+        if any(key == "dataset" for key, _ in keys):
+            acting = [
+                own.factory for scope, own in self.modules.items() if scope == "agent" or "agent" not in self.modules
+            ]
+            if any("dataset" in getattr(getattr(own, "Config", None), "__dataclass_fields__", ()) for own in acting):
+                keys = [(key, layer) for key, layer in keys if key != "dataset"]
+        return convert("dataset", keys[-1][1][keys[-1][0]], str | None) if keys else None
 
     def given(self, name: str, kind: Any, default: Any) -> Any:
         """A job setting as it was given, for the few that are needed before all are resolved."""

@@ -214,6 +214,7 @@ def check_settings(team: Team | None, config: JobConfig, given: Collection[str],
     defaults = settings.defaults_of(JobConfig)
     changed = [name for name in defaults if getattr(config, name) != defaults[name]]
     returns = [f"{name}/eval_return" for name in (team.scored if team else ())]
+    returns += [config.best_by] if config.dataset and "/heldout_" in config.best_by else []
     if "/" in config.best_by and not config.best_by.startswith(EVAL_INFO) and config.best_by not in returns:
         raise UsageError(unknown_best_by(config, returns))
     if team is None:

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from parmod.envs.snapshots import normalises_observations
+from parmod.envs.stored_spaces import spec_from
 from parmod.runtime.checkpoints.folder import JobFolder, read_whole
 from parmod.runtime.checkpoints.format import JOB_FILE
+from parmod.runtime.config.eval_env import require_same_spaces
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.stores.parameters import is_url, redact
 from parmod.utils import archive, caller, nest
 from parmod.utils.errors import StateError, UsageError, unknown
+from parmod.utils.spaces import Spec
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +27,14 @@ def _split(source: str, scopes: Collection[str]) -> tuple[str, str, list[str]]:
     if not colon or Path(source).exists() or (is_url(source) and scope not in scopes):
         return source, "", []
     return path, scope, [part.strip().removeprefix(f"{scope}/") for part in paths.split(",") if part.strip()]
+
+
+def _require_same_spaces(path: str, stored: dict[str, Any], spec: Spec) -> None:
+    """A job without an env may have guessed other bounds, by which its actions are scaled."""
+    try:
+        require_same_spaces(redact(path), spec_from(stored, 1, None, spec._encoding), spec)
+    except UsageError as error:
+        raise UsageError(f"{error} Name the env when you train on the dataset.") from None
 
 
 def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
@@ -57,8 +68,13 @@ def initialise_from(hosts: HostGroup, source: str) -> dict[str, Any]:
         logger.warning("%s had NormalizeObservation around its env, whose statistics do not carry over.", redact(path))
     scopes = [name for name, origin in origins.items() if scope in ("", origin)]
     for name in scopes:
+        saved = archive.from_bytes(states[f"{origins[name]}.npz"])
+        if manifest.get("dataset") and not parts and name == resolved.acting_scope:
+            _require_same_spaces(path, archive.from_bytes(states[JOB_FILE])["spaces"], resolved.spec)
         try:
-            hosts.call_learner(name, "init_from", archive.from_bytes(states[f"{origins[name]}.npz"]), parts)
+            hosts.call_learner(
+                name, "init_from", saved, parts, manifest["settings"]["modules"][origins[name]]["config"]
+            )
         except StateError as error:
             advice = "" if parts else f" To take only a part, name it, as in {redact(path)}:{name}/encoder."
             raise StateError(f"{error}{advice}") from error

@@ -1,5 +1,6 @@
 """Whether a job may go on from what is stored, and whether it then stays exact."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +29,11 @@ def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_change
 
     if job.identity != JobSpec.identity_of(stored):
         raise another_job(f"{JobSpec.identity_of(stored)}, not {job.identity}")
+    if job.given_dataset and not stored["job"].get("dataset"):
+        raise another_job("it learns from its env, and not from a dataset")
     resolved = resolve(job, stored)
+    if stored["job"].get("dataset") and not resolved.config.dataset:
+        raise another_job("it learns from a dataset, and not from its env")
     changes = resolved.changes_since(stored)
     if "seed" in changes:
         raise another_job("seed {}, not {}".format(*changes["seed"]))
@@ -63,6 +68,15 @@ def _start_afresh() -> str:
 
 def _listed(changes: dict[str, tuple[Any, Any]]) -> str:
     return ", ".join(f"{key} from {old} to {new}" for key, (old, new) in changes.items())
+
+
+def require_same_data(resolved: ResolvedJob, checkpoint: Checkpoint) -> None:
+    """For a job that has finished, or its results would pass for those of the new data."""
+    from parmod.runtime.loop import recorded
+
+    if resolved.config.dataset:
+        with contextlib.closing(recorded.open_dataset(resolved, resolved.config.dataset)) as dataset:
+            recorded.require_unchanged(dataset, checkpoint.manifest)
 
 
 def note_finished(resolved: ResolvedJob, checkpoint: Checkpoint, code: code_digests.Digests) -> None:

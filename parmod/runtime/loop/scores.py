@@ -7,7 +7,7 @@ from typing import Any
 
 from parmod.envs.episode_info import EpisodeInfo, agent_returns, warn_of_missing_key, with_empty_sums
 from parmod.runtime.checkpoints.metrics import Averages
-from parmod.runtime.config.job_config import EVAL_INFO, EVAL_METRICS, JobConfig
+from parmod.runtime.config.job_config import EVAL_INFO, EVAL_METRICS, HELD_OUT_LOSS, JobConfig
 from parmod.runtime.config.team import TEAMS, Team
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,11 @@ def ranked_returns(team: Team | None, config: JobConfig, episodes: Iterable[tupl
     return [episode[1] for episode in episodes]
 
 
+def in_place_of_a_return(metrics: Mapping[str, float]) -> float | None:
+    """A job with a dataset plays no training episodes, by whose return others are ranked."""
+    return metrics.get("eval_return", -metrics[HELD_OUT_LOSS] if HELD_OUT_LOSS in metrics else None)
+
+
 def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config: JobConfig) -> dict[str, Any] | None:
     """The scores to record if these match or beat the `best` so far."""
     value = metrics.get(config.best_by, math.nan)
@@ -48,7 +53,7 @@ def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config
     if best and sign * value < sign * best.get("value", best["mean_return"]):
         return None
     criterion = {} if config.best_by == "eval_return" else {"metric": config.best_by, "value": value}
-    return {"mean_return": metrics["eval_return"]} | criterion
+    return {"mean_return": metrics.get("eval_return")} | criterion
 
 
 def ranks_differently(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

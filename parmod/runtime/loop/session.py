@@ -17,7 +17,13 @@ from parmod.runtime.checkpoints.job_log import JobLog
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.code_digests import code_digests
-from parmod.runtime.loop.resuming import job_to_overwrite, note_finished, note_resume, resolve_for_resume
+from parmod.runtime.loop.resuming import (
+    job_to_overwrite,
+    note_finished,
+    note_resume,
+    require_same_data,
+    resolve_for_resume,
+)
 from parmod.runtime.loop.tracking import Followers, require_trackers
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
@@ -94,6 +100,7 @@ class Session:
 
         progress = checkpoint and Progress.of(checkpoint, self._code)
         if checkpoint and progress and old and not damaged and progress.is_finished(self.resolved.config.steps):
+            require_same_data(self.resolved, checkpoint)
             logger.info("The job in %s has already finished.", self.folder.path)
             if progress.env_steps < self.resolved.config.steps:
                 logger.info(
@@ -157,6 +164,7 @@ class Session:
 
         assert self._placement is not None
         self.trainer = Trainer(self._placement, self.folder, record, self._job.callbacks, self.backups, self._code)
+        self.trainer.read_data(checkpoint)
         if checkpoint:
             self.trainer.restore(checkpoint)
             note_resume(record, checkpoint, self.trainer.env_failures, self.trainer.other_flaws)

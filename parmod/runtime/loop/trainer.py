@@ -15,16 +15,16 @@ from parmod.envs.episode_info import split_episode
 from parmod.envs.stored_spaces import store_spaces
 from parmod.modules.base import Episode, RoundInfo
 from parmod.runtime.checkpoints.backup import Backups
-from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.checkpoints.folder import JobFolder, has_score
 from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Piece
 from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
 from parmod.runtime.config.spec import Callback
-from parmod.runtime.loop import code_digests, scores
-from parmod.runtime.loop.collectors import open_collector
+from parmod.runtime.loop import code_digests, recorded, scores
+from parmod.runtime.loop.collectors import DatasetCollector, open_collector
 from parmod.runtime.loop.hosts import HostGroup
+from parmod.runtime.loop.judging import Judge
 from parmod.runtime.placements.base import Placement
 from parmod.runtime.workers import revisions
-from parmod.runtime.workers.evaluation import Evaluator
 from parmod.runtime.workers.worker import Rollout
 from parmod.utils import archive, libraries
 
@@ -52,7 +52,7 @@ class Progress:
     def of(cls, checkpoint: Checkpoint, code: code_digests.Digests | None = None) -> "Progress":
         """Given today's `code`, a job goes on if the callbacks that ended it have gone or changed."""
         progress = cls(**{field.name: checkpoint.manifest[field.name] for field in dataclasses.fields(cls)})
-        if progress.best and not math.isfinite(progress.best["mean_return"]):
+        if not has_score(progress.best):
             progress.best = None
         if code and not code_digests.has_same_callbacks(checkpoint.manifest.get("code"), code):
             progress.ended_early_for = None
@@ -84,13 +84,22 @@ class Trainer:
         self._info_log = scores.InfoLog(resolved.config, resolved.env_name)
         self._log_sizes: dict[str, int] = {}
         self._writer: MetricsWriter | None = None
-        self._evaluator: Evaluator | None = None
+        self._prefills = recorded.Prefills(resolved)
         self.hosts = HostGroup(resolved, placement)
         try:
             self.collector = open_collector(resolved, self.hosts, backups)
         except BaseException:
             self.hosts.close()
             raise
+        self._data = self.collector if isinstance(self.collector, DatasetCollector) else None
+        self._judge = Judge(resolved, self.hosts, self.collector)
+
+    def read_data(self, checkpoint: Checkpoint | None) -> None:
+        """Any dataset or prefill. It comes before `restore`, and writes nothing."""
+        if self._data:
+            self._data.prepare(checkpoint.manifest if checkpoint else None)
+        elif not (checkpoint and checkpoint.round):
+            self._prefills.read()
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load a verified checkpoint, writing nothing."""
@@ -117,7 +126,7 @@ class Trainer:
         self._averages.forget(
             scores.INFO + key for key, own in before["log_info"].items() if now["log_info"].get(key) != own
         )
-        if not (_COUNT_ENVS | _DEFINE_ENVS) & changes.keys():
+        if self._data or not (_COUNT_ENVS | _DEFINE_ENVS) & changes.keys():
             self.env_failures = self.collector.set_state(archive.read(checkpoint.folder / WORKERS_FILE))
             return
         self.hosts.call_learners("cut_episodes", np.ones(before["workers"] * before["envs_per_worker"], bool))
@@ -127,7 +136,7 @@ class Trainer:
 
     def _flaws_since(self, manifest: dict[str, Any], changes: dict[str, Any]) -> list[str]:
         flaws = [f"the code of {name} has been edited" for name in code_digests.edited(manifest.get("code"), self.code)]
-        if changed := changes.keys() - _COUNT_ENVS - _DEFINE_ENVS:
+        if changed := changes.keys() - _DEFINE_ENVS - (set() if self._data else _COUNT_ENVS):
             flaws.append(f"{', '.join(sorted(changed))} changed on the way")
         if revisions.is_first(manifest):
             replies = [*self.hosts.call_learners("revised_behaviour").values()]
@@ -167,14 +176,15 @@ class Trainer:
             return None
         steps_before, ended = progress.env_steps, list(map(split_episode, rollout.episodes))
         episodes = tuple(Episode._make(fields) for fields, _ in ended)
-        info = RoundInfo(
-            steps_before + rollout.batch["reward"].size, progress.round + 1, rollout.weights_version, episodes
-        )
+        steps = self.resolved.updates_per_round if self._data else rollout.batch["reward"].size
+        info = RoundInfo(steps_before + steps, progress.round + 1, rollout.weights_version, episodes)
+        if not progress.round:
+            self._prefills.store(self.hosts, rollout.batch)
         self._mask_size = rollout.batch["mask"].shape[-1] if "next_mask" in rollout.batch else 0
         metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.calls or {})
         self.collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps
-        self._averages.add_episodes(episodes)
+        self._averages.add_episodes(() if self._data else episodes)  # a dataset's say nothing of the policy
         if self.resolved.team:
             scores.add_team_returns(self.resolved.team, rollout.episodes, self._averages)
         self._info_log.add((own for _, own in ended), self._averages)
@@ -197,24 +207,26 @@ class Trainer:
 
     def _evaluate(self) -> bool:
         """Returns whether this is the best policy so far."""
-        progress = self.progress
-        self._evaluator = self._evaluator or Evaluator(self.resolved, self.resolved.config.eval_episodes, "evaluation")
-        played = self._evaluator.play(self._weights, progress.env_steps, self.collector.env_statistics())
-        self._info_log.seen |= self._evaluator.keys_seen
-        metrics, config = scores.evaluation_metrics(played), self.resolved.config
+        progress, config = self.progress, self.resolved.config
+        metrics, shown = self.judge()
+        self._info_log.seen |= self._judge.keys_seen
         for name, value in metrics.items():
             self._averages.add(name, value)
-        shown = f"{played['mean_return']:.1f} ± {played['std_return']:.1f}"
-        by_policy = own if len(own := played.get("policy_returns", {})) > 1 or config.eval_policies else {}
-        shown += "".join(f", {key} {value:.4g}" for key, value in [*by_policy.items(), *played["mean_info"].items()])
+        if not metrics:
+            return False
         logger.info("Evaluation at %d steps: %s", progress.env_steps, shown)
-        if not math.isfinite(played["mean_return"]):
+        if not math.isfinite(metrics.get("eval_return", 0)):
             name = self.resolved.for_evaluation()[0].env_name
             logger.warning("%s paid a NaN or infinite reward in evaluation, so it has no score.", name)
             return False
+        if self._data:
+            progress.episode_return = scores.in_place_of_a_return(metrics)
         if best := scores.as_best(metrics, progress.best, config):
             progress.best = {"round": progress.round, "env_steps": progress.env_steps} | best
         return best is not None
+
+    def judge(self) -> tuple[dict[str, float], str]:
+        return self._judge.judge(self._weights, self.progress.env_steps)
 
     def _log(self) -> None:
         assert self._writer is not None
@@ -255,6 +267,7 @@ class Trainer:
     def _describe(self) -> dict[str, Any]:
         lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from", "settings")}
         lineage |= {"init_from": self.record.get("init_from"), "code": self.code, "revision": revisions.REVISION}
+        lineage |= {"dataset": recorded.facts_of(self._data.dataset)} if self._data else {}
         machine = libraries.describe_machine() | {"threads": str(self.resolved.config.threads)}
         return dataclasses.asdict(self.progress) | {"digest": self.hosts.saved_digest(), "machine": machine} | lineage
 
@@ -263,7 +276,7 @@ class Trainer:
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # in reverse, and all even if one fails
-            for part in (self.collector, self.hosts, self._writer):
+            for part in (self._prefills, self.collector, self.hosts, self._writer):
                 if part is not None:
                     closing.callback(part.close)
 

@@ -26,7 +26,8 @@ def compare(
 ) -> dict[str, Any]:
     """A run's score is the mean of its `last` values of the metric, by its end or by `at` steps."""
     runs = _far_enough(runs, at)
-    metric = metric or ("eval_return" if all(run.curve("eval_return") for run in runs) else "episode_return")
+    usual = (name for name in ("eval_return", "heldout_loss") if all(run.curve(name) for run in runs))
+    metric = metric or next(usual, "episode_return")
     require_metric(runs, metric)
     values = {run: _last_values(run, metric, at, last) for run in runs}
     where = "their last evaluation" if metric.startswith("eval_") else "their metrics"
@@ -34,7 +35,7 @@ def compare(
     runs = _keep(runs, [run for run in runs if values[run]], cause)
     criteria = {(run.settings["best_by"].removeprefix("eval_"), run.settings["best_mode"]) for run in runs}
     is_least_best = criteria == {(metric.removeprefix("eval_").removeprefix("episode_"), "min")}
-    better = better or ("min" if is_least_best else "max")
+    better = better or ("min" if is_least_best or metric == "heldout_loss" else "max")
     groups = group_runs(runs, reductions_of([metric]) + (["steps"] if at is None else []))
     scores = {id(group): np.array([np.mean([y for _, y in values[run]]) for run in group.runs]) for group in groups}
     chosen = [_find_group(groups, baseline)] if baseline else []

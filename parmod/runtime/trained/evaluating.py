@@ -4,8 +4,8 @@ import dataclasses
 import logging
 import os
 import reprlib
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,8 @@ class Evaluation:
         if not (env is None or isinstance(env, (str, gym.Env)) or (callable(env) and not self._is_live)):
             raise UsageError(f"env must be a name, a function that builds an env, or one Gymnasium env, not {env!r}.")
         as_trained = trained.resolved
+        if not hasattr(trained.agent, "act"):
+            raise UsageError(f"{type(trained.agent).__name__} does not act, so it cannot play an env.")
         layers, owners = as_trained.new_layers()
         layers.add(settings, owners)
         given = layers.given(JOB)
@@ -96,37 +98,58 @@ class Evaluation:
         return dataclasses.replace(resolved, config=config, eval_env=eval_env)
 
     def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
+        evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
+        with self._heeding_settings():
+            scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._is_live)
+        for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
+            warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
+        return scores
+
+    def record(self, noise: float) -> Iterator[dict[str, Any]]:
+        """Each episode's steps. They begin at other starts than any evaluation, which would flatter a clone."""
+        trained = self._trained
+        evaluator = trained.evaluator(self.resolved, self._episodes, "recording")
+        arguments = trained.weights_for(evaluator), trained.env_steps, trained.env_statistics, noise
+        with self._heeding_settings():
+            yield from evaluator.record(*arguments, seed=self._seed, in_turn=self._is_live)
+
+    @contextmanager
+    def _heeding_settings(self) -> Iterator[None]:
         from parmod.graphs.baked import settings_read
 
         playing = self.resolved.for_evaluation()[0]
         arguments = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in playing.make_env.kwargs.items())
         if arguments or playing.env_name != self.resolved.env_name:
             logger.info("Playing %s%s.", playing.env_name, arguments and f" with {arguments}")
-        evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
         with ExitStack() as watching:
             changed = [scope for scope, names in self._module_settings.items() if names]
             read = {
                 scope: watching.enter_context(settings_read(self.resolved.modules[scope].config)) for scope in changed
             }
-            scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._is_live)
+            yield
         for scope in changed:
             if unused := [name for name in self._module_settings[scope] if name not in read[scope]]:
                 raise UsageError(f"{unused[0]} has no say in this evaluation: {scope} does not read it while it acts.")
-        for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
-            warn_of_missing_key(key, playing.env_name, self._episodes)
-        return scores
 
 
 def _given_env(env: Any, job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker]:
     if isinstance(env, gym.Env):
         return type(env.unwrapped).__name__, other_env(lambda: _Borrowed(env), config)[1]
-    source = job.env if isinstance(env, str) and env == job.env_name else env
+    source = job.env if isinstance(env, str) and job.env and env == job.env_name else env
     return other_env(canonical_env_name(source) if isinstance(source, str) else source, config)
 
 
 def _job_run_here(folder: JobFolder, stored: Mapping[str, Any]) -> JobSpec | None:
     job = _run_here.get(folder.path)
     return job if job and job.identity == JobSpec.identity_of(stored) else None
+
+
+def open_for_evaluation(
+    jobdir: str | os.PathLike, *, best: bool, checkpoint: int | None, job: JobSpec | None
+) -> Trained:
+    folder = JobFolder.to_read(jobdir)
+    job = job or _job_run_here(folder, folder.require_record()["settings"])
+    return Trained.open(folder.path, best=best, checkpoint=checkpoint, job=job, needs_env=False)
 
 
 def evaluate(
@@ -149,9 +172,7 @@ def evaluate(
     `policy_returns` and `team_returns` have means.
     """
     if isinstance(policy_or_dir, (str, os.PathLike)):
-        folder = JobFolder.to_read(policy_or_dir)
-        job = job or _job_run_here(folder, folder.require_record()["settings"])
-        trained = Trained.open(folder.path, best=best, checkpoint=checkpoint, job=job, needs_env=False)
+        trained = open_for_evaluation(policy_or_dir, best=best, checkpoint=checkpoint, job=job)
         return Evaluation(trained, episodes, env, settings).play()
     if (trained := getattr(policy_or_dir, "_loaded_from", None)) is None:  # type: ignore[assignment]
         raise UsageError(

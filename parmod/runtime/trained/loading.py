@@ -15,7 +15,7 @@ from parmod.runtime.checkpoints.format import JOB_FILE, Checkpoint
 from parmod.runtime.config import own_spaces
 from parmod.runtime.config.eval_env import how_to_open
 from parmod.runtime.config.resolved import ResolvedJob, resolve
-from parmod.runtime.config.spec import JobSpec, as_given
+from parmod.runtime.config.spec import NO_ENV, JobSpec, as_given
 from parmod.runtime.config.stored_settings import Stored
 from parmod.utils import archive, caller, libraries, registry
 from parmod.utils.errors import UsageError
@@ -63,9 +63,11 @@ def job_for(
     }
     missing = list(lacking.values()) if needs_helpers or not _has_agent(names, stand_ins) else []
     env = stored["env"]
-    if not is_registered(env) and needs_env:
+    if env == NO_ENV:
+        env = None
+    elif not is_registered(env) and needs_env:
         missing.append(env)
-    if missing == [env] and ":" in env:
+    if env and missing == [env] and ":" in env:
         Missing("env", env)()  # which says how to name it
     if missing:
         shown = ", ".join(map(repr, dict.fromkeys(missing)))
@@ -77,7 +79,7 @@ def job_for(
                 "Go on through its job script."
             )
     modules: dict[str, Any] = names | stand_ins
-    return JobSpec(env if is_registered(env) else Missing("env", env), modules, jobdir=folder)
+    return JobSpec(env if env is None or is_registered(env) else Missing("env", env), modules, jobdir=folder)
 
 
 def _has_agent(names: Mapping[str, str], lacking: Mapping[str, Missing]) -> bool:
@@ -250,7 +252,9 @@ class Trained:
             self._noted.add(note)
             logger.warning("%s", note)
 
-    def evaluator(self, resolved: ResolvedJob, episodes: int, **env_kwargs: Any) -> Any:
+    def evaluator(
+        self, resolved: ResolvedJob, episodes: int, stream: str = "held-out evaluation", /, **env_kwargs: Any
+    ) -> Any:
         """It plays other starts than the evaluations that chose the best checkpoint, which would flatter it."""
         from parmod.runtime.workers.evaluation import Evaluator
 
@@ -265,15 +269,17 @@ class Trained:
                 " and ".join(absent),
                 how_to_open(),
             )
-        return Evaluator(dataclasses.replace(resolved, modules=present), episodes, "held-out evaluation", **env_kwargs)
+        return Evaluator(dataclasses.replace(resolved, modules=present), episodes, stream, **env_kwargs)
 
-    def play(self, evaluator: Any, watch: Any = None, **options: Any) -> dict[str, Any]:
+    def weights_for(self, evaluator: Any) -> dict[str, Any]:
         from parmod.state.replica import ReplicaLink
 
         modules = {scope: self.modules[scope] for scope in evaluator.modules}
         weights = {scope: ReplicaLink(module, module._replicated()).read() for scope, module in modules.items()}
-        weights |= {scope: weights[scope] | {"own_steps": steps} for scope, steps in self.own_steps.items()}
-        scores = evaluator.play(weights, self.env_steps, self.env_statistics, watch, **options)
+        return weights | {scope: weights[scope] | {"own_steps": steps} for scope, steps in self.own_steps.items()}
+
+    def play(self, evaluator: Any, watch: Any = None, **options: Any) -> dict[str, Any]:
+        scores = evaluator.play(self.weights_for(evaluator), self.env_steps, self.env_statistics, watch, **options)
         return scores | {"env_steps": self.env_steps}
 
     def evaluate(self, episodes: int, watch: Any = None, **env_kwargs: Any) -> dict[str, Any]:

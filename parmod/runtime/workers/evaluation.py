@@ -9,9 +9,10 @@ import numpy as np
 
 from parmod.envs.episode_info import EpisodeInfo, agent_returns, split_episode, with_empty_sums
 from parmod.envs.snapshots import normalises_observations
-from parmod.modules.base import Episode
+from parmod.modules.base import Batch, Episode
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.team import TEAMS, Team
+from parmod.runtime.workers.recording import RecordedEnvs
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.team_replicas import replicas_for
 from parmod.runtime.workers.worker import make_group
@@ -52,6 +53,28 @@ class Evaluator:
 
         `seed` picks other starts than the job's. With `in_turn`, one env at a time plays them.
         """
+        played = list(self._episodes_played(weights, env_steps, statistics, seed, in_turn, watch))
+        episodes = [(Episode._make(fields), info) for fields, info in map(split_episode, played)]
+        self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
+        scores = _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
+        return scores | (_by_agent(played, self._resolved.team) if self._resolved.team else {})
+
+    def record(
+        self, weights: Weights, env_steps: int, statistics: list, noise: float, *, seed: int, in_turn: bool
+    ) -> Iterator[Batch]:
+        """Each episode's `[steps, ...]` columns, as it ends."""
+        return self._episodes_played(weights, env_steps, statistics, seed, in_turn, noise=noise)
+
+    def _episodes_played(
+        self,
+        weights: Weights,
+        env_steps: int,
+        statistics: list,
+        seed: int | None,
+        in_turn: bool,
+        watch: Any = None,
+        noise: float | None = None,
+    ) -> Iterator[Any]:
         stream = self._resolved.config.seed if seed is None else seed, self._stream
         ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*stream, "acting")), greedy=True)
         ctx.env_steps = env_steps
@@ -59,7 +82,6 @@ class Evaluator:
         shares = [len(share) for share in np.array_split(range(self._episodes), min(self._episodes, _MAX_ENVS))]
         self._globals.seed(derive_seed(*stream, "globals"))
         self._replicas.seed(*stream, "replica")
-        played: list[tuple] = []
         for first_row, owed in enumerate([[share] for share in shares] if in_turn else [shares]):
             # New envs each time, so that no evaluation depends on which ones came before it.
             with self._globals, closing(make_group(self._resolved, len(owed), stream, **self._env_kwargs)) as group:
@@ -70,13 +92,10 @@ class Evaluator:
                         "differs from the training env in NormalizeObservation", "the policy sees other inputs."
                     )
                 self._replicas.load(weights)
-                played += self._play_shares(group, owed, dataclasses.replace(ctx), watch)
-        episodes = [(Episode._make(fields), info) for fields, info in map(split_episode, played)]
-        self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
-        scores = _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
-        return scores | (_by_agent(played, self._resolved.team) if self._resolved.team else {})
+                envs = group if noise is None else RecordedEnvs(group, self._resolved.spec.action, noise, ctx.rng)
+                yield from self._play_shares(envs, owed, dataclasses.replace(ctx), watch)
 
-    def _play_shares(self, group: Any, owed: list[int], ctx: Any, watch: Any) -> Iterator[tuple]:
+    def _play_shares(self, group: Any, owed: list[int], ctx: Any, watch: Any) -> Iterator[Any]:
         with alarm("an evaluation step", self._resolved.config.timeout_seconds) as wind_up:
             while any(owed):
                 self._replicas.step(group, ctx)
@@ -85,9 +104,10 @@ class Evaluator:
                     watch(group.envs[0].env)
                 group.cut(group.lengths >= self._resolved.config.eval_max_steps)
                 for fields in group.take_finished():
+                    episode = group.take_episode(fields[0]) if isinstance(group, RecordedEnvs) else fields
                     if owed[fields[0]]:
                         owed[fields[0]] -= 1
-                        yield fields
+                        yield episode
 
 
 def _summarise(episodes: list[Episode]) -> dict[str, Any]:

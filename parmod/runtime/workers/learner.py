@@ -12,12 +12,14 @@ import numpy as np
 
 from parmod.graphs.compiled import Compiled
 from parmod.graphs.products import BFLOAT16_FROM
+from parmod.modules import cloned_policy
 from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.calls import Steps
 from parmod.runtime.checkpoints.buffer_files import BufferFiles
 from parmod.runtime.checkpoints.format import Piece
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers import revisions
+from parmod.runtime.workers.filling import DatasetBuffers, naming_lacking_columns
 from parmod.runtime.workers.policy_routing import PolicyRouter
 from parmod.runtime.workers.pool import Pool
 from parmod.runtime.workers.routing import Router
@@ -61,6 +63,7 @@ class Learner:
         self._seen_config: Any = None
         self._outdated: set[str] = set()
         self._view = View.of_module(resolved, scope)
+        self._dataset_buffers = DatasetBuffers(scope) if resolved.config.dataset else None
         self._router: Router | None = None
         self._is_policy, config = bool(resolved.modules[scope].agents), resolved.config
         self._pool = Pool(config.pool_size, config.pool_every) if self._is_policy and resolved.has_pools else None
@@ -82,14 +85,19 @@ class Learner:
             self._pool.add_if_due(info.env_steps - batch["reward"].size, self._own_weights)
         if self._router:
             metrics = self._learn_from_calls(self._router, batch, info, steps)
-        elif self._view:
-            with self._stream:
-                seen = self._view.of(batch)
-            metrics = self._train_on(seen, info, info.env_steps)
+        elif self._dataset_buffers:
+            with naming_lacking_columns(self.module, batch):
+                metrics = self._train_on(self._seen(batch), info, info.env_steps)
         else:
-            metrics = self._train_on(batch, info, info.env_steps)
+            metrics = self._train_on(self._seen(batch), info, info.env_steps)
         bare = self.module._metrics_of_the_job
         return {name if name in bare else f"{self._scope}/{name}": own for name, own in metrics.items()}, self.weights()
+
+    def _seen(self, batch: Batch) -> Batch:
+        if not self._view:
+            return batch
+        with self._stream:
+            return self._view.of(batch)
 
     def _learn_from_calls(self, router: Router, batch: Batch, info: RoundInfo, steps: Steps | None) -> dict[str, Any]:
         with self._stream:
@@ -111,7 +119,10 @@ class Learner:
         with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module._reach_step(job_steps)
             try:
-                self.module.store_transitions(nest.read_only(batch), info)
+                if self._dataset_buffers:
+                    self._dataset_buffers.store_again(self.module, nest.read_only(batch), info)
+                else:
+                    self.module.store_transitions(nest.read_only(batch), info)
                 for task in [] if self._has_helpers else self.module.side_tasks():
                     self.module.finish_side_task(self.module.run_side_task(task))
                 metrics = self.module.train()
@@ -166,6 +177,37 @@ class Learner:
             if "loss" in name.lower() and not (np.isfinite(array).all() if array.ndim else math.isfinite(array)):
                 raise NonFiniteError(f"{self._scope}: {name} is NaN or infinite at step {env_steps}.")
         return arrays
+
+    def acts(self) -> bool:
+        return hasattr(self.module, "act")
+
+    def annotates(self) -> bool:
+        return self.module._overrides("annotate")
+
+    def begin_dataset(self, steps: int) -> bool:
+        return bool(self._dataset_buffers and self._dataset_buffers.begin(self.module, steps))
+
+    def take_recorded(self, batch: Batch, info: RoundInfo) -> None:
+        seen = nest.read_only(self._seen(batch))
+        with self._stream, job_context(self._jobdir), self._arithmetic, naming_lacking_columns(self.module, batch):
+            self.module.store_transitions(seen, info)
+
+    def end_dataset(self) -> bool:
+        return bool(self._dataset_buffers and self._dataset_buffers.end())
+
+    def held_out_losses(self, batch: Batch) -> dict[str, float]:
+        """Draws of random numbers are undone, so that how often a job evaluates changes nothing."""
+        if not self.module._overrides("held_out_losses"):
+            return {}
+        states = self._stream.get_state(), self.module.rng.bit_generator.state
+        seen = nest.read_only(self._seen(batch))
+        with self._stream, job_context(self._jobdir), self._arithmetic:
+            losses = self.module.held_out_losses(seen)
+        self._stream.set_state(states[0])
+        self.module.rng.bit_generator.state = states[1]
+        if not isinstance(losses, Mapping | None):
+            raise UsageError(f'{self._scope}.held_out_losses must return losses by name, as in {{"loss": 0.5}}.')
+        return {str(name): float(np.mean(value)) for name, value in (losses or {}).items()}
 
     def target_weights(self) -> dict[str, Any] | None:
         return self._target_link.read() if self.module._overrides("side_tasks") else None
@@ -242,9 +284,12 @@ class Learner:
             self._pool.restore(saved.get("pool", []))
         self._empty_inbox()
 
-    def init_from(self, saved: Mapping[str, Any], parts: Sequence[str] = ()) -> None:
+    def init_from(self, saved: Mapping[str, Any], parts: Sequence[str], their_settings: Mapping[str, Any]) -> None:
         with self._stream, job_context(self._jobdir), self._arithmetic:
-            module_state.take_weights(self.module, saved, parts)
+            if cloned_policy.MARK in saved["state"] and not parts:
+                cloned_policy.take_policy(self.module, saved, their_settings)
+            else:
+                module_state.take_weights(self.module, saved, parts)
 
     def close(self) -> None:
         self._empty_inbox()

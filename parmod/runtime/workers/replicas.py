@@ -54,7 +54,7 @@ class Replicas:
         self._called = tuple(scope for scope, own in resolved.modules.items() if own.is_called)
         self._own_steps: dict[str, int] = {}
         self._wants_env_reward = any(
-            self.modules[own]._wants_env_reward for own in (resolved.acting_scope, *self._called)
+            getattr(self.modules[own], "_wants_env_reward", False) for own in (resolved.acting_scope, *self._called)
         )
         self.first_env = 0  # the job's column of its first env
 

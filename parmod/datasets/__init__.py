@@ -1,0 +1,1 @@
+"""Recorded episodes: reading and checking them, and writing them in Minari's format."""

@@ -1,0 +1,73 @@
+"""Checks the columns of recorded data, and turns them into the arrays that modules get."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from parmod.utils import nest
+from parmod.utils.errors import UsageError
+from parmod.utils.nest import Nest
+from parmod.utils.spaces import Space
+
+Steps = dict[str, Any]  # consecutive steps, with the columns of a batch, each `[steps, ...]`
+_ROUNDING = 1e-5  # of a bound's size: float32 and float64 spell it differently
+
+
+class Rows(NamedTuple):
+    """Some rows of a file. `place` words where one of them is, such as "episode 3, step 7"."""
+
+    file: str
+    place: Callable[[int], str]
+
+    def refuse(self, column: str, problem: str, row: int = 0) -> NoReturn:
+        raise UsageError(f"{self.file}, {self.place(row)}: the column {column} {problem}.")
+
+    def _refuse_any(self, column: str, is_bad: np.ndarray, values: np.ndarray, problem: str) -> None:
+        if is_bad.any():
+            at = tuple(np.argwhere(is_bad)[0])
+            self.refuse(column, f"has {values[at]}, {problem}", int(at[0]))
+
+    def numbers(self, column: str, values: Any, shape: tuple[int, ...] | None = ()) -> np.ndarray:
+        """A single number may come with or without an axis of its own. A `shape` of None is any."""
+        values = np.asarray(values)
+        if values.dtype.kind not in "biuf":
+            self.refuse(column, f"must hold numbers, not {values.dtype}")
+        if shape is not None and values.shape[1:] != shape:
+            if {values.shape[1:], shape} != {(), (1,)}:
+                self.refuse(column, f"has rows of the shape {values.shape[1:]}, and needs {shape}")
+            values = values.reshape(-1, *shape)
+        if values.dtype.kind == "f":
+            self._refuse_any(
+                column, ~(np.abs(values) <= np.finfo(np.float32).max), values, "which is no finite float32"
+            )
+        return values
+
+    def flags(self, column: str, values: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
+        values = self.numbers(column, values, shape)
+        self._refuse_any(column, (values != 0) & (values != 1), values, "which is neither true nor false")
+        return values.astype(bool)
+
+    def in_spaces(self, column: str, values: Nest, spaces: Nest, *, is_action: bool = False) -> Nest:
+        pairs = zip(nest.named_leaves(spaces, column), nest.leaves(values), strict=True)
+        return nest.pack_as(spaces, [self._in_space(name, own, space, is_action) for (name, space), own in pairs])
+
+    def _in_space(self, column: str, values: Any, space: Space, is_action: bool) -> np.ndarray:
+        values = self.numbers(column, values, space.shape)
+        outside = f"which is outside {space.source}"
+        if space.dtype == np.float32:  # observations may lie beyond their Box, as many envs' do
+            if is_action:
+                low, high = space.low - _ROUNDING * np.abs(space.low), space.high + _ROUNDING * np.abs(space.high)
+                self._refuse_any(column, (values < low) | (values > high), values, outside)
+        elif space.kind != "box" or values.dtype != np.uint8:
+            from_zero = values - np.asarray(getattr(space.source, "start", 0), np.int64)
+            high = 255 if space.kind == "box" else space.high
+            self._refuse_any(column, (from_zero < 0) | (from_zero > high) | (from_zero % 1 != 0), values, outside)
+            values = from_zero
+        return values.astype(space.dtype, copy=False)
+
+
+def parts_for(spaces: Nest, column: str, arrays: Mapping[str, Any], missing: Callable[[str], NoReturn]) -> Nest:
+    """A column in the structure of `spaces`, from arrays that have names such as `observations/image`."""
+    names = [name for name, _ in nest.named_leaves(spaces, column)]
+    return nest.pack_as(spaces, [arrays[name] if name in arrays else missing(name) for name in names])

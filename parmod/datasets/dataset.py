@@ -1,0 +1,139 @@
+"""A checked dataset, from which any steps can be read."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parmod.datasets.columns import Steps
+from parmod.datasets.sources import Source
+from parmod.utils import archive, nest
+from parmod.utils.errors import UsageError
+from parmod.utils.files import naming_failures
+from parmod.utils.spaces import Spec
+
+_FOLLOWING = {"obs": "next_obs", "mask": "next_mask"}
+_BATCH_BYTES = 2 << 20
+
+
+class Dataset:
+    """The steps wait in a temporary file without a name: they take no memory, and no edit of the source reaches them.
+
+    It has a record for each step, and one more after each episode, for its last observation. `digest` is of those, so
+    it does not depend on the source's format.
+    """
+
+    def __init__(self, source: Source, spec: Spec, info_keys: Sequence[str] = ()) -> None:
+        self.name, self._layout = source.name, dict[str, Any]()
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
+        try:
+            self._read(source.steps(spec, info_keys), archive.digest([own.high for own in nest.leaves(spec.action)]))
+        except BaseException:
+            self.close()
+            raise
+
+    def _read(self, blocks: Iterator[Steps], bounds: str) -> None:
+        sha, count, total = hashlib.sha256(bounds.encode()), 0, 0.0
+        ends, totals, terminated = [], [], []
+        for steps in blocks:
+            if not len(steps["reward"]):
+                continue
+            last = np.flatnonzero(steps["terminated"] | steps["truncated"])
+            records = self._as_records(steps, last)
+            sha.update(records.data)
+            with naming_failures(Path(tempfile.gettempdir())):
+                self._file.write(records.data)
+                self._file.flush()
+            sums = total + steps["reward"].cumsum(dtype=np.float64)
+            ends.append(count + last + 1)
+            totals.append(sums[last])
+            terminated.append(steps["terminated"][last])
+            count, total = count + len(sums), sums[-1]
+        if not count:
+            raise UsageError(f"{self.name} has no steps.")
+        self.ends, self.terminated = np.concatenate(ends), np.concatenate(terminated)
+        self.lengths, self.returns = np.diff(self.ends, prepend=0), np.diff(np.concatenate(totals), prepend=0)
+        sha.update(str(self._record).encode())
+        self.digest = sha.hexdigest()
+
+    def _as_records(self, steps: Steps, last: np.ndarray) -> np.ndarray:
+        own = {name: steps[name] for name in sorted(steps.keys() - _FOLLOWING.values())}
+        if not self._layout:
+            fields = [(str(index), array.dtype, array.shape[1:]) for index, array in enumerate(nest.leaves(own))]
+            self._record = np.dtype(fields)
+            self._layout = nest.pack_as(own, self._record.names or ())
+        places = np.arange(len(steps["reward"]))
+        places += np.searchsorted(last, places)
+        records = np.zeros(len(places) + len(last), self._record)
+        for (name, array), field in zip(nest.named_leaves(own), nest.leaves(self._layout), strict=True):
+            kind = self._record[field]
+            if array.shape[1:] != kind.shape or not np.can_cast(array.dtype, kind.base, "same_kind"):
+                raise UsageError(f"{self.name}: the column {name} changes its shape or type between episodes.")
+            records[field][places] = array
+        for name in _FOLLOWING.keys() & own:
+            for field, array in zip(nest.leaves(self._layout[name]), nest.leaves(steps[_FOLLOWING[name]]), strict=True):
+                records[field][places[last] + 1] = array[last]
+        return records
+
+    @property
+    def steps_in_a_batch(self) -> int:
+        """As many as are worth reading at once."""
+        return max(_BATCH_BYTES // self._record.itemsize, 1)
+
+    def take(self, ids: np.ndarray) -> Steps:
+        """The steps with these numbers, in any shape. It is quickest where they count up along the first axis."""
+        places = (ids + np.searchsorted(self.ends, ids, "right")).T.ravel()
+        gaps = np.diff(places)
+        firsts = np.concatenate([[0], np.flatnonzero((gaps < 1) | (gaps > 2)) + 1])
+        steps = np.diff(firsts, append=len(places))
+        starts, counts = places[firsts], places[firsts + steps - 1] + 2 - places[firsts]
+        size, file = self._record.itemsize, self._file.fileno()
+        runs = zip(starts.tolist(), counts.tolist(), strict=True)
+        records = np.frombuffer(
+            b"".join(os.pread(file, count * size, start * size) for start, count in runs), self._record
+        )
+        rows = np.ascontiguousarray(
+            (places + np.repeat(counts.cumsum() - counts - starts, steps)).reshape(ids.T.shape).T
+        )
+        taken = nest.map_nest(lambda field: records[field][rows], self._layout)
+        for name in (name for name in _FOLLOWING if name in taken):
+            taken[_FOLLOWING[name]] = nest.map_nest(lambda field: records[field][rows + 1], self._layout[name])
+        return taken
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Lanes:
+    """Some episodes in a row, cut into `width` equal lengths that lie side by side, as the steps of envs would.
+
+    The last lane is filled up from the start of the first.
+    """
+
+    def __init__(self, dataset: Dataset, episodes: np.ndarray, width: int) -> None:
+        self._dataset, self._episodes, self._width = dataset, episodes, width
+        self._ends = dataset.lengths[episodes].cumsum()
+        self.steps = int(self._ends[-1])
+        self.length = -(-self.steps // width)
+
+    def batch(self, start: int, stop: int) -> tuple[Steps, list[tuple]]:
+        """`[time, width, ...]` columns, and the lane, return, length and termination of the episodes that end there."""
+        dataset, times = self._dataset, np.arange(start, min(stop, self.length))[:, None]
+        positions = (times + self.length * np.arange(self._width)) % self.steps
+        order = np.searchsorted(self._ends, positions, "right")
+        episodes, left = self._episodes[order], self._ends[order] - positions
+        batch = dataset.take(dataset.ends[episodes] - left)
+        batch["truncated"] |= (times == self.length - 1) & ~batch["terminated"]
+        batch.setdefault("first", (left == dataset.lengths[episodes]) | (times == 0))
+        ended = episodes[left == 1]
+        facts = np.nonzero(left == 1)[1], dataset.returns[ended], dataset.lengths[ended], dataset.terminated[ended]
+        return batch, list(zip(*(own.tolist() for own in facts), strict=True))
+
+    def batches(self, most_rows: int | None = None) -> Iterator[tuple[Steps, list[tuple]]]:
+        """From the start to the end, or to `most_rows`."""
+        length, size = min(self.length, most_rows or self.length), max(self._dataset.steps_in_a_batch // self._width, 1)
+        return (self.batch(start, min(start + size, length)) for start in range(0, length, size))

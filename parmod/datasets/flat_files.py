@@ -1,0 +1,189 @@
+"""Reads .npz and HDF5 files with D4RL's columns, in which all episodes follow each other."""
+
+import contextlib
+import logging
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import gymnasium as gym
+import h5py
+import numpy as np
+
+from parmod.datasets.columns import Rows, Steps, parts_for
+from parmod.utils import nest
+from parmod.utils.errors import UsageError, unknown
+from parmod.utils.spaces import Spec
+
+logger = logging.getLogger(__name__)
+SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
+_REQUIRED = ("observations", "actions", "rewards", "terminals", "timeouts")
+_NEXT = "next_observations"
+_BLOCK_BYTES = 2 << 20
+_MOST_CHOICES = 10_000
+_SAME_ENDS = 3  # episodes that terminate at the greatest length, from which on it looks like a time limit
+
+
+class FlatFile:
+    """Parts of a Dict are named like `observations/image`, and those of a Tuple like `observations/0`."""
+
+    states_its_spaces = False
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.name = path, str(path)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Mapping[str, Any]]:
+        """HDF5's columns stay on the disk until they are sliced."""
+        try:
+            if self._path.suffix.lower() == ".npz":
+                with self._path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                    yield arrays
+            else:
+                with h5py.File(self._path, "r", locking=False) as file:
+                    names: list[str] = []
+                    file.visit_links(names.append)
+                    yield {name: file[name] for name in names if isinstance(file.get(name), h5py.Dataset)}
+        except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise UsageError(f"Cannot read {self.name}: {error}") from error
+
+    def _missing(self, column: str, file: Mapping[str, Any]) -> NoReturn:
+        hint = f"It has {', '.join(list(file)[:20]) or 'no columns'}."
+        if column == "timeouts":
+            hint = "Without it, a time limit could pass for a termination. If there is none, fill it with False."
+        if any(name.startswith("episode_0/") for name in file):
+            hint = "For a Minari dataset, give its folder."
+        raise UsageError(f"{self.name} has no column {column}. {hint}")
+
+    def _column(self, file: Mapping[str, Any], name: str) -> Any:
+        """An array, or a dict of those beneath the name."""
+        if name in file:
+            try:
+                column = file[name]
+            except ValueError as error:
+                raise UsageError(f"{self.name}: the column {name} must be a plain array of numbers. {error}") from None
+            if not getattr(column, "shape", None):
+                raise UsageError(f"{self.name}: the column {name} must have a row for each step.")
+            return column
+        parts = {key.removeprefix(f"{name}/").partition("/")[0] for key in file if key.startswith(f"{name}/")}
+        return {part: self._column(file, f"{name}/{part}") for part in sorted(parts)} or self._missing(name, file)
+
+    def spaces(self) -> tuple[gym.Space, gym.Space]:
+        """Such files state none, so these are the ones that the arrays suggest."""
+        with self._opened() as file:
+            obs, actions = self._column(file, "observations"), self._column(file, "actions")
+            return _as_dict(nest.map_nest(_observed, obs)), _as_dict(nest.map_nest(_spanned, actions))
+
+    def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
+        with self._opened() as file:
+            columns = self._columns(file, spec, info_keys)
+            count = len(columns["rewards"])
+            whole = Rows(self.name, lambda row: f"row {row}")
+            truncated = whole.flags("timeouts", columns.pop("timeouts")[:])
+            terminated = whole.flags("terminals", columns.pop("terminals")[:]) & ~truncated
+            ends = np.flatnonzero(terminated | truncated)
+            self._warn_of_time_limits(ends, truncated)
+            truncated[-1] = not terminated[-1]
+            row_bytes = sum(own.dtype.itemsize * int(np.prod(own.shape[1:])) for own in nest.leaves(columns))
+            size = max(_BLOCK_BYTES // row_bytes, 1)
+            for start in range(0, count, size):
+                rows, span = self._rows_from(start, ends), slice(start, start + size + 1)  # with the row that follows
+                own = nest.map_nest(lambda column, span=span: column[span], columns)
+                steps = _converted(own, rows, spec) | {"terminated": terminated[span], "truncated": truncated[span]}
+                yield _with_next_obs(steps, min(size, count - start))
+
+    def _rows_from(self, start: int, ends: np.ndarray) -> Rows:
+        return Rows(self.name, lambda row: f"episode {np.searchsorted(ends, start + row)}, row {start + row}")
+
+    def _columns(self, file: Mapping[str, Any], spec: Spec, info_keys: Sequence[str]) -> dict[str, Any]:
+        present = {name.partition("/")[0] for name in file}
+        names = [*_REQUIRED, *[_NEXT] * (_NEXT in present), *(f"infos/{key}" for key in info_keys)]
+        columns = {name: self._column(file, name) for name in names}
+        for name in sorted(present - {*_REQUIRED, _NEXT, "infos", "metadata"}):
+            logger.warning("%s: %s It is not used.", self.name, unknown("column", name, [*_REQUIRED, _NEXT], shown=0))
+        arrays, spaces = (
+            dict(nest.named_leaves(columns)),
+            {"observations": spec.obs, _NEXT: spec.obs, "actions": spec.action},
+        )
+        columns = {
+            own: parts_for(spaces.get(own), own, arrays, lambda part: self._missing(part, file)) for own in names
+        }
+        for name in sorted(arrays.keys() - dict(nest.named_leaves(columns))):
+            logger.warning("%s: the env's spaces have no place for the column %s, so it is not used.", self.name, name)
+        if not (count := len(columns["rewards"])):
+            raise UsageError(f"{self.name} has no steps.")
+        for name, column in nest.named_leaves(columns):
+            if len(column) != count:
+                raise UsageError(f"{self.name}: the column {name} has {len(column):,} rows, and rewards has {count:,}.")
+        return columns
+
+    def _warn_of_time_limits(self, ends: np.ndarray, timeouts: np.ndarray) -> None:
+        lengths = np.diff(ends, prepend=-1)
+        longest = lengths.max(initial=0)
+        if longest > 1 and (lengths == longest).sum() >= _SAME_ENDS and not timeouts.any():
+            logger.warning(
+                "%s has no timeouts, but %d episodes end in terminals at %d steps, and none lasts longer. If that is "
+                "a time limit, mark those rows in timeouts, or the agent learns that nothing follows them.",
+                *(self.name, (lengths == longest).sum(), longest),
+            )
+
+
+def _converted(columns: dict[str, Any], rows: Rows, spec: Spec) -> Steps:
+    steps = {
+        "obs": rows.in_spaces("observations", columns["observations"], spec.obs),
+        "action": rows.in_spaces("actions", columns["actions"], spec.action, is_action=True),
+        "reward": rows.numbers("rewards", columns["rewards"]).astype(np.float32),
+    }
+    if _NEXT in columns:
+        steps["next_obs"] = rows.in_spaces(_NEXT, columns[_NEXT], spec.obs)
+    infos = [name for name in columns if name.startswith("infos/")]
+    return steps | {name.removeprefix("infos/"): rows.numbers(name, columns[name], None) for name in infos}
+
+
+def _with_next_obs(steps: Steps, count: int) -> Steps:
+    """The first `count` steps. There is one more in `steps`, except at the end of the file."""
+    rows, terminated = np.arange(count), steps["terminated"][:count]
+    following = np.minimum(rows + 1, len(steps["reward"]) - 1)
+    own = nest.map_nest(lambda column: column[:count], steps)
+    if "next_obs" in steps:  # a jump between two rows ends an episode too
+        pairs = zip(nest.leaves(own["next_obs"]), nest.leaves(steps["obs"]), strict=True)
+        jumps = np.any([(after != obs[following]).reshape(count, -1).any(1) for after, obs in pairs], 0)
+        return own | {"truncated": own["truncated"] | (jumps & ~terminated)}
+    # Nothing follows a termination. What followed a timeout is unknown, so its row only ends the step before.
+    own["next_obs"] = nest.map_nest(lambda obs: obs[np.where(terminated, rows, following)], steps["obs"])
+    own["truncated"] = steps["truncated"][following] & ~terminated
+    return nest.map_nest(lambda column: column[~steps["truncated"][:count]], own)
+
+
+def _as_dict(spaces: Any) -> gym.Space:
+    return gym.spaces.Dict({key: _as_dict(own) for key, own in spaces.items()}) if isinstance(spaces, dict) else spaces
+
+
+def _choices(column: Any) -> gym.Space | None:
+    if column.dtype.kind not in "biu" or column.shape[1:] not in ((), (1,)) or not len(column):
+        return None
+    values = column[:]
+    low, high = min(int(values.min()), 0), int(values.max())
+    return gym.spaces.Discrete(high - low + 1, start=low) if high - low < _MOST_CHOICES else None
+
+
+def _observed(column: Any) -> gym.Space:
+    if (choices := _choices(column)) is not None:
+        return choices
+    if column.dtype == np.uint8:
+        return gym.spaces.Box(0, 255, column.shape[1:], np.uint8)
+    return gym.spaces.Box(-np.inf, np.inf, column.shape[1:] or (1,), np.float32)
+
+
+def _spanned(column: Any) -> gym.Space:
+    if (choices := _choices(column)) is not None:
+        return choices
+    if column.dtype.kind not in "biuf" or not len(column):  # which the reading will name
+        return gym.spaces.Box(-1, 1, column.shape[1:] or (1,), np.float32)
+    values = column[:].reshape(len(column), *column.shape[1:] or (1,))
+    if values.dtype.kind != "f" and values.min() >= 0 and values.max() < _MOST_CHOICES:
+        return gym.spaces.MultiDiscrete(values.max(0).astype(np.int64) + 1)
+    values = np.where(np.abs(values) <= np.finfo(np.float32).max, values, 0).astype(np.float32)
+    return gym.spaces.Box(values.min(0), values.max(0))

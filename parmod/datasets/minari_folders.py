@@ -1,0 +1,185 @@
+"""Reads and writes Minari's datasets through its storage classes.
+
+Its other ways in build the env of a dataset's `env_spec` where the spaces are missing, which imports what that names.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import gymnasium as gym
+import numpy as np
+
+from parmod.datasets.columns import Rows, Steps, parts_for
+from parmod.utils import nest
+from parmod.utils.errors import UsageError, import_extra
+from parmod.utils.files import naming_failures, sync_folder
+from parmod.utils.nest import Nest
+from parmod.utils.spaces import Space, Spec, source_of
+from parmod.utils.temporary import remove_abandoned, temporary_name
+
+METADATA = "metadata.json"
+_MASK = "action_mask"
+_UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
+
+
+def _minari(module: str = "") -> ModuleType:
+    return import_extra(f"minari.{module}".rstrip("."), "minari", "Minari's format")
+
+
+def local_root() -> Path:
+    """Minari's own function for this creates the folder."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser().absolute()
+
+
+class MinariFolder:
+    def __init__(self, data: Path) -> None:
+        """`data` is the folder that holds the metadata."""
+        self._data, self.name = data, str(data.parent if data.name == "data" else data)
+        storage = _minari("dataset.minari_storage").MinariStorage
+        with self._reading(f"{data / METADATA}"):
+            self._about = dict(storage.read_raw_metadata(data))
+        self.states_its_spaces = self._about.keys() >= {"observation_space", "action_space"}
+
+    @contextlib.contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except _UNREADABLE as error:
+            reason = str(error) or "its columns do not have the structure of its spaces"
+            raise UsageError(f"Cannot read {what}: {reason}") from error
+
+    def spaces(self) -> tuple[gym.Space, gym.Space]:
+        if not self.states_its_spaces:
+            raise UsageError(f"{self.name} does not state its spaces, and its env_spec may not run code. Name the env.")
+        read = _minari("serialization").deserialize_space
+        with self._reading(f"the spaces in {self._data / METADATA}"):
+            return read(self._about["observation_space"]), read(self._about["action_space"])
+
+    def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
+        spaces = self.spaces() if self.states_its_spaces else (source_of(spec.obs), source_of(spec.action))
+        kinds = _minari("dataset._storages")
+        with self._reading(self.name):
+            count, stated = int(self._about["total_episodes"]), self._about["total_steps"]
+            kind = kinds.get_minari_storage(self._about["data_format"])
+            storage = kind(self._data, *spaces, jpeg_encoding=self._about.get("jpeg_encoding", True))
+        total, has_masks = 0, None
+        with contextlib.closing(storage.get_episodes(range(count))) as episodes:
+            for number in range(count):
+                with self._reading(f"{self.name}, episode {number}"):
+                    episode = next(episodes)
+                has_masks = _MASK in (episode["infos"] or {}) if has_masks is None else has_masks
+                steps = _Episode(self.name, number, episode).converted(spec, info_keys, has_masks=has_masks)
+                total += len(steps["reward"])
+                yield steps
+        if total != stated:
+            raise UsageError(f"{self.name} has {total:,} steps, but its {METADATA} says {stated}. Is it still written?")
+
+
+class _Episode:
+    def __init__(self, file: str, number: int, columns: Mapping[str, Any]) -> None:
+        self._columns, self._length = dict(nest.named_leaves(columns)), len(columns["rewards"])
+        self._whole = Rows(file, lambda _: f"episode {number}")
+        self._rows = Rows(file, lambda row: f"episode {number}, step {row}")
+
+    def _missing(self, name: str) -> NoReturn:
+        self._whole.refuse(name, "is missing")
+
+    def _column(self, name: str, spaces: Nest = None, more: Sequence[int] = (0,)) -> Nest:
+        """`more` is how many rows it may have beyond one for each step."""
+        column = parts_for(spaces, name, self._columns, self._missing)
+        for part, own in nest.named_leaves(column, name):
+            if (rows := len(np.atleast_1d(own))) - self._length not in more:
+                self._whole.refuse(part, f"has {rows} rows, and {self._length} rewards need {self._length + more[0]}")
+        return column
+
+    def converted(self, spec: Spec, info_keys: Sequence[str], *, has_masks: bool) -> Steps:
+        if not self._length:
+            self._whole.refuse("rewards", "is empty")
+        rows, obs = (
+            self._rows,
+            self._rows.in_spaces("observations", self._column("observations", spec.obs, [1]), spec.obs),
+        )
+        steps = {
+            "obs": nest.map_nest(lambda own: own[:-1], obs),
+            "next_obs": nest.map_nest(lambda own: own[1:], obs),
+            "action": rows.in_spaces("actions", self._column("actions", spec.action), spec.action, is_action=True),
+            "reward": rows.numbers("rewards", self._column("rewards")).astype(np.float32),
+            "terminated": rows.flags("terminations", self._column("terminations")),
+            "truncated": rows.flags("truncations", self._column("truncations")),
+        }
+        steps["truncated"][-1] |= not steps["terminated"][-1]
+        for key in info_keys:  # a first row is the reset's
+            steps[key] = rows.numbers(f"infos/{key}", self._column(f"infos/{key}", more=[1, 0]), None)[-self._length :]
+        return steps | (self._masks(spec.action, steps["action"]) if has_masks else {})
+
+    def _masks(self, spaces: Nest, actions: Nest) -> Steps:
+        if any(space.kind == "box" for space in nest.leaves(spaces)):
+            return {}
+        name, sizes = f"infos/{_MASK}", np.concatenate([np.ravel(space.sizes) for space in nest.leaves(spaces)])
+        masks = self._rows.flags(name, self._column(name, more=[1]), (int(sizes.sum()),))
+        taken = np.concatenate([own.reshape(self._length, -1) for own in nest.leaves(actions)], 1)
+        is_allowed = np.take_along_axis(masks[:-1], taken + sizes.cumsum() - sizes, 1).all(1)
+        if not is_allowed.all():
+            self._rows.refuse("actions", f"has an action that {name} forbids", int(is_allowed.argmin()))
+        return {"mask": masks[:-1], "next_mask": masks[1:]}
+
+
+def require_writable(folder: Path) -> None:
+    _minari()
+    if folder.suffix.lower() in (".npz", ".h5", ".hdf5"):
+        raise UsageError(f"A Minari dataset is a folder, so {folder} should have no suffix.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} exists already. Choose another place, or delete it first.")
+
+
+def write(
+    folder: Path, episodes: Iterable[Steps], spec: Spec, env_spec: gym.envs.registration.EnvSpec | None, about: dict
+) -> None:
+    """Whole or not at all. Images are stored as they are, where Minari's default is JPEG."""
+    minari, temporary = _minari(), temporary_name(folder)
+    storage_class, buffer = _minari("dataset.minari_storage").MinariStorage, minari.data_collector.EpisodeBuffer
+    try:
+        with naming_failures(folder):
+            temporary.mkdir(parents=True)
+            remove_abandoned(folder.parent)
+            spaces = source_of(spec.obs), source_of(spec.action)
+            storage = storage_class.new(temporary / "data", *spaces, env_spec, jpeg_encoding=False)
+            storage.update_metadata(about | {"dataset_id": _id_for(folder), "minari_version": minari.__version__})
+        storage.update_episodes(buffer(**_as_minari(steps, spec)) for steps in episodes)
+        with naming_failures(folder):
+            for path in (temporary / "data").iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            temporary.rename(folder)
+            sync_folder(folder.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _id_for(folder: Path) -> str:
+    """Minari's ids end in a version."""
+    name = folder.relative_to(local_root()).as_posix() if local_root() in folder.parents else folder.name
+    name = re.sub(r"[^\w/-]", "-", name)
+    return name if re.search(r".-v\d+$", name) else f"{name}-v0"
+
+
+def _as_minari(steps: Steps, spec: Spec) -> dict[str, Any]:
+    def observed(space: Space, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+        values = np.concatenate([obs, next_obs[-1:]])
+        return values.astype(space.source.dtype) if space.kind == "box" else space.to_env(values)
+
+    masks = {_MASK: np.concatenate([steps["mask"][:1], steps["next_mask"]]).astype(np.int8)} if "mask" in steps else {}
+    return {
+        "observations": nest.map_nest(observed, spec.obs, steps["obs"], steps["next_obs"]),
+        "actions": nest.map_nest(Space.to_env, spec.action, steps["action"]),
+        "rewards": steps["reward"].astype(np.float64),
+        "terminations": steps["terminated"],
+        "truncations": steps["truncated"],
+        "infos": masks,
+    }

@@ -1,0 +1,104 @@
+"""What is different in the settings and the spaces of a job that learns from a dataset."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from parmod.datasets.sources import Source, open_source
+from parmod.runtime.config.eval_env import require_same_spaces
+from parmod.runtime.config.job_config import HELD_OUT_LOSS, JobConfig
+from parmod.runtime.config.setting_layers import JOB, SettingLayers
+from parmod.utils import caller, settings
+from parmod.utils.errors import UsageError
+from parmod.utils.spaces import Spec, convert_space
+from parmod.utils.update_rate import PER_ROUND, PER_STEP
+
+_NEED_AN_ENV = {"env_kwargs", "vector", "preprocessors", "eval_env", "eval_env_kwargs", "log_info"}
+_NEED_AN_ENV |= {"eval_episodes", "eval_max_steps", "returns", "action_masks"}
+_NEED_WORKERS = ("lag", "mode", "replay_envs", "max_replay_steps")
+_LEAST_BUFFER = 10_000  # a usual capacity might not fit in memory, where the dataset does
+
+
+def is_off_policy(factory: Any) -> bool:
+    return hasattr(factory, "draw_from_replay")
+
+
+def add_implied(layers: SettingLayers, factories: Mapping[str, Any], *, has_env: bool) -> None:
+    """They go over the presets, which are made for learning from an env."""
+    best = {} if has_env else {"best_by": HELD_OUT_LOSS, "best_mode": "min"}
+    layers.add({"lag": 0, "mode": "lockstep"} | best, (JOB,))
+    for scope in (scope for scope, factory in factories.items() if is_off_policy(factory)):
+        layers.add({"warmup_steps": 0, "buffer_size": _LEAST_BUFFER}, (scope,), skip_unknown=True)
+
+
+def check_settings(config: JobConfig, given: Collection[str], *, has_env: bool) -> None:
+    """`given` are the job's settings that come from no preset."""
+    if not config.dataset:
+        if not has_env:
+            raise UsageError(f"A job needs an env, or a {caller.option('dataset')} to learn from.")
+        if config.holdout is not None:
+            raise UsageError(f"holdout is for a job with a {caller.option('dataset')}.")
+        return
+    defaults = settings.defaults_of(JobConfig)
+    changed = [name for name in given if getattr(config, name) != defaults[name]]
+    for name in (name for name in changed if name in _NEED_WORKERS):
+        raise UsageError(f"{name} is about collecting from envs, and this job learns from a dataset. Leave it out.")
+    for name in (name for name in changed if name in _NEED_AN_ENV and not has_env):
+        raise UsageError(f"{name} needs an env, and this job has only a dataset. Name the env beside the agent.")
+    if config.best_by == HELD_OUT_LOSS and not config.held_out_share(has_env=has_env) and has_env:
+        raise UsageError(
+            f"best_by={HELD_OUT_LOSS} needs episodes that are held out. Add {caller.assignment('holdout', 0.1)}."
+        )
+
+
+def spec_of_data(source: Source, config: JobConfig) -> Spec:
+    obs, action = source.spaces()
+    encoding, num_envs = config.obs_encoding, config.workers * config.envs_per_worker
+    return Spec(
+        convert_space(obs, encoding=encoding), convert_space(action, keep_uint8=False, encoding=encoding), num_envs
+    )
+
+
+def source_for(name: str, spec: Spec, config: JobConfig) -> Source:
+    """The dataset `name`, if any spaces that it states are those of `spec`."""
+    if spec._roster:
+        raise UsageError("A dataset holds the steps of one agent, and this env has several.")
+    source = open_source(name)
+    if source.states_its_spaces:
+        require_same_spaces(f"The dataset {source.name}", spec_of_data(source, config), spec, in_any_order=True)
+    return source
+
+
+def checked_config(factory: Any, config: Any, name: str, given: Collection[str], *, is_called: bool) -> Any:
+    """A module's, for a job with a dataset."""
+    if is_called:
+        raise UsageError(f"{name} learns from the steps that ctx.call gives it, which a dataset does not have.")
+    if is_off_policy(factory) and "warmup_steps" in given and config.warmup_steps:
+        raise UsageError("warmup_steps counts random actions, and a job with a dataset takes none. Leave it out.")
+    if hasattr(factory, "_memories") and getattr(config, "memory", None) in ("gru", "lstm"):
+        raise UsageError(f"{name}'s memory learns from the states that it acted with, which a dataset does not have.")
+    if prefill_of(factory, config):
+        raise UsageError(f"prefill is for a job that learns from an env. Give it or {caller.option('dataset')}.")
+    if {PER_STEP, PER_ROUND} <= settings.fields_of(type(config)).keys():  # the job's steps are updates now
+        return dataclasses.replace(config, **{PER_STEP: None})
+    return config
+
+
+def require_data(modules: Iterable[Any]) -> None:
+    """For a job without a dataset."""
+    for own in modules:
+        if getattr(own.factory, "_needs_recorded_data", False) and not prefill_of(own.factory, own.config):
+            raise UsageError(
+                f"{own.name} learns from recorded data. Give {caller.option('dataset')}, or set prefill to go on "
+                "from such data in the env."
+            )
+
+
+def prefill_of(factory: Any, config: Any) -> str | None:
+    """A module may have a setting of its own by that name."""
+    from parmod.modules.off_policy import OffPolicyAgent
+    from parmod.modules.subclasses import own_settings
+
+    field = settings.fields_of(type(config)).get("prefill")
+    is_redeclared = field and is_off_policy(factory) and "prefill" not in own_settings(factory, type(config))
+    return config.prefill if is_redeclared or field is settings.fields_of(OffPolicyAgent.Config)["prefill"] else None

@@ -1,0 +1,80 @@
+"""Opens the datasets of a job, and hands them to its modules before they train."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from parmod.datasets.dataset import Dataset, Lanes
+from parmod.modules.base import Batch, Episode, RoundInfo
+from parmod.runtime.config.offline import prefill_of, source_for
+from parmod.runtime.config.resolved import ResolvedJob
+from parmod.runtime.loop.hosts import HostGroup
+from parmod.utils import caller
+from parmod.utils.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+def open_dataset(resolved: ResolvedJob, name: str) -> Dataset:
+    return Dataset(source_for(name, resolved.spec, resolved.config), resolved.spec, resolved.config.info_keys)
+
+
+def facts_of(dataset: Dataset) -> dict[str, Any]:
+    """All that a checkpoint holds of it."""
+    return {"sha256": dataset.digest, "episodes": len(dataset.ends), "steps": int(dataset.ends[-1])}
+
+
+def require_unchanged(dataset: Dataset, manifest: Mapping[str, Any]) -> None:
+    if (now := facts_of(dataset)) != (then := manifest["dataset"]):
+        sizes = ("{episodes:,} episodes, {steps:,} steps, hash {sha256:.12}".format(**own) for own in (then, now))
+        raise UsageError(
+            "{} is not the data that this job began with: that had {}, and this has {}. ".format(dataset.name, *sizes)
+            + f"Give {caller.option('dataset')} the old data, or start a job in another folder with "
+            f"{caller.option('init_from')} this one."
+        )
+
+
+def fill(hosts: HostGroup, scopes: list[str], lanes: Lanes, shaped: Callable[[Batch], Batch]) -> None:
+    for batch, ended in lanes.batches() if scopes else ():
+        batch, info = shaped(batch), RoundInfo(episodes=tuple(Episode(*fields) for fields in ended))
+        for scope in scopes:
+            hosts.call_learner(scope, "take_recorded", batch, info)
+
+
+class Prefills:
+    """They are read before the job writes anything, and stored once its first batch has shown the env's columns."""
+
+    def __init__(self, resolved: ResolvedJob) -> None:
+        self._resolved, self._datasets = resolved, dict[str, Dataset]()
+
+    def read(self) -> None:
+        for scope, own in self._resolved.modules.items():
+            if not (name := prefill_of(own.factory, own.config)):
+                continue
+            if own.is_called or getattr(own.config, "memory", None) in ("gru", "lstm"):
+                kind = "with a memory" if not own.is_called else "that plays among several, or that another calls"
+                raise UsageError(f"prefill cannot fill the buffer of a module {kind}.")
+            dataset = self._datasets[scope] = open_dataset(self._resolved, name)
+            width = self._resolved.spec.num_envs
+            if (needed := -(-int(dataset.ends[-1]) // width) * width) > own.config.buffer_size:
+                raise UsageError(f"To hold {dataset.name}, buffer_size must be at least {needed:,}.")
+
+    def store(self, hosts: HostGroup, like: Batch) -> None:
+        def shaped(batch: Batch) -> Batch:
+            for name in {"mask", "next_mask"} & like.keys() - batch.keys():  # all was allowed, for all that is known
+                batch[name] = np.ones((*batch["reward"].shape, like[name].shape[-1]), bool)
+            return {name: own for name, own in batch.items() if name in like}
+
+        while self._datasets:
+            scope, dataset = self._datasets.popitem()
+            with contextlib.closing(dataset):
+                lanes = Lanes(dataset, np.arange(len(dataset.ends)), self._resolved.spec.num_envs)
+                fill(hosts, [scope], lanes, shaped)
+                logger.info("%s starts with the %s steps of %s.", scope, f"{lanes.steps:,}", dataset.name)
+
+    def close(self) -> None:
+        for dataset in self._datasets.values():
+            dataset.close()
