@@ -55,6 +55,7 @@ nav:
       - writing-a-module.md
       - hierarchies.md
       - several-agents.md
+      - datasets.md
       - checkpoints.md
       - parallel.md
       - stores.md
@@ -70,6 +71,7 @@ nav:
       - agents/td3.md
       - agents/crossq.md
       - agents/muzero.md
+      - agents/offline.md
       - agents/cwyc.md
       - buffers.md
   - Reference:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 from tests.support.chaos import normalised_pendulum, run_chaos
+from tests.support.datasets import dataset_jobs
 from tests.support.hierarchies import small_cwyc_job
 from tests.support.jobs import small_job
 from tests.support.modules import Messy
@@ -55,6 +56,8 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    data = tempfile.TemporaryDirectory()
+    CASES |= {name: (job, 100) for name, job in dataset_jobs(data.name).items()}
     for name, (job, interval) in CASES.items():
         if any(fnmatch.fnmatch(name, pattern) for pattern in sys.argv[1:] or ["*"]):
             with tempfile.TemporaryDirectory() as folder:

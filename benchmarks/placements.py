@@ -11,14 +11,17 @@ import sys
 import tempfile
 
 from parmod.runtime.placements.ray_cluster import connected
+from tests.support.datasets import dataset_jobs
 from tests.support.placements import JOBS
 
 
 def check(name):
     with tempfile.TemporaryDirectory() as folder, connected(None, 6):
-        found = set()
-        for lag in (0, 1):
-            job = JOBS[name].with_settings(lag=lag, **({} if name == "images" else {"threads": 1}))
+        found, lags = set(), (0, 1) if name in JOBS else (0,)  # a dataset has no workers to lag behind
+        for lag in lags:
+            job = (JOBS | dataset_jobs(folder))[name].with_settings(
+                lag=lag, **({} if name == "images" else {"threads": 1})
+            )
             digests = {
                 job.run(f"{folder}/{lag}-{where}", placement=where).digest for where in ("inline", "process", "ray")
             }
@@ -27,7 +30,7 @@ def check(name):
             assert len(digests) == 1, (name, lag, digests)
             found |= digests
             print(f"{name}, lag {lag}: one digest, {digests.pop()[:12]}", flush=True)
-        assert len(found) == 2, f"{name} acts alike on old and new weights, so it would not show stale ones"
+        assert len(found) == len(lags), f"{name} acts alike on old and new weights, so it would not show stale ones"
 
 
 def check_with_each_cache(name):
@@ -45,5 +48,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--here"]:
         check(sys.argv[2])
     else:
-        for name in sys.argv[1:] or JOBS:
+        with tempfile.TemporaryDirectory() as scratch:
+            names = sys.argv[1:] or [*JOBS, *dataset_jobs(scratch)]
+        for name in names:
             check_with_each_cache(name)

@@ -54,6 +54,13 @@ def cwyc_table():
     return table(["Setting", "Default", "Meaning"], rows)
 
 
+def offline_table():
+    rows = [{name: rest for name, *rest in own_rows(agent)} for agent in ("bc", "td3bc", "iql")]
+    texts = {name: text for own in rows for name, (_, text) in own.items() if name not in REPLAY | SHARED}
+    cells = [(f"`{name}`", *(own.get(name, [""])[0] for own in rows), text) for name, text in texts.items()]
+    return table(["Setting", "BC", "TD3+BC", "IQL", "Meaning"], cells)
+
+
 def script(name):
     return f"```python\n{(Path(__file__).parent.parent / f'jobs/{name}.py').read_text()}```\n"
 
@@ -99,6 +106,7 @@ TABLES = {
     "shared": shared_table,
     "memory": lambda: shared_table(ReplayMemoryConfig),
     "cwyc": cwyc_table,
+    "offline": offline_table,
     "recipe": lambda name: script(f"recipe_{name}"),
     "script": script,
     "replay": replay_table,

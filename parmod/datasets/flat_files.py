@@ -80,9 +80,7 @@ class FlatFile:
         with self._opened() as file:
             columns = self._columns(file, spec, info_keys)
             count = len(columns["rewards"])
-            whole = Rows(self.name, lambda row: f"row {row}")
-            truncated = whole.flags("timeouts", columns.pop("timeouts")[:])
-            terminated = whole.flags("terminals", columns.pop("terminals")[:]) & ~truncated
+            terminated, truncated = self._flags(columns.pop("terminals")[:], columns.pop("timeouts")[:])
             ends = np.flatnonzero(terminated | truncated)
             self._warn_of_time_limits(ends, truncated)
             truncated[-1] = not terminated[-1]
@@ -93,6 +91,16 @@ class FlatFile:
                 own = nest.map_nest(lambda column, span=span: column[span], columns)
                 steps = _converted(own, rows, spec) | {"terminated": terminated[span], "truncated": truncated[span]}
                 yield _with_next_obs(steps, min(size, count - start))
+
+    def _flags(self, terminals: np.ndarray, timeouts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where both are true, `terminals` is the `done` of the old Gym, which a time limit sets too."""
+
+        def place(row: int) -> str:
+            before = [np.ravel(own[:row] == 1) for own in (terminals, timeouts)]
+            return f"episode {np.union1d(*map(np.flatnonzero, before)).size}, row {row}"
+
+        truncated = Rows(self.name, place).flags("timeouts", timeouts)
+        return Rows(self.name, place).flags("terminals", terminals) & ~truncated, truncated
 
     def _rows_from(self, start: int, ends: np.ndarray) -> Rows:
         return Rows(self.name, lambda row: f"episode {np.searchsorted(ends, start + row)}, row {start + row}")

@@ -1,0 +1,241 @@
+"""The offline agents' updates, against numbers that NumPy works out from their weights."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import parmod as pm
+from parmod.agents import BC, IQL, TD3BC
+from parmod.runtime.loop.session import Session, StartOptions
+from tests.support.datasets import Slide, numbered, write_flat
+from tests.support.envs import AnySpaces
+from tests.support.jobs import metrics, small_job
+
+OBS, BOX = spaces.Box(-9, 9, (2,)), spaces.Box(1, 5, (2,))
+RNG = np.random.default_rng(0)
+SEEN = RNG.normal([3, -1], [2, 0.1], (8, 1, 2)).astype(np.float32)
+BATCH = {
+    "obs": SEEN[:4, 0],
+    "next_obs": SEEN[4:, 0],
+    "action": RNG.uniform(1, 5, (4, 2)).astype(np.float32),
+    "reward": np.float32([1, -2, 0.5, 0]),
+    "discount": np.float32([0.9, 0, 0.9, 0.81]),
+}
+
+
+def built(cls, action=BOX, **settings):
+    """It has measured `SEEN`, and two episodes whose returns differ by 8, the longer of 4 steps."""
+    np.random.seed(0)
+    agent = cls("agent", pm.Spec.from_env(AnySpaces(OBS, action)), cls.Config(hidden=(), buffer_size=9, **settings))
+    flags = np.zeros((8, 1), bool)
+    steps = {"obs": SEEN, "next_obs": SEEN, "action": flags, "reward": flags, "terminated": flags, "truncated": flags}
+    agent.store_transitions(steps, pm.RoundInfo(episodes=(pm.Episode(0, -5, 4, True), pm.Episode(0, 3, 2, True))))
+    for variable in (
+        own for name in ("actor", "critic") for own in getattr(getattr(agent, f"{name}_target", 0), "variables", ())
+    ):
+        variable.assign(variable * 0.5)
+    return agent, {path: np.float64(own) for path, own in agent.get_params()[1].items()}
+
+
+def linear(params, path, obs, *more):
+    inputs = np.concatenate([(obs - SEEN.mean(0)) / SEEN.std(0), *more], -1)
+    return inputs @ params[f"{path}/0/kernel"] + params[f"{path}/0/bias"]
+
+
+def twins(params, network, obs, *action):
+    return [linear(params, f"{network}/heads/{index}", obs, *action) for index in range(2)]
+
+
+def step(agent, batch):
+    return {name: own[0] for name, own in agent.update({k: v[None] for k, v in batch.items()}, 1e-9).items()}
+
+
+def assert_gradient(agent, optimizer, params, path, loss):
+    """After one step, Adam's momentum is a tenth of the gradient."""
+    expected = np.zeros(params[path].shape)
+    for index in np.ndindex(expected.shape):
+        nudge = np.zeros(expected.shape)
+        nudge[index] = 1e-5
+        expected[index] = (
+            loss(params | {path: params[path] + nudge}) - loss(params | {path: params[path] - nudge})
+        ) / 2e-5
+    assert 10 * agent.get_global_params()[1][f"{optimizer}/momentums/{path}"] == pytest.approx(
+        expected, rel=2e-3, abs=1e-5
+    )
+
+
+def test_bc_on_a_box_and_a_choice_with_weights():
+    agent, params = built(BC, spaces.Tuple([BOX, spaces.Discrete(3)]))
+    choice, weight = np.int32([0, 2, 1, 2]), np.float32([1, 0.5, 0.25, 1])
+    outputs = linear(params, "actor/head", BATCH["obs"])
+    shares = np.exp(outputs[:, 2:]) / np.exp(outputs[:, 2:]).sum(1, keepdims=True)
+    errors = np.square(np.tanh(outputs[:, :2]) - (BATCH["action"] - 3) / 2).mean(1) - np.log(shares[range(4), choice])
+    batches = {"obs": BATCH["obs"][None], "action": (BATCH["action"][None], choice[None]), "weight": weight[None]}
+    assert agent.update(batches, 1e-9)["loss"][0] == pytest.approx((weight * errors).mean(), rel=1e-4)
+    push, gear = agent.greedy_action(BATCH["obs"])
+    assert push.numpy() == pytest.approx(3 + 2 * np.tanh(outputs[:, :2]), rel=1e-4)
+    assert gear.numpy().tolist() == shares.argmax(1).tolist()
+
+
+def test_bc_leaves_forbidden_choices_out():
+    agent, params = built(BC, spaces.Discrete(3))
+    mask, odds = np.array([[1, 1, 0]] * 4, bool), np.exp(linear(params, "actor/head", BATCH["obs"]))
+    loss = step(agent, {"obs": BATCH["obs"], "action": np.ones(4, np.int32), "mask": mask})["loss"]
+    assert loss == pytest.approx(-np.log(odds[:, 1] / odds[:, :2].sum(1)).mean(), rel=1e-4)
+    assert agent.probabilities(BATCH["obs"], mask=mask)[:, 1] == pytest.approx(
+        odds[:, 1] / odds[:, :2].sum(1), rel=1e-4
+    )
+
+
+def test_td3bc():
+    agent, params = built(TD3BC, policy_delay=1, target_noise=1e6, target_noise_clip=0.3, alpha=2.0)
+    agent.rng = np.random.default_rng(1)
+    noise, (obs, taken) = (
+        0.3 * np.sign(np.random.default_rng(1).standard_normal((4, 2))),
+        (BATCH["obs"], (BATCH["action"] - 3) / 2),
+    )
+    next_action = np.clip(np.tanh(linear(params, "actor_target/head", BATCH["next_obs"])) + noise, -1, 1)
+    next_value = np.minimum(*twins(params, "critic_target", BATCH["next_obs"], next_action))[:, 0]
+    target = BATCH["reward"] + BATCH["discount"] * next_value
+    expected = sum(0.5 * np.square(q[:, 0] - target).mean() for q in twins(params, "critic", obs, taken))
+    assert step(agent, BATCH)["critic_loss"] == pytest.approx(expected, rel=1e-4)
+
+    def action_and_q(params):
+        action = np.tanh(linear(params, "actor/head", obs))
+        return action, twins(params, "critic", obs, action)[0]
+
+    def actor_loss(nudged):
+        action, q = action_and_q(nudged)
+        return -2 * q.mean() / np.abs(action_and_q(params)[1]).mean() + np.square(action - taken).mean()
+
+    assert_gradient(agent, "actor_optimizer", params, "actor/head/0/kernel", actor_loss)
+
+
+@pytest.mark.parametrize("is_discrete", [False, True])
+def test_iql(is_discrete):
+    agent, params = built(IQL, spaces.Discrete(3) if is_discrete else BOX, expectile=0.8, sharpness=4.0, max_weight=2.0)
+    agent.value.head.layers[0].bias.assign([-0.2 * is_discrete])
+    params["value/head/0/bias"] = np.array([-0.2 * is_discrete])
+    obs, choice, taken = BATCH["obs"], np.int32([0, 2, 1, 2]), (BATCH["action"] - 3) / 2
+
+    def values(network):
+        if is_discrete:
+            return [q[range(4), choice] for q in twins(params, network, obs)]
+        return [q[:, 0] for q in twins(params, network, obs, taken)]
+
+    def advantage(params):
+        return np.minimum(*values("critic_target")) - linear(params, "value/head", obs)[:, 0]
+
+    def value_loss(params):
+        return (np.abs(0.8 - (advantage(params) < 0)) * np.square(advantage(params))).mean()
+
+    outputs, weights = linear(params, "actor/head", obs), np.exp(4 * advantage(params))
+    assert (weights > 2).any() and (weights < 1).any(), weights
+    errors = (
+        np.log(np.exp(outputs).sum(1)) - outputs[range(4), choice]
+        if is_discrete
+        else np.square(np.tanh(outputs) - taken).mean(1)
+    )
+    target = 4 / 8 * BATCH["reward"] + BATCH["discount"] * linear(params, "value/head", BATCH["next_obs"])[:, 0]
+    expected = {
+        "critic_loss": sum(0.5 * np.square(q - target).mean() for q in values("critic")),
+        "value_loss": value_loss(params),
+        "actor_loss": (np.minimum(weights, 2) * errors).mean(),
+    }
+    batch = BATCH | ({"action": choice} if is_discrete else {})
+    assert agent._losses_on(batch) == pytest.approx(expected, rel=1e-4)
+    got = step(agent, batch)
+    assert {name: got[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert_gradient(agent, "actor_optimizer", params, "value/head/0/kernel", value_loss)
+    moved = agent.get_params()[1]["critic_target/heads/1/0/bias"]
+    assert moved == pytest.approx(params["critic/heads/1/0/bias"] * (0.5 + 0.005 * 0.5), rel=1e-5)
+    assert agent.values(obs) == pytest.approx(2 * linear(params, "value/head", obs)[:, 0], rel=1e-3)
+
+
+class WithHooks(IQL):
+    def make_actor(self, inputs, outputs):
+        self.made = inputs, outputs
+        return super().make_actor(inputs, outputs)
+
+    def extra_loss(self, batch, features):
+        return {"cost": tf.stop_gradient(tf.reduce_max(batch["cost"])), "calm": self.actor(features) ** 2}
+
+
+@pytest.mark.slow
+def test_hooks_metrics_and_export(cli, caplog):
+    write_flat("a.npz", numbered([4] * 5) | {"infos/cost": np.full(20, 7.0)})
+    job = small_job(None, WithHooks, dataset="a.npz", info_keys=["cost"], hidden=[4], batch_size=8, steps=20)
+    job.run("job", schedules={"sharpness": "linear:1"})
+    own = {name.removeprefix("agent/"): value for name, value in metrics("job")[-1].items() if "/" in name}
+    assert (own.pop("cost"), own.pop("sharpness")) == (7, 1) and own.pop("calm") > 0 and "WARNING" not in caplog.text
+    page = (Path(__file__).parents[2] / "docs/agents/offline.md").read_text()
+    assert len(own) == 7 and all(f"`{name}`" in page for name in own)
+    assert cli("export", "job", job=job)[0] == 0
+    agent, session = pm.load("job", job=job), onnxruntime.InferenceSession("job/export/policy.onnx")
+    assert agent.made == (2, 1)
+    assert session.run(None, {"obs": BATCH["obs"]})[0] == pytest.approx(agent.predict(BATCH["obs"]), abs=1e-5)
+
+
+MIXED = spaces.Dict(
+    {"heat": spaces.Box(90, 110, (2,)), "room": spaces.Discrete(3), "stock": spaces.Box(5, 50, (1,), int)}
+)
+
+
+def mixed_env():
+    return AnySpaces(MIXED, Slide.action_space)
+
+
+@pytest.fixture(scope="module")
+def clones(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("clones"), np.random.default_rng(0)
+    obs = {"heat": rng.uniform(90, 110, (9, 2)), "room": np.arange(9) % 3, "stock": rng.integers(5, 50, (9, 1))}
+    write_flat(folder / "a.npz", numbered() | {"observations": obs, "next_observations": None})
+    job = small_job(mixed_env, "bc", dataset=folder / "a.npz", hidden=[8], steps=1, updates_per_round=1, eval_every=0)
+    job.run(folder / "usual")
+    job.run(folder / "for ppo", activation="tanh", squash=False)
+    return folder, obs
+
+
+def started_from(source, agent, **settings):
+    """It is stopped before its first round."""
+    job = small_job(mixed_env, agent, **{"hidden": [8]} | settings)
+    session = Session(job.with_settings(jobdir="job"), StartOptions(init_from=str(source)))
+    try:
+        session.open()
+    finally:
+        session.close()
+    return pm.load("job", job=job)
+
+
+@pytest.mark.parametrize("name", ["td3", "sac", "ppo", "td3bc"])
+def test_another_agent_begins_with_the_cloned_policy(name, clones):
+    folder, obs = clones
+    source = folder / ("for ppo" if name == "ppo" else "usual")
+    agent = started_from(source, name, **({"dataset": folder / "a.npz"} if name == "td3bc" else {}))
+    expected = pm.load(source).predict(obs)
+    assert agent.predict(obs) == pytest.approx(expected, abs=1e-4) and expected.std() > 0.01
+    params = agent.get_params()[1]
+    assert all((params[path.replace("_target", "")] == own).all() for path, own in params.items() if "_target" in path)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("ppo", {}, "Clone it by bc with activation=tanh and squash=false"),
+        ("td3", {"hidden": [9]}, "the cloned one, which has hidden=8"),
+        ("td3", {"memory": "gru"}, "no actor that a cloned policy fits"),
+    ],
+)
+def test_a_policy_that_would_change_on_the_way_is_refused(name, settings, cause, clones):
+    with pytest.raises(pm.UsageError, match=cause):
+        started_from(clones[0] / "usual", name, **settings)
+
+
+def test_bounds_that_were_guessed_are_refused_for_fine_tuning():
+    small_job(None, "bc", dataset=write_flat("a.npz", numbered()), hidden=[], steps=1, updates_per_round=1).run("bc")
+    with pytest.raises(pm.UsageError, match=r"bc has the action_space .* Name the env"):
+        small_job(Slide, "td3", hidden=[]).run("job", init_from="bc")
