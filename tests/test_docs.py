@@ -76,6 +76,12 @@ def test_the_hierarchies_train(index, metric):
     assert metric in metrics("job")[-1]
 
 
+def test_the_dataset_pages_file_trains_its_module():
+    run_block("docs/datasets.md", 1)
+    summary = run_block("docs/datasets.md", 0)[0]["job"].run(dataset="logs.npz")
+    assert summary.best["value"] == pytest.approx(1 / 12, abs=0.04)  # the variance of its uniform rewards
+
+
 def test_the_job_of_two_policies_resolves():
     modules = resolve(run_block("docs/several-agents.md", 0)[0]["job"]).modules
     assert [(own.name, own.agents) for own in modules.values()] == [("ppo", ("listener_0",)), ("dqn", ("speaker_0",))]

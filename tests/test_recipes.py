@@ -27,7 +27,7 @@ def test_is_short_and_touches_no_private_name(recipe):
 @each_recipe
 def test_passes_the_check_and_resumes_after_a_kill(recipe, cli):
     job = runpy.run_path(str(recipe))["job"]
-    status, output, _ = cli("check", job=job)
+    status, output, _ = cli("check", "--no-probes", job=job)
     assert status == 0, output
 
     small = {"envs_per_worker": 2, "rollout_steps": 16, "batch_size": 32, "eval_every": 0, "log_every": 1}

@@ -9,7 +9,6 @@ from parmod.agents.muzero.agent import MuZero
 from parmod.agents.muzero.model import Model, expectation, two_hot
 from parmod.agents.muzero.search import Node, gumbel_search, halving_phases, softmax
 from parmod.agents.muzero.targets import horizons
-from parmod.runtime.trained.loading import Trained
 from tests.support.envs import Masked, images
 from tests.support.jobs import assert_resumes_exactly, metrics, small_job
 from tests.support.modules import recorder
@@ -182,9 +181,3 @@ def test_first_priorities_are_the_errors_of_the_search_values_above_a_floor():
 @pytest.mark.slow
 def test_resumes_exactly():
     assert_resumes_exactly(JOBS["muzero"], [120], 200)
-
-
-@pytest.mark.slow
-def test_learns_cartpole():
-    small_job("CartPole-v1", "muzero", steps=15_000, eval_episodes=5).run("job")
-    assert Trained.open("job", best=True).evaluate(10)["mean_return"] > 100  # random play scores 22

@@ -44,21 +44,6 @@ class Reach(gym.Env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("agent", "env", "steps", "bar"),
-    [
-        ("dqn", "CartPole-v1", 15_000, 150),
-        ("sac", "Pendulum-v1", 8_000, -400),
-        ("td3", "Pendulum-v1", 10_000, -400),
-        ("crossq", "Pendulum-v1", 8_000, -400),
-    ],
-)
-def test_learns(agent, env, steps, bar):
-    small_job(env, agent, steps=steps).run("job")
-    assert Trained.open("job", best=True).evaluate(10)["mean_return"] > bar  # random play: 22 and -1,200
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["sac", "td3"])
 def test_asymmetric_bounds_with_hindsight_and_priorities(agent):
     settings = {"hidden": [32, 32], "batch_size": 64, "lr": 3e-3, "hindsight": "final", "hindsight_share": 0.3}

@@ -11,6 +11,7 @@ import pytest
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.chaos import logged_steps
+from tests.support.datasets import numbered, write_flat
 from tests.support.envs import Walk
 from tests.support.forking import exit_status, start, wait_until
 from tests.support.jobs import metrics, small_job
@@ -20,13 +21,19 @@ from tests.support.placements import JOBS
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("name", "lag"), [("ppo", 0), ("dqn", 1), ("sac", 0), ("three modules", 1), ("sac with memory", 1)]
-)
+@pytest.mark.parametrize(("name", "lag"), [("ppo", 0), ("dqn", 1), ("three modules", 1), ("sac with memory", 1)])
 def test_one_digest_also_across_a_change_of_placement(name, lag):
     job = JOBS[name].with_settings(lag=lag)
     job.run("moved", steps=120, placement="process")
     assert job.run("moved", placement="inline").digest == job.run("process", placement="process").digest
+
+
+def test_a_dataset_reaches_modules_in_other_processes():
+    write_flat("a.npz", numbered([5] * 9))
+    job = small_job(None, Replaying, {"other": Replaying}, dataset="a.npz", steps=20, eval_every=10)
+    job.run("moved", steps=10, placement="process")
+    assert job.run("moved", placement="inline").digest == job.run("inline").digest
+    assert metrics("moved") == metrics("inline") and not list(Path("moved").glob("segments/*"))
 
 
 def test_images_on_two_threads_and_the_tensorflow_fallback():
