@@ -5,6 +5,7 @@ the actor clones the recorded actions, weighted by their advantage. The actor is
 learning rate is the critics'. All three losses use the networks from before the step.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ import tensorflow as tf
 from parmod.agents.discrete_sac import DiscreteCritic
 from parmod.agents.sac import critic_loss, tau_setting
 from parmod.graphs.compiled import compiled
-from parmod.modules.base import Batch, Metrics, RoundInfo
+from parmod.modules.base import Batch, Episode, Metrics
 from parmod.modules.distributions import ActionScale
 from parmod.modules.extra_loss import MainPass, with_extra_terms
 from parmod.modules.networks import MLP, Actor, TwinCritic, soft_update
@@ -55,7 +56,7 @@ class IQL(OfflineAgent):
         if getattr(spec.action, "kind", None) == "discrete":
             self.critic, self.critic_target = (DiscreteCritic(self.policy.size, makers) for _ in range(2))
         else:
-            self.scale = ActionScale(spec.bounded_actions("iql"))
+            self.scale = ActionScale(self._bounded_actions("Discrete actions, or a Box with finite bounds"))
             self.critic, self.critic_target = (TwinCritic(spec, self.config, makers) for _ in range(2))
         soft_update(self.critic_target, self.critic)
         self.value = Actor(spec, self.config, 1, makers)
@@ -68,10 +69,9 @@ class IQL(OfflineAgent):
         """One critic, as in SAC, or the value network, from the encoder's features to one number."""
         return MLP(inputs, self.config.hidden, outputs)
 
-    def _measure(self, batch: Batch, info: RoundInfo) -> None:
-        super()._measure(batch, info)
+    def _measure(self, episodes: Sequence[Episode]) -> None:
         worst, best, longest = self._extremes
-        for own in info.episodes:
+        for own in episodes:
             worst, best, longest = min(worst, own.total_reward), max(best, own.total_reward), max(longest, own.length)
         self._extremes = worst, best, longest
         if self.config.scale_rewards and not self.config.clip_reward:

@@ -41,7 +41,7 @@ class TD3BC(OfflineAgent):
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
-        self.scale = ActionScale(spec.bounded_actions("td3bc"))
+        self.scale = ActionScale(self._bounded_actions("a Box of actions with finite bounds"))
         self.actor_target = Actor(spec, self.config, spec.action.size, self._makers("make_actor"))
         critics = self._makers("make_critic")
         self.critic, self.critic_target = (TwinCritic(spec, self.config, critics) for _ in range(2))

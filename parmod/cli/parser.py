@@ -63,7 +63,9 @@ def _add_start_flags(verb: argparse.ArgumentParser) -> None:
         )
         verb.add_argument("--" + name.replace("_", "-"), metavar=metavar, help=fields[name].metadata["help"])
     verb.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting; see `parmod list`")
-    verb.add_argument("--dataset", metavar="PATH", help="learn from a Minari folder or id, an .npz or an HDF5 file")
+    verb.add_argument(
+        "--dataset", action="append", metavar="PATH", help="learn from a Minari folder or id, an .npz or an HDF5 file"
+    )
     verb.add_argument("--tracker", action="append", metavar="mlflow|wandb", help="also send the metrics there")
     verb.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON; flags win over it")
     verb.add_argument("--max-minutes", metavar="M", help="then write a checkpoint and exit with status 75")

@@ -25,9 +25,9 @@ from parmod.utils.signals import EXIT_STOPPED
 def _flag_settings(arguments: Namespace) -> dict[str, Any]:
     flags = {name: value for name in (*FLAGS, "jobdir") if (value := getattr(arguments, name)) is not None}
     trackers = {".tracker": Untyped(",".join(arguments.tracker))} if arguments.tracker else {}
-    if arguments.dataset == "":
-        raise UsageError("--dataset is empty.")
-    dataset = {".dataset": arguments.dataset} if arguments.dataset else {}
+    if arguments.dataset and (len(arguments.dataset) > 1 or not arguments.dataset[0]):
+        raise UsageError("--dataset takes one dataset. Join several into one first, as `minari combine` does.")
+    dataset = {".dataset": arguments.dataset[0]} if arguments.dataset else {}
     return assignments(arguments.set) | flags | trackers | dataset
 
 
@@ -66,6 +66,8 @@ def train(arguments: Namespace) -> int:
                 "Name an agent and an env, as in `parmod train ppo CartPole-v1`, or in a --config file. With "
                 "--dataset, the env may be left out."
             )
+        if env and env.lower().endswith((".npz", ".h5", ".hdf5")):
+            raise UsageError(f"{env} is no env. To learn from that file, write --dataset {env}.")
         refuse_unregistered(arguments, agent, env)
         job = JobSpec(env or None, {"agent": agent})
     elif varied.keys() & {"agent", "env"}:

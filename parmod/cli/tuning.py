@@ -53,7 +53,7 @@ def tune(arguments: Namespace) -> int:
     if not outcome.ranking:
         raise ParmodError("Every trial failed.")
     best = outcome.ranking[0]
-    names = {} if arguments.job else {"agent": agent, "env": env}
+    names = {} if arguments.job else {"agent": agent} | ({"env": env} if env else {})
     write_settings(folder / "best.toml", names | given_settings(job.with_settings(**best.values), table, best.values))
     if best.results[0].checkpoint:
         shutil.rmtree(folder / "best", ignore_errors=True)

@@ -11,6 +11,7 @@ from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space
 
 Steps = dict[str, Any]  # consecutive steps, with the columns of a batch, each `[steps, ...]`
+MASK = "action_mask"
 _ROUNDING = 1e-5  # of a bound's size: float32 and float64 spell it differently
 
 
@@ -48,6 +49,16 @@ class Rows(NamedTuple):
         self._refuse_any(column, (values != 0) & (values != 1), values, "which is neither true nor false")
         return values.astype(bool)
 
+    def masks(self, values: Any, spaces: Nest, actions: Nest) -> np.ndarray:
+        """Each row is for the action of that row. There may be one more."""
+        name, sizes = f"infos/{MASK}", np.concatenate([np.ravel(space.sizes) for space in nest.leaves(spaces)])
+        masks = self.flags(name, values, (int(sizes.sum()),))
+        taken = np.concatenate([own.reshape(len(own), -1) for own in nest.leaves(actions)], 1)
+        is_allowed = np.take_along_axis(masks[: len(taken)], taken + sizes.cumsum() - sizes, 1).all(1)
+        if not is_allowed.all():
+            self.refuse("actions", f"has an action that the same row of {name} forbids", int(is_allowed.argmin()))
+        return masks
+
     def in_spaces(self, column: str, values: Nest, spaces: Nest, *, is_action: bool = False) -> Nest:
         pairs = zip(nest.named_leaves(spaces, column), nest.leaves(values), strict=True)
         return nest.pack_as(spaces, [self._in_space(name, own, space, is_action) for (name, space), own in pairs])
@@ -63,8 +74,14 @@ class Rows(NamedTuple):
             from_zero = values - np.asarray(getattr(space.source, "start", 0), np.int64)
             high = 255 if space.kind == "box" else space.high
             self._refuse_any(column, (from_zero < 0) | (from_zero > high) | (from_zero % 1 != 0), values, outside)
+            if space.is_image and values.dtype.kind == "f" and values.max() == 1 < space.high.max():
+                self.refuse(column, f"has pixels from 0 to 1, and needs those of {space.source}")
             values = from_zero
         return values.astype(space.dtype, copy=False)
+
+
+def takes_masks(actions: Nest) -> bool:
+    return all(space.kind != "box" for space in nest.leaves(actions))
 
 
 def parts_for(spaces: Nest, column: str, arrays: Mapping[str, Any], missing: Callable[[str], NoReturn]) -> Nest:

@@ -12,7 +12,7 @@ import gymnasium as gym
 import h5py
 import numpy as np
 
-from parmod.datasets.columns import Rows, Steps, parts_for
+from parmod.datasets.columns import MASK, Rows, Steps, parts_for, takes_masks
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec
@@ -20,8 +20,9 @@ from parmod.utils.spaces import Spec
 logger = logging.getLogger(__name__)
 SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 _REQUIRED = ("observations", "actions", "rewards", "terminals", "timeouts")
-_NEXT = "next_observations"
+_NEXT, _MASKS = "next_observations", f"infos/{MASK}"
 _BLOCK_BYTES = 2 << 20
+_LEAST_KEPT = 0.8
 _MOST_CHOICES = 10_000
 _SAME_ENDS = 3  # episodes that terminate at the greatest length, from which on it looks like a time limit
 
@@ -50,7 +51,7 @@ class FlatFile:
             raise UsageError(f"Cannot read {self.name}: {error}") from error
 
     def _missing(self, column: str, file: Mapping[str, Any]) -> NoReturn:
-        hint = f"It has {', '.join(list(file)[:20]) or 'no columns'}."
+        hint = f"It has {', '.join(list(file)[:20]) or 'no columns'}, and needs {', '.join(_REQUIRED)}."
         if column == "timeouts":
             hint = "Without it, a time limit could pass for a termination. If there is none, fill it with False."
         if any(name.startswith("episode_0/") for name in file):
@@ -74,7 +75,7 @@ class FlatFile:
         """Such files state none, so these are the ones that the arrays suggest."""
         with self._opened() as file:
             obs, actions = self._column(file, "observations"), self._column(file, "actions")
-            return _as_dict(nest.map_nest(_observed, obs)), _as_dict(nest.map_nest(_spanned, actions))
+            return _joined(nest.map_nest(_observed, obs)), _joined(nest.map_nest(_spanned, actions))
 
     def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
         with self._opened() as file:
@@ -86,11 +87,28 @@ class FlatFile:
             truncated[-1] = not terminated[-1]
             row_bytes = sum(own.dtype.itemsize * int(np.prod(own.shape[1:])) for own in nest.leaves(columns))
             size = max(_BLOCK_BYTES // row_bytes, 1)
+            episodes, paid, kept = 0, 0.0, 0.0
             for start in range(0, count, size):
                 rows, span = self._rows_from(start, ends), slice(start, start + size + 1)  # with the row that follows
                 own = nest.map_nest(lambda column, span=span: column[span], columns)
                 steps = _converted(own, rows, spec) | {"terminated": terminated[span], "truncated": truncated[span]}
-                yield _with_next_obs(steps, min(size, count - start))
+                paid += np.abs(steps["reward"][:size]).sum(dtype=np.float64)
+                steps = _with_next_obs(steps, min(size, count - start))
+                kept += np.abs(steps["reward"]).sum(dtype=np.float64)
+                episodes += int((steps["terminated"] | steps["truncated"]).sum())
+                yield steps
+        if _NEXT not in columns and truncated.all():
+            raise UsageError(f"{self.name} has no {_NEXT}, and every row is a timeout, so no step has a next one.")
+        if kept < _LEAST_KEPT * paid:
+            share = f"{1 - kept / paid:.0%}"
+            logger.warning(
+                "%s of the reward in %s is in rows of timeouts, which are no steps without %s.", share, self.name, _NEXT
+            )
+        if (jumps := episodes - int((terminated | truncated).sum())) > 0:
+            logger.warning(
+                "In %d rows of %s that have no flag, %s is not the next row's observations. Each ends an episode.",
+                *(jumps, self.name, _NEXT),
+            )
 
     def _flags(self, terminals: np.ndarray, timeouts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where both are true, `terminals` is the `done` of the old Gym, which a time limit sets too."""
@@ -108,6 +126,7 @@ class FlatFile:
     def _columns(self, file: Mapping[str, Any], spec: Spec, info_keys: Sequence[str]) -> dict[str, Any]:
         present = {name.partition("/")[0] for name in file}
         names = [*_REQUIRED, *[_NEXT] * (_NEXT in present), *(f"infos/{key}" for key in info_keys)]
+        names += [_MASKS] if _MASKS in file and takes_masks(spec.action) else []
         columns = {name: self._column(file, name) for name in names}
         for name in sorted(present - {*_REQUIRED, _NEXT, "infos", "metadata"}):
             logger.warning("%s: %s It is not used.", self.name, unknown("column", name, [*_REQUIRED, _NEXT], shown=0))
@@ -146,7 +165,9 @@ def _converted(columns: dict[str, Any], rows: Rows, spec: Spec) -> Steps:
     }
     if _NEXT in columns:
         steps["next_obs"] = rows.in_spaces(_NEXT, columns[_NEXT], spec.obs)
-    infos = [name for name in columns if name.startswith("infos/")]
+    if _MASKS in columns and takes_masks(spec.action):
+        steps["mask"] = rows.masks(columns[_MASKS], spec.action, steps["action"])
+    infos = [name for name in columns if name.startswith("infos/") and name != _MASKS]
     return steps | {name.removeprefix("infos/"): rows.numbers(name, columns[name], None) for name in infos}
 
 
@@ -158,15 +179,23 @@ def _with_next_obs(steps: Steps, count: int) -> Steps:
     if "next_obs" in steps:  # a jump between two rows ends an episode too
         pairs = zip(nest.leaves(own["next_obs"]), nest.leaves(steps["obs"]), strict=True)
         jumps = np.any([(after != obs[following]).reshape(count, -1).any(1) for after, obs in pairs], 0)
-        return own | {"truncated": own["truncated"] | (jumps & ~terminated)}
+        own["truncated"] = own["truncated"] | (jumps & ~terminated)
+        if "mask" in steps:  # after an episode's end it is unknown
+            own["next_mask"] = steps["mask"][following] | (terminated | own["truncated"])[:, None]
+        return own
     # Nothing follows a termination. What followed a timeout is unknown, so its row only ends the step before.
-    own["next_obs"] = nest.map_nest(lambda obs: obs[np.where(terminated, rows, following)], steps["obs"])
+    for name in {"obs", "mask"} & steps.keys():
+        own[f"next_{name}"] = nest.map_nest(lambda column: column[np.where(terminated, rows, following)], steps[name])
     own["truncated"] = steps["truncated"][following] & ~terminated
     return nest.map_nest(lambda column: column[~steps["truncated"][:count]], own)
 
 
-def _as_dict(spaces: Any) -> gym.Space:
-    return gym.spaces.Dict({key: _as_dict(own) for key, own in spaces.items()}) if isinstance(spaces, dict) else spaces
+def _joined(spaces: Any) -> gym.Space:
+    if not isinstance(spaces, dict):
+        return spaces
+    if spaces.keys() == set(map(str, range(len(spaces)))):
+        return gym.spaces.Tuple(_joined(spaces[str(index)]) for index in range(len(spaces)))
+    return gym.spaces.Dict({key: _joined(own) for key, own in spaces.items()})
 
 
 def _choices(column: Any) -> gym.Space | None:

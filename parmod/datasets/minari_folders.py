@@ -1,9 +1,11 @@
 """Reads and writes Minari's datasets through its storage classes.
 
 Its other ways in build the env of a dataset's `env_spec` where the spaces are missing, which imports what that names.
+It would also let Pillow guess the format of an image, and Pillow runs Ghostscript on PostScript.
 """
 
 import contextlib
+import io
 import os
 import re
 import shutil
@@ -15,7 +17,7 @@ from typing import Any, NoReturn
 import gymnasium as gym
 import numpy as np
 
-from parmod.datasets.columns import Rows, Steps, parts_for
+from parmod.datasets.columns import MASK, Rows, Steps, parts_for, takes_masks
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, import_extra
 from parmod.utils.files import naming_failures, sync_folder
@@ -24,7 +26,7 @@ from parmod.utils.spaces import Space, Spec, source_of
 from parmod.utils.temporary import remove_abandoned, temporary_name
 
 METADATA = "metadata.json"
-_MASK = "action_mask"
+_BY_SPACES = ("observations", "actions")
 _UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
 
 
@@ -67,18 +69,48 @@ class MinariFolder:
         with self._reading(self.name):
             count, stated = int(self._about["total_episodes"]), self._about["total_steps"]
             kind = kinds.get_minari_storage(self._about["data_format"])
-            storage = kind(self._data, *spaces, jpeg_encoding=self._about.get("jpeg_encoding", True))
+            has_jpegs = self._about.get("jpeg_encoding", True)
+            stored = [_with_images_as_bytes(space) if has_jpegs else space for space in spaces]
+            storage = kind(self._data, *stored, jpeg_encoding=False)
         total, has_masks = 0, None
         with contextlib.closing(storage.get_episodes(range(count))) as episodes:
             for number in range(count):
                 with self._reading(f"{self.name}, episode {number}"):
                     episode = next(episodes)
-                has_masks = _MASK in (episode["infos"] or {}) if has_masks is None else has_masks
+                    episode |= {
+                        name: _decoded(own, episode[name]) for name, own in zip(_BY_SPACES, stored, strict=True)
+                    }
+                has_masks = MASK in (episode["infos"] or {}) if has_masks is None else has_masks
+                if MASK in (episode["infos"] or {}) and not has_masks:
+                    raise UsageError(f"{self.name}, episode 0: the column infos/{MASK} is missing, and others have it.")
                 steps = _Episode(self.name, number, episode).converted(spec, info_keys, has_masks=has_masks)
                 total += len(steps["reward"])
                 yield steps
         if total != stated:
             raise UsageError(f"{self.name} has {total:,} steps, but its {METADATA} says {stated}. Is it still written?")
+
+
+class _Jpegs(gym.Space):
+    """Minari returns the values of a space that it does not know as they are stored."""
+
+
+def _with_images_as_bytes(space: gym.Space) -> gym.Space:
+    if isinstance(space, gym.spaces.Dict):
+        return gym.spaces.Dict([(key, _with_images_as_bytes(own)) for key, own in space.items()])
+    if isinstance(space, gym.spaces.Tuple):
+        return gym.spaces.Tuple(map(_with_images_as_bytes, space))
+    return _Jpegs() if _minari("dataset.minari_storage").is_image_space(space) else space
+
+
+def _decoded(space: gym.Space, values: Any) -> Any:
+    if isinstance(space, gym.spaces.Dict):
+        return {key: _decoded(space[key], own) for key, own in values.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(map(_decoded, space, values))
+    if not isinstance(space, _Jpegs):
+        return values
+    images = import_extra("PIL.Image", "minari", "Minari's format")
+    return np.stack([np.asarray(images.open(io.BytesIO(frame), formats=["JPEG"])) for frame in values])
 
 
 class _Episode:
@@ -116,24 +148,18 @@ class _Episode:
         steps["truncated"][-1] |= not steps["terminated"][-1]
         for key in info_keys:  # a first row is the reset's
             steps[key] = rows.numbers(f"infos/{key}", self._column(f"infos/{key}", more=[1, 0]), None)[-self._length :]
-        return steps | (self._masks(spec.action, steps["action"]) if has_masks else {})
-
-    def _masks(self, spaces: Nest, actions: Nest) -> Steps:
-        if any(space.kind == "box" for space in nest.leaves(spaces)):
-            return {}
-        name, sizes = f"infos/{_MASK}", np.concatenate([np.ravel(space.sizes) for space in nest.leaves(spaces)])
-        masks = self._rows.flags(name, self._column(name, more=[1]), (int(sizes.sum()),))
-        taken = np.concatenate([own.reshape(self._length, -1) for own in nest.leaves(actions)], 1)
-        is_allowed = np.take_along_axis(masks[:-1], taken + sizes.cumsum() - sizes, 1).all(1)
-        if not is_allowed.all():
-            self._rows.refuse("actions", f"has an action that {name} forbids", int(is_allowed.argmin()))
-        return {"mask": masks[:-1], "next_mask": masks[1:]}
+        if has_masks and takes_masks(spec.action):
+            masks = rows.masks(self._column(f"infos/{MASK}", more=[1]), spec.action, steps["action"])
+            steps |= {"mask": masks[:-1], "next_mask": masks[1:]}
+        return steps
 
 
 def require_writable(folder: Path) -> None:
     _minari()
     if folder.suffix.lower() in (".npz", ".h5", ".hdf5"):
         raise UsageError(f"A Minari dataset is a folder, so {folder} should have no suffix.")
+    if local_root() in folder.parents and not re.fullmatch(r"[\w-]+-v\d+", folder.name):
+        raise UsageError(f"Minari cannot list its datasets unless each is named like {_id_for(folder)}. Name it so.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists already. Choose another place, or delete it first.")
 
@@ -174,7 +200,7 @@ def _as_minari(steps: Steps, spec: Spec) -> dict[str, Any]:
         values = np.concatenate([obs, next_obs[-1:]])
         return values.astype(space.source.dtype) if space.kind == "box" else space.to_env(values)
 
-    masks = {_MASK: np.concatenate([steps["mask"][:1], steps["next_mask"]]).astype(np.int8)} if "mask" in steps else {}
+    masks = {MASK: np.concatenate([steps["mask"][:1], steps["next_mask"]]).astype(np.int8)} if "mask" in steps else {}
     return {
         "observations": nest.map_nest(observed, spec.obs, steps["obs"], steps["next_obs"]),
         "actions": nest.map_nest(Space.to_env, spec.action, steps["action"]),

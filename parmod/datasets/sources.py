@@ -28,4 +28,6 @@ def open_source(name: str) -> Source:
     if folder.is_dir():
         raise UsageError(f"{folder} is no Minari dataset: it has no data/{METADATA}.")
     elsewhere = "" if path.is_absolute() else f", neither in {Path.cwd()} nor among Minari's in {local_root()}"
-    raise UsageError(f"There is no dataset {name}{elsewhere}. parmod downloads none.")
+    raise UsageError(
+        f"There is no dataset {name}{elsewhere}. If it has moved, name its new place. parmod downloads none."
+    )

@@ -35,7 +35,7 @@ def take_policy(module: Any, saved: Mapping[str, Any], theirs: Mapping[str, Any]
     if _paths(weights, ["normalizer"]):
         if not statistics:
             raise UsageError(f"The policy was cloned from raw observations. Give {name} normalize_obs=false too.")
-        taken |= statistics | ({MARK: state[MARK]} if MARK in weights else {})
+        taken |= statistics
     elif statistics:
         taken |= _standardising(module, tree, taken, statistics, encoder, head)
     if hasattr(module, "log_temperature") and isinstance(layers := tree.owners[head], MLP):
@@ -51,12 +51,12 @@ def take_policy(module: Any, saved: Mapping[str, Any], theirs: Mapping[str, Any]
 
 
 def _paths(state: Mapping[str, Any], roots: Any) -> set[str]:
-    return {path for path in state if is_under(path, roots)}
+    """Streams for dropout stay behind."""
+    return {path for path in state if is_under(path, roots) and "seed_generator" not in path}
 
 
 def _moved(state: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
-    """Streams for dropout stay behind."""
-    return {new + path.removeprefix(old): state[path] for path in _paths(state, [old]) if "seed_generator" not in path}
+    return {new + path.removeprefix(old): state[path] for path in _paths(state, [old])}
 
 
 def _require_same_form(module: Any, theirs: Mapping[str, Any]) -> None:

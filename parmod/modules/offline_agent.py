@@ -1,5 +1,6 @@
 """What the agents that are made for datasets share: standardised observations, and a policy to act with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,17 +9,18 @@ import tensorflow as tf
 
 from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
-from parmod.modules.base import Batch, RoundInfo
+from parmod.modules.base import Batch, Episode, RoundInfo
 from parmod.modules.exploration import uniform_actions
 from parmod.modules.minibatches import as_rows
 from parmod.modules.networks import MLP, Actor, features_from
-from parmod.modules.normalizer import Normalizer
+from parmod.modules.normalizer import Normalizer, RunningMoments
 from parmod.modules.off_policy import OffPolicyAgent
 from parmod.modules.open_agent import OpenConfig, OpenReplayAgent
 from parmod.modules.point_policy import PointPolicy
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
-from parmod.utils.spaces import Spec
+from parmod.utils.spaces import Space, Spec
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,9 @@ class OfflineAgent(OpenReplayAgent):
 
     presets = {"*": {"rollout_steps": 20, "updates_per_step": 1, "warmup_steps": 0}}
     replica_scopes = ("normalizer", "actor")
-    transient: ClassVar[tuple[str, ...]] = ("policy", "_measures_data")
+    transient: ClassVar[tuple[str, ...]] = ("policy", "_unmeasured")
     _needs_recorded_data = True
-    _measures_data: bool | None = None
+    _unmeasured: dict[str, bool] | None = None
 
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
@@ -42,6 +44,13 @@ class OfflineAgent(OpenReplayAgent):
         self.policy = PointPolicy(spec.action, squashes=getattr(self.config, "squash", True))
         self.actor = Actor(spec, self.config, self.policy.size, self._makers("make_actor"))
         self.has_measured_data = tf.Variable(0.0, trainable=False)  # a variable, so that it goes with the weights
+
+    def _bounded_actions(self, needs: str) -> Space:
+        try:
+            return self.spec.bounded_actions("")
+        except UsageError:
+            others = "iql also takes Discrete actions, and bc any"
+            raise UsageError(f"{type(self).__name__} needs {needs}, not {self.spec.action_space}. {others}.") from None
 
     def make_actor(self, inputs: int, outputs: int) -> Any:
         """The network from the encoder's features to the logits, or to the action before its tanh."""
@@ -53,14 +62,19 @@ class OfflineAgent(OpenReplayAgent):
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         super().store_transitions(batch, info)
         if not info.round:  # the dataset or the prefill, before training
-            if self._measures_data is None:  # weights from another job go on with its statistics
-                self._measures_data = not self.has_measured_data.numpy()
+            if self._unmeasured is None:  # weights from another job go on with the statistics that came with them
+                counts = [
+                    own.count.numpy() for own in vars(self.normalizer).values() if isinstance(own, RunningMoments)
+                ]
+                self._unmeasured = {"obs": not any(counts), "episodes": not self.has_measured_data.numpy()}
                 self.has_measured_data.assign(1.0)
-            if self._measures_data:
-                self._measure(batch, info)
+            if self._unmeasured["obs"]:
+                self.normalizer.update(batch["obs"])
+            if self._unmeasured["episodes"]:
+                self._measure(info.episodes)
 
-    def _measure(self, batch: Batch, info: RoundInfo) -> None:
-        self.normalizer.update(batch["obs"])
+    def _measure(self, episodes: Sequence[Episode]) -> None:
+        """Some more of the data's."""
 
     def _to_store(self, batch: Batch) -> Batch:
         return super()._to_store(batch) | ({"mask": batch["mask"]} if "next_mask" in batch else {})

@@ -13,7 +13,7 @@ from parmod.testing import trial
 from parmod.testing.constants import frozen_values
 from parmod.testing.policies import check_policy, latest_batches
 from parmod.testing.stand_in import SMALL_JOB
-from parmod.utils.errors import StateError
+from parmod.utils.errors import StateError, UsageError
 from parmod.utils.findings import Finding, collected
 from parmod.utils.settings import fields_of
 from parmod.utils.temporary import scratch_prefix
@@ -28,8 +28,11 @@ def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
     It looks at retracing, acting, replicas and resuming, also for each policy of an env with several agents. Run
     `check` on an agent alone for its carry and the probes.
     """
-    job = job.with_settings(**{".dataset": None, ".holdout": None})  # it is checked on its env
-    job._is_stand_in = True
+    if job.env is None:
+        raise UsageError("Modules are checked together on their env, and this job has none. Check each by its name.")
+    if job.given_dataset:
+        job = job.with_settings(**{".dataset": None, ".holdout": None, ".best_by": "eval_return"})
+        job._is_stand_in = True
     small = {
         f"{scope}.{name}": value
         for scope, own in resolve(job.with_settings(**settings)).modules.items()

@@ -1,5 +1,6 @@
 """Runs or resumes a search with Tune's own searchers and schedulers, and ranks its trials."""
 
+import contextlib
 import copy
 import json
 import logging
@@ -81,6 +82,11 @@ def _definition_in(filesystem: Any, root: str, new: dict[str, Any]) -> dict[str,
 def _definition(job: JobSpec, search: SearchConfig, resolved: ResolvedJob) -> dict[str, Any]:
     described = as_strict_json({key: value for key, value in vars(search).items() if key != "parallel"})
     own = {"job": job.identity, "steps": resolved.config.steps, "seed": resolved.config.seed}
+    if resolved.config.dataset:
+        from parmod.runtime.loop.recorded import open_dataset
+
+        with contextlib.closing(open_dataset(resolved, resolved.config.dataset)) as dataset:
+            own["dataset"] = dataset.digest
     return described | own | {"settings": learning_settings(resolved.stored())}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from parmod.datasets.sources import findable
 from parmod.runtime.checkpoints.backup_targets import export_job
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.resolved import resolve
@@ -122,6 +123,8 @@ def as_trainable(job: JobSource, *, report_every: int | None = None) -> type:
     `job` may be a factory. One with an argument gets the config and applies it itself. A trial reports every
     `report_every` env steps, or 20 times in all. What is registered by now is known in every trial.
     """
+    if isinstance(job, JobSpec) and job.given_dataset:  # each trial runs in a folder of its own
+        job = job.with_settings(**{".dataset": findable(job.given_dataset)})
     members = {"bundle": CodeBundle.pack(job), "report_every": report_every}
     return type("parmod", (JobTrial, import_ray("ray.tune").Trainable), members)
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import keras
 import numpy as np
 import onnxruntime
 import pytest
@@ -10,7 +11,10 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.agents import BC, IQL, TD3BC
+from parmod.modules.cloned_policy import take_policy
 from parmod.runtime.loop.session import Session, StartOptions
+from parmod.state import module_state
+from parmod.state.walker import StateTree
 from tests.support.datasets import Slide, numbered, write_flat
 from tests.support.envs import AnySpaces
 from tests.support.jobs import metrics, small_job
@@ -233,6 +237,26 @@ def test_another_agent_begins_with_the_cloned_policy(name, clones):
 def test_a_policy_that_would_change_on_the_way_is_refused(name, settings, cause, clones):
     with pytest.raises(pm.UsageError, match=cause):
         started_from(clones[0] / "usual", name, **settings)
+
+
+class WithDropout(IQL):
+    def make_actor(self, inputs, outputs):
+        return keras.Sequential([keras.layers.Dropout(0.1), keras.layers.Dense(outputs)])
+
+
+def test_statistics_and_critics_go_with_the_weights_that_they_belong_to():
+    def started(cls, source):
+        agent = cls("agent", source.spec, cls.Config(hidden=(), buffer_size=9))
+        take_policy(agent, module_state.capture(source, StateTree(source), {}), {})
+        flags = np.zeros((8, 1), bool)
+        steps = dict.fromkeys(("action", "reward", "terminated", "truncated"), flags) | {"obs": -SEEN, "next_obs": SEEN}
+        agent.store_transitions(steps, pm.RoundInfo(episodes=(pm.Episode(0, 0, 3, True), pm.Episode(0, 1, 2, True))))
+        return agent.get_params()[1]
+
+    source, params = built(WithDropout)
+    assert all((own == params[path]).all() for path, own in started(WithDropout, source).items())
+    cloned = started(IQL, built(BC)[0])
+    assert cloned["reward_scale"] == 3 and (cloned["normalizer/0/mean"] == params["normalizer/0/mean"]).all()
 
 
 def test_bounds_that_were_guessed_are_refused_for_fine_tuning():

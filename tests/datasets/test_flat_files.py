@@ -68,7 +68,7 @@ def changed(column, row, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"rewards": None}, r"a.npz has no column rewards. It has observations,"),
+        ({"rewards": None}, r"a.npz has no column rewards. It has observations, .* and needs"),
         ({"timeouts": None}, r"no column timeouts. Without it, a time limit could pass"),
         ({"actions": np.zeros((8, 1))}, r"a.npz: the column actions has 8 rows, and rewards has 9"),
         (changed("observations", 6, np.nan), r"a.npz, episode 2, row 6: the column observations has nan"),
@@ -125,6 +125,34 @@ def test_spaces_come_from_the_arrays_and_unused_columns_are_named(caplog):
     assert "Unknown column 'next_obs'. Did you mean 'next_observations'?" in caplog.text
     for actions, space in ((np.arange(9), spaces.Discrete(9)), (np.ones((9, 2), int), spaces.MultiDiscrete([2, 2]))):
         assert open_source(write_flat("a.h5", columns | {"actions": actions})).spaces()[1] == space
+
+
+def test_a_tuples_parts_are_numbered():
+    columns = numbered() | {"observations": tuple(np.full(9, index) for index in range(11)), "next_observations": None}
+    assert open_source(write_flat("a.npz", columns)).spaces()[0] == spaces.Tuple(map(spaces.Discrete, range(1, 12)))
+
+
+@pytest.mark.parametrize("has_next", [True, False])
+def test_masks_belong_to_their_rows(has_next):
+    masks = np.array([[1, 0], [1, 1], [0, 1], [1, 0], [0, 1]])
+    columns = numbered((3, 2)) | {"actions": np.array([0, 0, 1, 0, 1]), "infos/action_mask": masks}
+    steps, _ = read(write_flat("a.npz", columns | ({} if has_next else {"next_observations": None})))
+    assert steps["mask"].tolist() == (masks if has_next else masks[[0, 1, 3, 4]]).tolist()
+    assert steps["next_mask"].tolist() == (
+        [[1, 1], [0, 1], [1, 1], [0, 1], [1, 1]] if has_next else masks[[1, 2, 4, 4]].tolist()
+    )
+    with pytest.raises(pm.UsageError, match="episode 1, row 3: the column actions has an action that the same row"):
+        read(write_flat("a.npz", columns | {"actions": np.array([0, 0, 1, 1, 1])}))
+
+
+def test_lost_rewards_jumps_and_scaled_pixels_are_named(caplog):
+    columns = numbered()
+    read(write_flat("a.npz", columns | {"rewards": columns["timeouts"], "next_observations": None}))
+    read(write_flat("b.npz", columns | {"next_observations": columns["next_observations"] + 1e-3}))
+    assert "100% of the reward in" in caplog.text and "In 6 rows of" in caplog.text
+    write_flat("c.npz", columns | {"observations": np.ones((9, 4, 4)), "next_observations": None})
+    with pytest.raises(pm.UsageError, match="observations has pixels from 0 to 1"):
+        read("c.npz", (spaces.Box(0, 255, (4, 4), np.uint8), Slide.action_space))
 
 
 def test_lanes_lay_episodes_end_to_end():

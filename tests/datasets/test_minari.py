@@ -1,5 +1,6 @@
 """Both ways with the real package."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
+from PIL import Image
 
 import parmod as pm
 from parmod.testing.stand_in import RandomAgent
@@ -83,7 +85,10 @@ def test_minari_reads_what_the_env_gave_and_got(noise, monkeypatch):
     monkeypatch.setattr(Logged, "episodes", [])
     monkeypatch.setenv("MINARI_DATASETS_PATH", "home")
     facts = pm.collect("job", "home/lab/mine-v2", 10, noise=noise)
+    with pytest.raises(pm.UsageError, match="named like plain-v0"):
+        pm.collect("job", "home/plain", 1)
     dataset = minari.load_dataset("lab/mine-v2")
+    assert list(minari.list_local_datasets()) == ["lab/mine-v2"]
     assert dataset.spec.dataset_name == "mine"
     assert dataset.observation_space == OBS and list(dataset.observation_space) == list(OBS)
     assert (dataset.total_episodes, dataset.total_steps) == (10, facts["steps"])
@@ -172,6 +177,17 @@ def test_bad_data_is_named(column, value, message):
         if value is not None:
             file[f"episode_2/{column}"] = value
     with pytest.raises(pm.UsageError, match=message):
+        read(folder)
+
+
+def test_an_image_must_be_a_jpeg():
+    """Pillow would run Ghostscript on another of the formats that it knows."""
+    folder, png = write_minari("a-v0", random_episodes(OBS, ACTION), OBS, ACTION), io.BytesIO()
+    Image.fromarray(PICTURE.sample()).save(png, "PNG")
+    with h5py.File(f"{folder}/data/main_data.hdf5", "a") as file:
+        del file["episode_1/observations/picture"]
+        file["episode_1/observations/picture"] = [np.frombuffer(png.getvalue(), np.uint8)] * 2
+    with pytest.raises(pm.UsageError, match="episode 1: cannot identify image"):
         read(folder)
 
 

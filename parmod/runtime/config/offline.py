@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from parmod.datasets.sources import Source, open_source
+from parmod.datasets.sources import Source, findable, open_source
 from parmod.runtime.config.eval_env import require_same_spaces
-from parmod.runtime.config.job_config import HELD_OUT_LOSS, JobConfig
+from parmod.runtime.config.job_config import HELD_OUT_ACCURACY, HELD_OUT_LOSS, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.utils import caller, settings
 from parmod.utils.errors import UsageError
@@ -25,7 +25,7 @@ def is_off_policy(factory: Any) -> bool:
 
 def add_implied(layers: SettingLayers, factories: Mapping[str, Any], *, has_env: bool) -> None:
     """They go over the presets, which are made for learning from an env."""
-    best = {} if has_env else {"best_by": HELD_OUT_LOSS, "best_mode": "min"}
+    best = {} if has_env else {"best_by": HELD_OUT_LOSS}
     layers.add({"lag": 0, "mode": "lockstep"} | best, (JOB,))
     for scope in (scope for scope, factory in factories.items() if is_off_policy(factory)):
         layers.add({"warmup_steps": 0, "buffer_size": _LEAST_BUFFER}, (scope,), skip_unknown=True)
@@ -49,6 +49,17 @@ def check_settings(config: JobConfig, given: Collection[str], *, has_env: bool) 
         raise UsageError(
             f"best_by={HELD_OUT_LOSS} needs episodes that are held out. Add {caller.assignment('holdout', 0.1)}."
         )
+
+
+def completed(config: JobConfig, given: Collection[str], best_by_before: str | None) -> JobConfig:
+    """With a path that holds anywhere, and with the `best_mode` that suits a newly chosen held-out metric."""
+    if not config.dataset:
+        return config
+    is_new = config.best_by != best_by_before and "heldout_" in f"{config.best_by} {best_by_before}"
+    if is_new and "best_mode" not in given:
+        is_loss = "heldout_" in config.best_by and config.best_by != HELD_OUT_ACCURACY
+        config = dataclasses.replace(config, best_mode="min" if is_loss else "max")
+    return dataclasses.replace(config, dataset=findable(str(config.dataset)))
 
 
 def spec_of_data(source: Source, config: JobConfig) -> Spec:

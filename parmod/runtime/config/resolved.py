@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from parmod.datasets.sources import findable, open_source
+from parmod.datasets.sources import open_source
 from parmod.envs.making import EnvMaker
 from parmod.envs.stored_spaces import spec_from
 from parmod.runtime.config import offline, own_spaces, policy_modules
@@ -193,7 +193,7 @@ def resolve(
     config, num_envs = dataclasses.replace(config, threads=threads), config.workers * config.envs_per_worker
     if not spaces:
         offline.check_settings(config, layers.not_implied(JOB), has_env=job.env is not None)
-        config = dataclasses.replace(config, dataset=config.dataset and findable(config.dataset))
+        config = offline.completed(config, layers.not_implied(JOB), stored["job"].get("best_by") if stored else None)
     if spaces:
         make_env = EnvMaker(lambda **_: training_env(job, config).spare(vector=config.vector)(), {}, ())
         spec = spec_from(spaces, num_envs, make_env, config.obs_encoding)

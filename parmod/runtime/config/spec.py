@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from parmod.utils import registry, sources
 from parmod.utils.archive import is_plain
 from parmod.utils.errors import UsageError, unknown
-from parmod.utils.settings import convert
+from parmod.utils.settings import convert, is_table
 
 if TYPE_CHECKING:
     from parmod.stores.mirror import Mirror
@@ -181,14 +181,16 @@ class JobSpec:
     @property
     def given_dataset(self) -> str | None:
         """Without its dot, the key is the acting module's if that has such a setting."""
-        keys = [(key, layer) for layer in self._layers for key in ("dataset", ".dataset") if key in layer]
-        if any(key == "dataset" for key, _ in keys):
-            acting = [
-                own.factory for scope, own in self.modules.items() if scope == "agent" or "agent" not in self.modules
-            ]
-            if any("dataset" in getattr(getattr(own, "Config", None), "__dataclass_fields__", ()) for own in acting):
-                keys = [(key, layer) for key, layer in keys if key != "dataset"]
-        return convert("dataset", keys[-1][1][keys[-1][0]], str | None) if keys else None
+        given = [(key, layer[key]) for layer in self._layers for key in ("dataset", ".dataset") if key in layer]
+        if any(key == "dataset" for key, _ in given):
+            acting = [own for scope, own in self.modules.items() if scope == "agent" or "agent" not in self.modules]
+            if any(
+                "dataset" in getattr(getattr(own.factory, "Config", None), "__dataclass_fields__", ()) for own in acting
+            ):
+                given = [pair for pair in given if pair[0] != "dataset"]
+        if given and is_table(given[-1][1]):
+            raise UsageError("dataset is a path, so that a resume can find it. Save the arrays with np.savez.")
+        return convert("dataset", given[-1][1], str | None) if given else None
 
     def given(self, name: str, kind: Any, default: Any) -> Any:
         """A job setting as it was given, for the few that are needed before all are resolved."""

@@ -32,8 +32,8 @@ def require_unchanged(dataset: Dataset, manifest: Mapping[str, Any]) -> None:
         sizes = ("{episodes:,} episodes, {steps:,} steps, hash {sha256:.12}".format(**own) for own in (then, now))
         raise UsageError(
             "{} is not the data that this job began with: that had {}, and this has {}. ".format(dataset.name, *sizes)
-            + f"Give {caller.option('dataset')} the old data, or start a job in another folder with "
-            f"{caller.option('init_from')} this one."
+            + f"Give {caller.option('dataset')} the old data, or start a job with another {caller.option('jobdir')}, "
+            f"which {caller.option('init_from')} can give this one's weights."
         )
 
 
@@ -62,7 +62,10 @@ class Prefills:
             if (needed := -(-int(dataset.ends[-1]) // width) * width) > own.config.buffer_size:
                 raise UsageError(f"To hold {dataset.name}, buffer_size must be at least {needed:,}.")
 
-    def store(self, hosts: HostGroup, like: Batch) -> None:
+    def store(self, hosts: HostGroup, like: Batch, env_statistics: Callable[[], list]) -> None:
+        if self._datasets and env_statistics():
+            logger.warning("The env has a normalising wrapper, and prefill's steps do not pass through it.")
+
         def shaped(batch: Batch) -> Batch:
             for name in {"mask", "next_mask"} & like.keys() - batch.keys():  # all was allowed, for all that is known
                 batch[name] = np.ones((*batch["reward"].shape, like[name].shape[-1]), bool)

@@ -179,8 +179,10 @@ class Trainer:
         steps = self.resolved.updates_per_round if self._data else rollout.batch["reward"].size
         info = RoundInfo(steps_before + steps, progress.round + 1, rollout.weights_version, episodes)
         if not progress.round:
-            self._prefills.store(self.hosts, rollout.batch)
+            self._prefills.store(self.hosts, rollout.batch, self.collector.env_statistics)
         self._mask_size = rollout.batch["mask"].shape[-1] if "next_mask" in rollout.batch else 0
+        if self._data and self.resolved.has_env:  # which may have masks that the data lacks
+            self._mask_size = self._mask_size or None
         metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.calls or {})
         self.collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps

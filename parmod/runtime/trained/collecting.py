@@ -13,7 +13,6 @@ import numpy as np
 from parmod.buffers import ReplayBuffer
 from parmod.datasets import minari_folders
 from parmod.datasets.columns import Steps
-from parmod.envs.snapshots import normalises_observations
 from parmod.runtime.checkpoints.buffer_files import read_replay
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.spec import JobSpec
@@ -46,8 +45,8 @@ def write_dataset(
         raise UsageError(f"Give either {caller.option('episodes')} to play, or {caller.switch('replay')}.")
     if replay and (noise or env is not None or settings):
         raise UsageError("A replay buffer is written as it is, so it takes no noise, env or settings.")
-    if normalises_observations(trained.env_statistics):
-        logger.warning("This job's env has NormalizeObservation, so the dataset holds normalised observations.")
+    if trained.env_statistics:
+        logger.warning("This job's env has a normalising wrapper, so the dataset holds normalised numbers.")
     agent = trained.resolved.modules[trained.resolved.acting_scope].name
     if replay:
         spec, env_spec, recorded = trained.spec, None, _replayed(trained)
@@ -88,8 +87,10 @@ def _env_spec(playing: ResolvedJob) -> gym.envs.registration.EnvSpec | None:
 
 def _replayed(trained: Trained) -> Iterator[Steps]:
     scope = trained.resolved.acting_scope
+    if dataset := trained.resolved.config.dataset:
+        raise UsageError(f"This job's buffer held the dataset {dataset}, of which it keeps no copy.")
     if len(buffers := read_replay(trained.checkpoint, scope)) != 1:
-        raise UsageError(f"{scope} must have one ReplayBuffer with steps from an env, and has {len(buffers)}.")
+        raise UsageError(f"{scope} must have one ReplayBuffer with steps in it, and has {len(buffers)}.")
     if getattr(trained.resolved.modules[scope].config, "clip_reward", False):
         logger.warning("This job has clip_reward, so the dataset holds the signs of the rewards.")
     _require_plain_steps(buffers[0], trained.spec, scope)

@@ -27,7 +27,7 @@ def compare(
     """A run's score is the mean of its `last` values of the metric, by its end or by `at` steps."""
     runs = _far_enough(runs, at)
     usual = (name for name in ("eval_return", "heldout_loss") if all(run.curve(name) for run in runs))
-    metric = metric or next(usual, "episode_return")
+    metric = metric or next(usual, "eval_return" if any(run.data for run in runs) else "episode_return")
     require_metric(runs, metric)
     values = {run: _last_values(run, metric, at, last) for run in runs}
     where = "their last evaluation" if metric.startswith("eval_") else "their metrics"
@@ -35,14 +35,15 @@ def compare(
     runs = _keep(runs, [run for run in runs if values[run]], cause)
     criteria = {(run.settings["best_by"].removeprefix("eval_"), run.settings["best_mode"]) for run in runs}
     is_least_best = criteria == {(metric.removeprefix("eval_").removeprefix("episode_"), "min")}
-    better = better or ("min" if is_least_best or metric == "heldout_loss" else "max")
+    is_held_out_loss = "heldout_" in metric and metric.endswith("loss")
+    better = better or ("min" if is_least_best or is_held_out_loss else "max")
     groups = group_runs(runs, reductions_of([metric]) + (["steps"] if at is None else []))
     scores = {id(group): np.array([np.mean([y for _, y in values[run]]) for run in group.runs]) for group in groups}
     chosen = [_find_group(groups, baseline)] if baseline else []
     rows = []
     for group in groups:
         own, sign = scores[id(group)], 1 if better == "max" else -1
-        rival = next(other for other in chosen + groups if _env(other) == _env(group))
+        rival = next(other for other in chosen + groups if _task(other, metric) == _task(group, metric))
         low, high = iqm_interval(own).tolist()
         chances = (None,) * 3 if rival is group else improvement(sign * own, sign * scores[id(rival)])
         row = {"label": group.label, "runs": len(own), "iqm": float(interquartile_mean(own)), "low": low, "high": high}
@@ -69,8 +70,9 @@ def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple
     return [(line["env_steps"], line[metric]) for line in lines[-last:] if line.get(metric) is not None]
 
 
-def _env(group: Group) -> str:
-    return group.runs[0].settings["env"]
+def _task(group: Group, metric: str) -> str:
+    """Scores compare only within one."""
+    return group.runs[0].data if "heldout_" in metric else group.runs[0].settings["env"]
 
 
 def _round_up(run: Run, steps: int) -> int:

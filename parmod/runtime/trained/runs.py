@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,7 @@ class Run:
         self.summary: Summary = folder.summary()
         self.identity = JobSpec.identity_of(self.summary.settings)
         self.settings = flat_settings(self.summary.settings)
+        self.data: str = (self.summary.dataset or {}).get("sha256", "")
 
     @functools.cached_property
     def lines(self) -> list[dict[str, Any]]:
@@ -93,12 +95,15 @@ def differing(tables: list[Mapping[str, Any]]) -> list[str]:
 def group_runs(runs: list[Run], also: Collection[str] = ()) -> list[Group]:
     """By what they learn and what they are evaluated on, and `also` by those job settings."""
 
+    names = _names_of_data(runs)
+
     def describe(run: Run) -> dict[str, Any]:
         own = {
             key: value
             for key, value in run.settings.items()
             if key in also or key.partition(".")[0] not in _NOT_OF_A_GROUP
         }
+        own |= {"dataset": names[run.data]} if run.data else {}
         return own | ({"init_from": True} if run.summary.init_from else {})
 
     alike = _gathered((describe(run), run) for run in runs)
@@ -113,6 +118,13 @@ def group_runs(runs: list[Run], also: Collection[str] = ()) -> list[Group]:
         if edited := sorted({name for code in codes for name in code_digests.edited(codes[0], code)}):
             logger.warning("The runs of %s were not all trained with the same code of %s.", label, " and ".join(edited))
     return groups
+
+
+def _names_of_data(runs: list[Run]) -> dict[str, str]:
+    """By hash, since a file may have moved or been written anew."""
+    names = {run.data: Path(run.settings["dataset"]).name for run in runs if run.data}
+    uses = Counter(names.values())
+    return {digest: name if uses[name] == 1 else f"{name} ({digest[:8]})" for digest, name in names.items()}
 
 
 def _repeats_a_seed(runs: list[Run]) -> bool:

@@ -91,6 +91,8 @@ class Evaluator:
                     group.reader.warn(
                         "differs from the training env in NormalizeObservation", "the policy sees other inputs."
                     )
+                if self._resolved.config.dataset and normalises_observations(group.statistics()):
+                    group.reader.warn("has NormalizeObservation", "a job with a dataset has no statistics for it.")
                 self._replicas.load(weights)
                 envs = group if noise is None else RecordedEnvs(group, self._resolved.spec.action, noise, ctx.rng)
                 yield from self._play_shares(envs, owed, dataclasses.replace(ctx), watch)

@@ -3,6 +3,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -175,6 +176,49 @@ def test_a_job_without_an_env_is_compared_plotted_and_played_on_one(cli):
     assert "has no env. Name one with --env" in cli("eval", "runs/0")[2]
     assert json.loads(cli("eval", "runs/0", "--env", "Slide", "--best", "--json")[1])["mean_length"] == 5
     assert cli("eval", "runs/0", "--env", "CartPole-v1")[0] == 2
+
+
+def test_runs_are_grouped_by_the_data_and_not_by_its_place(cli):
+    for seed, (path, terminal) in enumerate([("a.npz", (1,)), ("b.npz", (1,)), ("b.npz", (2,))]):
+        write_flat(path, numbered(LENGTHS, terminal))
+        small_job(None, dataset=path, steps=2, eval_every=2, seed=seed).run(f"runs/{seed}")
+    groups = json.loads(cli("compare", "runs", "--json")[1])["groups"]
+    assert [own["runs"] for own in groups] == [2, 1] and all(own["baseline"] == own["label"] for own in groups)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "mode"),
+    [
+        (None, {}, "min"),
+        (None, {"best_by": "heldout_accuracy"}, "max"),
+        (None, {"best_mode": "max"}, "max"),
+        (Slide, {}, "max"),
+        (Slide, {"best_by": "heldout_loss", "holdout": 0.1}, "min"),
+    ],
+)
+def test_the_best_held_out_score_is_the_lowest_loss_or_the_highest_accuracy(env, settings, mode):
+    small_job(env, dataset="a.npz", steps=1, **settings).run("job")
+    assert small_job(env, steps=2).run("job").settings["job"]["best_mode"] == mode
+
+
+def test_a_tune_trial_finds_the_data_from_its_own_folder_and_reports_its_score(monkeypatch):
+    trainable = pm.as_trainable(job := small_job(None, dataset="a.npz", steps=4, eval_every=4), report_every=4)
+    loss = job.run("alone").best["value"]
+    monkeypatch.chdir("alone")
+    trial = object.__new__(trainable)
+    trial.setup({})
+    assert trial.step() == {"episode_return": -loss, "env_steps": 4, "done": True}
+    trial.cleanup()
+
+
+def test_normalising_wrappers_are_named(caplog):
+    def env():
+        return gym.wrappers.NormalizeObservation(Slide())
+
+    small_job(env, dataset="a.npz", steps=1, eval_every=1).run("offline")
+    small_job(env, Drawer, prefill="a.npz", steps=1).run("online")
+    pm.collect("online", "out", 1)
+    assert all(text in caplog.text for text in ("no statistics for it", "do not pass through it", "holds normalised"))
 
 
 class Relabels(pm.ParallelModule):

@@ -51,8 +51,10 @@ class DatasetCollector:
         dataset, hosts, lanes = self.dataset, self._hosts, self._pass[1]
         if manifest:
             recorded.require_unchanged(dataset, manifest)
-        counts = f"{len(dataset.ends):,} episodes, {dataset.ends[-1]:,} steps, mean return {dataset.returns.mean():.4g}"
-        logger.info("%s: %s; %d episodes are held out.", dataset.name, counts, len(self._held_out))
+        counts = (
+            f"episodes {len(dataset.ends):,}, of which held out {len(self._held_out):,}; steps {dataset.ends[-1]:,}"
+        )
+        logger.info("%s: %s; mean return %.4g.", dataset.name, counts, dataset.returns.mean())
         annotators = [scope for scope, answer in hosts.call_learners("annotates").items() if answer]
         if annotators:
             self._annotators = Replicas(self._resolved, self._stream)
