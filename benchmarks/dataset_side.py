@@ -48,7 +48,7 @@ def start(file, folder):
 
     began, times = time.perf_counter(), []
     job = pm.Job(None, {"agent": "td3bc"}, dataset=file, callbacks=[lambda _: times.append(time.perf_counter())])
-    job.run(folder, steps=200, log_every=20, threads=1, quiet=True)
+    job.run(folder, steps=200, holdout=0.01, log_every=20, threads=1, quiet=True)
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     print(times[0] - began, int(peak.split()[1]) * 1024)
 

@@ -17,7 +17,7 @@ from parmod.utils.files import naming_failures
 from parmod.utils.spaces import Spec
 
 _FOLLOWING = {"obs": "next_obs", "mask": "next_mask"}
-_BATCH_BYTES = 2 << 20
+_BATCH_BYTES, _BATCH_STEPS = 2 << 20, 2_000
 
 
 class Dataset:
@@ -81,8 +81,8 @@ class Dataset:
 
     @property
     def steps_in_a_batch(self) -> int:
-        """As many as are worth reading at once."""
-        return max(_BATCH_BYTES // self._record.itemsize, 1)
+        """As many as are worth reading at once. A network's layers for them take more memory than they do."""
+        return min(max(_BATCH_BYTES // self._record.itemsize, 1), _BATCH_STEPS)
 
     def take(self, ids: np.ndarray) -> Steps:
         """The steps with these numbers, in any shape. It is quickest where they count up along the first axis."""

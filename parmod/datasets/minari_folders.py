@@ -9,7 +9,7 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -26,6 +26,7 @@ from parmod.utils.spaces import Space, Spec, source_of
 from parmod.utils.temporary import remove_abandoned, temporary_name
 
 METADATA = "metadata.json"
+_EPISODES_AT_ONCE = 50
 _BY_SPACES = ("observations", "actions")
 _UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
 
@@ -73,7 +74,7 @@ class MinariFolder:
             stored = [_with_images_as_bytes(space) if has_jpegs else space for space in spaces]
             storage = kind(self._data, *stored, jpeg_encoding=False)
         total, has_masks = 0, None
-        with contextlib.closing(storage.get_episodes(range(count))) as episodes:
+        with contextlib.closing(_episodes_in(storage, count)) as episodes:
             for number in range(count):
                 with self._reading(f"{self.name}, episode {number}"):
                     episode = next(episodes)
@@ -88,6 +89,12 @@ class MinariFolder:
                 yield steps
         if total != stated:
             raise UsageError(f"{self.name} has {total:,} steps, but its {METADATA} says {stated}. Is it still written?")
+
+
+def _episodes_in(storage: Any, count: int) -> Generator[dict[str, Any], None, None]:
+    """HDF5 remembers every group that it has read until its file is closed, which each call does."""
+    for first in range(0, count, _EPISODES_AT_ONCE):
+        yield from storage.get_episodes(range(first, min(first + _EPISODES_AT_ONCE, count)))
 
 
 class _Jpegs(gym.Space):

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from PIL import Image
 
 import parmod as pm
+from parmod.datasets import minari_folders
 from parmod.testing.stand_in import RandomAgent
 from parmod.utils import nest
 from tests.support.datasets import Slide, assert_equal, random_episodes, read, write_minari
@@ -49,6 +50,7 @@ def opened(folder):
 
 @pytest.mark.parametrize(("kind", "jpeg"), [("hdf5", False), ("hdf5", True), ("arrow", False), ("parquet", True)])
 def test_parmod_reads_minaris(kind, jpeg, monkeypatch):
+    monkeypatch.setattr(minari_folders, "_EPISODES_AT_ONCE", 2)
     episodes = random_episodes(OBS, ACTION)
     folder = write_minari("lab/a-v1", episodes, OBS, ACTION, data_format=kind, jpeg_encoding=jpeg)
     steps, digest = read(folder)
