@@ -26,6 +26,11 @@ from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
 
+def with_target_noise(batches: Batch, rng: np.random.Generator, config: Any, size: int) -> Batch:
+    noise = config.target_noise * rng.standard_normal((*batches["reward"].shape, size))
+    return batches | {"noise": noise.clip(-config.target_noise_clip, config.target_noise_clip)}
+
+
 def smoothed(action: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
     return tf.clip_by_value(action + noise, -1, 1)
 
@@ -98,9 +103,7 @@ class TD3(MemoryReplayAgent):
         return tf.minimum(*self.critic(obs, tf.tanh(self.actor(obs))))
 
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
-        config = self.config
-        noise = config.target_noise * self.rng.standard_normal((*batches["reward"].shape, self.spec.action.size))
-        return self._step(batches | {"noise": noise.clip(-config.target_noise_clip, config.target_noise_clip)}, lr)
+        return self._step(with_target_noise(batches, self.rng, self.config, self.spec.action.size), lr)
 
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:

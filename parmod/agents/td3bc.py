@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from parmod.agents.sac import critic_loss
-from parmod.agents.td3 import smoothed, twin_target
+from parmod.agents.td3 import smoothed, twin_target, with_target_noise
 from parmod.graphs.compiled import compiled
 from parmod.modules.base import Batch, Metrics
 from parmod.modules.distributions import ActionScale
@@ -56,9 +56,7 @@ class TD3BC(OfflineAgent):
         return {"values": tf.minimum(*self.critic(obs, tf.tanh(self.actor(obs))))}
 
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
-        config = self.config
-        noise = config.target_noise * self.rng.standard_normal((*batches["reward"].shape, self.spec.action.size))
-        return self._step(batches | {"noise": noise.clip(-config.target_noise_clip, config.target_noise_clip)}, lr)
+        return self._step(with_target_noise(batches, self.rng, self.config, self.spec.action.size), lr)
 
     def _target(self, batch: Batch) -> tf.Tensor:
         next_obs = self.normalizer(batch["next_obs"])

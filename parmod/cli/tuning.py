@@ -68,6 +68,7 @@ def _print_ranking(outcome: Outcome, keys: list[str]) -> None:
         values = [
             Text(f"{value:.3g}" if isinstance(value, float) else str(value)) for value in candidate.values.values()
         ]
-        means = f"{candidate.mean('episode_return'):.1f}", f"{candidate.mean('env_steps'):,.0f}"
+        score = candidate.mean("episode_return")
+        means = f"{score:.3g}" if 0 < abs(score) < 1 else f"{score:.1f}", f"{candidate.mean('env_steps'):,.0f}"
         table.add_row(str(rank), *values, *means, str(len(candidate.results)), Path(candidate.results[0].path).name)
     Console(width=None if sys.stdout.isatty() else 200).print(table)

@@ -79,7 +79,9 @@ class OffPolicyAgent(Agent):
         if self.config.hindsight == "off":
             return None
         if self.spec.make_env is None:
-            raise UsageError("Hindsight needs the env's compute_reward: give the Spec a make_env.")
+            raise UsageError(
+                "Hindsight needs the env's compute_reward: name the job's env, or give the Spec a make_env."
+            )
         self._goal_env = self.spec.make_env()
         try:
             hindsight = Hindsight.from_env(self._goal_env, self.config.hindsight, self.config.hindsight_share)
