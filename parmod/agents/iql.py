@@ -13,11 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.agents.discrete_sac import DiscreteCritic
-from parmod.agents.sac import critic_loss, tau_setting
+from parmod.agents.sac import critic_loss, step_critics, tau_setting
 from parmod.graphs.compiled import compiled
 from parmod.modules.base import Batch, Episode, Metrics
 from parmod.modules.distributions import ActionScale
-from parmod.modules.extra_loss import MainPass, with_extra_terms
+from parmod.modules.extra_loss import with_extra_terms
 from parmod.modules.networks import MLP, Actor, TwinCritic, soft_update
 from parmod.modules.offline_agent import OfflineAgent, OfflineConfig
 from parmod.modules.training import TrainingPass
@@ -99,11 +99,9 @@ class IQL(OfflineAgent):
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         obs = self.normalizer(batch["obs"])
         action, q, target = self._targets(batch, obs)
-        with MainPass(self, self.critic) as main:
-            metrics = critic_loss(self.critic(obs, action), target, batch)
-            loss = main.total(metrics["critic_loss"], batch)
-        main.leave_for_actor(batch, self.actor, self.value)
-        self.critic_optimizer.minimize(main.tape, loss, lr)
+        metrics = step_critics(
+            self, lambda: critic_loss(self.critic(obs, action), target, batch), batch, lr, self.actor, self.value
+        )
         with tf.GradientTape() as tape, TrainingPass(self.value, self.actor) as training:
             advantage = q - self.value(obs)[:, 0]
             metrics["value_loss"] = expectile_loss(advantage, self.config.expectile)
@@ -112,7 +110,7 @@ class IQL(OfflineAgent):
             loss = with_extra_terms(training.regularised(metrics["value_loss"] + metrics["actor_loss"]), batch)
         self.actor_optimizer.minimize(tape, loss, lr)
         soft_update(self.critic_target, self.critic, self.config.tau)
-        return metrics | main.terms
+        return metrics
 
     def held_out_losses(self, batch: Batch) -> Metrics:
         return self._losses_on(self._as_transitions(batch))

@@ -6,7 +6,7 @@ its sampled action does, and their expected logarithm where its log-probability 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, ClassVar
@@ -57,6 +57,18 @@ def critic_loss(values: list[tf.Tensor], target: tf.Tensor, batch: Batch) -> dic
     first, second = (value - target for value in values)
     loss = 0.5 * tf.reduce_mean(batch.get("weight", 1.0) * (tf.square(first) + tf.square(second)))
     return {"critic_loss": loss, "q": tf.reduce_mean(values[0]), "errors": 0.5 * (tf.abs(first) + tf.abs(second))}
+
+
+def step_critics(
+    agent: Any, loss_of: Callable[[], dict[str, tf.Tensor]], batch: Batch, lr: tf.Tensor, *stepped_later: Any
+) -> dict[str, tf.Tensor]:
+    """One step down the `critic_loss` of `loss_of`, with any extra terms, whose gradient on `stepped_later` waits."""
+    with MainPass(agent, agent.critic) as main:
+        metrics = loss_of()
+        loss = main.total(metrics["critic_loss"], batch)
+    main.leave_for_actor(batch, *stepped_later)
+    agent.critic_optimizer.minimize(main.tape, loss, lr)
+    return metrics | main.terms
 
 
 def policy_loss(
@@ -226,13 +238,12 @@ class SAC(MemoryReplayAgent):
 
     def _improve_critics(self, batch: Batch, temperature: tf.Tensor, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         target = self._critics_target(batch, temperature)
-        with MainPass(self, self.critic) as main:
+
+        def loss() -> dict[str, tf.Tensor]:
             taken = batch["action"] if self._is_discrete else self.scale.to_unit(batch["action"])
-            metrics = self._critics_loss(self.critic(batch["obs"], taken), target, batch)
-            loss = main.total(metrics["critic_loss"], batch)
-        main.leave_for_actor(batch, self.actor, self.log_temperature)
-        self.critic_optimizer.minimize(main.tape, loss, lr)
-        return metrics | main.terms
+            return self._critics_loss(self.critic(batch["obs"], taken), target, batch)
+
+        return step_critics(self, loss, batch, lr, self.actor, self.log_temperature)
 
     def _entropy_aim(self, batch: Batch) -> Any:
         if self._is_discrete:

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.agents.presets import BLIND_PENDULUM, CONTINUOUS
-from parmod.agents.sac import critic_loss
+from parmod.agents.sac import critic_loss, step_critics
 from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.distributions import ActionScale
-from parmod.modules.extra_loss import MainPass, with_extra_terms
+from parmod.modules.extra_loss import with_extra_terms
 from parmod.modules.memory_agent import remembering
 from parmod.modules.networks import MLP, Actor, TwinCritic, features_from, soft_update
 from parmod.modules.off_policy import OffPolicyAgent
@@ -110,11 +110,8 @@ class TD3(MemoryReplayAgent):
         batch = self._with_replayed_past(batch)
         next_action = smoothed(tf.tanh(self.actor_target(batch["next_obs"])), batch["noise"])
         target = twin_target(self.critic_target(batch["next_obs"], next_action), batch)
-        with MainPass(self, self.critic) as main:
-            metrics = critic_loss(self.critic(batch["obs"], self.scale.to_unit(batch["action"])), target, batch)
-            loss = main.total(metrics["critic_loss"], batch)
-        main.leave_for_actor(batch, self.actor)
-        self.critic_optimizer.minimize(main.tape, loss, lr)
+        obs, taken = batch["obs"], self.scale.to_unit(batch["action"])
+        metrics = step_critics(self, lambda: critic_loss(self.critic(obs, taken), target, batch), batch, lr, self.actor)
 
         def update_actor() -> None:
             with tf.GradientTape() as tape:
@@ -125,4 +122,4 @@ class TD3(MemoryReplayAgent):
             soft_update([self.actor_target, self.critic_target], [self.actor, self.critic], self.config.tau)
 
         tf.cond(tf.equal(self.critic_optimizer.iterations % self.config.policy_delay, 0), update_actor, lambda: None)
-        return metrics | main.terms
+        return metrics

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from parmod.agents.sac import critic_loss
+from parmod.agents.sac import critic_loss, step_critics
 from parmod.agents.td3 import smoothed, twin_target, with_target_noise
 from parmod.graphs.compiled import compiled
 from parmod.modules.base import Batch, Metrics
 from parmod.modules.distributions import ActionScale
-from parmod.modules.extra_loss import MainPass, with_extra_terms
+from parmod.modules.extra_loss import with_extra_terms
 from parmod.modules.networks import MLP, Actor, TwinCritic, soft_update
 from parmod.modules.offline_agent import OfflineAgent, OfflineConfig
 from parmod.modules.training import TrainingPass
@@ -66,11 +66,8 @@ class TD3BC(OfflineAgent):
     @compiled(loop=True)
     def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         obs, target = self.normalizer(batch["obs"]), self._target(batch)
-        with MainPass(self, self.critic) as main:
-            metrics = critic_loss(self.critic(obs, self.scale.to_unit(batch["action"])), target, batch)
-            loss = main.total(metrics["critic_loss"], batch)
-        main.leave_for_actor(batch, self.actor)
-        self.critic_optimizer.minimize(main.tape, loss, lr)
+        taken = self.scale.to_unit(batch["action"])
+        metrics = step_critics(self, lambda: critic_loss(self.critic(obs, taken), target, batch), batch, lr, self.actor)
 
         def update_actor() -> None:
             with tf.GradientTape() as tape:
@@ -83,7 +80,7 @@ class TD3BC(OfflineAgent):
             soft_update([self.actor_target, self.critic_target], [self.actor, self.critic], self.config.tau)
 
         tf.cond(tf.equal(self.critic_optimizer.iterations % self.config.policy_delay, 0), update_actor, lambda: None)
-        return metrics | main.terms
+        return metrics
 
     def held_out_losses(self, batch: Batch) -> Metrics:
         return {"critic_loss": self._critic_loss_on(self._as_transitions(batch))}

@@ -175,8 +175,7 @@ class ReplayBuffer:
 
     def cut_episodes(self, envs: np.ndarray) -> None:
         """Mark the newest step of each env marked True as truncated."""
-        if not self._holds_dataset:
-            self._ring.cut_episodes(np.asarray(envs))
+        self._ring.cut_episodes(np.asarray(envs))
 
     def save(self, stem: str | os.PathLike) -> None:
         """Write STEM.h5, atomically and a piece at a time."""

@@ -8,7 +8,7 @@ import numpy as np
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
-from parmod.utils.spaces import Space
+from parmod.utils.spaces import Space, at_choices, choice_sizes
 
 Steps = dict[str, Any]  # consecutive steps, with the columns of a batch, each `[steps, ...]`
 MASK = "action_mask"
@@ -51,10 +51,9 @@ class Rows(NamedTuple):
 
     def masks(self, values: Any, spaces: Nest, actions: Nest) -> np.ndarray:
         """Each row is for the action of that row. There may be one more."""
-        name, sizes = f"infos/{MASK}", np.concatenate([np.ravel(space.sizes) for space in nest.leaves(spaces)])
-        masks = self.flags(name, values, (int(sizes.sum()),))
-        taken = np.concatenate([own.reshape(len(own), -1) for own in nest.leaves(actions)], 1)
-        is_allowed = np.take_along_axis(masks[: len(taken)], taken + sizes.cumsum() - sizes, 1).all(1)
+        name = f"infos/{MASK}"
+        masks = self.flags(name, values, (int(choice_sizes(spaces).sum()),))
+        is_allowed = at_choices(masks, spaces, actions).all(1)
         if not is_allowed.all():
             self.refuse("actions", f"has an action that the same row of {name} forbids", int(is_allowed.argmin()))
         return masks
@@ -78,10 +77,6 @@ class Rows(NamedTuple):
                 self.refuse(column, f"has pixels from 0 to 1, and needs those of {space.source}")
             values = from_zero
         return values.astype(space.dtype, copy=False)
-
-
-def takes_masks(actions: Nest) -> bool:
-    return all(space.kind != "box" for space in nest.leaves(actions))
 
 
 def parts_for(spaces: Nest, column: str, arrays: Mapping[str, Any], missing: Callable[[str], NoReturn]) -> Nest:

@@ -12,10 +12,10 @@ import gymnasium as gym
 import h5py
 import numpy as np
 
-from parmod.datasets.columns import MASK, Rows, Steps, parts_for, takes_masks
+from parmod.datasets.columns import MASK, Rows, Steps, parts_for
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown
-from parmod.utils.spaces import Spec
+from parmod.utils.spaces import Spec, has_only_choices
 
 logger = logging.getLogger(__name__)
 SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
@@ -126,7 +126,7 @@ class FlatFile:
     def _columns(self, file: Mapping[str, Any], spec: Spec, info_keys: Sequence[str]) -> dict[str, Any]:
         present = {name.partition("/")[0] for name in file}
         names = [*_REQUIRED, *[_NEXT] * (_NEXT in present), *(f"infos/{key}" for key in info_keys)]
-        names += [_MASKS] if _MASKS in file and takes_masks(spec.action) else []
+        names += [_MASKS] if _MASKS in file and has_only_choices(spec.action) else []
         columns = {name: self._column(file, name) for name in names}
         for name in sorted(present - {*_REQUIRED, _NEXT, "infos", "metadata"}):
             logger.warning("%s: %s It is not used.", self.name, unknown("column", name, [*_REQUIRED, _NEXT], shown=0))
@@ -165,7 +165,7 @@ def _converted(columns: dict[str, Any], rows: Rows, spec: Spec) -> Steps:
     }
     if _NEXT in columns:
         steps["next_obs"] = rows.in_spaces(_NEXT, columns[_NEXT], spec.obs)
-    if _MASKS in columns and takes_masks(spec.action):
+    if _MASKS in columns and has_only_choices(spec.action):
         steps["mask"] = rows.masks(columns[_MASKS], spec.action, steps["action"])
     infos = [name for name in columns if name.startswith("infos/") and name != _MASKS]
     return steps | {name.removeprefix("infos/"): rows.numbers(name, columns[name], None) for name in infos}

@@ -17,12 +17,12 @@ from typing import Any, NoReturn
 import gymnasium as gym
 import numpy as np
 
-from parmod.datasets.columns import MASK, Rows, Steps, parts_for, takes_masks
+from parmod.datasets.columns import MASK, Rows, Steps, parts_for
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, import_extra
 from parmod.utils.files import naming_failures, sync_folder
 from parmod.utils.nest import Nest
-from parmod.utils.spaces import Space, Spec, source_of
+from parmod.utils.spaces import Space, Spec, has_only_choices, source_of
 from parmod.utils.temporary import remove_abandoned, temporary_name
 
 METADATA = "metadata.json"
@@ -155,7 +155,7 @@ class _Episode:
         steps["truncated"][-1] |= not steps["terminated"][-1]
         for key in info_keys:  # a first row is the reset's
             steps[key] = rows.numbers(f"infos/{key}", self._column(f"infos/{key}", more=[1, 0]), None)[-self._length :]
-        if has_masks and takes_masks(spec.action):
+        if has_masks and has_only_choices(spec.action):
             masks = rows.masks(self._column(f"infos/{MASK}", more=[1]), spec.action, steps["action"])
             steps |= {"mask": masks[:-1], "next_mask": masks[1:]}
         return steps
@@ -207,12 +207,14 @@ def _as_minari(steps: Steps, spec: Spec) -> dict[str, Any]:
         values = np.concatenate([obs, next_obs[-1:]])
         return values.astype(space.source.dtype) if space.kind == "box" else space.to_env(values)
 
+    truncated = steps["truncated"].copy()
+    truncated[-1] |= not steps["terminated"][-1]  # it was cut, or is unfinished
     masks = {MASK: np.concatenate([steps["mask"][:1], steps["next_mask"]]).astype(np.int8)} if "mask" in steps else {}
     return {
         "observations": nest.map_nest(observed, spec.obs, steps["obs"], steps["next_obs"]),
         "actions": nest.map_nest(Space.to_env, spec.action, steps["action"]),
         "rewards": steps["reward"].astype(np.float64),
         "terminations": steps["terminated"],
-        "truncations": steps["truncated"],
+        "truncations": truncated,
         "infos": masks,
     }

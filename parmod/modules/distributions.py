@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, pack_as
-from parmod.utils.spaces import Space, leaves_like
+from parmod.utils.spaces import Space, choice_sizes, has_only_choices, leaves_like
 
 __all__ = ["ActionDistribution", "masked", "squashed_sample"]
 
@@ -26,6 +26,12 @@ def masked(logits: tf.Tensor, mask: Any) -> tf.Tensor:
             f"The action mask has {size} entries, but it needs one for each of {logits.shape[-1]} choices."
         )
     return tf.where(tf.cast(mask, tf.bool), logits, MASKED)
+
+
+def choice_probabilities(spaces: Nest, outputs: tf.Tensor, mask: Any) -> tf.Tensor:
+    """Laid out like a mask, for actions that are all choices."""
+    parts = tf.split(masked(outputs, mask), choice_sizes(spaces).tolist(), -1)
+    return tf.concat([tf.nn.softmax(logits) for logits in parts], -1)
 
 
 def centre_and_radius(space: Space) -> tuple[np.ndarray, np.ndarray]:
@@ -154,10 +160,7 @@ class ActionDistribution(tf.Module):
 
     def probabilities(self, outputs: tf.Tensor, mask: Any = None) -> tf.Tensor | None:
         """Of each choice, laid out like a mask. None if any part of the action is a Box."""
-        if not all(isinstance(part, Categorical) for part in self.parts):
-            return None
-        sizes = [int(size) for part in self.parts for size in part.sizes]
-        return tf.concat([tf.nn.softmax(logits) for logits in tf.split(masked(outputs, mask), sizes, -1)], -1)
+        return choice_probabilities(self.spaces, outputs, mask) if has_only_choices(self.spaces) else None
 
     def log_prob_and_entropy(self, outputs: tf.Tensor, action: Nest, mask: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
         """One of each for every row, summed over the action's parts."""

@@ -10,6 +10,7 @@ import tensorflow as tf
 from parmod.graphs.fast import fast
 from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Episode, RoundInfo
+from parmod.modules.distributions import choice_probabilities
 from parmod.modules.exploration import uniform_actions
 from parmod.modules.minibatches import as_rows
 from parmod.modules.networks import MLP, Actor, features_from
@@ -20,7 +21,7 @@ from parmod.modules.point_policy import PointPolicy
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.settings import setting
-from parmod.utils.spaces import Space, Spec
+from parmod.utils.spaces import Space, Spec, has_only_choices
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,10 @@ class OfflineAgent(OpenReplayAgent):
         self.has_measured_data = tf.Variable(0.0, trainable=False)  # a variable, so that it goes with the weights
 
     def _bounded_actions(self, needs: str) -> Space:
-        try:
-            return self.spec.bounded_actions("")
-        except UsageError:
+        if not (isinstance(self.spec.action, Space) and self.spec.action.is_bounded_box):
             others = "iql also takes Discrete actions, and bc any"
-            raise UsageError(f"{type(self).__name__} needs {needs}, not {self.spec.action_space}. {others}.") from None
+            raise UsageError(f"{type(self).__name__} needs {needs}, not {self.spec.action_space}. {others}.")
+        return self.spec.action
 
     def make_actor(self, inputs: int, outputs: int) -> Any:
         """The network from the encoder's features to the logits, or to the action before its tanh."""
@@ -104,7 +104,7 @@ class OfflineAgent(OpenReplayAgent):
         return self.policy.action(outputs, tf.zeros_like(outputs), mask)
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        has_any = hasattr(self, "critic") or all(space.kind != "box" for space in leaves(self.spec.action))
+        has_any = hasattr(self, "critic") or has_only_choices(self.spec.action)
         return self._estimate(obs, ctx.mask) if has_any else {}
 
     @fast
@@ -113,4 +113,6 @@ class OfflineAgent(OpenReplayAgent):
 
     def _estimates_for(self, obs: Nest, mask: Any) -> dict[str, tf.Tensor]:
         """`obs` is standardised."""
-        return self.policy.probabilities(self.actor(obs), mask)
+        if not has_only_choices(self.spec.action):
+            return {}
+        return {"probabilities": choice_probabilities(self.spec.action, self.actor(obs), mask)}

@@ -16,7 +16,7 @@ class _Point:
     def __init__(self, space: Space, squashes: bool) -> None:
         self.space, self.size = space, space.size
         self.centre, self.radius = centre_and_radius(space)
-        self.squashes = squashes and bool(np.all(np.maximum(-space.low, space.high) < 1e30))
+        self.squashes = squashes and space.is_bounded_box
 
     def unit(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.tanh(outputs) if self.squashes else outputs
@@ -65,11 +65,3 @@ class PointPolicy:
         """For each row: a Box's mean squared error plus the cross-entropy of each choice."""
         inputs = zip(self._parts, self._split(masked(outputs, mask)), leaves_like(self._spaces, action), strict=True)
         return tf.add_n([part.error(own, recorded) for part, own, recorded in inputs])
-
-    def probabilities(self, outputs: tf.Tensor, mask: Any = None) -> dict[str, tf.Tensor]:
-        """As an entry of an agent's estimates, if all parts of the action are choices."""
-        if not all(isinstance(part, _Choice) for part in self._parts):
-            return {}
-        sizes = [int(size) for space in leaves(self._spaces) for size in np.ravel(space.sizes)]
-        shares = [tf.nn.softmax(logits) for logits in tf.split(masked(outputs, mask), sizes, -1)]
-        return {"probabilities": tf.concat(shares, -1)}

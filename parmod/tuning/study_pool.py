@@ -43,7 +43,7 @@ def _cores_of(run: StudyRun) -> int:
     if run.config is None:
         return 1
     has_processes = run.config.placement != "inline" or run.config.mode == "async"
-    return max(run.job.given("threads", int, 0), run.config.all_workers if has_processes else 1, 1)
+    return max(run.job.given("threads", int, 0), run.config.all_workers if has_processes else 0, 1)
 
 
 class Pool:

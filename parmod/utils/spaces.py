@@ -47,6 +47,10 @@ class Space:
         return self.high + 1  # a scalar, which no caller can change
 
     @property
+    def is_bounded_box(self) -> bool:
+        return self.kind == "box" and bool(np.all(np.maximum(-self.low, self.high) < 1e30))
+
+    @property
     def is_image(self) -> bool:
         axes = (2, 3, 4) if self.encoding == "bounds" else (2, 3)
         return self.kind == "box" and self.dtype == np.uint8 and len(self.shape) in axes
@@ -170,6 +174,22 @@ def leaves_like(spaces: Nest, values: Nest) -> list[Any]:
     return leaves(map_nest(lambda _, value: value, spaces, values))
 
 
+def has_only_choices(spaces: Nest) -> bool:
+    return all(space.kind != "box" for space in leaves(spaces))
+
+
+def choice_sizes(spaces: Nest) -> np.ndarray:
+    """The number of choices at each position, in the order of a flat mask."""
+    return np.concatenate([np.ravel(space.sizes) for space in leaves(spaces)])
+
+
+def at_choices(flat: np.ndarray, spaces: Nest, actions: Nest) -> np.ndarray:
+    """Of rows that are laid out like a flat mask, the entries of the choices that `actions` make."""
+    sizes = choice_sizes(spaces)
+    taken = np.concatenate([own.reshape(len(own), -1) for own in leaves_like(spaces, actions)], 1)
+    return np.take_along_axis(flat[: len(taken)], taken + sizes.cumsum() - sizes, 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     """What a module is told about the env.
@@ -245,7 +265,7 @@ class Spec:
         """The Box of actions, or an error that says why `agent` cannot act here."""
         if not (isinstance(self.action, Space) and self.action.kind == "box"):
             raise UsageError(f"{agent} needs Box actions, but this env has {self.action_space}. Try ppo.")
-        if not np.all(np.maximum(-self.action.low, self.action.high) < 1e30):
+        if not self.action.is_bounded_box:
             raise UsageError(
                 f"{agent} needs finite action bounds, but this env has {self.action_space}. Give it some with "
                 "gymnasium.wrappers.TransformAction(env, lambda action: action, Box(low, high)), or use ppo."

@@ -13,6 +13,7 @@ import numpy as np
 from parmod.buffers import ReplayBuffer
 from parmod.datasets import minari_folders
 from parmod.datasets.columns import Steps
+from parmod.envs.group import COLUMNS
 from parmod.runtime.checkpoints.buffer_files import read_replay
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.spec import JobSpec
@@ -24,7 +25,6 @@ from parmod.utils.settings import check_range, convert
 from parmod.utils.spaces import Spec
 
 logger = logging.getLogger(__name__)
-_COLUMNS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "mask", "next_mask")
 
 
 def write_dataset(
@@ -107,13 +107,12 @@ def _require_plain_steps(buffer: ReplayBuffer, spec: Spec, scope: str) -> None:
 
 
 def _episodes_of(buffer: ReplayBuffer) -> Iterator[Steps]:
-    """In the order in which they began. One that is unfinished ends as truncated."""
+    """In the order in which they began."""
     ring = buffer._ring
     ids = np.arange(ring.steps.start, ring.steps.end)
     ids = ids[ring.episode_of(ids).argsort(kind="stable")]
     for own in np.split(ids, np.flatnonzero(np.diff(ring.episode_of(ids))) + 1):
-        steps = {name: ring.read(name, own) for name in _COLUMNS if name in ring.layout}
-        steps["truncated"][-1] |= not steps["terminated"][-1]
+        steps = {name: ring.read(name, own) for name in COLUMNS if name in ring.layout}
         if "next_mask" in steps and "mask" not in steps:  # DQN keeps none for an episode's first step
             steps["mask"] = np.ones_like(steps["next_mask"])
         yield steps

@@ -13,7 +13,7 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.replicas import Replicas, Weights
 from parmod.utils import nest
 from parmod.utils.seeding import GlobalStream
-from parmod.utils.spaces import leaves_like
+from parmod.utils.spaces import at_choices, has_only_choices, leaves_like
 
 _LEAST_PROBABILITY = 1e-12
 
@@ -22,7 +22,7 @@ class Imitation:
     def __init__(self, resolved: ResolvedJob) -> None:
         self._spaces, self._stream = resolved.spec.action, GlobalStream(0)
         self._replicas = Replicas(resolved, self._stream)
-        self._has_only_choices = all(space.kind != "box" for space in nest.leaves(self._spaces))
+        self._has_only_choices = has_only_choices(self._spaces)
 
     def begin(self, weights: Weights, env_steps: int) -> None:
         self._stream.seed(0)
@@ -61,7 +61,5 @@ class Imitation:
         accuracy = np.concatenate(matches, 1).mean()
         if shares is None:
             return {HELD_OUT_LOSS: loss + 1 - accuracy, HELD_OUT_ACCURACY: accuracy}
-        sizes = np.concatenate([np.ravel(space.sizes) for space in nest.leaves(self._spaces)])
-        taken = np.concatenate([theirs.reshape(count, -1) for theirs in recorded], 1) + sizes.cumsum() - sizes
-        surprise = -np.log(np.maximum(np.take_along_axis(np.asarray(shares), taken, 1), _LEAST_PROBABILITY))
+        surprise = -np.log(np.maximum(at_choices(np.asarray(shares), self._spaces, rows["action"]), _LEAST_PROBABILITY))
         return {HELD_OUT_LOSS: surprise.sum(1).mean(), HELD_OUT_ACCURACY: accuracy}

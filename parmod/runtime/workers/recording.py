@@ -51,5 +51,4 @@ class RecordedEnvs:
         for name, column in nest.named_leaves(episode):
             if not np.isfinite(column).all():
                 raise NonFiniteError(f"{self._group.reader.name} returned a NaN or infinite {name}.")
-        episode["truncated"][-1] |= not episode["terminated"][-1]
         return episode
