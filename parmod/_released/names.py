@@ -56,6 +56,7 @@ RENAMED = {
     "envs.group": _now_in("envs.masks", "flat_mask"),
     "job": _now_in("runtime.config.spec", "Callback ModuleRecipe module"),
     "modules.networks": _now_in("modules.distributions", "ActionScale") | _now_in("agents.sac", "critic_loss"),
+    "stores.backends": {"StoreError": "stores.waiting:StoreError", "open_backend": "stores.guard:GuardedBackend"},
     "runtime.checkpoints": _now_in(
         "runtime.checkpoints.format",
         "CHECKPOINTS DAMAGED FORMAT MANIFEST SEGMENTS Checkpoint Checkpoints Manifest Piece choose_checkpoint "
@@ -71,6 +72,7 @@ RENAMED = {
     "runtime.loop.resuming": {"plan_to_resume": "resolve_for_resume"},
     "runtime.loop.session": {
         "Launch": "Session",
+        "run_job": "runtime.loop.running:run_job",
         "Session.plan": "resolved",
         "Session.remotes": "backups",
         "Session.run": "trainer",

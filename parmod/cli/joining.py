@@ -10,7 +10,7 @@ from parmod.runtime.trained.loading import job_for
 from parmod.stores import DataStore
 from parmod.stores.shared_storage import SharedStorage
 from parmod.stores.waiting import attempts
-from parmod.utils import libraries
+from parmod.utils import devices, libraries
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.settings import convert
 
@@ -18,17 +18,19 @@ from parmod.utils.settings import convert
 def join(arguments: Namespace) -> None:
     store, seconds = DataStore(arguments.url), convert("--wait", arguments.wait, float)
     store.deploy()
+    devices.hide_gpus()
     for _ in attempts(seconds):
-        if stored := SharedStorage(store).get_start_signal():
+        if stored := store.first_contact(SharedStorage(store).get_start_signal):
             break
-        if store.trainer_state() == "finished":
+        if store.first_contact(store.trainer_state) == "finished":
             print(f"The job in {store.url} has finished.", file=sys.stderr)
             return
     else:
         raise ParmodError(f"No async job started in {store.url} within {seconds:g} s. Give it longer with --wait.")
     if arguments.helper and not stored["job"]["helpers"]:
         raise UsageError("This job runs its side tasks itself. Start it with --set helpers=1 to hand them out.")
-    resolved = resolve(job_for(stored, store.url, known_job(arguments, stored)), stored)
+    job = job_for(stored, store.url, known_job(arguments, stored))
+    resolved = resolve(job.with_settings(store=store.url), stored)
     libraries.set_threads(libraries.default_threads())
 
     from parmod.runtime.workers.async_worker import AsyncWorker

@@ -15,6 +15,7 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.stores import DataStore
 from parmod.stores.backends import STORE_ROOT
 from parmod.stores.parameters import is_url
+from parmod.stores.waiting import USUAL_SECONDS
 from parmod.utils.errors import UsageError
 from parmod.utils.files import json_text
 
@@ -38,9 +39,9 @@ def runs_of(arguments: Namespace) -> list["Run"]:
     return find_runs([study if (study := arguments.job.study_folder).is_dir() else arguments.job.folder])
 
 
-def store_at(place: str | Path) -> DataStore | None:
+def store_at(place: str | Path, timeout: float = USUAL_SECONDS) -> DataStore | None:
     is_store = is_url(str(place)) or (Path(place, STORE_ROOT).is_dir() and not Path(place, RECORD).exists())
-    return DataStore(place) if is_store else None
+    return DataStore(place, timeout=timeout) if is_store else None
 
 
 def known_job(arguments: Namespace, stored: dict[str, Any]) -> JobSpec | None:

@@ -12,9 +12,11 @@ from parmod.cli.results import folder_of, known_job, store_at
 from parmod.envs.making import canonical_env_name
 from parmod.runtime.checkpoints.backup_targets import stored_job
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.config.job_config import first_store_timeout
 from parmod.runtime.config.settings_files import read_settings
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.loop.session import StartOptions, run_job
+from parmod.runtime.loop.running import run_job
+from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.trained.loading import job_for
 from parmod.stores.mirror import Mirror
 from parmod.utils.errors import UsageError
@@ -85,7 +87,8 @@ def train(arguments: Namespace) -> int:
 
 def resume(arguments: Namespace) -> int:
     place = arguments.folder or arguments.jobdir or folder_of(arguments)
-    if store := store_at(place):
+    table = read_settings(Path(arguments.config)) if arguments.config else {}
+    if store := store_at(place, first_store_timeout([table, _flag_settings(arguments)])):
         stored = stored_job(store)["record"]["settings"]
         job = job_for(stored, store.url, known_job(arguments, stored))
         job = job.with_settings(jobdir=None, store=place, seed=stored["job"]["seed"])
@@ -95,7 +98,6 @@ def resume(arguments: Namespace) -> int:
             raise UsageError("A job resumes in its own folder. To resume it elsewhere, copy the folder there first.")
         stored = folder.require_record()["settings"]
         job = job_for(stored, folder.path, known_job(arguments, stored))
-    table = read_settings(Path(arguments.config)) if arguments.config else {}
     agent, env = take_names(table)
     refuse_other_names(job, agent, env, arguments.config)
     table.pop("jobdir", None)

@@ -1,6 +1,5 @@
 """The verb tune."""
 
-import shutil
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -55,9 +54,8 @@ def tune(arguments: Namespace) -> int:
     best = outcome.ranking[0]
     names = {} if arguments.job else {"agent": agent} | ({"env": env} if env else {})
     write_settings(folder / "best.toml", names | given_settings(job.with_settings(**best.values), table, best.values))
-    if best.results[0].checkpoint:
-        shutil.rmtree(folder / "best", ignore_errors=True)
-        best.results[0].checkpoint.to_directory(str(folder / "best"))
+    if best.results[0].checkpoint and outcome.storage:
+        outcome.storage.fetch(best.results[0].checkpoint, folder / "best")
     print(f"The best settings are in {folder / 'best.toml'}, and their best trial is in {folder / 'best'}.")
     return 0
 

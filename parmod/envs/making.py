@@ -99,7 +99,7 @@ class EnvMaker:
         if isinstance(self.source, gym.envs.registration.EnvSpec):
             if self.source.vector_entry_point is None:
                 raise UsageError(f"{self.source.id} has no vector entry point. Give a factory, or set vector=false.")
-            return self._build(gym.make_vec, self.source.id, count, "vector_entry_point", **self.kwargs | more)
+            return self._build(gym.make_vec, self.source, count, "vector_entry_point", **self.kwargs | more)
         seeding = {"seed": seed} if "seed" in inspect.signature(self.source).parameters else {}
         return self._build(self.source, num_envs=count, **self.kwargs | seeding | more)
 

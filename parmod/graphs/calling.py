@@ -12,7 +12,7 @@ from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.framework.ops import EagerTensor
 
 from parmod.graphs import canonical, products, xla_cache
-from parmod.utils import arithmetic
+from parmod.utils import arithmetic, devices
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
 
@@ -28,7 +28,8 @@ class DirectCall:
 
     def __init__(self, concrete: Any, *, jit: bool = False) -> None:
         self._concrete = concrete  # which keeps it registered
-        self._edit = partial(products.rewrite, arithmetic=arithmetic.in_force())
+        self._device = devices.of_function(concrete)
+        self._edit = partial(products.rewrite, arithmetic=arithmetic.in_force(), on_gpu=devices.is_gpu(self._device))
         self._name = canonical.register(concrete, self._edit).encode() if jit else concrete.name
         self._awaits_xla = jit
         self._count = len(concrete.outputs)
@@ -46,7 +47,8 @@ class DirectCall:
         return map_nest(lambda slot: None if slot is None else np.array(outputs[slot]._numpy()), self._slots)
 
     def _run(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        return quick_execute(self._name, self._count, inputs, self._options, eager_context.context())
+        with devices.on(self._device):
+            return quick_execute(self._name, self._count, inputs, self._options, eager_context.context())
 
     def _compile_and_run(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         self._awaits_xla = False

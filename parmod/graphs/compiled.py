@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from parmod.graphs import tracing
 from parmod.graphs.calling import DirectCall
+from parmod.utils import devices
 from parmod.utils.nest import Nest, leaves, pack_as, stack
 
 
@@ -31,8 +32,8 @@ class Compiled(tracing.Traced):
         tracing.refuse_unsaveable_randomness(self.function.__qualname__, step, used)
         if not looped:
             return DirectCall(step, jit=jit)
-        # Convolutions run many times slower inside an XLA loop than outside it.
-        if len(arrays[0]) == 1 or tracing.has_convolutions(used):
+        # On a CPU, convolutions run many times slower inside an XLA loop than outside it.
+        if len(arrays[0]) == 1 or (tracing.has_convolutions(used) and devices.of_function(step) == devices.CPU):
             return partial(_run_each, DirectCall(step, jit=jit), looped)
         return DirectCall(tracing.trace(_loop_over(step, looped), specs, of=_loop_over, jit=jit), jit=jit)
 

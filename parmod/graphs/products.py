@@ -61,11 +61,11 @@ class _Nodes:
         )
 
 
-def rewrite(function: Any, arithmetic: Arithmetic) -> None:
+def rewrite(function: Any, arithmetic: Arithmetic, *, on_gpu: bool = False) -> None:
     """`function` is a FunctionDef. The products that are replaced stay in it, unused."""
     shapes, arithmetic.has_compiled = _shapes(function), True
     replaced: dict[str, str] = {}
-    tunes = arithmetic.kernels == "tuned" and not tf.config.get_visible_devices("GPU")
+    tunes = arithmetic.kernels == "tuned" and not on_gpu
     for node in [node for node in function.node_def if node.op == "MatMul" and node.attr["T"] == _FLOAT]:
         result, (left, right), nodes = f"{node.name}:product:0", node.input[:2], _Nodes(function, node.name)
         flips_left, flips_right = (name in node.attr and node.attr[name].b for name in ("transpose_a", "transpose_b"))

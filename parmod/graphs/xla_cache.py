@@ -28,7 +28,7 @@ def first_call(name: str) -> Iterator[None]:
     if folder is None or name in _compiled:
         yield
         return
-    key = f"xla {name} {libraries.default_threads()} {libraries.usable_cores()}"
+    key = f"xla {name} {libraries.default_threads()} {libraries.visible_cores()}"
     entry = cache.read(key)
     known = archive.from_bytes(entry) if entry else {}
     _offer(folder, known)

@@ -6,7 +6,6 @@ import functools
 import inspect
 import json
 import os
-import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,18 +13,15 @@ from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
 from parmod.stores.parameters import DataStoreParameters
+from parmod.stores.s3_options import s3_options
 from parmod.utils import files
-from parmod.utils.errors import ParmodError, UsageError, import_extra, unknown
+from parmod.utils.errors import UsageError, import_extra, unknown
 from parmod.utils.settings import convert
-from parmod.utils.temporary import TEMPORARY, temporary_name
+from parmod.utils.temporary import temporary_name
 
 # Everything of a run lies under this name, so a run whose URL is inside another's is still apart from it.
 STORE_ROOT = "parmod-store"
-_CONNECT_SECONDS, _READ_SECONDS = 4, 30
-
-
-class StoreError(ParmodError):
-    """The store could not be reached, or refused a request. Trying again may help."""
+_CONNECT_SECONDS, READ_SECONDS = 4, 30  # after which a client tries a new connection, once
 
 
 class Backend(Protocol):
@@ -102,13 +98,13 @@ class FolderBackend:
 
     def names(self, folder: str) -> list[str]:
         try:
-            return [path.name for path in (self._root / folder).iterdir() if not path.name.startswith(TEMPORARY)]
+            # Hidden are our temporary files, and those that NFS keeps for a reader.
+            return [path.name for path in (self._root / folder).iterdir() if not path.name.startswith(".")]
         except FileNotFoundError:
             return []
 
     def delete(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            files.inside(self._root, key).unlink() if key else shutil.rmtree(self._root)
+        files.remove(files.inside(self._root, key) if key else self._root)
 
 
 class FsspecBackend:
@@ -117,21 +113,18 @@ class FsspecBackend:
     def __init__(self, parameters: DataStoreParameters) -> None:
         parts = urlsplit(parameters.url)
         # A cached listing would hide what other machines have written.
-        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True} | parameters.options
+        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
         if parts.scheme == "s3":
-            user, password = parameters.credentials
-            limits = {
-                "connect_timeout": _CONNECT_SECONDS,
-                "read_timeout": _READ_SECONDS,
-                "retries": {"max_attempts": 1},
-            }
-            options |= {"key": user, "secret": password} if user else {}
+            limits = {"connect_timeout": _CONNECT_SECONDS, "read_timeout": READ_SECONDS, "retries": {"max_attempts": 1}}
+            options |= s3_options(parameters)
+            options["client_kwargs"] = {"region_name": options.pop("region")} if "region" in options else None
             options["max_concurrency"] = 1  # or it asks for the size first, and then reads ranges of what may be newer
             self._fs = import_extra("s3fs", "s3", "An s3:// store").S3FileSystem(config_kwargs=limits, **options)
             self._fs.retries = 2  # its own five tries, on top of botocore's, take a minute to fail
             place = f"{parts.hostname}{unquote(parts.path)}"
         else:
             fsspec = import_extra("fsspec", "s3", f"A {parts.scheme}:// store")
+            options |= {name: _BOOLEANS.get(text.lower(), text) for name, text in parameters.options.items()}
             try:
                 self._fs, place = fsspec.url_to_fs(parameters.store_params["url"].partition("?")[0], **options)
             except (ImportError, ValueError) as error:
@@ -173,6 +166,7 @@ class FsspecBackend:
                 self._fs.rm_file(path)
 
 
+_BOOLEANS = {"true": True, "false": False}  # as text, both would be true
 _ALREADY_THERE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
@@ -200,13 +194,13 @@ class RedisBackend:
             "username": user,
             "ssl": parts.scheme == "rediss",
             "socket_connect_timeout": _CONNECT_SECONDS,
-            "socket_timeout": _READ_SECONDS,
-            "retry": redis.retry.Retry(redis.backoff.NoBackoff(), 1),  # once, for a connection that has gone stale
+            "socket_timeout": READ_SECONDS,
+            "retry": redis.retry.Retry(redis.backoff.NoBackoff(), 1, (redis.ConnectionError,)),  # one that is stale
         }
         # The client's parser leaves the rest as text, and "false" would be true.
         flags = {name: convert(name, options[name], bool) for name in options if isinstance(known[name].default, bool)}
         options = usual | options | flags | {"password": password, "decode_responses": False}
-        self._named, self._url = redis.Redis(**options), parameters.url
+        self._named, self._url, self._refusal = redis.Redis(**options), parameters.url, redis.ResponseError
         self._first = redis.Redis(**options | {"db": 0}) if options.get("db") and database is None else None
 
     @functools.cached_property
@@ -232,6 +226,15 @@ class RedisBackend:
     def delete(self, key: str) -> None:
         self._client.hdel(self._hash, key) if key else self._client.unlink(self._hash)
 
+    def eviction_policy(self) -> str | None:
+        """If it may drop a run. The volatile policies take only keys that expire, and nothing goes without a limit."""
+        try:
+            memory = self._named.info("memory")  # hosted servers often forbid CONFIG
+        except self._refusal:
+            return None
+        policy = str(memory.get("maxmemory_policy"))
+        return policy if policy.startswith("allkeys") and memory.get("maxmemory") != 0 else None
+
 
 class ActorBackend:
     """actor://NAME: a MemoryBackend in a Ray actor, which lives as long as the process that first opened it."""
@@ -247,26 +250,3 @@ class ActorBackend:
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return lambda *arguments: self._ray.get(getattr(self._actor, method).remote(*arguments), timeout=60)
-
-
-class _Guarded:
-    """Turns every library's errors into a StoreError that names the store and shows no password."""
-
-    def __init__(self, backend: Any, parameters: DataStoreParameters) -> None:
-        self._backend, self._parameters = backend, parameters
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            try:
-                return getattr(self._backend, method)(*arguments)
-            except Exception as error:  # redis, botocore, aiohttp and Ray share no base class
-                cause = self._parameters.scrub(str(error) or type(error).__name__)
-                raise StoreError(f"The store {self._parameters.url} failed: {cause}") from None
-
-        return call
-
-
-def open_backend(parameters: DataStoreParameters) -> Backend:
-    kinds = {"memory": MemoryBackend, "folder": FolderBackend, "actor": ActorBackend}
-    kinds |= {"redis": RedisBackend, "rediss": RedisBackend}
-    return _Guarded(kinds.get(parameters.store_type, FsspecBackend)(parameters), parameters)

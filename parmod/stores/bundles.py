@@ -1,16 +1,19 @@
 """A bundle is a set of files that readers see whole: checksummed blobs, and one pointer that is written last.
 
 Pointers and blobs carry their writer's epoch. So a trainer that has lost its lease writes where no reader looks,
-and can never delete a blob of its successor's.
+and can never delete a blob of its successor's. Nor can a request that arrives after it was given up on.
 """
 
+import contextlib
 import hashlib
 import json
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from parmod.stores.backends import Backend, StoreError
+from parmod.stores.backends import READ_SECONDS, Backend
 from parmod.stores.lease import Lease, epoch_key, newest_epoch
+from parmod.stores.waiting import StoreError
 from parmod.utils.errors import ParmodError
 
 BLOB_BYTES = 4 << 20
@@ -88,15 +91,28 @@ class Bundle:
                 self.committed["files"].pop(file, None)
             raise StoreError(f"The store has lost {len(lost)} files that it had been sent.")
         pointer = {"format": 1, "version": self.committed["version"] + 1, "files": files, "about": about}
-        self._backend.put(epoch_key(self._pointers, self._lease.epoch), json.dumps(pointer).encode())
+        with self._must_not_arrive_late():
+            self._backend.put(epoch_key(self._pointers, self._lease.epoch), json.dumps(pointer).encode())
         self.committed = pointer
         self._stored = self._blobs_in_use()
         unused = present - {*self._stored.values(), *spared.values()}
         # Checked after the put and the listing: any later trainer starts from this pointer, and needs none of them.
         self._lease.check()
         for name in unused:
-            self._backend.delete(f"{self._blobs}/{name}")
+            with self._must_not_arrive_late():
+                self._backend.delete(f"{self._blobs}/{name}")
         return pointer["version"]
+
+    @contextlib.contextmanager
+    def _must_not_arrive_late(self) -> Iterator[None]:
+        assert self._lease is not None
+        began, is_settled = time.monotonic(), False
+        try:
+            yield
+            is_settled = time.monotonic() - began < READ_SECONDS  # or the client has sent it twice
+        finally:
+            if not is_settled:
+                self._lease.doubt_epoch()
 
 
 def pieces_of(data: bytes) -> Iterator[bytes]:

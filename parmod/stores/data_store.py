@@ -1,5 +1,6 @@
 """DataStore: the protocol that all back ends share."""
 
+import logging
 import os
 import secrets
 import time
@@ -7,15 +8,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from parmod.stores.backends import StoreError, open_backend
 from parmod.stores.bundles import BLOB_BYTES, BlobGoneError, Bundle, pieces_of
+from parmod.stores.guard import GuardedBackend
 from parmod.stores.lease import Lease, Watcher
 from parmod.stores.parameters import DataStoreParameters
-from parmod.stores.waiting import attempts, within
+from parmod.stores.waiting import FIRST_CONTACT_SECONDS, USUAL_SECONDS, Patience, StoreError, attempts
 from parmod.utils import archive, files
 from parmod.utils.errors import ParmodError, UsageError
 
-_FIRST_CONTACT_SECONDS = 10.0
+logger = logging.getLogger(__name__)
 _READ_SECONDS = 60.0
 FILES, POLICY, TARGET, SETUP = _BUNDLES = ("files", "policy", "target", "setup")
 
@@ -24,15 +25,22 @@ class DataStore:
     """One run's place in a folder, S3, Redis, memory (memory://NAME) or a Ray actor (actor://NAME).
 
     Any number of readers may use it. The first write takes the run's lease, which makes this object its trainer.
+    A request that takes over `timeout` seconds raises a StoreError.
     """
 
-    def __init__(self, where: str | os.PathLike | DataStoreParameters, *, lease_seconds: float = 20.0) -> None:
+    def __init__(
+        self,
+        where: str | os.PathLike | DataStoreParameters,
+        *,
+        lease_seconds: float = 20.0,
+        timeout: float = USUAL_SECONDS,
+    ) -> None:
         self.parameters = where if isinstance(where, DataStoreParameters) else DataStoreParameters.from_url(where)
         self.url = self.parameters.url
-        self.backend = open_backend(self.parameters)
+        self.backend: Any = GuardedBackend(self.parameters, timeout)
         self.lease: Lease | None = None
         self.policy_version = 0  # of the last policy that was saved or loaded
-        self._lease_seconds = lease_seconds
+        self._lease_seconds, self._timeout = lease_seconds, timeout
         self._bundles = {name: Bundle(self.backend, name) for name in _BUNDLES}
         self._watcher = Watcher(self.backend)
         self._folder: Path | None = None
@@ -54,14 +62,15 @@ class DataStore:
     def first_contact(self, call: Callable[[], Any]) -> Any:
         """Run `call`, and treat a failure as bad input: it is most likely the URL or the credentials."""
         try:
-            return within(_FIRST_CONTACT_SECONDS, call, self.url)
+            with Patience(min(FIRST_CONTACT_SECONDS, self._timeout)).for_all_requests():
+                return call()
         except StoreError as error:
             raise UsageError(f"{str(error).rstrip('.')}. Check the address, the credentials and the bucket.") from None
 
     def undeploy(self) -> None:
         """Remove this run's data, and nothing else."""
         if self.lease:
-            self.lease.stop_renewing()
+            self.lease.stop_renewing(self._timeout)
         self.backend.delete("")
         self.lease, self._is_ready, self.policy_version = None, False, 0
         self._bundles = {name: Bundle(self.backend, name) for name in _BUNDLES}
@@ -85,6 +94,7 @@ class DataStore:
     def acquire(self) -> Lease:
         """Become the run's trainer. Refuses a live run, and waits out the lease of a killed one."""
         if self.lease is None:
+            self._report_eviction()
             lease = Lease(self.backend, self.url, self._lease_seconds)
             try:
                 for bundle in self._bundles.values():
@@ -93,7 +103,17 @@ class DataStore:
                 lease.stop_renewing()
                 raise
             self.lease = lease
+        self.lease.leave_doubted_epoch()
         return self.lease
+
+    def _report_eviction(self) -> None:
+        if self.parameters.store_type in ("redis", "rediss") and (policy := self.backend.eviction_policy()):
+            logger.warning(
+                "The Redis at %s has maxmemory-policy %s, so when it is full it may drop this run, with all of its "
+                "checkpoints. Set the policy to noeviction.",
+                self.url,
+                policy,
+            )
 
     def mark_ready(self) -> None:
         if not self._is_ready:
@@ -184,6 +204,8 @@ class DataStore:
                 entry = bundle.write(files.read_chunks(self._local(name), BLOB_BYTES))
             if entry and checksum in (None, entry["sha256"]):
                 entries[name] = entry
+        if not self._local().is_dir():  # or the store would lose the files that could not be read
+            raise ParmodError(f"{self._local()} has been moved or deleted, so {self.url} keeps what it had.")
         bundle.commit(entries, about)
 
     def about_files(self) -> Any:

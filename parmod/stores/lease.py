@@ -9,8 +9,8 @@ import threading
 import time
 from typing import Any
 
-from parmod.stores.backends import Backend, StoreError
-from parmod.stores.waiting import attempts
+from parmod.stores.backends import Backend
+from parmod.stores.waiting import StoreError, attempts
 from parmod.utils.errors import ParmodError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -78,13 +78,37 @@ class Lease:
                     break
                 if watcher.lock != first:
                     raise in_use
-        self.epoch = watcher.epoch + 1
-        beat, key = self._beat(), epoch_key(SyncFiles.LOCK, self.epoch)
-        if not backend.create(key, beat) and backend.get(key) != beat:  # a retried request may meet its own write
+        self.epoch = watcher.epoch
+        if not self._take_next_epoch(self._beat()):
             raise in_use
+        self._next_beat: bytes | None = None
+        self._is_ready = self._owes_ready = False
+        self._moving = threading.RLock()  # policies and checkpoints are sent from two threads
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self._renewer.start()
+
+    def _take_next_epoch(self, beat: bytes) -> bool:
+        key = epoch_key(SyncFiles.LOCK, self.epoch + 1)
+        is_ours = self._backend.create(key, beat) or self._backend.get(key) == beat  # a retry may meet its own write
+        self.epoch += is_ours
+        return is_ours
+
+    def doubt_epoch(self) -> None:
+        """A write that was given up on may still arrive, and undo later ones. So those must go to a new epoch."""
+        self._next_beat = self._next_beat or self._beat()
+
+    def leave_doubted_epoch(self) -> None:
+        with self._moving:
+            if self._next_beat:
+                if not self._take_next_epoch(self._next_beat):
+                    raise self._lost()
+                self._next_beat, self._owes_ready = None, self._is_ready
+            if self._owes_ready:
+                self.mark_ready()
+
+    def _lost(self) -> LeaseLostError:
+        return LeaseLostError(f"Another trainer has taken over {self._url}.")
 
     def _beat(self) -> bytes:
         return json.dumps({"beat": secrets.token_hex(8), "seconds": self._seconds, "time": time.time()}).encode()
@@ -95,15 +119,19 @@ class Lease:
                 self._backend.put(epoch_key(SyncFiles.LOCK, self.epoch), self._beat())
 
     def check(self) -> None:
-        if newest_epoch(self._backend) > self.epoch:
-            raise LeaseLostError(f"Another trainer has taken over {self._url}.")
+        with self._moving:
+            self.leave_doubted_epoch()  # the next one may be ours already
+            if newest_epoch(self._backend) > self.epoch:
+                raise self._lost()
 
     def mark_ready(self) -> None:
         self._backend.put(epoch_key(SyncFiles.READY, self.epoch), b"ready")
+        self._is_ready, self._owes_ready = True, False
 
-    def stop_renewing(self) -> None:
+    def stop_renewing(self, seconds: float = 0) -> None:
+        """`seconds` are for a renewal that is on its way."""
         self._released.set()
-        self._renewer.join(10)
+        self._renewer.join(seconds)
 
     def release(self, outcome: str) -> None:
         self.stop_renewing()

@@ -1,14 +1,58 @@
 """Waits, each with a deadline."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent import futures
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from parmod.stores.backends import StoreError
+from parmod.utils.errors import ParmodError
 
 T = TypeVar("T")
+POLL_SECONDS = 0.1
+FIRST_CONTACT_SECONDS, USUAL_SECONDS = 10.0, 300.0
+_FAIR_BYTES_PER_SECOND = 1e6
+
+
+class StoreError(ParmodError):
+    """The store could not be reached, or refused a request. Trying again may help."""
+
+
+class Patience:
+    """The time that a wait for a store has left. Data that moves buys time back, so a large transfer may go on.
+
+    A function for `seconds` may lower them meanwhile.
+    """
+
+    def __init__(self, seconds: float | Callable[[], float]) -> None:
+        self.seconds = seconds if callable(seconds) else lambda: seconds
+        self._spent = 0.0
+
+    @property
+    def left(self) -> float:
+        return self.seconds() - self._spent
+
+    def spend(self, seconds: float, moved_bytes: int = 0) -> None:
+        self._spent = max(self._spent + seconds - moved_bytes / _FAIR_BYTES_PER_SECOND, 0)
+
+    @contextlib.contextmanager
+    def for_all_requests(self) -> Iterator["Patience"]:
+        """This thread's requests share it, so that many slow ones cannot add up."""
+        token = shared_patience.set(self)
+        try:
+            yield self
+        finally:
+            shared_patience.reset(token)
+
+
+shared_patience: ContextVar[Patience | None] = ContextVar("patience", default=None)
+
+
+def transfer_seconds(size: int) -> float:
+    """What a transfer whose progress cannot be seen gets on top of its time limit."""
+    return size / _FAIR_BYTES_PER_SECOND
 
 
 def attempts(seconds: float, longest_pause: float = 0.2) -> Iterator[None]:
@@ -21,18 +65,25 @@ def attempts(seconds: float, longest_pause: float = 0.2) -> Iterator[None]:
         yield
 
 
-def through_outages(call: Callable[[], T], seconds: float) -> T:
-    for _ in attempts(seconds, longest_pause=2.0):
-        try:
-            return call()
-        except StoreError as error:
-            failure = error
-    raise failure
+def through_outages(call: Callable[[], T], seconds: float | Callable[[], float]) -> T:
+    """Only the time in requests and between tries counts, and none that `call` spends on its own work."""
+    with Patience(seconds).for_all_requests() as patience:
+        pause = 0.01
+        while True:
+            try:
+                return call()
+            except StoreError:
+                patience.spend(pause)
+                if patience.left <= 0:
+                    raise
+            time.sleep(pause)
+            pause = min(pause * 1.5, 1.0)
 
 
-def within(seconds: float, call: Callable[[], Any], url: str) -> Any:
-    """For a first contact, where a server that accepts and never answers would outlast the library's own limits."""
-    result: Future = Future()
+def within(patience: float | Patience, call: Callable[[], T], url: str) -> T:
+    """A library limits only each read, which a trickle outlasts. A call that is given up on runs on, unheard."""
+    patience = patience if isinstance(patience, Patience) else Patience(patience)
+    result: futures.Future[Any] = futures.Future()
 
     def run() -> None:
         try:
@@ -41,7 +92,9 @@ def within(seconds: float, call: Callable[[], Any], url: str) -> Any:
             result.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    try:
-        return result.result(seconds)
-    except TimeoutError:
-        raise StoreError(f"The store {url} gave no answer within {seconds:g} s.") from None
+    # Counted in polls, since a job that a scheduler suspends has not been kept waiting by its store.
+    while not futures.wait([result], POLL_SECONDS).done:
+        patience.spend(POLL_SECONDS)
+        if patience.left <= 0:
+            raise StoreError(f"The store {url} was mute or too slow for {patience.seconds():.3g} s.")
+    return result.result()

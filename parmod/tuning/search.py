@@ -14,22 +14,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import learning_settings
+from parmod.runtime.placements.ray_actors import require_local_gpus
 from parmod.runtime.placements.ray_cluster import connected, import_ray
-from parmod.stores import DataStoreParameters
-from parmod.stores.waiting import within
 from parmod.tuning.space import Range, SearchConfig, Space
-from parmod.tuning.trainable import as_trainable, report_interval
+from parmod.tuning.storage import SearchStorage
+from parmod.tuning.supervising import Supervisor
+from parmod.tuning.trainable import as_trainable, report_interval, trial_resources
 from parmod.utils import libraries
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.settings import as_strict_json
+from parmod.utils.signals import Stopper
 
 logger = logging.getLogger(__name__)
-_EXPERIMENT, _DEFINITION = "trials", "search.json"
+_EXPERIMENT = "trials"
 _PROGRESS_SECONDS = 10.0
 
 
@@ -49,34 +50,7 @@ class Outcome:
     ranking: list[Candidate]
     failures: list[tuple[dict[str, Any], str]]
     is_complete: bool
-
-
-def _storage(place: str | Path) -> tuple[Any, str]:
-    """Credentials go through the environment, because Tune writes the file system object into the store."""
-    filesystems, parameters = import_ray("pyarrow.fs"), DataStoreParameters.from_url(place)
-    if parameters.store_type == "folder":
-        Path(parameters.url).mkdir(parents=True, exist_ok=True)
-        return filesystems.LocalFileSystem(), parameters.url
-    if parameters.store_type != "s3":
-        raise UsageError(f"A search's store is a folder or an s3:// URL, not {parameters.url}.")
-    user, password = parameters.credentials
-    os.environ.update({"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password} if user and password else {})
-    endpoint = parameters.options.get("endpoint_url") or os.environ.get("AWS_ENDPOINT_URL")
-    parts = urlsplit(parameters.url)
-    return filesystems.S3FileSystem(endpoint_override=endpoint), f"{parts.hostname}{unquote(parts.path)}".rstrip("/")
-
-
-def _definition_in(filesystem: Any, root: str, new: dict[str, Any]) -> dict[str, Any]:
-    """What the search in this place is. If there is none yet, it is `new`."""
-    path = f"{root}/{_DEFINITION}"
-    try:
-        if not filesystem.get_file_info(path).is_file:
-            with filesystem.open_output_stream(path) as file:
-                file.write(json.dumps(new, indent=1).encode())
-        with filesystem.open_input_stream(path) as file:
-            return as_strict_json(json.loads(file.read()))
-    except OSError as error:
-        raise UsageError(f"Cannot use {root} for the search: {error}") from None
+    storage: SearchStorage | None = None
 
 
 def _definition(job: JobSpec, search: SearchConfig, resolved: ResolvedJob) -> dict[str, Any]:
@@ -90,11 +64,11 @@ def _definition(job: JobSpec, search: SearchConfig, resolved: ResolvedJob) -> di
     return described | own | {"settings": learning_settings(resolved.stored())}
 
 
-def _claim(filesystem: Any, root: str, job: JobSpec, search: SearchConfig) -> tuple[JobSpec, ResolvedJob]:
+def _claim(storage: SearchStorage, job: JobSpec, search: SearchConfig) -> tuple[JobSpec, ResolvedJob]:
     """Refuse a place that holds another search. One begun with fewer settings keeps the values that it had."""
     resolved = resolve(job)
     definition = _definition(job, search, resolved)
-    stored = within(12, lambda: _definition_in(filesystem, root, definition), root)
+    stored = storage.definition(definition)
     if stored.get("job") == job.identity and stored["settings"].keys() < definition["settings"].keys():
         job, flat = job.with_settings(), stored["settings"].items()
         modules = {
@@ -106,7 +80,9 @@ def _claim(filesystem: Any, root: str, job: JobSpec, search: SearchConfig) -> tu
         definition = _definition(job, search, resolved)
         stored["settings"] = learning_settings(resolved.completed(job._earlier))
     if differing := [key for key, value in definition.items() if stored.get(key) != value]:
-        raise UsageError(f"{root} holds another search, which differs in {', '.join(differing)}. Choose another place.")
+        raise UsageError(
+            f"{storage.root} holds another search, which differs in {', '.join(differing)}. Choose another place."
+        )
     return job, resolved
 
 
@@ -189,11 +165,30 @@ def _variants_in(tune: Any, root: str) -> Any:
 def run_search(
     job: JobSpec, search: SearchConfig, space: Space, place: str | Path, show: Callable[[str], None]
 ) -> Outcome:
-    resolve(job).require_room()
-    tune = import_ray("ray.tune")
-    filesystem, root = _storage(place)
-    job, resolved = _claim(filesystem, root, job, search)
-    config = resolved.config
+    resolved = resolve(job)
+    resolved.require_room()
+    with Stopper(None, owns_process=True) as stopper:
+        stopper.grace_seconds = resolved.config.grace_seconds
+        storage = SearchStorage(place, resolved.config.store_timeout)
+        job, resolved = _claim(storage, job, search)
+        try:
+            return _search(job, resolved, search, space, Supervisor(stopper, storage, resolved.config), show)
+        except Exception:
+            if stopper.was_signalled():  # it has ended Ray too
+                return Outcome([], [], is_complete=False)
+            raise
+
+
+def _search(
+    job: JobSpec,
+    resolved: ResolvedJob,
+    search: SearchConfig,
+    space: Space,
+    supervisor: Supervisor,
+    show: Callable[[str], None],
+) -> Outcome:
+    tune, config = import_ray("ray.tune"), resolved.config
+    filesystem, root = supervisor.storage.filesystem, supervisor.storage.root
     if resolved.team and len(resolved.team.sides) > 1 and not config.best_by.endswith("/eval_return"):
         logger.info(
             "Trials are ranked by the mean return of all agents. If those compete, set best_by=%s/eval_return.",
@@ -206,7 +201,8 @@ def run_search(
     }
     param_space["seed"] = tune.grid_search(list(range(config.seed, config.seed + search.seeds)))
     only_grid = is_grid and all(isinstance(dimension, list) for dimension in space.values())
-    trainable = tune.with_resources(as_trainable(job, report_every=search.report_every), {"cpu": config.threads})
+    resources = trial_resources(resolved)
+    trainable = tune.with_resources(as_trainable(job, report_every=search.report_every), resources)
     # Tune saves its own state every 10 s or more, and a resumed search repeats what ended after that.
     os.environ.setdefault("TUNE_GLOBAL_CHECKPOINT_S", "1")
     os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
@@ -215,8 +211,10 @@ def run_search(
     grids = [len(dimension) for dimension in space.values() if is_grid and isinstance(dimension, list)]
     trials = samples * search.seeds * math.prod(grids)
     draws = {"constant_grid_search": True, "random_state": config.seed, "max_concurrent": search.parallel or 0}
-    cpus = max(libraries.usable_cores(), config.threads * (search.parallel or 1))
-    with connected(config.ray_address, cpus):
+    cpus = max(libraries.usable_cores(), math.ceil(resources["cpu"] * (search.parallel or 1)))
+    with connected(config.ray_cluster, cpus) as ray, supervisor:
+        if config.ray_cluster is None:
+            require_local_gpus(ray, resources["gpu"])
         experiment = f"{root}/{_EXPERIMENT}"
         if _has_state(tune, filesystem, experiment):
             show(f"Resuming the search in {root}.")
@@ -245,9 +243,12 @@ def run_search(
                 ),
             )
         try:
-            return _rank(tuner.fit(), space, trials)
+            outcome = _rank(supervisor.fit(tuner), space, trials)
         except tune.TuneError as error:
             raise ParmodError(f"The search failed: {error}") from error
+    return Outcome(
+        outcome.ranking, outcome.failures, outcome.is_complete and not supervisor.has_cut, supervisor.storage
+    )
 
 
 def _has_state(tune: Any, filesystem: Any, experiment: str) -> bool:

@@ -17,7 +17,6 @@ from urllib.parse import quote
 
 import gymnasium as gym
 
-from parmod.envs.making import is_atari
 from parmod.runtime.checkpoints.folder import RECORD, JobFolder
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, resolve
@@ -26,7 +25,6 @@ from parmod.runtime.loop.code_digests import Digests, code_digests
 from parmod.runtime.loop.resuming import job_to_overwrite, resolve_for_resume
 from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.loop.tracking import require_trackers
-from parmod.runtime.placements import pickling
 from parmod.runtime.placements.fork_server import ForkServer
 from parmod.runtime.placements.rpc import CodeBundle
 from parmod.stores import StoreError
@@ -146,14 +144,9 @@ def job_of(study: JobSpec, combination: Mapping[str, Any]) -> JobSpec:
 
 
 def _pack(job: JobSpec) -> CodeBundle:
-    """With the Gymnasium id of its env, and the others that were registered here, which it may use."""
+    """With the Gymnasium id of its env, which may replace one that comes with Gymnasium."""
     own = {job.env_name: gym.registry[job.env_name]} if job.env_name in gym.registry else {}
-    others = {}
-    for name, spec in gym.registry.items():
-        if name not in own and not is_atari(spec):
-            with contextlib.suppress(Exception):  # one that the job does not use must not stop it
-                others[name] = pickling.dumps(spec)
-    return CodeBundle.pack((job, own, others, sys.modules.get("ale_py")))  # which registers its ids when it is imported
+    return CodeBundle.pack((job, own, sys.modules.get("ale_py")))  # which registers its ids when it is imported
 
 
 def _resolved(run: StudyRun, record: Any, options: StartOptions) -> ResolvedJob | None:

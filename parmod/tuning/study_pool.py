@@ -18,6 +18,7 @@ from parmod.tuning.study import Study, StudyRun, clear_runs
 from parmod.tuning.study_runner import Runner
 from parmod.utils import libraries
 from parmod.utils.errors import HostLostError, ParmodError
+from parmod.utils.memory import memory_limit
 from parmod.utils.signals import Stopper
 
 logger = logging.getLogger(__name__)
@@ -49,9 +50,8 @@ def _cores_of(run: StudyRun) -> int:
 class Pool:
     def __init__(self, study: Study, parallel: int | None) -> None:
         runs, options = study.runs, study.options
-        fitting = min(
-            libraries.usable_cores() // max(map(_cores_of, runs)), psutil.virtual_memory().available // _RUN_BYTES
-        )
+        memory = min(psutil.virtual_memory().available, memory_limit())
+        fitting = min(libraries.usable_cores() // max(map(_cores_of, runs)), memory // _RUN_BYTES)
         self._size, self._options = parallel or max(fitting, 1), options
         self._bundle, self._has_old_runs = study.bundle, options.overwrite
         # A finished run is opened too, since it may have something to say or to send, but last.

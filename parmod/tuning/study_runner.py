@@ -1,6 +1,5 @@
 """One of a study's processes. It runs jobs in turn, and leaves nothing of one for the next but compiled code."""
 
-import contextlib
 import gc
 import logging
 import sys
@@ -11,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 
 from parmod.runtime.loop import code_digests
-from parmod.runtime.loop.session import StartOptions, run_job
-from parmod.runtime.placements import pickling
+from parmod.runtime.loop.running import run_job
+from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.placements.rpc import CodeBundle, DriverLine
 from parmod.tuning.study import job_of
 from parmod.utils import caller
@@ -45,12 +44,10 @@ class Runner:
     ) -> tuple[str, int, str]:
         """Returns the job's status, its steps and any error. `code` holds the digests that the driver found."""
         self._forget_last_job()
-        job, ids, others, _ = bundle.unpack()
-        for name in others.keys() - gym.registry.keys():
-            with contextlib.suppress(Exception):
-                ids[name] = pickling.loads(others[name])
+        job, ids, _ = bundle.unpack()
         gym.registry.update(ids)
-        self._env_ids, self._code, self._steps, self._told_at = list({*ids, *others} - self._gyms_own), code, 0, 0.0
+        self._env_ids = list({*ids, *(bundle.gym_ids or ())} - self._gyms_own)
+        self._code, self._steps, self._told_at = code, 0, 0.0
         try:
             with caller.command_line():
                 summary = run_job(job_of(job, values).with_settings(threads=threads), options, self._observe)

@@ -1,28 +1,39 @@
 """Turns a Job into a tune.Trainable. Each Tune checkpoint is a job folder of its own."""
 
 import inspect
+import json
+import math
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from parmod.datasets.sources import findable
 from parmod.runtime.checkpoints.backup_targets import export_job
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.runtime.config.resolved import resolve
+from parmod.runtime.config.job_config import first_store_timeout
+from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.stored_settings import flatten
 from parmod.runtime.loop.scores import in_place_of_a_return, ranked_returns
 from parmod.runtime.loop.session import Session, StartOptions
+from parmod.runtime.placements.ray_actors import WORKERS, ray_requests
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.runtime.placements.rpc import CodeBundle
+from parmod.tuning import stop_request
+from parmod.tuning.trial_checkpoints import SharedSegments
+from parmod.utils import devices, files
 from parmod.utils.errors import UsageError
+from parmod.utils.signals import take_signals_from_ray
 from parmod.utils.temporary import scratch_prefix
 
 JobSource = JobSpec | Callable[..., JobSpec]
 _DEFAULT_REPORTS = 20
+_STRETCH = "stretch.json"  # in a checkpoint between two results: what the next one has gathered so far
+_LISTEN_SECONDS = 0.5
 
 
 def report_interval(report_every: int | None, steps: int) -> int:
@@ -34,13 +45,24 @@ def refuse_trackers(job: JobSpec) -> None:
         raise UsageError("A search's trials cannot have a tracker, since they move, and copy each other's ids.")
 
 
+def trial_resources(resolved: ResolvedJob) -> dict[str, float]:
+    """What a trial's own actor needs. Under the ray placement, its modules and workers ask for theirs."""
+    config, requests = resolved.config, ray_requests(resolved)
+    counts = {name: (config.all_workers if name == WORKERS else 1) * (config.placement != "ray") for name in requests}
+    cpus = sum(counts[name] * requests[name]["num_cpus"] for name in config.cpus)
+    gpus = sum(counts[name] * requests[name]["num_gpus"] for name in requests)
+    return {"cpu": max(config.threads, cpus), "gpu": gpus if gpus <= 1 else math.ceil(gpus)}
+
+
 class JobTrial:
     """The methods of a Trainable, kept apart from Ray's base class so that importing this needs no Ray."""
 
     bundle: CodeBundle
     report_every: int | None
+    trial_id: str
 
     def setup(self, config: dict[str, Any]) -> None:
+        self.bundle.enter_folder()  # Tune has moved to one of its own
         source = self.bundle.unpack()
         if not isinstance(source, JobSpec) and inspect.signature(source).parameters:
             self._job = source(dict(config))
@@ -49,6 +71,8 @@ class JobTrial:
         self._folder = Path(tempfile.mkdtemp(prefix=scratch_prefix()))
         self._session: Session | None = None
         self._return: float | None = None
+        self._stretch: tuple[list[float], float] = [], 0.0  # returns and reward since the last result
+        self._has_unsaved_steps = False
 
     def _opened(self) -> Session:
         """On first use, because Tune may load a checkpoint right after `setup`."""
@@ -63,6 +87,9 @@ class JobTrial:
         return self._session
 
     def step(self) -> dict[str, Any]:
+        if stop_request.is_made() and not self._has_unsaved_steps:
+            stop_request.heed(self.trial_id)
+            return {}
         session = self._opened()
         if session.trainer is None:  # restored at its very end
             manifest = next(session.folder.checkpoints.newest_first()).manifest
@@ -73,11 +100,17 @@ class JobTrial:
             }
         interval = report_interval(self.report_every, session.resolved.config.steps)
         until = (session.trainer.progress.env_steps // interval + 1) * interval
-        return session.recovering(lambda trainer: self._train(trainer, until))
+        self._has_unsaved_steps = True
+        return session.recovering(lambda trainer: self._train(trainer, until - interval, until))
 
-    def _train(self, trainer: Any, until: int) -> dict[str, Any]:
-        returns, reward = list[float](), 0.0
+    def _train(self, trainer: Any, since: int, until: int) -> dict[str, Any]:
+        returns, reward, listen_at = [*self._stretch[0]], self._stretch[1], 0.0
         while trainer.progress.env_steps < until and not trainer.is_finished:
+            if time.monotonic() > listen_at:
+                listen_at = time.monotonic() + _LISTEN_SECONDS
+                if stop_request.is_made():  # only a result leads to a save, so this one tells a scheduler nothing new
+                    self._stretch = returns, reward
+                    return {"episode_return": self._score(trainer), "env_steps": since, "should_checkpoint": True}
             if rollout := trainer.advance():
                 returns += ranked_returns(trainer.resolved.team, trainer.resolved.config, rollout.episodes)
                 reward += float(rollout.batch["reward"].sum(0).mean())
@@ -85,12 +118,15 @@ class JobTrial:
             if (score := in_place_of_a_return(trainer.judge()[0])) is None:
                 raise UsageError("This job has neither an env nor a heldout_loss to rank its trials by.")
             returns = [score]
-        # Never NaN, which ASHA would not stop: before any episode has ended, the reward of this stretch stands in.
-        self._return = float(np.mean(returns)) if returns else self._return
-        score = next(value for value in (self._return, trainer.progress.episode_return, reward) if value is not None)
+        self._return, self._stretch = float(np.mean(returns)) if returns else self._return, ([], 0.0)
+        score = self._score(trainer, reward)
         has_return = trainer.progress.best and trainer.resolved.has_env
         best = {"best_eval_return": trainer.progress.best["mean_return"]} if has_return else {}
         return {"episode_return": score, "env_steps": trainer.progress.env_steps, "done": trainer.is_finished} | best
+
+    def _score(self, trainer: Any, reward: float = 0.0) -> float:
+        """Never NaN, which ASHA would not stop: before any episode has ended, the reward of this stretch stands in."""
+        return next(value for value in (self._return, trainer.progress.episode_return, reward) if value is not None)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         session = self._opened()
@@ -99,11 +135,16 @@ class JobTrial:
         status = "stopped" if session.trainer and not session.trainer.is_finished else "finished"
         record = session.folder.require_record() | {"status": status}
         export_job(self._folder, session.folder.checkpoints.prune(1), record, Path(checkpoint_dir))
+        if any(self._stretch):
+            files.write_json(Path(checkpoint_dir, _STRETCH), self._stretch)
+        self._has_unsaved_steps = False
 
     def load_checkpoint(self, checkpoint: str) -> None:
         """The trial's settings win over the checkpoint's, since PBT has changed them by now."""
         self.cleanup()
         shutil.copytree(checkpoint, self._folder)
+        saved = self._folder / _STRETCH
+        self._stretch = tuple(json.loads(saved.read_bytes())) if saved.exists() else ([], 0.0)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -117,16 +158,45 @@ class JobTrial:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
+class _InAnActor(SharedSegments, JobTrial):
+    """The part of a trial that needs Tune's base class behind it."""
+
+    resources: dict[str, float] | None
+
+    def setup(self, config: dict[str, Any]) -> None:
+        ray = import_ray()
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+            take_signals_from_ray()
+            if not ray.get_gpu_ids():  # or all trials would take the first
+                devices.hide_gpus()
+        super().setup(config)
+
+    def store_seconds(self) -> float:
+        return first_store_timeout(self._job._layers)
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        return cls.resources and import_ray("ray.tune").PlacementGroupFactory([cls.resources])
+
+
 def as_trainable(job: JobSource, *, report_every: int | None = None) -> type:
     """A Trainable class whose config holds the job's settings, as in `{"lr": 1e-3, "model.lr": 1e-4}`.
 
     `job` may be a factory. One with an argument gets the config and applies it itself. A trial reports every
     `report_every` env steps, or 20 times in all. What is registered by now is known in every trial.
     """
-    if isinstance(job, JobSpec) and job.given_dataset:  # each trial runs in a folder of its own
-        job = job.with_settings(**{".dataset": findable(job.given_dataset)})
-    members = {"bundle": CodeBundle.pack(job), "report_every": report_every}
-    return type("parmod", (JobTrial, import_ray("ray.tune").Trainable), members)
+    members = {"bundle": CodeBundle.pack(job), "report_every": report_every, "resources": _asked_for(job)}
+    return type("parmod", (_InAnActor, import_ray("ray.tune").Trainable), members)
+
+
+def _asked_for(job: JobSource) -> dict[str, float] | None:
+    """None leaves it to Tune. A job may be whole only with a trial's config, so it is resolved only if it must be."""
+    layers = [*job._layers, *(own.settings for own in job.modules.values())] if isinstance(job, JobSpec) else []
+    names = {part for layer in layers for key, _ in flatten(layer) for part in key.split(".")}
+    if not (isinstance(job, JobSpec) and names & {"cpus", "gpus", "device", "devices"}):
+        return None
+    resources = trial_resources(resolve(job.with_settings(threads=job.given("threads", int, 1))))
+    return {name.upper(): count for name, count in resources.items()}
 
 
 def register_trainable(name: str, trainable: Any) -> None:

@@ -1,9 +1,11 @@
 """Writes that survive a crash, and checksums."""
 
+import errno
 import functools
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -13,6 +15,7 @@ from parmod.utils.errors import ParmodError
 from parmod.utils.temporary import remove_abandoned, temporary_name
 
 CHUNK_BYTES = 16 << 20
+GONE = (errno.ENOENT, errno.ESTALE)  # the second is for an open file that another NFS client has deleted
 _tidy_once = functools.lru_cache(1024)(remove_abandoned)  # a folder may be large, and written to often
 
 
@@ -31,6 +34,28 @@ def naming_failures(path: Path) -> Iterator[None]:
         raise WriteError(f"Could not write {path}: {error.strerror or error}") from error
 
 
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there. On NFS, what a reader has open stays, hidden, until it is closed."""
+
+    def pass_over(error: Any) -> None:
+        if error.errno not in (*GONE, errno.EBUSY, errno.ENOTEMPTY):
+            raise error
+
+    try:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, onerror=lambda _function, _name, raised: pass_over(raised[1]))
+        else:
+            path.unlink()
+    except OSError as error:
+        pass_over(error)
+
+
+def make_folders(folder: Path, below: Path) -> None:
+    """`below` itself is never made. If it has been moved, a new one would be a stub."""
+    for inner in reversed([folder, *folder.parents][: len(folder.relative_to(below).parts)]):
+        inner.mkdir(exist_ok=True)
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -40,12 +65,12 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It replaces `path` whole, or not at all."""
+def atomic_path(path: Path, below: Path | None = None) -> Iterator[Path]:
+    """Yield a path to write to. It replaces `path` whole, or not at all. Its folders are made, or those `below` one."""
     temporary = temporary_name(path)
     with naming_failures(path):
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folders(path.parent, below) if below else path.parent.mkdir(parents=True, exist_ok=True)
             _tidy_once(path.parent)
             yield temporary
             with temporary.open("rb") as written:
@@ -57,8 +82,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
+def atomic_file(path: Path, below: Path | None = None) -> Iterator[BinaryIO]:
+    with atomic_path(path, below) as temporary, temporary.open("wb") as file:
         yield file
 
 
@@ -67,8 +92,8 @@ def json_text(value: Any, **options: Any) -> str:
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), **options)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with atomic_file(path) as file:
+def write_json(path: Path, value: Any, below: Path | None = None) -> None:
+    with atomic_file(path, below) as file:
         file.write(json_text(value, indent=1).encode() + b"\n")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import math
 import os
 import platform
 import shutil
@@ -11,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from parmod.utils import devices, quotas
 from parmod.utils.errors import UsageError
 from parmod.utils.temporary import process_scratch
 
@@ -34,17 +36,23 @@ def quiet_defaults() -> None:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 
-def usable_cores() -> int:
+def visible_cores() -> int:
+    """The count that libraries go by."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def usable_cores() -> int:
+    """A container sees all of its node's cores, and is held to a quota of their time."""
+    return math.ceil(min(visible_cores(), quotas.cores()))
+
+
 def default_threads() -> int:
-    """The count that TensorFlow already has in this process, or else one that follows CPU affinity."""
+    """The count that TensorFlow already has in this process, or else one that follows the usable cores."""
     if "tensorflow" in sys.modules:
         from tensorflow.python.eager import context
 
         if context.context().intra_op_parallelism_threads or context.context()._initialized:
-            return context.context().intra_op_parallelism_threads or usable_cores()
+            return context.context().intra_op_parallelism_threads or visible_cores()
     return min(usable_cores(), _MAX_DEFAULT_THREADS)
 
 
@@ -144,12 +152,10 @@ def _give_xla_a_folder() -> None:
         os.environ.update({} if given is None else {_XLA_FLAGS: given})
 
 
-def has_bfloat16() -> bool:
-    """Whether the device that learns multiplies them in hardware."""
-    import tensorflow as tf
-
-    if gpus := tf.config.get_visible_devices("GPU"):
-        return tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0,)) >= (8,)
+def has_bfloat16(device: str = devices.CPU) -> bool:
+    """Whether it multiplies them in hardware."""
+    if devices.is_gpu(device):
+        return devices.details(device).get("compute_capability", (0,)) >= (8,)
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpu_features())
 
 

@@ -2,6 +2,7 @@
 
 import _signal  # `signal` turns each handler into an enum or fails to, which is slow for an alarm in every round
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -14,7 +15,9 @@ from parmod.utils.errors import UsageError, timed_out
 
 EXIT_STOPPED = 75
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1)
 _UNWIND_S = 2.0
+_SIGNAL_SPREAD_S = 0.1
 _sigterm_for_children: list[Any] = []  # what SIGTERM did before parmod took it, innermost last
 _forking = threading.local()
 
@@ -46,6 +49,25 @@ def let_children_be_terminated() -> None:
     _sigterm_for_children.append(signal.SIG_DFL)
 
 
+def leave_stops_to_the_driver() -> None:
+    """A scheduler signals every process. Handlers, unlike SIG_IGN, do not pass on to programs that an env starts."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_signal: None)
+
+
+def shield_descendants() -> None:
+    """The same for programs that set their own handlers, as Ray's do. A blocked signal stays so in all of them."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FROM_SCHEDULERS)
+
+
+def take_signals_from_ray() -> None:
+    """In an actor. Ray's handler would raise SystemExit in the user's code, and envs must be able to end simulators."""
+    if threading.current_thread() is threading.main_thread():
+        leave_stops_to_the_driver()
+        let_children_be_terminated()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FROM_SCHEDULERS)
+
+
 class Stopper:
     """A second Ctrl-C, or a round that outlasts the grace time, raises KeyboardInterrupt in the main thread.
 
@@ -61,12 +83,21 @@ class Stopper:
         self._owns_process = owns_process
         self._signal: str | None = None
         self._interrupts = 0
-        self._gave_up = False
+        self._gave_up, self._exit_status = False, EXIT_STOPPED
         self._old_handlers: dict[int, Any] = {}
 
     @property
     def reason(self) -> str | None:
         return self._signal or ("the time limit" if time.monotonic() >= self._deadline else None)
+
+    def was_signalled(self) -> bool:
+        """It waits a moment, since a scheduler may have reached the job's other processes first."""
+        time.sleep(0 if self._signal or not self._old_handlers else _SIGNAL_SPREAD_S)
+        return self._signal is not None
+
+    def give_up(self, exit_status: int) -> None:
+        """From any thread: as if the grace time were over."""
+        self._exit_status, self._deadline = exit_status, -math.inf
 
     def __enter__(self) -> "Stopper":
         if threading.current_thread() is threading.main_thread():
@@ -97,8 +128,8 @@ class Stopper:
             raise KeyboardInterrupt
 
     def _watch(self) -> None:
-        interrupts, asked_at = 0, self._deadline
-        while interrupts < 2 and time.monotonic() < asked_at + self.grace_seconds:
+        interrupts, asked_at = 0, math.inf
+        while interrupts < 2 and time.monotonic() - min(asked_at, self._deadline) < self.grace_seconds:
             numbers = self._listen(0.2)
             if numbers is None:
                 return
@@ -111,7 +142,7 @@ class Stopper:
         leave_at = time.monotonic() + _UNWIND_S
         while self._owns_process and self._listen(0.1) is not None:
             if time.monotonic() > leave_at:
-                os._exit(EXIT_STOPPED)
+                os._exit(self._exit_status)
 
     def _listen(self, seconds: float) -> bytes | None:
         """The signals that arrived, or None once the job is over."""

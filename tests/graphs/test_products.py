@@ -91,10 +91,10 @@ def test_packed_slots_hold_what_plain_ones_do_with_frozen_and_added_variables():
 @pytest.mark.slow
 def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(caplog, monkeypatch):
     job = tiny_job("dqn", hidden=[32, 32], batch_size=32)
-    monkeypatch.setattr(libraries, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(libraries, "has_bfloat16", lambda device: True)
     assert_resumes_exactly(job.with_settings(precision="bfloat16"), [20], 60)
     assert "bfloat16" not in caplog.text
-    monkeypatch.setattr(libraries, "has_bfloat16", lambda: False)
+    monkeypatch.setattr(libraries, "has_bfloat16", lambda device: False)
     job.run("untold", precision="bfloat16", steps=20)
     assert "no bfloat16 instructions" in caplog.text
     assert job.run("untold").digest == job.run("unbroken").digest != job.run("float32").digest

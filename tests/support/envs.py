@@ -1,5 +1,7 @@
 """Small envs with known behaviour."""
 
+import multiprocessing
+import signal
 import time
 
 import gymnasium as gym
@@ -165,3 +167,13 @@ class Masked(gym.Env):
     def step(self, action):
         assert self.mask[action], f"action {action} is masked"
         return self.draw(), float(action), self.np_random.random() < 0.2, False, {"action_mask": self.mask}
+
+
+class Restarting(Walk):
+    """Ends a simulator of its own at once after starting it."""
+
+    def reset(self, **arguments):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        child.start(), child.terminate(), child.join(30)
+        assert child.exitcode == -signal.SIGTERM
+        return super().reset(**arguments)

@@ -1,10 +1,13 @@
 """Runs jobs in processes of their own, forked from a server that has imported TensorFlow but never started it."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 from parmod.runtime.placements import pickling
 
@@ -12,9 +15,9 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["parmod", "parmod.runtime.loop.trainer", "tf2onnx", "onnxruntime"])
 
 
-def _main(payload, argv, folder, log, cache):
+def _main(payload, argv, folder, log, environment):
     os.setsid()
-    os.environ.update({"PARMOD_CACHE": str(cache)} if cache else {})
+    os.environ.update(environment)
     os.chdir(folder)
     with Path(log).open("ab") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
@@ -26,10 +29,10 @@ def start(job, *flags, log="output.txt", cache=None):
     return launch(job, "train", "--threads", 1, *flags, log=log, cache=cache)
 
 
-def launch(job, *argv, log="output.txt", cache=None):
+def launch(job, *argv, log="output.txt", cache=None, environment=()):
     """Runs `job.main(argv)` as the leader of a new process group."""
-    argv = list(map(str, argv))
-    process = _CONTEXT.Process(target=_main, args=(pickling.dumps(job), argv, str(Path.cwd()), str(log), cache))
+    argv, environment = list(map(str, argv)), dict(environment) | ({"PARMOD_CACHE": str(cache)} if cache else {})
+    process = _CONTEXT.Process(target=_main, args=(pickling.dumps(job), argv, str(Path.cwd()), str(log), environment))
     process.start()
     return process
 
@@ -48,3 +51,12 @@ def exit_status(process, seconds=120):
         process.kill()
         raise AssertionError("the job did not end")
     return process.exitcode
+
+
+def signal_every_process(process, number):
+    """As SLURM and systemd do, whatever their process groups. The job's own comes last, which is the harder order."""
+    everyone = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
+    for one in everyone:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            one.send_signal(number)
+    return everyone

@@ -153,7 +153,7 @@ class Replaying(Linear):
         sample = self._buffer.sample(4)
         self._buffer.update_priorities(sample["index"], self.rng.random(4))
         self.weights += self.lr * np.sin(sample["next_obs"].sum() + sample["reward"].sum())
-        return {"stored": len(self._buffer)}
+        return {"stored": len(self._buffer), "lr": self.lr}
 
 
 def die_once(who):

@@ -5,17 +5,15 @@ import signal
 from pathlib import Path
 
 import fsspec
-import gymnasium as gym
-import numpy as np
 import pytest
 from ray import tune
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.envs import Endless, Walk
-from tests.support.forking import exit_status, launch, wait_until
+from tests.support.forking import exit_status, launch, signal_every_process, wait_until
 from tests.support.jobs import small_job
-from tests.support.modules import Linear, Replaying
+from tests.support.modules import Linear, MortalEnv, Replaying
 from tests.support.servers import PASSWORD
 
 
@@ -111,66 +109,38 @@ def test_after_a_pbt_exploit_a_trial_has_the_donors_state_and_the_mutated_rate(l
 
 
 @pytest.mark.slow
-def test_a_pbt_donors_checkpoint_is_still_there_after_the_donor_has_moved_on(cli, local_ray, tmp_path):
-    log = tmp_path / "rounds"
+def test_a_signal_to_every_process_saves_a_trial_between_two_reports(tmp_path):
+    def note(line):
+        (tmp_path / "reached").write_text(str(line["env_steps"]))
 
-    class PaysTheAction(Walk):
-        action_space = gym.spaces.Box(0, 99, (1,))
-
-        def step(self, action):
-            return self.observe(), action[0], True, False, {}
-
-    class Paced(Linear):
-        """Of two trials, the first to train stays weak. It exploits the other's round 10 when that is in round 19.
-
-        Each waits for the other's rounds, and no two scores tie, so that Tune has only one way to go.
-        """
-
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            self.strength, self.rounds = 0, 0
-
-        def act(self, obs, ctx):
-            return {"action": np.full((len(obs), 1), self.strength * self.rounds)}
-
-        def train(self):
-            self.rounds += 1
-            if self.rounds == 1:
-                try:
-                    log.touch(exist_ok=False)
-                except FileExistsError:
-                    self.strength = 1
-            place = f"{'strong' if self.strength else 'weak'} {self.rounds}"
-            is_first = place not in log.read_text().splitlines()
-            with log.open("a") as file:
-                print(place, file=file)
-            waits = {"strong 10": "weak 11", "weak 20": "strong 19", "strong 19": "strong 25"}
-            if is_first and place in waits:
-                wait_until(lambda: waits[place] in log.read_text().splitlines(), 300, 0.05)
-                self.strength *= 2 if place == "strong 19" else 1
-
-    Path("s.toml").write_text(
-        'method = "pbt"\nsamples = 2\nreport_every = 10\nperturb_every = 100\n[space]\nlr = [0.1]'
-    )
-    status, _, errors = cli("tune", "s.toml", job=small_job(PaysTheAction, Paced, rollout_steps=10, steps=250))
-    assert status == 0 and "warning" not in errors, errors
-    rounds = log.read_text().splitlines()
-    assert [rounds.count(line) for line in ("weak 21", "strong 10", "strong 11", "strong 25")] == [0, 1, 2, 2]
-    assert len(list(Path("runs/s/trials").glob("*/checkpoint_*"))) <= 10  # at most 2 an interval, and the last
+    Path("s.toml").write_text("[space]\nlr = [0.1]")
+    process = launch(small_job(callbacks=[note], steps=10**9, log_every=1, grace_seconds=600), "tune", "s.toml")
+    wait_until(Path("reached").exists, 300, 0.05)
+    signal_every_process(process, signal.SIGTERM)
+    assert exit_status(process, 300) == 75 and not Path("runs/s/best.toml").exists()
+    [trial] = Path("runs/s/trials").glob("*_00000")
+    assert JobFolder.to_read(trial).summary().env_steps == int(Path("reached").read_text())
 
 
 @pytest.mark.slow
-def test_an_interrupted_search_names_no_best_trial(tmp_path):
-    def hold(line):
-        (tmp_path / "begun").touch()
-        wait_until((tmp_path / "interrupted").exists, 300, 0.05)
+def test_a_lost_trial_is_retried_with_relative_paths_and_no_gpu(cli, local_ray):
+    class Reading(MortalEnv):
+        def __init__(self, path):
+            Path(f"saw {os.environ.get('CUDA_VISIBLE_DEVICES')!r}").write_text(Path(path).read_text())
 
-    Path("s.toml").write_text("parallel = 1\nreport_every = 10\n[space]\nlr = [0.1, 0.2]")
-    process = launch(small_job(callbacks=[hold], steps=10**6), "tune", "s.toml")
-    wait_until(Path("begun").exists, 300, 0.05)
-    os.kill(process.pid, signal.SIGINT)
-    Path("interrupted").touch()
-    assert exit_status(process, 300) == 75 and not Path("runs/s/best.toml").exists()
+    def doom(line):
+        if line["env_steps"] == 60:
+            Path("kill-worker").touch()
+
+    Path("map.txt").write_text("a map")
+    Path("s.toml").write_text("report_every = 50\n[space]\nlr = [0.1]")
+    job = small_job(Reading, Replaying, env_kwargs={"path": "map.txt"}, callbacks=[doom])
+    status, _, errors = cli("tune", "s.toml", job=job)
+    assert status == 0 and "was lost" in errors and Path("saw ''").read_text() == "a map"
+    best = JobFolder("runs/s/best").summary()
+    assert (best.resumed_from, best.digest) == ([50], job.run("plain").digest)
+    status, _, errors = cli("tune", "s.toml", "--jobdir", "other", job=job.with_settings(gpus={"agent": 1000}))
+    assert status == 2 and "asks for 1000 GPUs" in errors
 
 
 @pytest.mark.slow

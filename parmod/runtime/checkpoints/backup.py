@@ -10,12 +10,17 @@ from typing import Any
 from parmod.runtime.checkpoints.backup_targets import BackupTarget, MirrorCopy, Record, StoreCopy
 from parmod.runtime.checkpoints.format import Checkpoint, Checkpoints
 from parmod.runtime.config.job_config import JobConfig
-from parmod.stores import DataStore, StoreError
+from parmod.stores import DataStore, LeaseLostError, StoreError
 from parmod.stores.mirror import Mirror
-from parmod.stores.waiting import through_outages
+from parmod.stores.waiting import POLL_SECONDS, USUAL_SECONDS, Patience, through_outages
 from parmod.utils.errors import ParmodError
 
 logger = logging.getLogger(__name__)
+_ONLY_HERE = "The last checkpoint is only on this disk. Run the job again to upload it."
+
+
+class NotUploadedError(ParmodError):
+    """The last checkpoint is whole, but has not reached the store or the mirror."""
 
 
 class Uploader:
@@ -59,7 +64,7 @@ class Uploader:
                 error = caught
             with self.changed:
                 if isinstance(error, StoreError):
-                    if not self._error:
+                    if not (self._error or self._is_closed):
                         logger.warning("%s. Training goes on, and the upload is tried again.", str(error).rstrip("."))
                     self._next = self._next or request
                 self._error, self._current = error, ()
@@ -67,65 +72,74 @@ class Uploader:
                 if error:
                     self.changed.wait_for(lambda: self._is_closed, 1.0)
 
-    def flush(self, outage_seconds: float) -> None:
-        """Wait for the last request. The limit is on failing, since a large upload may take any time."""
-
-        def finish() -> None:
-            with self.changed:
-                self.changed.wait_for(lambda: not self._current and (self._error or not self._next))
-                self._raise_if_fatal()
-                if self._error:
-                    raise StoreError(str(self._error))
-
-        try:
-            through_outages(finish, outage_seconds)
-        except StoreError as error:
-            raise ParmodError(
-                f"The last checkpoint is only on this disk. Run the job again to upload it. {error}"
-            ) from None
-
-    def close(self) -> None:
+    def flush(self, patience: Patience) -> None:
+        """Wait for the last request. A mirror has its own time limit, so only its failures try the patience."""
+        sent = self._target.sent_bytes
         with self.changed:
+            while not self.changed.wait_for(self._is_done, POLL_SECONDS):
+                before, sent = sent, self._target.sent_bytes
+                if sent is not None or (self._error and not self._current):
+                    patience.spend(POLL_SECONDS, (sent or 0) - (before or 0))
+                if patience.left <= 0:
+                    cause = self._error or f"The upload was too slow, or got no answer, for {patience.seconds():.3g} s."
+                    self._is_closed = True
+                    raise NotUploadedError(f"{_ONLY_HERE} {cause}")
+            self._raise_if_fatal()
+
+    def _is_done(self) -> bool:
+        return not (self._current or self._next)
+
+    def close(self, seconds: float) -> None:
+        with self.changed:
+            if not (self._is_closed or self.changed.wait_for(self._is_done, seconds)):
+                logger.warning("%s", _ONLY_HERE)
             self._is_closed = True
             self.changed.notify_all()
 
 
 class Backups:
-    def __init__(self, jobdir: Path, mirror: Mirror | None) -> None:
-        self._jobdir = jobdir
+    def __init__(self, jobdir: Path, mirror: Mirror | None, is_stopping: Callable[[], Any] = bool) -> None:
+        self._jobdir, self._is_stopping = jobdir, is_stopping
         self._mirror = mirror and MirrorCopy(mirror, jobdir)
         self.store: DataStore | None = None
         self.policy_store: DataStore | None = None
         self._uploaders: list[Uploader] = []
-        self._outage_seconds = 0.0
+        self._timeout = self._grace_seconds = USUAL_SECONDS
+
+    def store_seconds(self) -> float:
+        """How long a wait may take. A stop has up to three: for the round, the upload and the lease."""
+        return min(self._timeout, self._grace_seconds / 4) if self._is_stopping() else self._timeout
 
     def pull_mirror(self) -> None:
         if self._mirror:
             self._mirror.pull()
 
-    def look_at_store(self, url: str | None) -> Any:
+    def look_at_store(self, url: str, timeout: float) -> Any:
         """Prove that the store works, before anything slow. Returns what it says about the job that it holds."""
-        if url is None:
-            return None
-        store = DataStore(url)
+        store = DataStore(url, timeout=timeout)
         store.deploy()
-        return store.about_files()
+        return store.first_contact(store.about_files)
 
     def open(self, config: JobConfig) -> None:
         """Take the leases, and fetch what the folder lacks."""
-        self._outage_seconds = config.store_timeout
+        self._timeout, self._grace_seconds = config.store_timeout, config.grace_seconds
+        with Patience(self.store_seconds).for_all_requests():
+            self._uploaders = list(map(Uploader, self._opened_targets(config)))
+
+    def _opened_targets(self, config: JobConfig) -> list[BackupTarget]:
+        times = {"lease_seconds": config.lease_seconds, "timeout": config.store_timeout}
         copies: list[BackupTarget] = [self._mirror] if self._mirror else []
         if config.mode == "async" and config.policy_store not in (None, config.store):
-            self.policy_store = DataStore(str(config.policy_store), lease_seconds=config.lease_seconds)
+            self.policy_store = DataStore(str(config.policy_store), **times)
             self.policy_store.deploy()
             self.policy_store.acquire()
         if config.store:
-            self.store = DataStore(config.store, lease_seconds=config.lease_seconds)
+            self.store = DataStore(config.store, **times)
             self.store.acquire()
             copy = StoreCopy(self.store, self._jobdir)
             copy.pull()
             copies.append(copy)
-        self._uploaders = list(map(Uploader, copies))
+        return copies
 
     def prune_and_upload(self, checkpoints: Checkpoints, keep: int, record: Record) -> None:
         with contextlib.ExitStack() as locks:
@@ -141,17 +155,21 @@ class Backups:
         if self._uploaders:
             self.prune_and_upload(checkpoints, keep, record)
             for uploader in self._uploaders:
-                uploader.flush(self._outage_seconds)
+                uploader.flush(Patience(self.store_seconds))
             checkpoints.prune(keep)
 
+    def stop_uploads(self) -> None:
+        while self._uploaders:
+            self._uploaders.pop().close(min(1, self.store_seconds() / 4))
+
     def close(self, status: str) -> None:
-        for uploader in self._uploaders:
-            uploader.close()
+        self.stop_uploads()
         for store in (self.store, self.policy_store):
             if store and store.lease:
                 try:
-                    through_outages(_ending(store, status), 5)
-                except StoreError as error:
+                    through_outages(_ending(store, status), min(5, self._timeout / 4, self.store_seconds()))
+                except (StoreError, LeaseLostError) as error:
+                    store.lease.stop_renewing()
                     logger.warning("The lease will run out by itself. %s", error)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from parmod.runtime.checkpoints.folder import LOG, METRICS, RECORD, TENSORBOARD, JobFolder, Summary, summarise
 from parmod.runtime.checkpoints.format import CHECKPOINTS, MANIFEST, SEGMENTS, Checkpoint, Checkpoints, sealed
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.stored_settings import without_folders
 from parmod.stores import DataStore, StoreError
 from parmod.stores.mirror import Mirror
 from parmod.stores.parameters import redact
@@ -38,17 +39,21 @@ def export_job(jobdir: Path, checkpoints: Sequence[Checkpoint], record: Record, 
     fixed = [name for one in checkpoints for name in (*one.entries(), f"{one.name}/{MANIFEST}")]
     for name in {*fixed, *artifacts(jobdir)}:
         source, copy = jobdir / name, target / name
-        copy.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folders(copy.parent, below=target)
         try:
             os.link(source, copy) if name in fixed else shutil.copy2(source, copy)
         except FileNotFoundError:
             continue  # a segment that was lost, and left out on resume
         except OSError:
             shutil.copy2(source, copy)
-    files.write_json(target / RECORD, record)
+    files.write_json(target / RECORD, record, below=target)
 
 
 class BackupTarget(Protocol):
+    @property
+    def sent_bytes(self) -> int | None:
+        """A running total, or None if its progress cannot be seen."""
+
     def push(self, checkpoints: Sequence[Checkpoint], record: Record) -> None: ...
 
 
@@ -58,12 +63,17 @@ class StoreCopy:
     def __init__(self, store: DataStore, jobdir: Path) -> None:
         self.store, self._jobdir = store, jobdir
 
+    @property
+    def sent_bytes(self) -> int:
+        return self.store.backend.moved_bytes
+
     def push(self, checkpoints: Sequence[Checkpoint], record: Record) -> None:
         checksums: dict[str, str | None] = dict.fromkeys(artifacts(self._jobdir))
         for one in checkpoints:
             checksums |= {name: entry["sha256"] for name, entry in one.entries().items()}
             checksums[f"{one.name}/{MANIFEST}"] = files.sha256_of_bytes(sealed(one.manifest))
         manifests = [{key: one.manifest[key] for key in _SUMMARISED} for one in checkpoints]
+        record = record | {"settings": without_folders(record["settings"])}
         self.store.save_to_store(checksums, {"record": record, "manifests": manifests})
 
     def pull(self) -> None:
@@ -117,12 +127,17 @@ def stored_job(store: DataStore) -> dict[str, Any]:
 
 def summarise_store(store: DataStore) -> Summary:
     about = stored_job(store)
-    summary, state = summarise(store.url, about["record"], about["manifests"]), store.get_info()["state"]
+    summary, state = (
+        summarise(store.url, about["record"], about["manifests"]),
+        store.first_contact(store.get_info)["state"],
+    )
     status = {"starting": "running", "ready": "running", "silent": "stopped"}.get(state, state)
     return dataclasses.replace(summary, status=status)
 
 
 class MirrorCopy:
+    sent_bytes = None
+
     def __init__(self, mirror: Mirror, jobdir: Path) -> None:
         self._mirror, self._jobdir = mirror, jobdir
         self._staging = jobdir / ".mirror"  # a still picture of the job, for a tool that cannot cope with changes
@@ -135,6 +150,7 @@ class MirrorCopy:
     def push(self, checkpoints: Sequence[Checkpoint], record: Record) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
         try:
+            self._staging.mkdir(exist_ok=True)
             export_job(self._jobdir, checkpoints, record, self._staging)
             present = self._prunable(self._staging)
             self._sent |= present
@@ -149,7 +165,7 @@ class MirrorCopy:
         """Fetch the mirror, and take its files if it is further on than the folder."""
         local = JobFolder(self._jobdir)
         shutil.rmtree(self._staging, ignore_errors=True)
-        self._staging.mkdir()
+        self._staging.mkdir(exist_ok=True)
         try:
             # Sending nothing creates the target. After that, a failed fetch cannot be mistaken for a new job.
             self._mirror.push(str(self._staging))

@@ -8,7 +8,6 @@ import logging
 import math
 import os
 import re
-import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,6 +36,10 @@ RECORD, LOG, METRICS, TENSORBOARD, LOCK = "job.json", "job.log", "metrics.jsonl"
 TRACKERS, EXPORT, EXPORTED = "trackers", "export", ("policy.onnx", "saved_model", "policy.json")
 _OWN = (CHECKPOINTS, SEGMENTS, LOG, METRICS, TENSORBOARD)
 _LOCK_PATIENCE_S = 2.0  # `inspect` holds the lock for an instant, and a killed job needs a moment to die
+
+
+class FolderMovedError(ParmodError):
+    """A job's folder was moved or deleted while it ran."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ class JobFolder:
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:
-        files.write_json(self.path / RECORD, record)
+        files.write_json(self.path / RECORD, record, below=self.path)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Without the last line if a running job has not finished it."""
@@ -133,8 +136,7 @@ class JobFolder:
         ):
             if os.path.lexists(path):
                 with files.naming_failures(path):
-                    gone = path.rename(temporary_name(path))  # first, so that a kill cannot leave half of it
-                    shutil.rmtree(gone) if gone.is_dir() and not gone.is_symlink() else gone.unlink()
+                    files.remove(path.rename(temporary_name(path)))  # renamed, so that a kill cannot leave half of it
         for folder in dict.fromkeys([*exports, self.path / EXPORT]) if exports else ():
             if not any(folder.iterdir()):
                 folder.rmdir()
@@ -173,18 +175,43 @@ class JobFolder:
                     f"Another job is running in {self.path}. Stop it, or choose another {caller.option('jobdir')}."
                 )
             time.sleep(0.05)
-        self._lock = descriptor
+        self._lock, self._opened = descriptor, os.open(self.path, os.O_RDONLY)
+        self._identity = os.fstat(self._opened)
+
+    def is_in_place(self) -> bool:
+        """Whether `path` still leads to the folder that was locked."""
+        try:
+            return self._lock is None or os.path.samestat(self.path.stat(), self._identity)
+        except OSError:
+            return False
+
+    def require_in_place(self) -> None:
+        if not self.is_in_place():
+            raise FolderMovedError(f"{self.path} was moved or deleted while its job was running.")
+
+    def follow_move(self) -> bool:
+        """Take the folder's new path. Returns False if it has none, or the system does not tell."""
+        old = self.path
+        with contextlib.suppress(OSError):
+            self.path = Path(f"/proc/self/fd/{self._opened}").readlink()
+        if not self.is_in_place():
+            self.path = old
+            return False
+        self.checkpoints, self._created = Checkpoints(self.path), []
+        return True
 
     def unlock(self) -> None:
         if self._lock is None:
             return
-        if self._is_foreign or not (self.path / RECORD).exists():  # the job never started, so leave no trace
+        has_started = (self.path / RECORD).exists() and not self._is_foreign
+        if not has_started and self.is_in_place():  # so leave no trace
             for path in self._created:
                 with contextlib.suppress(OSError):
                     path.rmdir() if path.is_dir() else path.unlink()
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # a child that an env forked shares it
         os.close(self._lock)
+        os.close(self._opened)
         self._lock = None
 
     def is_in_use(self) -> bool:

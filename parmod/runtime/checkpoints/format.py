@@ -93,7 +93,9 @@ def problem_with(path: Path, entry: dict[str, Any]) -> str | None:
         if path.stat().st_size != entry["size"]:
             return f"{path} has {path.stat().st_size} bytes instead of {entry['size']}"
         return None if files.sha256_of(path) == entry["sha256"] else f"{path} does not match its checksum"
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in files.GONE:
+            raise
         return f"{path} is missing"
 
 
@@ -132,8 +134,10 @@ class Checkpoints:
             with contextlib.ExitStack() as closing:
                 opened = {name: closing.enter_context(path.open("rb")) for name, path in paths.items()}
                 contents = {name: file.read() for name, file in opened.items()}
-        except FileNotFoundError as error:
-            checkpoint.problems.append(f"{error.filename} is missing")
+        except OSError as error:
+            if error.errno not in files.GONE:
+                raise
+            checkpoint.problems.append(f"{error.filename or checkpoint.folder} is missing")
             return {}
         damaged = [name for name, data in contents.items() if files.sha256_of_bytes(data) != entries[name]["sha256"]]
         checkpoint.problems += [f"{paths[name]} does not match its checksum" for name in damaged]
@@ -145,15 +149,15 @@ class Checkpoints:
         staging = temporary_name(folder)
         try:
             with files.naming_failures(folder):
-                staging.mkdir(parents=True)
+                files.make_folders(staging, below=self.jobdir)
             listed: Manifest = {"files": {}, "segments": {}}
             for (name, is_segment), parts in itertools.groupby(pieces, lambda piece: (piece.name, piece.is_segment)):
                 if is_segment:
                     listed["segments"][name] = self._write_segment(next(parts))
                 else:
-                    listed["files"][name] = _write_file(files.inside(staging, name), (part.data for part in parts))
+                    listed["files"][name] = _write_file(staging, name, (part.data for part in parts))
             manifest = {"format": FORMAT, "round": round_number} | describe() | listed
-            _write_file(staging / MANIFEST, [sealed(manifest)])
+            _write_file(staging, MANIFEST, [sealed(manifest)])
             with files.naming_failures(folder):
                 for inner in {(staging / name).parent for name in [MANIFEST, *listed["files"]]}:
                     files.sync_folder(inner)
@@ -166,7 +170,7 @@ class Checkpoints:
     def _write_segment(self, piece: Piece) -> dict[str, Any]:
         path = files.inside(self.jobdir / SEGMENTS, piece.name)
         if piece.data is not None:
-            with files.atomic_file(path) as file:
+            with files.atomic_file(path, below=self.jobdir) as file:
                 file.write(piece.data)
         return {"size": path.stat().st_size, "sha256": path.stem}
 
@@ -194,21 +198,21 @@ class Checkpoints:
         if any(checkpoint not in kept for checkpoint in checkpoints):
             files.sync_folder(self.root)
         for leftover in self.root.glob(TEMPORARY + "*"):
-            shutil.rmtree(leftover)
+            files.remove(leftover)
         for leftover in self.jobdir.glob(TEMPORARY + "*"):
             if leftover.suffix in (".json", ".jsonl", ".log"):  # a video or a plot may be on its way
-                leftover.unlink()
+                files.remove(leftover)
         kept += map(read_checkpoint, self.jobdir.glob(f"{DAMAGED}/*"))
         used = {name for checkpoint in kept for name in checkpoint.manifest.get("segments", ())}
         for segment in self.jobdir.glob(f"{SEGMENTS}/*"):
             if segment.name not in used:
-                segment.unlink()
+                files.remove(segment)
 
 
-def _write_file(path: Path, chunks: Iterable[Any]) -> dict[str, Any]:
-    sha = hashlib.sha256()
+def _write_file(folder: Path, name: str, chunks: Iterable[Any]) -> dict[str, Any]:
+    path, sha = files.inside(folder, name), hashlib.sha256()
     with files.naming_failures(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folders(path.parent, below=folder)
         with path.open("xb") as file:
             for chunk in chunks:
                 file.write(chunk)

@@ -1,12 +1,13 @@
 """A job's own settings, as opposed to its modules'."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from parmod.utils import caller, limits
+from parmod.utils import caller, devices, limits
 from parmod.utils.errors import unknown
-from parmod.utils.settings import setting
+from parmod.utils.settings import build, setting
 
 # The names of an evaluation's scores in the job's metrics, and in what `parmod eval` returns.
 EVAL_METRICS = {
@@ -28,7 +29,7 @@ class JobConfig:
     envs_per_worker: int = setting(1, "envs that each worker steps as one batch", low=1, high=limits.ENVS)
     rollout_steps: int = setting(64, "steps that each env takes in a round", low=1, high=limits.ROLLOUT)
     threads: int = setting(
-        0, "TensorFlow's threads in each process; 0 follows CPU affinity, up to 8", low=0, high=limits.THREADS
+        0, "TensorFlow's threads in each process; 0 follows the usable cores, up to 8", low=0, high=limits.THREADS
     )
     lag: Literal[0, 1] = setting(0, "1 collects the next round while this one trains")
     mode: Literal["lockstep", "async"] = setting("lockstep", "async lets workers run free, and gives up exactness")
@@ -76,9 +77,12 @@ class JobConfig:
     module_processes: int = setting(
         0, "most processes or Ray actors that the modules share; 0 is one for each core, and at least 4", low=0, was=0
     )
-    ray_address: str | None = setting(None, "a Ray cluster to join; none starts a local Ray")
+    ray_address: str | None = setting(None, "a Ray cluster to join; none is RAY_ADDRESS, or else a local Ray")
     cpus: dict[str, Any] = setting({}, "Ray CPUs for a module or each worker, as in cpus.agent=4 or cpus.workers=1")
-    gpus: dict[str, Any] = setting({}, "Ray GPUs for a module, as in gpus.agent=1")
+    gpus: dict[str, Any] = setting({}, "Ray GPUs for a module or each worker, as in gpus.agent=0.5")
+    devices: dict[str, Any] = setting(
+        {}, "where each module learns: auto, cpu, gpu or gpu:N. Set it as device=gpu, or SCOPE.device=cpu", was={}
+    )
     timeout_seconds: float = setting(
         600.0, "how long a rollout may take before its worker counts as hung", above=0, high=limits.SECONDS
     )
@@ -86,7 +90,7 @@ class JobConfig:
     store: str | None = setting(None, "a folder, s3:// or redis:// URL that keeps the job's checkpoints and artifacts")
     policy_store: str | None = setting(None, "async: another store for weights and batches")
     lease_seconds: float = setting(20.0, "how long a silent trainer keeps its run in a store", above=0)
-    store_timeout: float = setting(300.0, "seconds that a store may be down while something waits for it", above=0)
+    store_timeout: float = setting(300.0, "seconds that a wait for a store may take while it is down or slow", above=0)
     max_staleness: int = setting(2, "async: rounds that a batch's weights may be behind; 0 is synchronous", low=0)
     local_workers: int | None = setting(
         None, "async: workers that the job starts itself; none means `workers`", low=0, high=limits.WORKERS
@@ -137,6 +141,15 @@ class JobConfig:
     def steps_per_round(self) -> int:
         return self.workers * self.envs_per_worker * self.rollout_steps
 
+    @property
+    def ray_cluster(self) -> str | None:
+        """The address to join. One from the environment holds for this start only, so it is not stored."""
+        address = self.ray_address or os.environ.get("RAY_ADDRESS", "").strip()
+        return None if address in ("", "local") else address
+
+    def device_of(self, scope: str) -> str:
+        return self.devices.get(scope, devices.AUTO)
+
     def held_out_share(self, *, has_env: bool) -> float:
         return _HELD_OUT_WITHOUT_ENV * (not has_env) if self.holdout is None else self.holdout
 
@@ -148,6 +161,11 @@ class JobConfig:
         if self.mode == "lockstep":
             return self.workers
         return (self.workers if self.local_workers is None else self.local_workers) + self.helpers
+
+
+def first_store_timeout(layers: Sequence[Mapping[str, Any]]) -> float:
+    """The first contact with a store comes before the settings are resolved."""
+    return build(JobConfig, {key: own[key] for own in layers for key in own if key == "store_timeout"}).store_timeout
 
 
 def _metrics(config: JobConfig) -> list[str]:
@@ -169,4 +187,4 @@ AFFECT_LEARNING |= {"precision", "kernels", "episode_columns", "holdout", *TEAM_
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
 YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns", "module_processes", "eval_policies", *TEAM_SETTINGS}
-YIELD_TO_MODULES |= {"dataset", "holdout"}
+YIELD_TO_MODULES |= {"dataset", "holdout", "devices"}

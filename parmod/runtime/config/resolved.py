@@ -123,7 +123,8 @@ class ResolvedJob:
         needed = self.steps_per_round * (2 * obs_bytes + 10) + self.spec.num_envs * _ENV_BYTES
         advice = "Lower workers, envs_per_worker or rollout_steps."
         require_memory(needed, f"A round of {self.steps_per_round:,} steps", advice)
-        if config.ray_address is None and (config.placement != "inline" or config.mode == "async"):
+        is_elsewhere = config.placement == "ray" and config.ray_cluster
+        if not is_elsewhere and (config.placement != "inline" or config.mode == "async"):
             what = f"Running {config.all_workers:,} workers in processes of their own"
             require_memory(config.all_workers * _PROCESS_BYTES, what, "Raise envs_per_worker in their place.")
 
@@ -216,6 +217,7 @@ def resolve(
     elif layers.deferred:
         raise UsageError(layers.deferred[0])
     check_settings(team, config, layers.not_implied(JOB), env_name)
+    config = dataclasses.replace(config, devices=layers.devices())
     modules = _modules(recipes, layers, config, spec, leads, team)
     if not (config.dataset or spaces or job._is_stand_in):
         offline.require_data(modules.values())

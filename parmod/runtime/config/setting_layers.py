@@ -10,12 +10,13 @@ from typing import Any
 from parmod.runtime.config.foreign_names import COUNTERPARTS, foreign_hint
 from parmod.runtime.config.job_config import YIELD_TO_MODULES
 from parmod.runtime.config.log_info import with_log_info
-from parmod.utils import limits, settings
+from parmod.utils import devices, limits, settings
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.update_rate import PER_ROUND, PER_STEP, planned_rate
 
 logger = logging.getLogger(__name__)
 JOB = ""  # the owner of the job's own settings; a module's owner is its scope
+_DEVICE, _DEVICES = "device", "devices"  # every module takes the first, and the job's table keeps them all
 _WHERE_LISTED = " `parmod list job` and `parmod list AGENT` show the settings."
 _FUNCTIONS = {"spec": "spec=lambda env: env.with_spaces(obs=...)", "view": "view=lambda batch: {...}"}
 _OF_MEMORY = dict.fromkeys(
@@ -66,11 +67,13 @@ class SettingLayers:
         inner = parts[1:2] or (list(value) if settings.is_table(value) else [])
         names = {str(key).partition(".")[0].replace("-", "_") for key in inner}
         is_of_another = any(parts[0].replace("-", "_") in fields for fields in self._fields.values())
-        return is_of_another or bool(names & self._fields[owners[-1]].keys())
+        return is_of_another or bool(names & {*self._fields[owners[-1]], _DEVICE})
 
     def _set(self, owner: str, name: str, inner: list[str], value: Any) -> None:
         if not inner and self._adds_nothing(owner, name, value):
             return
+        if name == _DEVICE and name not in self._fields[owner]:
+            return self._set(JOB, _DEVICES, [owner, *inner], value)
         own = self._values[owner]
         if (owner, name) == (JOB, "log_info"):
             # A script's whole table replaces the stored one, or a key could not be taken out of it.
@@ -99,6 +102,8 @@ class SettingLayers:
 
     def _takes(self, owner: str, name: str, is_preset: bool) -> bool:
         """A module that counts its updates by the round may borrow the presets of one that counts them by the step."""
+        if name == _DEVICE and owner != JOB:
+            return True
         return name in self._fields[owner] or (is_preset and name == PER_STEP and PER_ROUND in self._fields[owner])
 
     def _adds_nothing(self, owner: str, name: str, value: Any) -> bool:
@@ -110,7 +115,7 @@ class SettingLayers:
     def _unknown(self, key: str, name: str, value: Any, owners: tuple[str, ...]) -> str:
         others = [owner for owner in self._fields if JOB in owners and owner not in owners]
         keys = [known for owner in owners for known in self._fields[owner]]
-        keys += [f"{owner}.{known}" for owner in others for known in self._fields[owner]]
+        keys += [_DEVICE] + [f"{owner}.{known}" for owner in others for known in self._fields[owner]]
         keys += [f"{owner}.{known}" for owner in owners[1:] if len(owners) > 2 for known in self._fields[owner]]
         if hint := foreign_hint(name):
             return f"Unknown setting {key!r}. {hint}"
@@ -140,6 +145,13 @@ class SettingLayers:
 
     def job_config(self) -> Any:
         return settings.build(self._classes[JOB], self._values[JOB])
+
+    def devices(self) -> dict[str, str]:
+        """The modules' devices by scope, in canonical form."""
+        given = self._values[JOB].get(_DEVICES, {})
+        if scope := next((scope for scope in given if scope not in self._fields), None):
+            raise UsageError(unknown("scope in devices:", scope, filter(None, self._fields)))
+        return {scope: devices.canonical(f"{scope}.{_DEVICE}", own) for scope, own in given.items()}
 
     def module_config(self, scope: str, prefix: str, steps_per_round: int) -> Any:
         """With updates_per_round worked out from updates_per_step, unless it was set later."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
+from parmod.stores.parameters import is_url
 from parmod.utils import settings
 
 Stored = dict[str, Any]  # {"env": name, "job": {...}, "modules": {scope: {"name": name, "config": {...}}}}
@@ -61,6 +62,12 @@ def completed(stored: Stored, classes: Mapping[str, Any]) -> Stored:
         if scope in classes
     }
     return stored | {"job": settings.completed(JobConfig, stored["job"]), "modules": modules}
+
+
+def without_folders(stored: Stored) -> Stored:
+    """For what leaves this machine, where the path of a store that is a folder would mean nothing."""
+    folders = [key for key in ("store", "policy_store") if not is_url(stored["job"].get(key) or "")]
+    return stored | {"job": stored["job"] | dict.fromkeys(folders)}
 
 
 def learning_settings(stored: Stored) -> dict[str, Any]:

@@ -9,7 +9,6 @@ import json
 import os
 import re
 import select
-import signal
 import sys
 import threading
 import traceback
@@ -23,7 +22,7 @@ from parmod.runtime.trackers.base import Line, Tracker
 from parmod.runtime.trackers.mlflow_runs import MlflowTracker
 from parmod.runtime.trackers.wandb_runs import WandbTracker
 from parmod.stores.parameters import redact
-from parmod.utils.signals import STOP_SIGNALS
+from parmod.utils.signals import leave_stops_to_the_driver
 
 _TRACKERS: dict[str, Any] = {"mlflow": MlflowTracker, "wandb": WandbTracker}
 _POLL_SECONDS, _LONGEST_PAUSE = 1.0, 60.0
@@ -107,8 +106,7 @@ class _Ending(threading.Thread):
 
 
 def _main(name: str, jobdir: str, job_id: str, job_process: str, patience: str) -> int:
-    for number in STOP_SIGNALS:  # a scheduler signals every process, and this one ends with the job
-        signal.signal(number, lambda *_signal: None)
+    leave_stops_to_the_driver()
     reports = os.dup(1)
     os.dup2(2, 1)
     ending, folder = _Ending(int(job_process), float(patience)), JobFolder(jobdir)

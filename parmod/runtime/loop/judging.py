@@ -11,6 +11,7 @@ from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers.evaluation import Evaluator
 from parmod.runtime.workers.imitation import Imitation
 from parmod.runtime.workers.replicas import Weights
+from parmod.utils import devices
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +31,11 @@ class Judge:
 
     def judge(self, weights: Weights, env_steps: int) -> tuple[dict[str, float], str]:
         """The metrics, and a line that shows the main ones."""
-        metrics, shown = self._play(weights, env_steps) if self._resolved.has_env else ({}, [])
-        if isinstance(self._collector, DatasetCollector):
-            held_out = self._held_out(self._collector, weights, env_steps)
-            metrics, shown = metrics | held_out, [*shown, *(f"{name} {own:.4g}" for name, own in held_out.items())]
+        with devices.on(devices.CPU):
+            metrics, shown = self._play(weights, env_steps) if self._resolved.has_env else ({}, [])
+            if isinstance(self._collector, DatasetCollector):
+                held_out = self._held_out(self._collector, weights, env_steps)
+                metrics, shown = metrics | held_out, [*shown, *(f"{name} {own:.4g}" for name, own in held_out.items())]
         return metrics, ", ".join(shown)
 
     def _play(self, weights: Weights, env_steps: int) -> tuple[dict[str, float], list[str]]:

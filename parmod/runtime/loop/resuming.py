@@ -7,19 +7,39 @@ from typing import Any
 
 from parmod.envs.attributes import Doubt
 from parmod.runtime.checkpoints.backup import Backups
+from parmod.runtime.checkpoints.backup_targets import record_from, refuse_another_job
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import Checkpoint
+from parmod.runtime.config.job_config import first_store_timeout
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import Stored
 from parmod.runtime.loop import code_digests
 from parmod.stores.parameters import redact
-from parmod.utils import caller, libraries
+from parmod.utils import caller
 from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 _AFFECT_REPORTS: tuple[str, ...] = ("eval_every", "eval_episodes", "eval_max_steps", "log_every", "tensorboard")
 _AFFECT_REPORTS += ("eval_env", "eval_env_kwargs", "eval_policies", "best_by", "best_mode", "log_info")
+
+
+def find_job(job: JobSpec, folder: JobFolder, backups: Backups) -> tuple[dict[str, Any] | None, str]:
+    """The record from whichever of the folder, the mirror and the store is furthest on, and the place to name."""
+    if folder.read_record() is None:
+        folder.refuse_foreign_files()
+    backups.pull_mirror()
+    old = folder.read_record()
+    stored = old["settings"]["job"] if old else {}
+    url = job.given("store", str | None, stored.get("store"))
+    about = url and backups.look_at_store(url, first_store_timeout([stored, *job._layers]))
+    if not about:
+        return old, str(folder.path)
+    if old is None:
+        return record_from(about), redact(url)
+    refuse_another_job(old, about["record"], redact(url))
+    is_ahead = about["manifests"][0]["round"] > folder.summary().round
+    return record_from(about, places=stored) if is_ahead else old, str(folder.path)
 
 
 def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_changes: bool) -> ResolvedJob:
@@ -54,7 +74,7 @@ def job_to_overwrite(job: JobSpec, folder: JobFolder) -> bool:
     refusal = f"{caller.switch('overwrite')} deletes only from a local job folder"
     if job.mirror:
         raise UsageError(f"{refusal}, and the mirror would bring the job back. Choose a new folder and a new mirror.")
-    if Backups(folder.path, None).look_at_store(url):
+    if url and Backups(folder.path, None).look_at_store(url, first_store_timeout(job._layers)):
         raise UsageError(f"{refusal}, and {redact(url)} holds a job. Choose another {caller.option('store')}.")
     if folder.read_record() is None:
         folder.refuse_foreign_files()
@@ -98,10 +118,14 @@ def note_finished(resolved: ResolvedJob, checkpoint: Checkpoint, code: code_dige
 
 
 def note_resume(
-    record: dict[str, Any], checkpoint: Checkpoint, env_failures: list[str], other_flaws: Sequence[str] = ()
+    record: dict[str, Any],
+    checkpoint: Checkpoint,
+    here: dict[str, str],
+    env_failures: list[str],
+    other_flaws: Sequence[str] = (),
 ) -> None:
     """Update the record's `exact` and `resumed_from`, with one warning for all that makes this resume inexact."""
-    manifest, here = checkpoint.manifest, libraries.describe_machine()
+    manifest = checkpoint.manifest
     changed = [
         f"{key} was {was} and is {here[key]}"
         for key, was in manifest["machine"].items()

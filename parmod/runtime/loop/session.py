@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from parmod.runtime.checkpoints.backup import Backups
-from parmod.runtime.checkpoints.backup_targets import record_from, refuse_another_job
-from parmod.runtime.checkpoints.folder import JobFolder, Summary
+from parmod.runtime.checkpoints.folder import FolderMovedError, JobFolder
 from parmod.runtime.checkpoints.format import FORMAT, Checkpoint, choose_checkpoint
 from parmod.runtime.checkpoints.job_log import JobLog
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.code_digests import code_digests
 from parmod.runtime.loop.resuming import (
+    find_job,
     job_to_overwrite,
     note_finished,
     note_resume,
@@ -27,9 +27,10 @@ from parmod.runtime.loop.resuming import (
 from parmod.runtime.loop.tracking import Followers, require_trackers
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
+from parmod.stores import StoreError
 from parmod.stores.parameters import redact
 from parmod.utils import caller, libraries
-from parmod.utils.errors import HostLostError, UsageError
+from parmod.utils.errors import HostLostError, ParmodError, UsageError
 from parmod.utils.settings import as_strict_json
 from parmod.utils.signals import Stopper
 from parmod.utils.temporary import remove_abandoned, remove_abandoned_scratch
@@ -56,31 +57,32 @@ class StartOptions:
 class Session:
     """One start of a job. It writes nothing until the settings, the modules and the checkpoint have all loaded."""
 
-    def __init__(self, job: JobSpec, options: StartOptions) -> None:
+    def __init__(self, job: JobSpec, options: StartOptions, stopper: Stopper | None = None) -> None:
         self._job, self._options = job, options
+        self._stopper = stopper or Stopper(None, owns_process=False)
         self.folder = JobFolder(job.folder)
         self.trainer: Trainer | None = None
         self._record: dict[str, Any] = {}
         self._log = JobLog()
         self._placement: Placement | None = None
         self._restarts = 0
-        self._place = str(self.folder.path)
         self._status = "stopped"
         self._followers = Followers(self.folder)
         self._replaces_a_job = False
-        self.backups = Backups(self.folder.path, job.mirror)
+        self.backups = Backups(self.folder.path, job.mirror, lambda: self._stopper.reason)
 
     def open(self) -> None:
         """Afterwards `trainer` is ready to advance, or is None if the job had already finished."""
         self.folder.lock()
         self._replaces_a_job = self._options.overwrite and job_to_overwrite(self._job, self.folder)
-        old = None if self._options.overwrite else self._find_job()
+        old, place = (None, "") if self._options.overwrite else find_job(self._job, self.folder, self.backups)
         if old:
             libraries.use_onednn(old.get("onednn", "default"))
             allow_changes = self._options.allow_changes
-            self.resolved = resolve_for_resume(self._job, old["settings"], self._place, allow_changes=allow_changes)
+            self.resolved = resolve_for_resume(self._job, old["settings"], place, allow_changes=allow_changes)
         else:
             self.resolved = resolve(self._job)
+        self._stopper.grace_seconds = self.resolved.config.grace_seconds
         require_trackers(self.resolved.config)
         self._code = code_digests(self.resolved, self._job.callbacks)
         self.backups.open(self.resolved.config)
@@ -92,7 +94,7 @@ class Session:
         record |= {"status": "running", "error": None, "has_checkpoint": resumes}
         source, origin = self._options.init_from, (record.get("init_from") or {}).get("source")
         if resumes and source and "init_from" in record and os.fspath(source) != origin:
-            logger.warning("The job in %s has begun, so it takes nothing from %s.", self._place, redact(str(source)))
+            logger.warning("The job in %s has begun, so it takes nothing from %s.", place, redact(str(source)))
         if not resumes:
             record["init_from"] = None
 
@@ -129,24 +131,6 @@ class Session:
             return ProcessPlacement(self.resolved, learns_in_driver=False)
         return open_placement(self.resolved)
 
-    def _find_job(self) -> dict[str, Any] | None:
-        """The record of the job, from whichever of the folder, the mirror and the store is furthest on."""
-        if self.folder.read_record() is None:
-            self.folder.refuse_foreign_files()
-        self.backups.pull_mirror()
-        old = self.folder.read_record()
-        url = self._job.given("store", str | None, old and old["settings"]["job"].get("store"))
-        about = self.backups.look_at_store(url)
-        if about is None:
-            return old
-        if old is None:
-            self._place = redact(url)
-            return record_from(about)
-        refuse_another_job(old, about["record"], redact(url))
-        if about["manifests"][0]["round"] <= self.folder.summary().round:
-            return old
-        return record_from(about, places=old["settings"]["job"])
-
     def _finish(self, record: dict[str, Any], status: str) -> None:
         """The status is written only once the last checkpoint is wherever it has to be."""
         final = record | {"status": status, "error": None, "settings": as_strict_json(record["settings"])}
@@ -167,7 +151,7 @@ class Session:
         self.trainer.read_data(checkpoint)
         if checkpoint:
             self.trainer.restore(checkpoint)
-            note_resume(record, checkpoint, self.trainer.env_failures, self.trainer.other_flaws)
+            note_resume(record, checkpoint, self.trainer.machine(), self.trainer.env_failures, self.trainer.other_flaws)
         elif self._options.init_from:
             record["init_from"] = initialise_from(self.trainer.hosts, os.fspath(self._options.init_from))
         if notice := self.trainer.collector.inexact_notice:
@@ -194,17 +178,17 @@ class Session:
         self.folder.write_record(self._record)
 
     def train(self, stopper: Stopper, observe: Callable[["Trainer"], None]) -> None:
-        stopper.grace_seconds = self.resolved.config.grace_seconds
+        grace = stopper.grace_seconds = self.resolved.config.grace_seconds
         while self._record and (self.trainer or not stopper.reason):
             try:
                 trainer = self.trainer or self._roll_back()
-                while not trainer.is_finished and not stopper.reason:
-                    trainer.advance()
-                    self._followers.pass_on_warnings()
-                    observe(trainer)
+                self._play_rounds(trainer, stopper, observe)
                 stopper.grace_seconds = math.inf  # a large save or upload must be let finish
                 trainer.checkpoint()
             except HostLostError as error:
+                stopper.grace_seconds = grace
+                if stopper.was_signalled():
+                    raise
                 self._note_loss(error)
                 continue
             self._finish(self._record, "finished" if trainer.is_finished else "stopped")
@@ -213,6 +197,44 @@ class Session:
                     "Stopped by %s at %d steps. Run it again to go on.", stopper.reason, trainer.progress.env_steps
                 )
             return
+
+    def _play_rounds(self, trainer: "Trainer", stopper: Stopper, observe: Callable[["Trainer"], None]) -> None:
+        try:
+            while not trainer.is_finished and not stopper.reason:
+                self.folder.require_in_place()
+                trainer.advance()
+                self._followers.pass_on_warnings()
+                observe(trainer)
+        except StoreError:  # async mode cannot go on without it
+            trainer.checkpoint()
+            if not stopper.reason:
+                raise
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._record.get("has_checkpoint"))
+
+    def stop_at_last_checkpoint(self) -> None:
+        self._stopper.grace_seconds, grace = math.inf, self._stopper.grace_seconds
+        try:
+            self._finish(self._record, "stopped")
+        finally:
+            self._stopper.grace_seconds = grace
+
+    def follow_folder(self) -> FolderMovedError:
+        """Save what can be saved where the folder has gone. Workers and modules know only its old path."""
+        old = self.folder.path
+        self.backups.stop_uploads()
+        if not self.folder.follow_move():
+            self._record = {}
+            return FolderMovedError(f"{old} was deleted, or moved to another disk, while its job was running.")
+        if self.trainer and self.trainer.is_between_rounds:
+            with contextlib.suppress(ParmodError):
+                self.trainer.checkpoint()
+        return FolderMovedError(
+            f"{old} was moved to {self.folder.path}, so its job has stopped there, at "
+            f"{self.folder.summary().env_steps:,} steps. Resume it in the new place."
+        )
 
     def recovering(self, work: Callable[["Trainer"], T]) -> T:
         """Do `work`, and do it again from the last checkpoint if a worker or module is lost meanwhile."""
@@ -239,7 +261,7 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         is_failure = isinstance(error, Exception) and (self._record or not isinstance(error, UsageError))
-        status = "failed" if is_failure else self._status
+        status = "failed" if is_failure and not isinstance(error, FolderMovedError) else self._status
         try:
             if self._record and status == "failed":
                 logger.error("The job failed.", exc_info=error)
@@ -258,19 +280,3 @@ class Session:
                     closing.callback(self._placement.close)
                 if self.trainer:
                     closing.callback(self.trainer.close)
-
-
-def run_job(
-    job: JobSpec, options: StartOptions, observe: Callable[["Trainer"], None] = lambda trainer: None
-) -> Summary:
-    """`observe` is called after every round."""
-    with Stopper(options.max_minutes, owns_process=options.owns_process) as stopper:
-        session = Session(job, options)
-        try:
-            session.open()
-            session.train(stopper, observe)
-        except BaseException as error:
-            session.close(error)
-            raise
-        session.close()
-    return session.folder.summary()

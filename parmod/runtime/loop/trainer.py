@@ -19,6 +19,7 @@ from parmod.runtime.checkpoints.folder import JobFolder, has_score
 from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Piece
 from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
 from parmod.runtime.config.spec import Callback
+from parmod.runtime.config.stored_settings import without_folders
 from parmod.runtime.loop import code_digests, recorded, scores
 from parmod.runtime.loop.collectors import DatasetCollector, open_collector
 from parmod.runtime.loop.hosts import HostGroup
@@ -75,6 +76,7 @@ class Trainer:
         self.resolved, self.folder, self.record = resolved, folder, record
         self.progress = Progress()
         self.last_checkpoint: Checkpoint | None = None
+        self.is_between_rounds = False  # and so fit for a checkpoint
         self._callbacks, self._backups = callbacks, backups
         self.env_failures: list[str] = []  # why any envs could not be restored
         self.other_flaws: list[str] = []  # what else keeps a resume from being exact
@@ -159,6 +161,7 @@ class Trainer:
         self._weights = self.hosts.call_learners("weights")
         self._saved_at = time.monotonic()
         self._zero_time = self._saved_at - self.progress.wall_s
+        self.is_between_rounds = True
         if self.last_checkpoint is None:
             self.checkpoint()
         else:
@@ -171,8 +174,10 @@ class Trainer:
     def advance(self) -> Rollout | None:
         """One round. In async mode there is none if the workers' batches have not come yet."""
         config, progress = self.resolved.config, self.progress
+        self.is_between_rounds = False
         rollout = self.collector.next_rollout(self._weights, progress.round, progress.env_steps)
         if rollout is None:
+            self.is_between_rounds = True
             return None
         steps_before, ended = progress.env_steps, list(map(split_episode, rollout.episodes))
         episodes = tuple(Episode._make(fields) for fields, _ in ended)
@@ -202,6 +207,7 @@ class Trainer:
         for scope in self.resolved.team.scopes if self.resolved.team and self.is_finished else ():
             if not self._weights[scope]["own_steps"]:
                 logger.warning("The policy %s has learned nothing: its agents' moves never filled a batch.", scope)
+        self.is_between_rounds = True
         is_overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
         if is_best or is_overdue or is_due(config.checkpoint_every) or self.is_finished:
             self.checkpoint()
@@ -245,6 +251,7 @@ class Trainer:
     def checkpoint(self) -> Checkpoint:
         progress, last = self.progress, self.last_checkpoint
         if last is None or last.round != progress.round:
+            self.folder.require_in_place()
             progress.wall_s = round(time.monotonic() - self._zero_time, 3)
             known = set(last.manifest["segments"]) - last.lost_segments if last else set()
             last = self.last_checkpoint = self.folder.checkpoints.commit(
@@ -267,11 +274,17 @@ class Trainer:
         yield Piece(JOB_FILE, archive.to_bytes(own | {"env_statistics": self.collector.env_statistics()}))
 
     def _describe(self) -> dict[str, Any]:
-        lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from", "settings")}
+        lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from")}
+        lineage |= {"settings": without_folders(self.record["settings"])}
         lineage |= {"init_from": self.record.get("init_from"), "code": self.code, "revision": revisions.REVISION}
         lineage |= {"dataset": recorded.facts_of(self._data.dataset)} if self._data else {}
-        machine = libraries.describe_machine() | {"threads": str(self.resolved.config.threads)}
+        machine = self.machine() | {"threads": str(self.resolved.config.threads)}
         return dataclasses.asdict(self.progress) | {"digest": self.hosts.saved_digest(), "machine": machine} | lineage
+
+    def machine(self) -> dict[str, str]:
+        """With the GPUs that the modules learn on, which may be on other nodes."""
+        models = [f"{model} for {scope}" for scope, model in self.hosts.call_learners("gpu_model").items() if model]
+        return libraries.describe_machine() | {"gpu": ", ".join(models) or "none"}
 
     def _prune(self) -> None:
         self._backups.prune_and_upload(self.folder.checkpoints, self.resolved.config.keep_checkpoints, self.record)

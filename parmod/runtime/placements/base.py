@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from parmod.runtime.config.resolved import ResolvedJob
+from parmod.utils import devices
 from parmod.utils.errors import ParmodError, blamed, timed_out
 from parmod.utils.signals import alarm
 
@@ -25,11 +26,14 @@ class Host(Protocol):
 
 
 class InlineHost:
+    """It works on the CPU, as a worker in another process does. A learner chooses its own device."""
+
     shares_disk = True
 
     def __init__(self, name: str, build: Callable[..., Any], *arguments: Any) -> None:
         self.name = name
-        self.target = build(*arguments)
+        with devices.on(devices.CPU):
+            self.target = build(*arguments)
         self._call: Callable[[], Any] = lambda: None
 
     def send(self, method: str, *arguments: Any) -> None:
@@ -39,7 +43,8 @@ class InlineHost:
     def receive(self) -> Any:
         call, self._call = self._call, lambda: None
         try:
-            return call()
+            with devices.on(devices.CPU):
+                return call()
         except SystemExit as error:
             raise ParmodError(f"{blamed(error, self.name)} called sys.exit({error.code!r}).") from None
         except Exception as error:

@@ -15,7 +15,7 @@ import traceback
 
 from parmod.runtime.placements import channel
 from parmod.utils.importing import absolute_sys_path, import_quickly
-from parmod.utils.signals import STOP_SIGNALS, let_children_be_terminated
+from parmod.utils.signals import leave_stops_to_the_driver, let_children_be_terminated
 
 _PRELOADED = (
     "parmod.runtime.workers.worker",
@@ -100,10 +100,7 @@ def _main(connection: socket.socket, driver: int) -> None:
         if os.getppid() != driver:
             os.killpg(0, signal.SIGKILL)
 
-    # A scheduler signals every process, and only the driver may decide to stop. Handlers, unlike SIG_IGN, do not
-    # pass on to programs that an env starts.
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_signal: None)
+    leave_stops_to_the_driver()
     signal.signal(signal.SIGALRM, end_if_orphaned)
     signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)  # children do not inherit timers
     for name in _PRELOADED:

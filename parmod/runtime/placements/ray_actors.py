@@ -9,20 +9,30 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.ray_cluster import connected
 from parmod.runtime.placements.rpc import CodeBundle, Server, build_call
-from parmod.utils import libraries
+from parmod.utils import devices, libraries
 from parmod.utils.errors import HostLostError, UsageError, unknown
 from parmod.utils.settings import convert
+from parmod.utils.signals import take_signals_from_ray
 
 _CLOSE_SECONDS = 3.0
-_WORKERS = "workers"
+WORKERS = "workers"
+
+
+class ParmodActor(Server):
+    def __init__(self, name: str, *, sees_gpus: bool) -> None:
+        take_signals_from_ray()
+        if not sees_gpus:  # Ray hides none from an actor that asks for none
+            devices.hide_gpus()
+        super().__init__(name)
 
 
 class RayHost:
     shares_disk = False
 
-    def __init__(self, ray: Any, name: str, build: tuple, **resources: float) -> None:
+    def __init__(self, ray: Any, name: str, build: tuple, *, sees_gpus: bool, **resources: float) -> None:
         self.name, self._ray = name, ray
-        self._actor = ray.remote(Server).options(max_restarts=0, scheduling_strategy="SPREAD", **resources).remote(name)
+        actor = ray.remote(ParmodActor).options(max_restarts=0, scheduling_strategy="SPREAD", **resources)
+        self._actor = actor.remote(name, sees_gpus=sees_gpus)
         self.send("build", *build)
 
     def send(self, method: str, *arguments: Any) -> None:
@@ -44,37 +54,54 @@ class RayHost:
         self._ray.kill(self._actor)
 
 
+def ray_requests(resolved: ResolvedJob) -> dict[str, dict[str, float]]:
+    """The CPUs and GPUs of each module, and of a worker. A module whose device is a GPU gets one."""
+    config, names = resolved.config, [*resolved.modules, WORKERS]
+    if name := next((name for name in [*config.cpus, *config.gpus] if name not in names), None):
+        raise UsageError(unknown("scope in cpus or gpus:", name, names))
+    requests = {}
+    for name in names:
+        device = config.device_of(name)
+        gpus = convert(f"gpus.{name}", config.gpus.get(name, int(devices.is_gpu(device))), float)
+        if device == devices.CPU and gpus:
+            raise UsageError(f"gpus.{name} asks Ray for a GPU, but {name}.device is cpu. Set gpus.{name}=0.")
+        if devices.is_gpu(device) and device != "gpu:0" and gpus <= 1:
+            raise UsageError(f"Ray chooses the GPU, so {name}.device cannot be {device}. Set it to gpu.")
+        requests[name] = {"num_cpus": convert(f"cpus.{name}", config.cpus.get(name, 1), float), "num_gpus": gpus}
+    return requests
+
+
+def require_local_gpus(ray: Any, count: float) -> None:
+    """A cluster may get more nodes, but a local Ray would wait for ever."""
+    if count > (found := ray.cluster_resources().get("GPU", 0)):
+        raise UsageError(f"The job asks for {count:g} GPU{'s' * (count > 1)}, and Ray found {found:g} on this machine.")
+
+
 class RayPlacement(Placement):
     def __init__(self, resolved: ResolvedJob) -> None:
-        config = resolved.config
-        for name in [*config.cpus, *config.gpus]:
-            if name not in (*resolved.modules, _WORKERS):
-                raise UsageError(unknown("scope in cpus or gpus:", name, [*resolved.modules, _WORKERS]))
+        config, self._requests = resolved.config, ray_requests(resolved)
         self.resolved, self._bundle = resolved, CodeBundle.pack(resolved)
         # Ray's CPUs are only an account, so a local one gets as many as the job asks for.
         self._cores = libraries.usable_cores()
-        names = [*(scopes[0] for scopes in self.module_groups()), *[_WORKERS] * config.all_workers]
-        cpus = sum(self._request(name)["num_cpus"] for name in names)
-        self._exits = contextlib.ExitStack()
-        self._ray = self._exits.enter_context(connected(config.ray_address, max(math.ceil(cpus), 1)))
-        if config.ray_address is not None:
-            workers = config.all_workers * self._request(_WORKERS)["num_cpus"]
-            self._cores = int(self._ray.cluster_resources().get("CPU", 0) - workers)
-        gpus = sum(self._request(name)["num_gpus"] for name in resolved.modules)
-        if config.ray_address is None and gpus > self._ray.cluster_resources().get("GPU", 0):
-            self.close()
-            raise UsageError(f"The job asks for {gpus:g} GPUs, which is more than Ray found on this machine.")
+        names = [*(scopes[0] for scopes in self.module_groups()), *[WORKERS] * config.all_workers]
+        cpus, gpus = (sum(self._requests[name][kind] for name in names) for kind in ("num_cpus", "num_gpus"))
+        with contextlib.ExitStack() as exits:
+            self._ray = exits.enter_context(connected(config.ray_cluster, max(math.ceil(cpus), 1)))
+            if config.ray_cluster is None:
+                require_local_gpus(self._ray, gpus)
+            else:
+                workers = config.all_workers * self._requests[WORKERS]["num_cpus"]
+                self._cores = int(self._ray.cluster_resources().get("CPU", 0) - workers)
+            self._exits = exits.pop_all()
 
-    def _request(self, name: str) -> dict[str, float]:
-        cpus, gpus = self.resolved.config.cpus.get(name, 1), self.resolved.config.gpus.get(name, 0)
-        return {"num_cpus": convert(f"cpus.{name}", cpus, float), "num_gpus": convert(f"gpus.{name}", gpus, float)}
-
-    def _start(self, name: str, build: Callable[..., Any], arguments: tuple, request: str) -> Host:
-        call = build_call(self._bundle, self.resolved.config.threads, build, *arguments)
-        return RayHost(self._ray, name, call, **self._request(request))
+    def _start(self, name: str, build: Callable[..., Any], arguments: tuple, asker: str) -> Host:
+        call, request = build_call(self._bundle, self.resolved.config.threads, build, *arguments), self._requests[asker]
+        # On this machine a module sees what it would in any other placement. A cluster's GPUs must be asked for.
+        is_local_module = asker != WORKERS and self.resolved.config.ray_cluster is None
+        return RayHost(self._ray, name, call, sees_gpus=bool(request["num_gpus"] or is_local_module), **request)
 
     def start_worker(self, name: str, build: Callable[..., Any], *arguments: Any) -> Host:
-        return self._start(name, build, arguments, _WORKERS)
+        return self._start(name, build, arguments, WORKERS)
 
     def start_learners(self, name: str, build: Callable[..., Any], scopes: list[str]) -> Host:
         return self._start(name, build, (scopes,), scopes[0])
@@ -82,7 +109,8 @@ class RayPlacement(Placement):
     def module_groups(self) -> list[list[str]]:
         """A module that asks for CPUs or GPUs has an actor to itself."""
         config = self.resolved.config
-        alone = [scope for scope in self.resolved.modules if scope in config.cpus or scope in config.gpus]
+        named = {*config.cpus, *config.gpus, *(name for name, own in self._requests.items() if own["num_gpus"])}
+        alone = [scope for scope in self.resolved.modules if scope in named]
         others = [scope for scope in self.resolved.modules if scope not in alone]
         return [[scope] for scope in alone] + self._dealt(others, self._cores - len(alone))
 

@@ -11,9 +11,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError, import_extra
-from parmod.utils.signals import STOP_SIGNALS
+from parmod.utils.signals import STOP_SIGNALS, shield_descendants
 
 
 def import_ray(part: str = "ray") -> Any:
@@ -34,7 +36,7 @@ def _keeping_signal_handlers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _local_ray(cpus: int) -> Iterator[str]:
-    """In a session of its own, so that signals to the job's process group leave Ray up for the last checkpoint."""
+    """No signal to the job's processes reaches it, so that Ray is still up for the last checkpoint."""
     command = [sys.executable, "-P", "-m", __name__, str(cpus)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -68,18 +70,20 @@ def connected(address: str | None, local_cpus: int) -> Iterator[Any]:
 
 def _require_listener(address: str) -> None:
     """Ray retries a wrong address for many minutes."""
+    advice = f"Check {caller.option('ray_address')}, or else RAY_ADDRESS."
+    if address.startswith(("http://", "https://")):
+        raise UsageError(f"{address} is Ray's dashboard, and parmod needs its head, as in HOST:6379. {advice}")
     host, _, port = address.removeprefix("ray://").rpartition(":")
     try:
         if host and port.isdigit():
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except OSError as error:
-        raise UsageError(
-            f"Cannot connect to Ray at {address}: {error}. Check {caller.option('ray_address')}."
-        ) from error
+        raise UsageError(f"Cannot connect to Ray at {address}: {error}. {advice}") from error
 
 
 def _run_head(cpus: int) -> None:
     """Runs until its standard input closes, which it does when the driver ends in any way."""
+    shield_descendants()
     ray = import_ray()
     try:
         context = ray.init(
@@ -89,8 +93,9 @@ def _run_head(cpus: int) -> None:
         sys.stdin.read()
     except Exception:
         logging.exception("Ray's head failed.")
-    threading.Timer(5, os.killpg, (0, signal.SIGKILL)).start()
-    ray.shutdown()
+    for process in psutil.Process().children(recursive=True):  # ray.shutdown would ask them by SIGTERM
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     os.killpg(0, signal.SIGKILL)
 
 

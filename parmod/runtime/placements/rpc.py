@@ -1,7 +1,9 @@
 """What the process and Ray placements share: shipping the user's code, and serving calls at the other end."""
 
+import contextlib
 import logging
 import logging.handlers
+import os
 import pkgutil
 import queue
 import socket
@@ -9,9 +11,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from parmod.runtime.placements import channel, pickling
+from parmod.runtime.placements import channel, env_ids, pickling
 from parmod.utils import libraries, registry, sources
 from parmod.utils.errors import ParmodError, UsageError, blamed
 from parmod.utils.importing import absolute_sys_path
@@ -64,6 +67,8 @@ class CodeBundle(NamedTuple):
     texts: dict[str, list[str]]
     onednn: str
     keras_settings: dict[str, Any] | None = None
+    gym_ids: dict[str, bytes] | None = None
+    folder: Path | None = None
 
     @classmethod
     def pack(cls, value: Any) -> "CodeBundle":
@@ -75,10 +80,11 @@ class CodeBundle(NamedTuple):
                 "refer to open files, generators or live envs; create those inside them."
             ) from error
         # Code that is pickled by value names its file.
-        known = sources.known_sources()
-        texts = {name: known[name] for name in known if name.encode(errors="replace") in pickled}
-        sys_path = absolute_sys_path()
-        return cls(pickled, sys_path, texts, libraries.describe_machine()["onednn"], libraries.keras_settings())
+        known, ids = sources.known_sources(), env_ids.pickled()
+        code = b"".join([pickled, *ids.values()])
+        texts = {name: known[name] for name in known if name.encode(errors="replace") in code}
+        onednn, keras = libraries.describe_machine()["onednn"], libraries.keras_settings()
+        return cls(pickled, absolute_sys_path(), texts, onednn, keras, ids, Path.cwd())
 
     @classmethod
     def without_code(cls) -> "CodeBundle":
@@ -94,7 +100,13 @@ class CodeBundle(NamedTuple):
         libraries.use_keras_settings(self.keras_settings or {})
         entries, value = pickling.loads(self.pickled)
         registry.adopt(entries)
+        env_ids.adopt(self.gym_ids or {})
         return value
+
+    def enter_folder(self) -> None:
+        """So that relative paths mean what they did to the user, on any node that has that folder."""
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder or ".")
 
 
 class Server:
@@ -125,6 +137,7 @@ class Server:
         return Reply(value, failure, [(record.name, record.levelno, record.getMessage()) for record in records])
 
     def _build(self, bundle: CodeBundle, threads: int, build: str, *arguments: Any) -> None:
+        bundle.enter_folder()
         resolved = bundle.unpack(threads)
         builder: Callable[..., Any] = pkgutil.resolve_name(build)
         self._target = builder(resolved, *arguments)

@@ -17,7 +17,7 @@ from parmod.runtime.config.eval_env import how_to_open
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import NO_ENV, JobSpec, as_given
 from parmod.runtime.config.stored_settings import Stored
-from parmod.utils import archive, caller, libraries, registry
+from parmod.utils import archive, caller, devices, libraries, registry
 from parmod.utils.errors import UsageError
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.settings import convert
@@ -181,7 +181,7 @@ class Trained:
         from parmod.state import module_state
 
         def build(scope: str) -> Any:
-            with GlobalStream(0):
+            with GlobalStream(0), devices.on(devices.CPU):
                 module = resolved.build_module(scope)
                 module_state.restore(module, archive.from_bytes(states[f"{scope}.npz"]))
             return module

@@ -35,8 +35,8 @@ class AsyncWorker:
 
     def work(self, parameters: DataStoreParameters, is_helper: bool) -> str:
         """Returns the trainer's state, once that is finished, stopped, failed or silent."""
-        self._shared = SharedStorage(DataStore(parameters))
         step, patience = self._help if is_helper else self._collect, self._resolved.config.store_timeout
+        self._shared = SharedStorage(DataStore(parameters, timeout=patience))
 
         def work_a_moment() -> str | None:
             state = self._shared.store.trainer_state()  # tried again too, so that it knows an outage from silence

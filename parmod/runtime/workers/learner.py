@@ -27,7 +27,7 @@ from parmod.runtime.workers.viewing import View
 from parmod.state import live_settings, module_state
 from parmod.state.replica import ReplicaLink
 from parmod.state.walker import StateTree
-from parmod.utils import archive, files, libraries, nest
+from parmod.utils import archive, devices, files, libraries, nest
 from parmod.utils.context import job_context
 from parmod.utils.errors import NonFiniteError, StateError, UsageError
 from parmod.utils.seeding import GlobalStream
@@ -41,7 +41,8 @@ class Learner:
         self._scope, self._jobdir = scope, resolved.jobdir
         self._arithmetic = resolved.arithmetic()
         self._stream = GlobalStream(0)  # build_module seeds it
-        with self._stream:
+        self.device = devices.claim(resolved.config.device_of(scope), scope)
+        with self._stream, devices.on(self.device):
             self.module = resolved.build_module(scope, learns=True)
         tree = StateTree(self.module)
         if tree.unbuilt:
@@ -147,7 +148,7 @@ class Learner:
                 self._scope,
                 BFLOAT16_FROM,
             )
-        elif not libraries.has_bfloat16():
+        elif not libraries.has_bfloat16(self.device):
             logger.warning("This machine has no bfloat16 instructions, so precision=bfloat16 only slows it down.")
 
     def _report_outdated_settings(self) -> None:
@@ -162,6 +163,9 @@ class Learner:
                 type(self.module).__name__,
                 name,
             )
+
+    def gpu_model(self) -> str | None:
+        return devices.details(self.device).get("device_name", "a GPU") if devices.is_gpu(self.device) else None
 
     def revised_behaviour(self) -> list[str]:
         return revisions.of_module(self.module)

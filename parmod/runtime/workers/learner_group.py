@@ -8,6 +8,7 @@ from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.calls import Steps
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.learner import Learner
+from parmod.utils import devices
 from parmod.utils.errors import blaming
 
 
@@ -21,7 +22,7 @@ class LearnerGroup:
                 self.learners[scope] = Learner(resolved, scope)
 
     def call_one(self, scope: str, method: str, *arguments: Any) -> Any:
-        with blaming(f"module {scope}"):
+        with blaming(f"module {scope}"), devices.on(self.learners[scope].device):
             return getattr(self.learners[scope], method)(*arguments)
 
     def call_each(self, method: str, *arguments: Any) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def test_training_goes_on_through_an_outage_and_uploads_catch_up(tmp_path, caplo
         assert job.run("job").status == "finished" and seen[0] < 200 == uploaded_steps(url)
         job.callbacks = (lambda line: server.stop(),)
         with pytest.raises(pm.ParmodError, match="only on this disk"):
-            job.run("job", steps=220, store_timeout=0.5)
+            job.run("job", steps=220, store_timeout=2)
         assert JobFolder("job").summary().status == "failed"
         server.start()
         assert job.run("job", steps=220).status == "finished" and uploaded_steps(url) == 220

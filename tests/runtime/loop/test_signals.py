@@ -1,16 +1,16 @@
-import multiprocessing
 import os
 import signal
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.chaos import logged_steps, run_chaos
-from tests.support.envs import Walk
-from tests.support.forking import exit_status, start, wait_until
+from tests.support.envs import Restarting, Walk
+from tests.support.forking import exit_status, signal_every_process, start, wait_until
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Messy
 
@@ -78,16 +78,21 @@ def test_a_second_ctrl_c_or_the_grace_time_leaves_at_once(signals, grace):
     assert stopped.status == "stopped" and job.run(steps=stopped.env_steps + 5).exact
 
 
-class Restarting(Walk):
-    """Ends a simulator of its own at once after starting it."""
-
-    def reset(self, **arguments):
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
-        child.start(), child.terminate(), child.join(30)
-        assert child.exitcode == -signal.SIGTERM
-        return super().reset(**arguments)
-
-
 @pytest.mark.parametrize("placement", ["inline", "process"])
 def test_an_env_may_end_its_own_child_and_that_does_not_stop_the_job(placement):
     assert small_job(Restarting, placement=placement, steps=30, grace_seconds=0.01).run("job").status == "finished"
+
+
+def test_a_signal_that_also_ends_the_envs_processes_is_no_failure():
+    def walks(num_envs):
+        return gym.vector.AsyncVectorEnv([Walk] * num_envs, context="fork")
+
+    job = small_job(walks, jobdir="job", vector=True, envs_per_worker=2, checkpoint_every=50, placement="process")
+    process = start(job, "--steps", "1e9")
+    wait_until(lambda: logged_steps("job") > 100)
+    signal_every_process(process, signal.SIGTERM)
+    assert exit_status(process) == 75, Path("output.txt").read_text()
+    stopped = JobFolder("job").summary()
+    assert (stopped.status, stopped.error) == ("stopped", None)
+    own = {"steps": stopped.env_steps + 50, "placement": "inline"}
+    assert job.run(**own).digest == job.run("unbroken", **own).digest

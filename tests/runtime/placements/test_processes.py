@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 
@@ -184,3 +185,14 @@ def test_modules_share_a_few_processes_and_a_failure_names_its_module():
         job.run("job", module_processes=3)
     pids = [metrics("job")[0][f"m{index}/pid"] for index in range(7)]
     assert len({*pids, os.getpid()}) == 4 and pids[:4] == pids[3:]
+
+
+@pytest.mark.parametrize("way", ["id", "factory"])
+def test_a_vector_env_id_that_the_script_registered_is_known_in_workers(monkeypatch, way):
+    def walks(num_envs):
+        return gym.vector.SyncVectorEnv([Walk] * num_envs)
+
+    monkeypatch.setitem(gym.registry, "Walks-v0", gym.envs.registration.EnvSpec("Walks-v0", vector_entry_point=walks))
+    env = "Walks-v0" if way == "id" else lambda num_envs: gym.make_vec("Walks-v0", num_envs)
+    job = small_job(env, vector=True, envs_per_worker=2)
+    assert job.run("process", placement="process").digest == job.run("inline").digest

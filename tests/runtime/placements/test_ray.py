@@ -1,14 +1,17 @@
+import os
+import signal
 import socket
 from pathlib import Path
 
 import pytest
 import ray
-from ray.cluster_utils import Cluster
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
+from tests.support.chaos import logged_steps
+from tests.support.envs import Restarting
+from tests.support.forking import exit_status, signal_every_process, start, wait_until
 from tests.support.jobs import assert_holds_the_ledger, ledger_job, small_job
-from tests.support.modules import Messy, Replaying
 from tests.support.placements import JOBS
 
 pytestmark = pytest.mark.slow
@@ -21,36 +24,33 @@ def test_one_digest_also_across_a_change_of_placement():
     assert not ray.is_initialized()
 
 
+def test_a_signal_to_every_process_saves_the_last_round():
+    class Looking(Restarting):
+        def step(self, action):
+            Path(f"saw {os.environ.get('CUDA_VISIBLE_DEVICES')!r}").touch()
+            return super().step(action)
+
+    process = start(small_job(Looking, log_every=1), "--jobdir", "job", "--placement", "ray", "--steps", "1e9")
+    wait_until(lambda: logged_steps("job"), 300)
+    everyone = signal_every_process(process, signal.SIGTERM)
+    assert exit_status(process) == 75 and len(everyone) > 5, Path("output.txt").read_text()
+    assert JobFolder("job").summary().env_steps == logged_steps("job") and Path("saw ''").exists()
+
+
+@pytest.mark.parametrize(
+    ("address", "message"), [("127.0.0.1:{}", "Cannot connect"), ("http://127.0.0.1:{}", "dashboard")]
+)
+def test_ray_address_comes_from_the_environment(monkeypatch, address, message):
+    with socket.socket() as closed, pytest.raises(pm.UsageError, match=message):
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address.format(closed.getsockname()[1]))
+        small_job(placement="ray").run("job")
+
+
 def test_a_studys_run_may_use_ray_and_logs_its_info(cli):
     assert cli("--seeds", 0, "--placement", "ray", "--jobdir", "study", job=ledger_job())[0] == 0
     assert JobFolder("study/seed=0").summary().digest == ledger_job().run("alone").digest
     assert_holds_the_ledger("study/seed=0")
-
-
-def test_the_digest_survives_the_removal_of_a_node():
-    job = small_job(agent=Messy, others={"other": Replaying}, checkpoint_every=30, cpus={"agent": 2})
-    unbroken = job.run("unbroken")
-    notice_soon = {
-        "health_check_initial_delay_ms": 0,
-        "health_check_period_ms": 1000,
-        "health_check_failure_threshold": 3,
-    }
-    head = {"num_cpus": 0, "include_dashboard": False, "_system_config": notice_soon}
-    cluster = Cluster(initialize_head=True, head_node_args=head)
-    try:
-        doomed = [cluster.add_node(num_cpus=4)]
-
-        def replace_node(line):
-            if line["env_steps"] == 40 and doomed:
-                assert ray.available_resources().get("CPU", 0) == 0
-                cluster.remove_node(doomed.pop(), allow_graceful=False)
-                cluster.add_node(num_cpus=4)
-
-        job.callbacks = (replace_node,)
-        broken = job.run("broken", placement="ray", ray_address=cluster.address)
-    finally:
-        cluster.shutdown()
-    assert (broken.digest, broken.resumed_from) == (unbroken.digest, [30])
 
 
 @pytest.mark.parametrize(

@@ -14,5 +14,5 @@ def open_collector(resolved: ResolvedJob, hosts: HostGroup, backups: Backups) ->
     if resolved.config.dataset:
         return DatasetCollector(resolved, hosts)
     if resolved.config.mode == "async":
-        return AsyncCollector(resolved, hosts, backups.policy_store or backups.store)
+        return AsyncCollector(resolved, hosts, backups.policy_store or backups.store, backups.store_seconds)
     return LockstepCollector(resolved, hosts)

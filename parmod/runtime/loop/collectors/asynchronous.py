@@ -5,12 +5,14 @@ import logging
 import secrets
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.resolved import ResolvedJob
+from parmod.runtime.config.stored_settings import without_folders
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers import async_worker
 from parmod.runtime.workers.async_worker import BATCHES, RESULTS, TASKS, AsyncWorker
@@ -18,7 +20,7 @@ from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.worker import Rollout, join_rollouts
 from parmod.stores import DataStore, StoreError
 from parmod.stores.shared_storage import SharedStorage
-from parmod.stores.waiting import attempts, through_outages
+from parmod.stores.waiting import Patience, attempts
 from parmod.utils import archive
 from parmod.utils.errors import HostLostError, ParmodError
 from parmod.utils.temporary import scratch_prefix
@@ -37,10 +39,13 @@ class AsyncCollector:
 
     inexact_notice = "Async mode is not exact: its results depend on timing."
 
-    def __init__(self, resolved: ResolvedJob, hosts: HostGroup, store: DataStore | None) -> None:
+    def __init__(
+        self, resolved: ResolvedJob, hosts: HostGroup, store: DataStore | None, store_seconds: Callable[[], float]
+    ) -> None:
         self._resolved, self._hosts, self._config = resolved, hosts, resolved.config
         self._exits = contextlib.ExitStack()
         self._shared = SharedStorage(store or self._private_store())
+        self._patience = Patience(store_seconds)
         self._published = -1
         self._target_digest = ""
         self._taken: list[str] = []
@@ -63,22 +68,33 @@ class AsyncCollector:
     def next_rollout(self, weights: Weights, rounds: int, env_steps: int) -> Rollout | None:
         """None if the round's batches have not all come yet."""
         self._waiting_since = self._waiting_since or time.monotonic()
-        rollout, problem = None, ""
         try:
-            if rounds != self._published:
-                self._publish(weights, rounds, env_steps)
-            rollout = self._take(rounds)
-        except StoreError as error:
-            problem = f" {error}"
+            with self._one_wait():
+                if rounds != self._published:
+                    self._publish(weights, rounds, env_steps)
+                rollout = self._take(rounds)
+        except StoreError:
+            self._patience.spend(_POLL_SECONDS)
+            if self._patience.left <= 0:
+                raise
             time.sleep(_POLL_SECONDS)
+            self._waiting_since = None  # an outage is for store_timeout to end
+            return None
         self._replace_lost_workers()
         if rollout:
             self._waiting_since = None
         elif time.monotonic() - self._waiting_since > self._config.timeout_seconds:
             raise ParmodError(
-                f"No workers sent batches within {self._config.timeout_seconds:g} s (see timeout_seconds).{problem}"
+                f"No workers sent batches within {self._config.timeout_seconds:g} s (see timeout_seconds)."
             )
         return rollout
+
+    @contextlib.contextmanager
+    def _one_wait(self) -> Iterator[None]:
+        """All that fails in a row is one outage."""
+        with self._patience.for_all_requests():
+            yield
+        self._patience = Patience(self._patience.seconds)
 
     def _publish(self, weights: Weights, rounds: int, env_steps: int) -> None:
         shared = self._shared
@@ -91,7 +107,7 @@ class AsyncCollector:
         if self._published < 0:
             for queue in (BATCHES, TASKS, RESULTS):  # what an earlier trainer left
                 shared.discard(queue, shared.waiting(queue))
-            shared.set_start_signal(self._resolved.stored())
+            shared.set_start_signal(without_folders(self._resolved.stored()))
             for index in range(len(self._roles)):
                 self._set_to_work(index)
         shared.discard(BATCHES, self._taken)
@@ -135,13 +151,13 @@ class AsyncCollector:
         averages.add("staleness", np.array(self._staleness, float))
         averages.add("dropped_batches", self._dropped)
         self._dropped = 0
-        with contextlib.suppress(StoreError):  # the logs stay there until the store is back
+        with contextlib.suppress(StoreError), self._one_wait():  # the next round waits for the store
             for name, value in self._shared.drain_data_worker_logs():
                 averages.add(f"workers/{name}", np.asarray(value, float))
             for name, value in self._shared.drain_evaluation_logs():
                 averages.add(f"evaluators/{name}", np.asarray(value, float))
-        if self._config.helpers:
-            through_outages(self._exchange_side_work, self._config.store_timeout)
+            if self._config.helpers:
+                self._exchange_side_work()
 
     def _exchange_side_work(self) -> None:
         """Hand out new tasks and collect results. It waits when the helpers fall more than `max_staleness` behind."""

@@ -1,0 +1,39 @@
+"""Puts a time limit on each request to a back end, and gives its failures one form."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from parmod.stores.backends import ActorBackend, FolderBackend, FsspecBackend, MemoryBackend, RedisBackend
+from parmod.stores.parameters import DataStoreParameters
+from parmod.stores.waiting import USUAL_SECONDS, Patience, StoreError, shared_patience, within
+
+_KINDS = {"memory": MemoryBackend, "folder": FolderBackend, "actor": ActorBackend, "s3": FsspecBackend}
+_KINDS |= {"redis": RedisBackend, "rediss": RedisBackend}
+
+
+class GuardedBackend:
+    """Every library's errors become a StoreError that names the store and shows no password."""
+
+    def __init__(self, parameters: DataStoreParameters, seconds: float = USUAL_SECONDS) -> None:
+        kind = _KINDS.get(parameters.store_type)  # of the others, some connect as they are built
+        self._backend = kind(parameters) if kind else within(seconds, lambda: FsspecBackend(parameters), parameters.url)
+        self._parameters, self._seconds = parameters, seconds
+        self.moved_bytes = 0
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._request, getattr(self._backend, method))
+
+    def _request(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        patience = shared_patience.get() or Patience(self._seconds)
+        try:
+            result = within(patience, lambda: method(*arguments), self._parameters.url)
+        except StoreError:
+            raise
+        except Exception as error:  # redis, botocore, aiohttp and Ray share no base class
+            cause = self._parameters.scrub(str(error) or type(error).__name__)
+            raise StoreError(f"The store {self._parameters.url} failed: {cause}") from None
+        moved = sum(len(value) for value in (*arguments, result) if isinstance(value, bytes))
+        patience.spend(0, moved)
+        self.moved_bytes += moved
+        return result

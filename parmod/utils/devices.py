@@ -1,0 +1,80 @@
+"""The device that a module learns on: its name in the settings, and what TensorFlow must be told for it."""
+
+import contextlib
+import functools
+import os
+import re
+from typing import Any
+
+from parmod.utils.errors import UsageError
+
+AUTO, CPU = "auto", "cpu"
+
+
+def canonical(key: str, value: Any) -> str:
+    """One of auto, cpu and gpu:N. TensorFlow's and PyTorch's spellings are understood."""
+    text = str(value).strip().lower().removeprefix("/").removeprefix("device:").replace("cuda", "gpu")
+    if gpu := re.fullmatch(r"gpu(?::([0-9]{1,4}))?", text):
+        return f"gpu:{int(gpu[1] or 0)}"
+    if text not in (AUTO, CPU, "cpu:0"):
+        raise UsageError(f"{key} must be auto, cpu, gpu or a GPU's number as in gpu:1, not {value!r}.")
+    return text.removesuffix(":0")
+
+
+def is_gpu(device: str) -> bool:
+    return device.startswith("gpu")
+
+
+def hide_gpus() -> None:
+    """From this process and its children. It must come before TensorFlow looks for them."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@functools.cache
+def _gpus() -> list[dict[str, Any]]:
+    """The details of each that TensorFlow sees."""
+    import tensorflow as tf
+
+    return [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.get_visible_devices("GPU")]
+
+
+def claim(wanted: str, scope: str) -> str:
+    """The device that a canonical name means in this process, made ready for exact runs."""
+    import tensorflow as tf
+
+    device = ("gpu:0" if _gpus() else CPU) if wanted == AUTO else wanted
+    if is_gpu(device):
+        if _number(device) >= len(_gpus()):
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            advice = "Check nvidia-smi, and that the 'gpu' extra is installed."
+            raise UsageError(
+                f"{scope} asks for {device}, but TensorFlow sees {len(_gpus()) or 'no'} GPU{'s' * (len(_gpus()) > 1)}. "
+                + (advice if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}. {advice}")
+            )
+        tf.config.experimental.enable_op_determinism()
+    return device
+
+
+def _number(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+def on(device: str) -> contextlib.AbstractContextManager:
+    """Where there is a GPU, TensorFlow would otherwise choose it for every variable and op."""
+    if not _gpus():
+        return contextlib.nullcontext()
+    import tensorflow as tf
+
+    return tf.device(f"/GPU:{_number(device)}" if is_gpu(device) else "/CPU:0")
+
+
+def of_function(concrete: Any) -> str:
+    """Where a traced function must run: XLA can reach no variable on another device."""
+    for tensor in concrete.captured_inputs:
+        if tensor.dtype.name == "resource" and (gpu := re.search(r"GPU:(\d+)$", tensor.device)):
+            return f"gpu:{gpu[1]}"
+    return CPU
+
+
+def details(gpu: str) -> dict[str, Any]:
+    return _gpus()[_number(gpu)]
