@@ -14,7 +14,7 @@ COPY LICENSE README.md constraints.txt pyproject.toml ./
 COPY parmod parmod
 # No venv, since KubeRay may start a login shell, which resets PATH. ray[default] adds Ray's job server.
 RUN case ",$EXTRAS," in *,ray,*) set -- "ray[default]" ;; esac \
-    && pip install --no-cache-dir -c constraints.txt ".[$EXTRAS]" "$@" \
+    && pip install --no-cache-dir -c constraints.txt ".${EXTRAS:+[$EXTRAS]}" "$@" \
     && rm -rf build parmod.egg-info
 
 ENV PYTHONUNBUFFERED=1
