@@ -59,6 +59,7 @@ nav:
       - checkpoints.md
       - parallel.md
       - stores.md
+      - clusters.md
       - tuning.md
       - speed.md
       - migrating.md

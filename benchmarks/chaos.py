@@ -1,4 +1,4 @@
-"""Kills each job 20 times, at random moments and inside saves, and compares it with an unbroken run.
+"""Kills each job 40 times, at random moments and inside saves, and compares it with an unbroken run.
 
 python -m benchmarks.chaos [PATTERN...]
 """
@@ -14,7 +14,7 @@ from tests.support.jobs import small_job
 from tests.support.modules import Messy
 from tests.support.teams import mixed_job, self_play_job
 
-KILLS = 20
+KILLS = 40
 ON_POLICY = {"envs_per_worker": 2, "rollout_steps": 50, "batch_size": 50, "epochs": 2, "eval_every": 0}
 REPLAY = {"rollout_steps": 20, "updates_per_round": 4, "hidden": [32, 32], "warmup_steps": 200, "buffer_size": 3000}
 REPLAY |= {"eval_every": 0}

@@ -33,10 +33,10 @@ def places(request):
 
 def paced_job(tmp_path, **settings):
     def note(line):
-        time.sleep(0.02)
+        time.sleep(0.01)
         (tmp_path / "stepped").touch()
 
-    own = {"checkpoint_every": 100, "lease_seconds": 1, "store_timeout": TIMEOUT, "threads": 1}
+    own = {"checkpoint_every": 100, "lease_seconds": 1, "store_timeout": TIMEOUT, "threads": 1, "log_every": 1}
     return small_job(agent=Replaying, callbacks=[note], **own | settings)
 
 

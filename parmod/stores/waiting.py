@@ -30,6 +30,11 @@ class Patience:
         self.seconds = seconds if callable(seconds) else lambda: seconds
         self._spent = 0.0
 
+    @classmethod
+    def for_transfer(cls, seconds: float, size: int) -> "Patience":
+        """One whose progress cannot be seen gets its time beforehand."""
+        return cls(seconds + size / _FAIR_BYTES_PER_SECOND)
+
     @property
     def left(self) -> float:
         return self.seconds() - self._spent
@@ -38,21 +43,16 @@ class Patience:
         self._spent = max(self._spent + seconds - moved_bytes / _FAIR_BYTES_PER_SECOND, 0)
 
     @contextlib.contextmanager
-    def for_all_requests(self) -> Iterator["Patience"]:
+    def for_all_requests(self) -> Iterator[None]:
         """This thread's requests share it, so that many slow ones cannot add up."""
         token = shared_patience.set(self)
         try:
-            yield self
+            yield
         finally:
             shared_patience.reset(token)
 
 
 shared_patience: ContextVar[Patience | None] = ContextVar("patience", default=None)
-
-
-def transfer_seconds(size: int) -> float:
-    """What a transfer whose progress cannot be seen gets on top of its time limit."""
-    return size / _FAIR_BYTES_PER_SECOND
 
 
 def attempts(seconds: float, longest_pause: float = 0.2) -> Iterator[None]:
@@ -65,9 +65,10 @@ def attempts(seconds: float, longest_pause: float = 0.2) -> Iterator[None]:
         yield
 
 
-def through_outages(call: Callable[[], T], seconds: float | Callable[[], float]) -> T:
+def through_outages(call: Callable[[], T], patience: float | Patience) -> T:
     """Only the time in requests and between tries counts, and none that `call` spends on its own work."""
-    with Patience(seconds).for_all_requests() as patience:
+    patience = patience if isinstance(patience, Patience) else Patience(patience)
+    with patience.for_all_requests():
         pause = 0.01
         while True:
             try:

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.stores import DataStoreParameters, StoreError
 from parmod.stores.s3_options import s3_options
-from parmod.stores.waiting import FIRST_CONTACT_SECONDS, transfer_seconds, within
+from parmod.stores.waiting import FIRST_CONTACT_SECONDS, Patience, through_outages, within
 from parmod.utils import files
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import as_strict_json
@@ -64,16 +64,21 @@ class SearchStorage:
         return self.filesystem.get_file_info(f"{self.root}/{_DEFINITION}").is_file
 
     def fetch(self, checkpoint: Any, target: Path) -> None:
-        selector = import_ray("pyarrow.fs").FileSelector(checkpoint.path, recursive=True)
-        listing = limited(lambda: self.filesystem.get_file_info(selector), self.seconds, 0, self.root)
         files.remove(target)
-        size = sum(info.size or 0 for info in listing)
-        limited(lambda: checkpoint.to_directory(str(target)), self.seconds, size, self.root)
+        if self.filesystem.type_name == "local":
+            checkpoint.to_directory(str(target))
+            return
+        selector = import_ray("pyarrow.fs").FileSelector(checkpoint.path, recursive=True)
+        listing = with_retries(lambda: self.filesystem.get_file_info(selector), Patience(self.seconds), self.root)
+        patience = Patience.for_transfer(self.seconds, sum(info.size or 0 for info in listing))
+        with_retries(lambda: checkpoint.to_directory(str(target)), patience, self.root)
 
 
-def limited(call: Callable[[], T], seconds: float, size: int, place: str) -> T:
-    """For a transfer of `size` bytes."""
-    try:
-        return within(seconds + transfer_seconds(size), call, place)
-    except OSError as error:
-        raise StoreError(f"The store {place} failed: {error}") from None
+def with_retries(call: Callable[[], T], patience: Patience, place: str) -> T:
+    def attempt() -> T:
+        try:
+            return within(patience, call, place)
+        except OSError as error:
+            raise StoreError(f"The store {place} failed: {error}") from None
+
+    return through_outages(attempt, patience)

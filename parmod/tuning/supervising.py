@@ -12,13 +12,14 @@ from typing import Any
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.stores import StoreError
-from parmod.stores.waiting import POLL_SECONDS, through_outages, within
+from parmod.stores.waiting import POLL_SECONDS, Patience, within
 from parmod.tuning import stop_request
-from parmod.tuning.storage import SearchStorage, limited
+from parmod.tuning.storage import SearchStorage, with_retries
 from parmod.utils.errors import ParmodError
 from parmod.utils.signals import EXIT_STOPPED, STOP_SIGNALS, Stopper
 
 logger = logging.getLogger(__name__)
+_SLOW_ANSWER_SECONDS = 1.0
 
 
 class Supervisor:
@@ -114,14 +115,13 @@ class Supervisor:
 
     def _watch_store(self) -> None:
         """Tune would wait for half an hour, in calls that nothing interrupts."""
-        storage = self.storage
-
-        def probe() -> None:
-            limited(storage.has_definition, storage.seconds, 0, storage.root)
-
+        storage, patience = self.storage, Patience(self.storage.seconds)
         try:
-            while not self._is_over.wait(min(storage.seconds / 10, 10)):
-                within(storage.seconds, lambda: through_outages(probe, storage.seconds), storage.root)
+            while not self._is_over.wait(min(storage.seconds / 20, 10)):
+                left = patience.left
+                with_retries(storage.has_definition, patience, storage.root)
+                if left - patience.left < _SLOW_ANSWER_SECONDS:
+                    patience = Patience(storage.seconds)
         except StoreError as error:
             self._give_up(str(error))
 

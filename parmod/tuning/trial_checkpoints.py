@@ -7,8 +7,8 @@ from typing import Any
 
 from parmod.runtime.checkpoints.format import SEGMENTS
 from parmod.runtime.placements.ray_cluster import import_ray
-from parmod.stores.waiting import through_outages
-from parmod.tuning.storage import limited
+from parmod.stores.waiting import Patience
+from parmod.tuning.storage import with_retries
 from parmod.utils import files
 from parmod.utils.temporary import scratch_prefix
 
@@ -49,8 +49,7 @@ class SharedSegments:
             result = send()
         else:
             size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-            place = self._storage.storage_fs_path
-            result = through_outages(lambda: limited(send, seconds, size, place), seconds)
+            result = with_retries(send, Patience.for_transfer(seconds, size), self._storage.storage_fs_path)
         self._previous = result.checkpoint
         return result
 

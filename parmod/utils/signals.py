@@ -122,7 +122,8 @@ class Stopper:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, _frame: object) -> None:
-        self._signal = signal.Signals(number).name
+        if not self._gave_up:  # or it is the watcher's own
+            self._signal = signal.Signals(number).name
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1 or self._gave_up:
             raise KeyboardInterrupt

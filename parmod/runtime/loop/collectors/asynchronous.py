@@ -5,7 +5,7 @@ import logging
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class AsyncCollector:
         self._resolved, self._hosts, self._config = resolved, hosts, resolved.config
         self._exits = contextlib.ExitStack()
         self._shared = SharedStorage(store or self._private_store())
-        self._patience = Patience(store_seconds)
+        self._patience = Patience(store_seconds)  # for all requests between one round and the next
         self._published = -1
         self._target_digest = ""
         self._taken: list[str] = []
@@ -69,7 +69,7 @@ class AsyncCollector:
         """None if the round's batches have not all come yet."""
         self._waiting_since = self._waiting_since or time.monotonic()
         try:
-            with self._one_wait():
+            with self._patience.for_all_requests():
                 if rounds != self._published:
                     self._publish(weights, rounds, env_steps)
                 rollout = self._take(rounds)
@@ -82,19 +82,12 @@ class AsyncCollector:
             return None
         self._replace_lost_workers()
         if rollout:
-            self._waiting_since = None
+            self._waiting_since, self._patience = None, Patience(self._patience.seconds)
         elif time.monotonic() - self._waiting_since > self._config.timeout_seconds:
             raise ParmodError(
                 f"No workers sent batches within {self._config.timeout_seconds:g} s (see timeout_seconds)."
             )
         return rollout
-
-    @contextlib.contextmanager
-    def _one_wait(self) -> Iterator[None]:
-        """All that fails in a row is one outage."""
-        with self._patience.for_all_requests():
-            yield
-        self._patience = Patience(self._patience.seconds)
 
     def _publish(self, weights: Weights, rounds: int, env_steps: int) -> None:
         shared = self._shared
@@ -151,7 +144,7 @@ class AsyncCollector:
         averages.add("staleness", np.array(self._staleness, float))
         averages.add("dropped_batches", self._dropped)
         self._dropped = 0
-        with contextlib.suppress(StoreError), self._one_wait():  # the next round waits for the store
+        with contextlib.suppress(StoreError), self._patience.for_all_requests():  # the next round waits for the store
             for name, value in self._shared.drain_data_worker_logs():
                 averages.add(f"workers/{name}", np.asarray(value, float))
             for name, value in self._shared.drain_evaluation_logs():
