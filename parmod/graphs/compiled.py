@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from parmod.graphs import tracing
 from parmod.graphs.calling import DirectCall
@@ -30,6 +31,9 @@ class Compiled(tracing.Traced):
         step = self._traced(arguments, step_specs, jit=jit)
         used = set(tracing.operations(step))
         tracing.refuse_unsaveable_randomness(self.function.__qualname__, step, used)
+        # XLA has no deterministic gradient of max pooling, where TensorFlow's own kernels do.
+        if jit and is_op_determinism_enabled() and any(op.startswith("MaxPool") and "Grad" in op for op in used):
+            jit, step = False, self._traced(arguments, step_specs, jit=False)
         if not looped:
             return DirectCall(step, jit=jit)
         # On a CPU, convolutions run many times slower inside an XLA loop than outside it.

@@ -21,7 +21,8 @@ from parmod.utils.temporary import temporary_name
 
 # Everything of a run lies under this name, so a run whose URL is inside another's is still apart from it.
 STORE_ROOT = "parmod-store"
-_CONNECT_SECONDS, READ_SECONDS = 4, 30  # after which a client tries a new connection, once
+# Then a request fails. No client repeats one by itself, since the caller must know that the first may yet arrive.
+_CONNECT_SECONDS, _READ_SECONDS = 4, 30
 
 
 class Backend(Protocol):
@@ -115,12 +116,16 @@ class FsspecBackend:
         # A cached listing would hide what other machines have written.
         options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
         if parts.scheme == "s3":
-            limits = {"connect_timeout": _CONNECT_SECONDS, "read_timeout": READ_SECONDS, "retries": {"max_attempts": 1}}
+            limits = {
+                "connect_timeout": _CONNECT_SECONDS,
+                "read_timeout": _READ_SECONDS,
+                "retries": {"total_max_attempts": 1},
+            }
             options |= s3_options(parameters)
             options["client_kwargs"] = {"region_name": options.pop("region")} if "region" in options else None
             options["max_concurrency"] = 1  # or it asks for the size first, and then reads ranges of what may be newer
             self._fs = import_extra("s3fs", "s3", "An s3:// store").S3FileSystem(config_kwargs=limits, **options)
-            self._fs.retries = 2  # its own five tries, on top of botocore's, take a minute to fail
+            self._fs.retries = 1
             place = f"{parts.hostname}{unquote(parts.path)}"
         else:
             fsspec = import_extra("fsspec", "s3", f"A {parts.scheme}:// store")
@@ -194,8 +199,8 @@ class RedisBackend:
             "username": user,
             "ssl": parts.scheme == "rediss",
             "socket_connect_timeout": _CONNECT_SECONDS,
-            "socket_timeout": READ_SECONDS,
-            "retry": redis.retry.Retry(redis.backoff.NoBackoff(), 1, (redis.ConnectionError,)),  # one that is stale
+            "socket_timeout": _READ_SECONDS,
+            "retry": redis.retry.Retry(redis.backoff.NoBackoff(), 0),
         }
         # The client's parser leaves the rest as text, and "false" would be true.
         flags = {name: convert(name, options[name], bool) for name in options if isinstance(known[name].default, bool)}

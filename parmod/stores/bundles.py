@@ -7,11 +7,10 @@ and can never delete a blob of its successor's. Nor can a request that arrives a
 import contextlib
 import hashlib
 import json
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from parmod.stores.backends import READ_SECONDS, Backend
+from parmod.stores.guard import GuardedBackend
 from parmod.stores.lease import Lease, epoch_key, newest_epoch
 from parmod.stores.waiting import StoreError
 from parmod.utils.errors import ParmodError
@@ -25,7 +24,7 @@ class BlobGoneError(ParmodError):
 
 
 class Bundle:
-    def __init__(self, backend: Backend, name: str) -> None:
+    def __init__(self, backend: GuardedBackend, name: str) -> None:
         self._backend = backend
         self._pointers, self._blobs = f"{name}-pointer", f"{name}-blobs"
         self._lease: Lease | None = None
@@ -54,8 +53,9 @@ class Bundle:
     def take_over(self, lease: Lease) -> None:
         """Carry the pointer into the new epoch, so that nothing an older one commits from now on is seen."""
         self.committed = self.pointer() or self.committed
-        self._backend.put(epoch_key(self._pointers, lease.epoch), json.dumps(self.committed).encode())
         self._lease, self._stored = lease, self._blobs_in_use()
+        with self._must_not_arrive_late():
+            self._backend.put(epoch_key(self._pointers, lease.epoch), json.dumps(self.committed).encode())
 
     def _blobs_in_use(self) -> dict[str, str]:
         return {name.partition("-")[2]: name for entry in self.committed["files"].values() for name in entry["blobs"]}
@@ -106,12 +106,11 @@ class Bundle:
     @contextlib.contextmanager
     def _must_not_arrive_late(self) -> Iterator[None]:
         assert self._lease is not None
-        began, is_settled = time.monotonic(), False
+        failures = self._backend.failures
         try:
             yield
-            is_settled = time.monotonic() - began < READ_SECONDS  # or the client has sent it twice
         finally:
-            if not is_settled:
+            if self._backend.failures > failures:  # also where a second try got through
                 self._lease.doubt_epoch()
 
 

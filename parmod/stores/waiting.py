@@ -13,7 +13,7 @@ from parmod.utils.errors import ParmodError
 T = TypeVar("T")
 POLL_SECONDS = 0.1
 FIRST_CONTACT_SECONDS, USUAL_SECONDS = 10.0, 300.0
-_FAIR_BYTES_PER_SECOND = 1e6
+_FAIR_BYTES_PER_SECOND, _QUICK_SECONDS = 1e6, 1.0
 
 
 class StoreError(ParmodError):
@@ -41,6 +41,17 @@ class Patience:
 
     def spend(self, seconds: float, moved_bytes: int = 0) -> None:
         self._spent = max(self._spent + seconds - moved_bytes / _FAIR_BYTES_PER_SECOND, 0)
+
+    def renew(self) -> None:
+        self._spent = 0.0
+
+    @contextlib.contextmanager
+    def renewed_if_quick(self) -> Iterator[None]:
+        """Around one of many polls, so that those of a store that is merely far away do not add up."""
+        before = self._spent
+        yield
+        if self._spent - before < _QUICK_SECONDS:
+            self.renew()
 
     @contextlib.contextmanager
     def for_all_requests(self) -> Iterator[None]:

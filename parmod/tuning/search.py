@@ -20,10 +20,11 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import learning_settings
 from parmod.runtime.placements.ray_actors import require_local_gpus
 from parmod.runtime.placements.ray_cluster import connected, import_ray
+from parmod.tuning.resources import search_resources
 from parmod.tuning.space import Range, SearchConfig, Space
 from parmod.tuning.storage import SearchStorage
 from parmod.tuning.supervising import Supervisor
-from parmod.tuning.trainable import as_trainable, report_interval, trial_resources
+from parmod.tuning.trainable import as_trainable, report_interval
 from parmod.utils import libraries
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.settings import as_strict_json
@@ -201,7 +202,7 @@ def _search(
     }
     param_space["seed"] = tune.grid_search(list(range(config.seed, config.seed + search.seeds)))
     only_grid = is_grid and all(isinstance(dimension, list) for dimension in space.values())
-    resources = trial_resources(resolved)
+    resources = search_resources(job, space)
     trainable = tune.with_resources(as_trainable(job, report_every=search.report_every), resources)
     # Tune saves its own state every 10 s or more, and a resumed search repeats what ended after that.
     os.environ.setdefault("TUNE_GLOBAL_CHECKPOINT_S", "1")

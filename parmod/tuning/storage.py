@@ -65,13 +65,16 @@ class SearchStorage:
 
     def fetch(self, checkpoint: Any, target: Path) -> None:
         files.remove(target)
-        if self.filesystem.type_name == "local":
-            checkpoint.to_directory(str(target))
-            return
-        selector = import_ray("pyarrow.fs").FileSelector(checkpoint.path, recursive=True)
-        listing = with_retries(lambda: self.filesystem.get_file_info(selector), Patience(self.seconds), self.root)
-        patience = Patience.for_transfer(self.seconds, sum(info.size or 0 for info in listing))
-        with_retries(lambda: checkpoint.to_directory(str(target)), patience, self.root)
+        download(checkpoint, lambda: checkpoint.to_directory(str(target)), self.seconds)
+
+
+def download(checkpoint: Any, call: Callable[[], Any], seconds: float) -> None:
+    """`call` reads all of one of Tune's checkpoints."""
+    if checkpoint.filesystem.type_name == "local":
+        return call()
+    selector = import_ray("pyarrow.fs").FileSelector(checkpoint.path, allow_not_found=True, recursive=True)
+    listing = with_retries(lambda: checkpoint.filesystem.get_file_info(selector), Patience(seconds), checkpoint.path)
+    with_retries(call, Patience.for_transfer(seconds, sum(info.size or 0 for info in listing)), checkpoint.path)
 
 
 def with_retries(call: Callable[[], T], patience: Patience, place: str) -> T:

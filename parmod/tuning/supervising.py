@@ -19,7 +19,6 @@ from parmod.utils.errors import ParmodError
 from parmod.utils.signals import EXIT_STOPPED, STOP_SIGNALS, Stopper
 
 logger = logging.getLogger(__name__)
-_SLOW_ANSWER_SECONDS = 1.0
 
 
 class Supervisor:
@@ -68,6 +67,7 @@ class Supervisor:
         if self._end_tunes_loop is None:  # Tune's handler would end it at once, and drop what the trials have not saved
             self._end_tunes_loop = signal.getsignal(signal.SIGUSR1)
             self._take_signals_back()
+        self.has_cut = not all(trial.is_finished() for trial in trials)  # if this step is the last
         if not self._stopper.reason or self._outage:
             return
         if self._asked_at is None:
@@ -76,7 +76,6 @@ class Supervisor:
         running = [trial.trial_id for trial in trials if trial.status == trial.RUNNING]
         is_late = time.monotonic() - self._asked_at > self._config.grace_seconds / 2
         if is_late or all(map(stop_request.is_heeded_by, running)):
-            self.has_cut = not all(trial.is_finished() for trial in trials)
             stop_request.withdraw(trial.trial_id for trial in trials)
             self._end_tunes_loop(signal.SIGUSR1, None)
 
@@ -118,10 +117,8 @@ class Supervisor:
         storage, patience = self.storage, Patience(self.storage.seconds)
         try:
             while not self._is_over.wait(min(storage.seconds / 20, 10)):
-                left = patience.left
-                with_retries(storage.has_definition, patience, storage.root)
-                if left - patience.left < _SLOW_ANSWER_SECONDS:
-                    patience = Patience(storage.seconds)
+                with patience.renewed_if_quick():
+                    with_retries(storage.has_definition, patience, storage.root)
         except StoreError as error:
             self._give_up(str(error))
 

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-import math
+import logging
 import shutil
 import tempfile
 import time
@@ -15,21 +15,21 @@ import numpy as np
 from parmod.runtime.checkpoints.backup_targets import export_job
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.job_config import first_store_timeout
-from parmod.runtime.config.resolved import ResolvedJob, resolve
+from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.config.stored_settings import flatten
 from parmod.runtime.loop.scores import in_place_of_a_return, ranked_returns
 from parmod.runtime.loop.session import Session, StartOptions
-from parmod.runtime.placements.ray_actors import WORKERS, ray_requests
-from parmod.runtime.placements.ray_cluster import import_ray
+from parmod.runtime.placements.ray_cluster import import_ray, is_in_an_actor
 from parmod.runtime.placements.rpc import CodeBundle
 from parmod.tuning import stop_request
+from parmod.tuning.resources import default_bundle, trial_resources
 from parmod.tuning.trial_checkpoints import SharedSegments
 from parmod.utils import devices, files
 from parmod.utils.errors import UsageError
 from parmod.utils.signals import take_signals_from_ray
 from parmod.utils.temporary import scratch_prefix
 
+logger = logging.getLogger(__name__)
 JobSource = JobSpec | Callable[..., JobSpec]
 _DEFAULT_REPORTS = 20
 _STRETCH = "stretch.json"  # in a checkpoint between two results: what the next one has gathered so far
@@ -43,15 +43,6 @@ def report_interval(report_every: int | None, steps: int) -> int:
 def refuse_trackers(job: JobSpec) -> None:
     if any(key.lstrip(".") == "tracker" for layer in job._layers for key in layer) and resolve(job).config.tracker:
         raise UsageError("A search's trials cannot have a tracker, since they move, and copy each other's ids.")
-
-
-def trial_resources(resolved: ResolvedJob) -> dict[str, float]:
-    """What a trial's own actor needs. Under the ray placement, its modules and workers ask for theirs."""
-    config, requests = resolved.config, ray_requests(resolved)
-    counts = {name: (config.all_workers if name == WORKERS else 1) * (config.placement != "ray") for name in requests}
-    cpus = sum(counts[name] * requests[name]["num_cpus"] for name in config.cpus)
-    gpus = sum(counts[name] * requests[name]["num_gpus"] for name in requests)
-    return {"cpu": max(config.threads, cpus), "gpu": gpus if gpus <= 1 else math.ceil(gpus)}
 
 
 class JobTrial:
@@ -164,12 +155,18 @@ class _InAnActor(SharedSegments, JobTrial):
     resources: dict[str, float] | None
 
     def setup(self, config: dict[str, Any]) -> None:
-        ray = import_ray()
-        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+        self._lacks_gpus = is_in_an_actor() and not import_ray().get_gpu_ids()
+        if is_in_an_actor():
             take_signals_from_ray()
-            if not ray.get_gpu_ids():  # or all trials would take the first
-                devices.hide_gpus()
+        if self._lacks_gpus:  # or all trials would take the first
+            devices.hide_gpus()
         super().setup(config)
+
+    def _opened(self) -> Session:
+        is_new, session = self._session is None, super()._opened()
+        if is_new and self._lacks_gpus and session.resolved.config.gpus and trial_resources(session.resolved)["gpu"]:
+            logger.warning("The job sets gpus, but Tune gave its trial none. Ask for them with tune.with_resources.")
+        return session
 
     def store_seconds(self) -> float:
         return first_store_timeout(self._job._layers)
@@ -185,18 +182,9 @@ def as_trainable(job: JobSource, *, report_every: int | None = None) -> type:
     `job` may be a factory. One with an argument gets the config and applies it itself. A trial reports every
     `report_every` env steps, or 20 times in all. What is registered by now is known in every trial.
     """
-    members = {"bundle": CodeBundle.pack(job), "report_every": report_every, "resources": _asked_for(job)}
+    members: dict[str, Any] = {"bundle": CodeBundle.pack(job), "report_every": report_every, "resources": None}
+    members |= {"resources": default_bundle(job)} if isinstance(job, JobSpec) else {}
     return type("parmod", (_InAnActor, import_ray("ray.tune").Trainable), members)
-
-
-def _asked_for(job: JobSource) -> dict[str, float] | None:
-    """None leaves it to Tune. A job may be whole only with a trial's config, so it is resolved only if it must be."""
-    layers = [*job._layers, *(own.settings for own in job.modules.values())] if isinstance(job, JobSpec) else []
-    names = {part for layer in layers for key, _ in flatten(layer) for part in key.split(".")}
-    if not (isinstance(job, JobSpec) and names & {"cpus", "gpus", "device", "devices"}):
-        return None
-    resources = trial_resources(resolve(job.with_settings(threads=job.given("threads", int, 1))))
-    return {name.upper(): count for name, count in resources.items()}
 
 
 def register_trainable(name: str, trainable: Any) -> None:

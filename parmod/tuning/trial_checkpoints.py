@@ -1,5 +1,6 @@
 """Sends a trial's checkpoints to Tune's storage, without the buffer segments that the one before has put there."""
 
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from parmod.runtime.checkpoints.format import SEGMENTS
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.stores.waiting import Patience
-from parmod.tuning.storage import with_retries
+from parmod.tuning.storage import download, with_retries
 from parmod.utils import files
 from parmod.utils.temporary import scratch_prefix
 
@@ -23,8 +24,9 @@ class SharedSegments:
         raise NotImplementedError
 
     def restore(self, checkpoint: Any) -> None:
-        super().restore(checkpoint)  # type: ignore[misc]
-        self._previous = getattr(checkpoint, "checkpoint", None)
+        load = functools.partial(super().restore, checkpoint)  # type: ignore[misc]
+        self._previous = getattr(checkpoint, "checkpoint", None)  # a user may give a path instead
+        download(self._previous, load, self.store_seconds()) if self._previous else load()
 
     def reset(self, *arguments: Any, **keywords: Any) -> bool:
         self._previous = None
@@ -35,8 +37,10 @@ class SharedSegments:
         if not self._storage:
             return persist(folder, *arguments)
         filesystem, seconds = self._storage.storage_filesystem, self.store_seconds()
+        index = self._storage.current_checkpoint_index
 
         def send() -> Any:
+            self._storage.current_checkpoint_index = index  # or retries would run ahead of the driver's count
             with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as new:
                 known = self._segments_in_storage(filesystem, folder)
                 _link_all_but(Path(folder), Path(new), known)

@@ -51,8 +51,14 @@ def claim(wanted: str, scope: str) -> str:
                 f"{scope} asks for {device}, but TensorFlow sees {len(_gpus()) or 'no'} GPU{'s' * (len(_gpus()) > 1)}. "
                 + (advice if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}. {advice}")
             )
-        tf.config.experimental.enable_op_determinism()
+        if wants_determinism():
+            tf.config.experimental.enable_op_determinism()
     return device
+
+
+def wants_determinism() -> bool:
+    """TensorFlow's own variable is the way out for an op that has no deterministic kernel."""
+    return os.environ.get("TF_DETERMINISTIC_OPS", "").strip().lower() not in ("0", "false")
 
 
 def _number(device: str) -> int:

@@ -10,6 +10,7 @@ from parmod.stores import DataStore, LeaseLostError, StoreError
 from parmod.stores.backends import MemoryBackend
 from parmod.stores.waiting import Patience
 from tests.support.jobs import small_job
+from tests.support.modules import Linear
 from tests.support.proxy import Proxy
 
 
@@ -96,6 +97,45 @@ def test_a_write_that_arrives_after_it_was_given_up_undoes_nothing(monkeypatch, 
     assert reader.load_from_store() == [] and Path("fetched/file").read_text() == "a"
     assert reader.trainer_state() == "ready"
     store.undeploy()
+
+
+@pytest.mark.parametrize("moment", [0, 1])
+def test_nor_does_one_whose_second_try_got_through(monkeypatch, moment):
+    url, seen, put = f"memory://twice-{moment}", [], MemoryBackend.put
+
+    def reset_once(*arguments):
+        if arguments[1].startswith("policy-pointer"):
+            seen.append(arguments)
+            if len(seen) == moment + 1:
+                raise ConnectionResetError
+        put(*arguments)
+
+    monkeypatch.setattr(MemoryBackend, "put", reset_once)
+    store = DataStore(url)
+    assert [store.save_policy(value) for value in range(4)] == [1, 2, 3, 4]
+    put(*seen[moment])
+    assert DataStore(url).load_policy(1) == 3
+    store.undeploy()
+
+
+def test_quick_polls_do_not_add_up_but_slow_ones_do():
+    patience = Patience(5)
+    for seconds in [0.2] * 100 + [1.5] * 2:
+        with patience.renewed_if_quick():
+            patience.spend(seconds)
+    assert patience.left == 2
+
+
+def test_an_outage_of_the_users_own_store_saves_no_half_round():
+    class Publishing(Linear):
+        def train(self):
+            self.rounds = getattr(self, "rounds", 0) + 1
+            if self.rounds == 2:
+                raise StoreError("down")
+
+    with pytest.raises(StoreError):
+        small_job(agent=Publishing).run("job")
+    assert JobFolder("job").summary().checkpoints == [0]
 
 
 def test_a_doubted_trainer_yields_to_one_that_has_taken_over():

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 from ray.train._internal.storage import StorageContext
+from ray.tune import Checkpoint
 
 import parmod as pm
 from parmod.buffers import ReplayBuffer
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.tuning import stop_request
+from parmod.tuning.resources import search_resources
 from parmod.tuning.storage import SearchStorage
 from tests.support.envs import images
 from tests.support.jobs import small_job
@@ -25,8 +27,10 @@ class Hoarding(Linear):
 
 
 @pytest.fixture(autouse=True)
-def _stay_out_of_tunes_folders(monkeypatch, tmp_path):
+def _leave_no_trace(monkeypatch, tmp_path):
     monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: str(tmp_path))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "")  # so that they are taken out again
 
 
 def trial_of(job, place, report_every):
@@ -37,8 +41,6 @@ def trial_of(job, place, report_every):
 
 @pytest.mark.parametrize("store_url", ["folder", "s3"], indirect=True)
 def test_a_segment_is_sent_once_and_each_checkpoint_is_whole(store_url, monkeypatch):
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, "")  # so that they are taken out again
     trial, storage = trial_of(small_job(lambda: images((4, 4, 1)), Hoarding), store_url(), 10)
     sent, persist = [], StorageContext.persist_current_checkpoint
 
@@ -77,16 +79,42 @@ def test_a_stop_between_two_reports_changes_no_result(monkeypatch):
     second.stop()
 
 
+def test_a_store_that_fails_for_a_moment_costs_no_checkpoint_and_no_number(s3, monkeypatch):
+    def failing_twice(owner, name):
+        real, failures = getattr(owner, name), [OSError("down")] * 2
+
+        def call(*arguments):
+            if failures:
+                raise failures.pop()
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, call)
+
+    failing_twice(StorageContext, "persist_current_checkpoint"), failing_twice(Checkpoint, "as_directory")
+    trial, _ = trial_of(small_job(), s3.url(), 10)
+    trial.train()
+    saved = trial.save()
+    trial.restore(saved)
+    assert saved.checkpoint.path.endswith("checkpoint_000000") and trial.train()["env_steps"] == 20
+    trial.stop()
+
+
 @pytest.mark.parametrize(
-    ("settings", "asked"),
+    ("settings", "space", "cpus", "gpus"),
     [
-        ({}, None),
-        ({"device": "gpu"}, {"CPU": 1, "GPU": 1}),
-        ({"gpus": {"agent": 0.25}, "cpus.agent": 3}, {"CPU": 3, "GPU": 0.25}),
-        ({"gpus.workers": 0.25, "workers": 2, "threads": 2}, {"CPU": 2, "GPU": 0.5}),
-        ({"device": "gpu", "placement": "ray"}, {"CPU": 1}),
+        ({}, {}, 1, 0),
+        ({"device": "gpu"}, {}, 1, 1),
+        ({"gpus": {"agent": 0.25}, "cpus.agent": 3}, {}, 3, 0.25),
+        ({"gpus.workers": 0.25, "workers": 2, "threads": 2}, {}, 2, 0.5),
+        ({"device": "gpu", "placement": "ray"}, {}, 1, 0),
+        ({}, {"device": ["cpu", "gpu"], "cpus.agent": [4, 2]}, 4, 1),
     ],
 )
-def test_a_trial_asks_for_its_jobs_gpus(settings, asked):
-    request = pm.as_trainable(small_job(**settings)).default_resource_request({})
-    assert (request and request.required_resources) == asked
+def test_a_searchs_trials_ask_for_what_their_job_does(settings, space, cpus, gpus):
+    assert search_resources(small_job(**{"threads": 1} | settings), space) == {"cpu": cpus, "gpu": gpus}
+
+
+def test_with_tunes_own_api_a_device_asks_for_its_gpu():
+    jobs = small_job(device="gpu", gpus={"agent": 0.5}), small_job(gpus={"agent": 1})
+    asked, left_to_tune = (pm.as_trainable(job).default_resource_request({}) for job in jobs)
+    assert (asked.required_resources, left_to_tune) == ({"CPU": 1, "GPU": 0.5}, None)

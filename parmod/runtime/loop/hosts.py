@@ -73,6 +73,11 @@ class HostGroup:
             while piece := self.call_learner(scope, "next_piece"):
                 yield piece
 
+    def inexact_notice(self) -> str | None:
+        if all(self.call_learners("is_deterministic").values()):
+            return None
+        return "With TF_DETERMINISTIC_OPS=0, a job on a GPU is not exact."
+
     def saved_digest(self) -> str:
         return archive.digest(self.call_learners("saved_digest"))
 

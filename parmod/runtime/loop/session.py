@@ -154,7 +154,7 @@ class Session:
             note_resume(record, checkpoint, self.trainer.machine(), self.trainer.env_failures, self.trainer.other_flaws)
         elif self._options.init_from:
             record["init_from"] = initialise_from(self.trainer.hosts, os.fspath(self._options.init_from))
-        if notice := self.trainer.collector.inexact_notice:
+        if notice := self.trainer.collector.inexact_notice or self.trainer.hosts.inexact_notice():
             record["exact"] = False
             logger.info("%s", notice)
         if self._replaces_a_job:
@@ -205,7 +205,9 @@ class Session:
                 trainer.advance()
                 self._followers.pass_on_warnings()
                 observe(trainer)
-        except StoreError:  # async mode cannot go on without it
+        except StoreError:
+            if self.resolved.config.mode != "async":  # then it is the user's own store, in the middle of a round
+                raise
             trainer.checkpoint()
             if not stopper.reason:
                 raise

@@ -7,7 +7,7 @@ from typing import Any
 
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
-from parmod.runtime.placements.ray_cluster import connected
+from parmod.runtime.placements.ray_cluster import connected, is_in_an_actor
 from parmod.runtime.placements.rpc import CodeBundle, Server, build_call
 from parmod.utils import devices, libraries
 from parmod.utils.errors import HostLostError, UsageError, unknown
@@ -96,8 +96,8 @@ class RayPlacement(Placement):
 
     def _start(self, name: str, build: Callable[..., Any], arguments: tuple, asker: str) -> Host:
         call, request = build_call(self._bundle, self.resolved.config.threads, build, *arguments), self._requests[asker]
-        # On this machine a module sees what it would in any other placement. A cluster's GPUs must be asked for.
-        is_local_module = asker != WORKERS and self.resolved.config.ray_cluster is None
+        # On this machine a module sees what it would in any other placement. Others must ask.
+        is_local_module = asker != WORKERS and self.resolved.config.ray_cluster is None and not is_in_an_actor()
         return RayHost(self._ray, name, call, sees_gpus=bool(request["num_gpus"] or is_local_module), **request)
 
     def start_worker(self, name: str, build: Callable[..., Any], *arguments: Any) -> Host:

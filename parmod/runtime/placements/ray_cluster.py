@@ -22,6 +22,11 @@ def import_ray(part: str = "ray") -> Any:
     return import_extra(part, "ray", "Ray")
 
 
+def is_in_an_actor() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id())
+
+
 @contextlib.contextmanager
 def _keeping_signal_handlers() -> Iterator[None]:
     """ray.init installs a SIGTERM handler that exits, where a job must write a checkpoint first."""

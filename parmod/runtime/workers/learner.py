@@ -167,6 +167,9 @@ class Learner:
     def gpu_model(self) -> str | None:
         return devices.details(self.device).get("device_name", "a GPU") if devices.is_gpu(self.device) else None
 
+    def is_deterministic(self) -> bool:
+        return not devices.is_gpu(self.device) or devices.wants_determinism()
+
     def revised_behaviour(self) -> list[str]:
         return revisions.of_module(self.module)
 

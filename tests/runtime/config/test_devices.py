@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework.config import disable_op_determinism
 
 import parmod as pm
 from parmod.graphs.calling import DirectCall
@@ -101,6 +102,27 @@ def test_a_resume_is_exact_on_the_same_model_of_gpu_alone(gpus, caplog):
     assert small_job(device="gpu:1").run("job", steps=40).exact
     assert not small_job(device="cpu").run("job", steps=60).exact
     assert "gpu was Alpha for agent and is none" in caplog.text
+
+
+def test_a_job_without_determinism_is_not_exact(gpus, monkeypatch):
+    monkeypatch.setenv("TF_DETERMINISTIC_OPS", "0")
+    assert not small_job().run("gpu").exact and small_job(device="cpu").run("cpu").exact and not gpus[1]
+
+
+def test_max_pooling_learns_under_determinism():
+    class Pooling:
+        @pm.compiled
+        def gradient(self, image):
+            with tf.GradientTape() as tape:
+                tape.watch(image)
+                highest = tf.nn.max_pool2d(image, 2, 2, "VALID")
+            return tape.gradient(highest, image)
+
+    tf.config.experimental.enable_op_determinism()
+    try:
+        assert Pooling().gradient(np.float32([1, 4, 2, 3]).reshape(1, 2, 2, 1)).ravel().tolist() == [0, 1, 0, 0]
+    finally:
+        disable_op_determinism()
 
 
 @pytest.mark.parametrize(("device", "calls"), [("cpu", 3), ("gpu:0", 1)])

@@ -49,6 +49,7 @@ class AsyncCollector:
         self._published = -1
         self._target_digest = ""
         self._taken: list[str] = []
+        self._unsent: list[Any] = []  # side tasks
         self._staleness: list[int] = []
         self._statistics: list = []
         self._dropped = self._replaced = self._tasks_out = 0
@@ -69,7 +70,7 @@ class AsyncCollector:
         """None if the round's batches have not all come yet."""
         self._waiting_since = self._waiting_since or time.monotonic()
         try:
-            with self._patience.for_all_requests():
+            with self._patience.for_all_requests(), self._patience.renewed_if_quick():
                 if rounds != self._published:
                     self._publish(weights, rounds, env_steps)
                 rollout = self._take(rounds)
@@ -82,7 +83,8 @@ class AsyncCollector:
             return None
         self._replace_lost_workers()
         if rollout:
-            self._waiting_since, self._patience = None, Patience(self._patience.seconds)
+            self._waiting_since = None
+            self._patience.renew()
         elif time.monotonic() - self._waiting_since > self._config.timeout_seconds:
             raise ParmodError(
                 f"No workers sent batches within {self._config.timeout_seconds:g} s (see timeout_seconds)."
@@ -155,11 +157,15 @@ class AsyncCollector:
     def _exchange_side_work(self) -> None:
         """Hand out new tasks and collect results. It waits when the helpers fall more than `max_staleness` behind."""
         offered = [(scope, task) for scope, tasks in self._hosts.call_learners("side_tasks").items() for task in tasks]
-        for task in offered:
-            self._shared.push(TASKS, task)
-        self._tasks_out += len(offered)
+        self._unsent += offered
+        while self._unsent:
+            self._shared.push(TASKS, self._unsent[0])
+            del self._unsent[0]
+            self._tasks_out += 1
         for _ in attempts(_TASK_SECONDS, longest_pause=0.02):
-            for scope, result in self._shared.drain(RESULTS):
+            with self._patience.renewed_if_quick():
+                results = self._shared.drain(RESULTS)
+            for scope, result in results:
                 self._hosts.call_learner(scope, "finish_side_task", result)
                 self._tasks_out -= 1
             if self._tasks_out <= len(offered) * self._config.max_staleness:

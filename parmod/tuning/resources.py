@@ -1,0 +1,50 @@
+"""The CPUs and GPUs that a trial asks Ray for."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from parmod.runtime.config.resolved import ResolvedJob, resolve
+from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.stored_settings import flatten
+from parmod.runtime.placements.ray_actors import WORKERS, ray_requests
+from parmod.tuning.space import Space
+from parmod.utils import devices
+
+_DEVICE_SETTINGS = {"device", "devices"}
+
+
+def trial_resources(resolved: ResolvedJob) -> dict[str, float]:
+    """What a trial's own actor needs. Under the ray placement, its modules and workers ask for theirs."""
+    config, requests = resolved.config, ray_requests(resolved)
+    counts = {name: (config.all_workers if name == WORKERS else 1) * (config.placement != "ray") for name in requests}
+    cpus = sum(counts[name] * requests[name]["num_cpus"] for name in config.cpus)
+    gpus = sum(counts[name] * requests[name]["num_gpus"] for name in requests)
+    return {"cpu": max(config.threads, cpus), "gpu": gpus if gpus <= 1 else math.ceil(gpus)}
+
+
+def search_resources(job: JobSpec, space: Space) -> dict[str, float]:
+    """The most that any trial needs."""
+    varied = [key for key in space if _names([key]) & {"cpus", "gpus", *_DEVICE_SETTINGS}]
+    jobs = [job, *(job.with_settings(**{key: value}) for key in varied for value in _extremes(space[key]))]
+    needs = [trial_resources(resolve(own)) for own in jobs]
+    return {kind: max(own[kind] for own in needs) for kind in needs[0]}
+
+
+def default_bundle(job: JobSpec) -> dict[str, float] | None:
+    """For Tune's own API, and only where a `device` is a GPU: Tune refuses a default beside `resources_per_trial`."""
+    layers = [*job._layers, *(own.settings for own in job.modules.values())]
+    if not _names(key for layer in layers for key, _ in flatten(layer)) & _DEVICE_SETTINGS:
+        return None  # without resolving it, since it may be whole only with a trial's config
+    resolved = resolve(job.with_settings(threads=job.given("threads", int, 1)))
+    if not any(map(devices.is_gpu, resolved.config.devices.values())):
+        return None
+    return {kind.upper(): count for kind, count in trial_resources(resolved).items()}
+
+
+def _names(keys: Iterable[str]) -> set[str]:
+    return {part for key in keys for part in key.split(".")}
+
+
+def _extremes(dimension: Any) -> list[Any]:
+    return dimension if isinstance(dimension, list) else [dimension.high]
