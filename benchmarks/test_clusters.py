@@ -123,6 +123,17 @@ def test_a_signal_that_also_ends_a_clusters_ray(verb, tmp_path):
     assert JobFolder("job").summary().digest == job.run("unbroken").digest
 
 
+def test_a_search_whose_folder_is_moved(tmp_path):
+    job, rounds = search_of_two(tmp_path, 2000)
+    Path("elsewhere").mkdir()
+    process = launch(job, "tune", "s.toml", "--jobdir", "elsewhere/s")
+    wait_until(lambda: any(own[-1:] > [1300] for own in rounds()))
+    Path("runs").mkdir(), Path("elsewhere/s").rename("runs/s")
+    assert exit_status(process) == 1 and "was moved" in Path("output.txt").read_text()
+    assert not Path("elsewhere/s").exists() and exit_status(launch(job, "tune", "s.toml")) == 0
+    assert_trials_are_unbroken(job)
+
+
 def test_losing_the_node_of_a_learner():
     job = small_job(agent=Messy, others={"other": Replaying}, checkpoint_every=30, cpus={"agent": 2})
     unbroken = job.run("unbroken")

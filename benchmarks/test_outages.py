@@ -3,17 +3,21 @@
 pytest benchmarks/test_outages.py
 """
 
+import contextlib
 import secrets
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.placements import pickling
 from parmod.stores import DataStore
 from tests.conftest import _one_thread, _own_folder_and_registry, redis, s3  # noqa: F401
 from tests.support.chaos import logged_steps
-from tests.support.forking import exit_status, launch, start, wait_until
+from tests.support.forking import exit_status, launch, wait_until
 from tests.support.jobs import small_job
 from tests.support.modules import Replaying
 from tests.support.proxy import Proxy
@@ -29,6 +33,21 @@ def places(request):
     proxy = Proxy(server)
     yield proxy, proxy.url(run), server.url(run)
     proxy.close()
+
+
+class Command(subprocess.Popen):
+    """In an interpreter of its own, since libraries may also hang as that exits."""
+
+    def __init__(self, job, *argv):
+        Path(file := f"{argv[0]}.pickle").write_bytes(pickling.dumps(job))
+        code = f"import parmod.runtime.placements.pickling as p; p.loads(open({file!r}, 'rb').read()).main()"
+        with Path("output.txt").open("a") as log:
+            super().__init__([sys.executable, "-c", code, *map(str, argv)], stdout=log, stderr=log)
+
+    def join(self, seconds):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.wait(seconds)
+        self.exitcode = self.returncode
 
 
 def paced_job(tmp_path, **settings):
@@ -49,12 +68,13 @@ def ends(process, status, name, since=None, limit=2 * TIMEOUT):
     assert exit_status(process) == status, Path("output.txt").read_text()
     seconds = time.time() - (since or Path("stepped").stat().st_mtime)
     print(f"{name}: status {status} after {seconds:.1f} s")
-    assert seconds < limit and "Traceback" not in Path("output.txt").read_text(), Path("output.txt").read_text()
+    assert seconds < limit, Path("output.txt").read_text()
+    assert name.startswith("tune") or "Traceback" not in Path("output.txt").read_text()  # Tune prints its own
 
 
 def test_train(places, fault, tmp_path):
     (proxy, url, direct), job = places, paced_job(tmp_path, steps=1500)
-    process = start(job, "--jobdir", "job", "--store", url)
+    process = Command(job, "train", "--jobdir", "job", "--store", url)
     committed = wait_until(lambda: committed_steps(direct), pause=0.05)
     proxy.fault = fault
     ends(process, 1, f"train, {fault}")
@@ -68,7 +88,7 @@ def test_train(places, fault, tmp_path):
 @pytest.mark.parametrize("mode", ["lockstep", "async"])
 def test_sigterm_in_an_outage(places, fault, mode, tmp_path):
     (proxy, url, direct), job = places, paced_job(tmp_path, steps=10**9, store_timeout=300, grace_seconds=5, mode=mode)
-    process = start(job, "--jobdir", "job", "--store", url, "--set", "checkpoint_every=70")
+    process = Command(job, "train", "--jobdir", "job", "--store", url, "--set", "checkpoint_every=70")
     wait_until(lambda: committed_steps(direct), pause=0.05)
     proxy.fault, _ = fault, time.sleep(1)
     process.terminate()
@@ -80,7 +100,7 @@ def test_sigterm_in_an_outage(places, fault, mode, tmp_path):
 def test_async_train_and_a_worker(places, fault, tmp_path):
     (proxy, url, direct), job = places, paced_job(tmp_path, steps=10**9, mode="async", local_workers=0)
     job = job.with_settings(lease_seconds=5, checkpoint_every=70)
-    worker, trainer = launch(job, "worker", url), start(job, "--jobdir", "job", "--store", url)
+    worker, trainer = Command(job, "worker", url), Command(job, "train", "--jobdir", "job", "--store", url)
     committed = wait_until(lambda: committed_steps(direct), pause=0.05)
     proxy.fault = fault
     ends(trainer, 1, f"async train, {fault}")
@@ -110,7 +130,7 @@ def test_tune(s3, fault, tmp_path):  # noqa: F811
     proxy, run, job = Proxy(s3), secrets.token_hex(4), paced_job(tmp_path, steps=2000)
     job.callbacks += (lambda line: (tmp_path / f"at-{line['env_steps']}").touch(),)
     Path("s.toml").write_text("report_every = 500\n[space]\nlr = [0.1]")
-    process = launch(job, "tune", "s.toml", "--store", proxy.url(run))
+    process = Command(job, "tune", "s.toml", "--store", proxy.url(run))
     wait_until(Path("at-1200").exists)
     proxy.fault = fault
     ends(process, 1, f"tune, {fault}")

@@ -65,7 +65,12 @@ class DataStore:
             with Patience(min(FIRST_CONTACT_SECONDS, self._timeout)).for_all_requests():
                 return call()
         except StoreError as error:
-            raise UsageError(f"{str(error).rstrip('.')}. Check the address, the credentials and the bucket.") from None
+            parts = (
+                "the address, the credentials and the bucket"
+                if self.url[:3] == "s3:"
+                else "the address and any password"
+            )
+            raise UsageError(f"{str(error).rstrip('.')}. Check {parts}.") from None
 
     def undeploy(self) -> None:
         """Remove this run's data, and nothing else."""

@@ -8,18 +8,24 @@ from parmod.utils.errors import UsageError, import_extra, unknown
 from parmod.utils.settings import convert
 
 _ALIASES = {"region_name": "region", "username": "key", "password": "secret"}
-_OF_PARENTS = {"region": "", "profile": "", "use_listings_cache": False, "skip_instance_cache": True}
+_OTHERS = {
+    "region": "",
+    "profile": "",
+    "default_block_size": 0,
+    "use_listings_cache": False,
+    "skip_instance_cache": True,
+}
 
 
 def s3_options(parameters: DataStoreParameters) -> dict[str, Any]:
     """By s3fs's names, and `region`. Credentials before the bucket come out as `key` and `secret`."""
     signature = inspect.signature(import_extra("s3fs", "s3", "An s3:// store").S3FileSystem.__init__)
     known = {name: own.default for name, own in signature.parameters.items() if own.default is not own.empty}
-    known = {name: default for name, default in known.items() if not name.endswith("_kwargs")} | _OF_PARENTS
+    known = {name: default for name, default in known.items() if not name.endswith("_kwargs")} | _OTHERS
     options: dict[str, Any] = {}
     for given, text in parameters.options.items():
         if (name := _ALIASES.get(given, given)) not in known:
-            raise UsageError(unknown("option of an S3 URL:", name, known, shown=0))
+            raise UsageError(unknown("option of an S3 URL:", name, known))
         options[name] = convert(given, text, type(known[name])) if isinstance(known[name], int) else text
     user, password = parameters.credentials
     return options | ({"key": user, "secret": password or options.get("secret")} if user else {})

@@ -18,11 +18,11 @@ from typing import Any
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import learning_settings
-from parmod.runtime.placements.ray_actors import require_local_gpus
+from parmod.runtime.placements.ray_actors import require_gpus
 from parmod.runtime.placements.ray_cluster import connected, import_ray
 from parmod.tuning.resources import search_resources
 from parmod.tuning.space import Range, SearchConfig, Space
-from parmod.tuning.storage import SearchStorage
+from parmod.tuning.storage import EXPERIMENT, SearchStorage
 from parmod.tuning.supervising import Supervisor
 from parmod.tuning.trainable import as_trainable, report_interval
 from parmod.utils import libraries
@@ -31,7 +31,6 @@ from parmod.utils.settings import as_strict_json
 from parmod.utils.signals import Stopper
 
 logger = logging.getLogger(__name__)
-_EXPERIMENT = "trials"
 _PROGRESS_SECONDS = 10.0
 
 
@@ -206,7 +205,7 @@ def _search(
     trainable = tune.with_resources(as_trainable(job, report_every=search.report_every), resources)
     # Tune saves its own state every 10 s or more, and a resumed search repeats what ended after that.
     os.environ.setdefault("TUNE_GLOBAL_CHECKPOINT_S", "1")
-    os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
+    os.environ.setdefault("TUNE_WARN_EXCESSIVEEXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each trial has parmod's own logs
     samples = search.samples or (1 if only_grid else 8)
     grids = [len(dimension) for dimension in space.values() if is_grid and isinstance(dimension, list)]
@@ -214,9 +213,8 @@ def _search(
     draws = {"constant_grid_search": True, "random_state": config.seed, "max_concurrent": search.parallel or 0}
     cpus = max(libraries.usable_cores(), math.ceil(resources["cpu"] * (search.parallel or 1)))
     with connected(config.ray_cluster, cpus) as ray, supervisor:
-        if config.ray_cluster is None:
-            require_local_gpus(ray, resources["gpu"])
-        experiment = f"{root}/{_EXPERIMENT}"
+        require_gpus(ray, resources["gpu"], is_local=config.ray_cluster is None)
+        experiment = f"{root}/{EXPERIMENT}"
         if _has_state(tune, filesystem, experiment):
             show(f"Resuming the search in {root}.")
             tuner = tune.Tuner.restore(experiment, trainable, storage_filesystem=filesystem)
@@ -235,7 +233,7 @@ def _search(
                     trial_dirname_creator=lambda trial: trial.trial_id,
                 ),
                 run_config=tune.RunConfig(
-                    name=_EXPERIMENT,
+                    name=EXPERIMENT,
                     storage_path=root,
                     storage_filesystem=filesystem,
                     checkpoint_config=_checkpointing(tune, search, resolved),

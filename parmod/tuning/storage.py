@@ -1,5 +1,6 @@
 """The folder or bucket that holds a search. Tune reaches it through PyArrow, and not as a DataStore."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import as_strict_json
 
 T = TypeVar("T")
-_DEFINITION = "search.json"
+EXPERIMENT, _DEFINITION = "trials", "search.json"
 # Credentials go through the environment, because Tune writes the file system object into the store.
 _VARIABLES = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
 _VARIABLES |= {"profile": "AWS_PROFILE"}
@@ -36,9 +37,11 @@ def _s3(parameters: DataStoreParameters, seconds: float) -> Any:
 class SearchStorage:
     def __init__(self, place: str | Path, seconds: float) -> None:
         parameters, self.seconds = DataStoreParameters.from_url(place), seconds
+        self._identity: os.stat_result | None = None
         if parameters.store_type == "folder":
             Path(parameters.url).mkdir(parents=True, exist_ok=True)
             self.filesystem, self.root = import_ray("pyarrow.fs").LocalFileSystem(), parameters.url
+            self._identity = Path(self.root).stat()
         elif parameters.store_type == "s3":
             parts = urlsplit(parameters.url)
             self.filesystem, self.root = _s3(parameters, seconds), f"{parts.hostname}{unquote(parts.path)}".rstrip("/")
@@ -62,6 +65,19 @@ class SearchStorage:
 
     def has_definition(self) -> bool:
         return self.filesystem.get_file_info(f"{self.root}/{_DEFINITION}").is_file
+
+    def has_moved(self) -> bool:
+        try:
+            return self._identity is not None and not os.path.samestat(Path(self.root).stat(), self._identity)
+        except FileNotFoundError:
+            return True
+
+    def remove_stub(self) -> None:
+        """Tune makes a moved folder anew, to save its state there."""
+        if self.has_moved() and not self.has_definition():
+            files.remove(Path(self.root, EXPERIMENT))
+            with contextlib.suppress(OSError):
+                Path(self.root).rmdir()
 
     def fetch(self, checkpoint: Any, target: Path) -> None:
         files.remove(target)

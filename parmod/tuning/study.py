@@ -30,7 +30,7 @@ from parmod.runtime.placements.rpc import CodeBundle
 from parmod.stores import StoreError
 from parmod.stores.mirror import Mirror
 from parmod.stores.parameters import is_url
-from parmod.utils import libraries
+from parmod.utils import devices, libraries
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import guess_value
 from parmod.utils.temporary import temporary_name
@@ -99,6 +99,9 @@ class Study:
             if run.config and record:
                 run.env_steps = run.folder.summary().env_steps
                 run.status = "finished" if record["status"] == "finished" and run.env_steps >= run.steps else None
+            if run.config and run.config.placement != "ray" and run.status != "finished":
+                for scope, device in run.config.devices.items():
+                    devices.require(device, scope)
 
     def _check_overwrite(self) -> None:
         for run in self.runs:

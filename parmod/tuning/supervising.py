@@ -21,6 +21,13 @@ from parmod.utils.signals import EXIT_STOPPED, STOP_SIGNALS, Stopper
 logger = logging.getLogger(__name__)
 
 
+def _leave_with_the_main_thread() -> None:
+    """At Python's exit, PyArrow would wait for every request that is still on its way."""
+    threading.main_thread().join()
+    time.sleep(1)
+    os._exit(1)
+
+
 class Supervisor:
     """Entered while Ray is connected."""
 
@@ -31,19 +38,25 @@ class Supervisor:
         self._end_tunes_loop: Any = None
         self._asked_at: float | None = None
         self._outage: str | None = None
+        self._is_remote = storage.filesystem.type_name != "local"
         self._is_over = threading.Event()
 
     def __enter__(self) -> None:
         os.environ.setdefault("TUNE_FORCE_TRIAL_CLEANUP_S", "1")  # or it waits ten minutes for a busy trial
         threading.Thread(target=self._watch_ray, daemon=True).start()
-        if self.storage.filesystem.type_name != "local":
+        if self._is_remote:
             threading.Thread(target=self._watch_store, daemon=True).start()
 
     def __exit__(self, *_error: object) -> None:
         self._is_over.set()
         self._take_signals_back()
         if self._outage:
-            raise ParmodError("The search cannot go on without its store. Run it again to resume it.") from None
+            self.storage.remove_stub()
+            if self._is_remote:
+                threading.Thread(target=_leave_with_the_main_thread, daemon=True).start()
+            raise ParmodError(
+                "The search cannot go on without its store. The same command resumes it from there."
+            ) from None
 
     def fit(self, tuner: Any) -> Any:
         supervisor = self
@@ -67,6 +80,7 @@ class Supervisor:
         if self._end_tunes_loop is None:  # Tune's handler would end it at once, and drop what the trials have not saved
             self._end_tunes_loop = signal.getsignal(signal.SIGUSR1)
             self._take_signals_back()
+        self._notice_a_move()
         self.has_cut = not all(trial.is_finished() for trial in trials)  # if this step is the last
         if not self._stopper.reason or self._outage:
             return
@@ -89,6 +103,7 @@ class Supervisor:
             count_failure(trial, error)
             is_lost = not (isinstance(error, errors.RayTaskError) or getattr(error, "actor_init_failed", False))
             trial.max_failures = self._config.max_restarts if is_lost else 0
+            self._notice_a_move()
             if isinstance(cause := getattr(error, "cause", None), StoreError):
                 self._give_up(str(cause))
             if self._outage or self._stopper.reason:  # it is to go on at the next start
@@ -121,6 +136,10 @@ class Supervisor:
                     with_retries(storage.has_definition, patience, storage.root)
         except StoreError as error:
             self._give_up(str(error))
+
+    def _notice_a_move(self) -> None:
+        if self.storage.has_moved():
+            self._give_up(f"{self.storage.root} was moved or deleted while its search was running")
 
     def _give_up(self, cause: str) -> None:
         if not (self._outage or self._is_over.is_set()):

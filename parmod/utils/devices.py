@@ -38,21 +38,24 @@ def _gpus() -> list[dict[str, Any]]:
     return [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.get_visible_devices("GPU")]
 
 
+def require(device: str, scope: str) -> None:
+    if is_gpu(device) and _number(device) >= len(_gpus()):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        advice = "Check nvidia-smi, and that the 'gpu' extra is installed."
+        raise UsageError(
+            f"{scope} asks for {device}, but TensorFlow sees {len(_gpus()) or 'no'} GPU{'s' * (len(_gpus()) > 1)}. "
+            + (advice if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}. {advice}")
+        )
+
+
 def claim(wanted: str, scope: str) -> str:
     """The device that a canonical name means in this process, made ready for exact runs."""
     import tensorflow as tf
 
     device = ("gpu:0" if _gpus() else CPU) if wanted == AUTO else wanted
-    if is_gpu(device):
-        if _number(device) >= len(_gpus()):
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            advice = "Check nvidia-smi, and that the 'gpu' extra is installed."
-            raise UsageError(
-                f"{scope} asks for {device}, but TensorFlow sees {len(_gpus()) or 'no'} GPU{'s' * (len(_gpus()) > 1)}. "
-                + (advice if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}. {advice}")
-            )
-        if wants_determinism():
-            tf.config.experimental.enable_op_determinism()
+    require(device, scope)
+    if is_gpu(device) and wants_determinism():
+        tf.config.experimental.enable_op_determinism()
     return device
 
 

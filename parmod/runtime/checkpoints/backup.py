@@ -86,6 +86,10 @@ class Uploader:
                     raise NotUploadedError(f"{_ONLY_HERE} {cause}")
             self._raise_if_fatal()
 
+    @property
+    def is_behind(self) -> bool:
+        return not self._is_done()
+
     def _is_done(self) -> bool:
         return not (self._current or self._next)
 
@@ -163,11 +167,13 @@ class Backups:
             self._uploaders.pop().close(min(1, self.store_seconds() / 4))
 
     def close(self, status: str) -> None:
+        is_down = any(uploader.is_behind for uploader in self._uploaders)
+        seconds = min(1 if is_down else 5, self._timeout / 4, self.store_seconds())
         self.stop_uploads()
         for store in (self.store, self.policy_store):
             if store and store.lease:
                 try:
-                    through_outages(_ending(store, status), min(5, self._timeout / 4, self.store_seconds()))
+                    through_outages(_ending(store, status), seconds)
                 except (StoreError, LeaseLostError) as error:
                     store.lease.stop_renewing()
                     logger.warning("The lease will run out by itself. %s", error)

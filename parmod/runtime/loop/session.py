@@ -191,11 +191,11 @@ class Session:
                     raise
                 self._note_loss(error)
                 continue
-            self._finish(self._record, "finished" if trainer.is_finished else "stopped")
             if not trainer.is_finished:
                 logger.info(
                     "Stopped by %s at %d steps. Run it again to go on.", stopper.reason, trainer.progress.env_steps
                 )
+            self._finish(self._record, "finished" if trainer.is_finished else "stopped")
             return
 
     def _play_rounds(self, trainer: "Trainer", stopper: Stopper, observe: Callable[["Trainer"], None]) -> None:

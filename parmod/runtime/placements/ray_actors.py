@@ -1,6 +1,7 @@
 """The ray placement: every worker is an actor, and the modules share a few more. No disk is assumed to be shared."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from parmod.utils.errors import HostLostError, UsageError, unknown
 from parmod.utils.settings import convert
 from parmod.utils.signals import take_signals_from_ray
 
+logger = logging.getLogger(__name__)
 _CLOSE_SECONDS = 3.0
 WORKERS = "workers"
 
@@ -71,10 +73,13 @@ def ray_requests(resolved: ResolvedJob) -> dict[str, dict[str, float]]:
     return requests
 
 
-def require_local_gpus(ray: Any, count: float) -> None:
+def require_gpus(ray: Any, count: float, *, is_local: bool) -> None:
     """A cluster may get more nodes, but a local Ray would wait for ever."""
     if count > (found := ray.cluster_resources().get("GPU", 0)):
-        raise UsageError(f"The job asks for {count:g} GPU{'s' * (count > 1)}, and Ray found {found:g} on this machine.")
+        lack = f"The job asks for {count:g} GPU{'s' * (count > 1)}, and Ray has {found:g}"
+        if is_local:
+            raise UsageError(f"{lack} on this machine.")
+        logger.warning("%s. It waits for the cluster to grow.", lack)
 
 
 class RayPlacement(Placement):
@@ -87,9 +92,8 @@ class RayPlacement(Placement):
         cpus, gpus = (sum(self._requests[name][kind] for name in names) for kind in ("num_cpus", "num_gpus"))
         with contextlib.ExitStack() as exits:
             self._ray = exits.enter_context(connected(config.ray_cluster, max(math.ceil(cpus), 1)))
-            if config.ray_cluster is None:
-                require_local_gpus(self._ray, gpus)
-            else:
+            require_gpus(self._ray, gpus, is_local=config.ray_cluster is None)
+            if config.ray_cluster:
                 workers = config.all_workers * self._requests[WORKERS]["num_cpus"]
                 self._cores = int(self._ray.cluster_resources().get("CPU", 0) - workers)
             self._exits = exits.pop_all()

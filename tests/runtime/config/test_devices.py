@@ -78,6 +78,16 @@ def test_a_gpu_that_is_not_there(gpus):
     assert small_job().run("job").status == "finished" and not gpus[1]
 
 
+def test_a_study_is_refused_before_its_first_run(cli, gpus):
+    status, _, errors = cli("--vary", "device=cpu,gpu:2", job=small_job(jobdir="study"))
+    assert status == 2 and "asks for gpu:2" in errors and not Path("study").exists()
+
+
+def test_gpus_without_ray_is_not_passed_over(caplog):
+    small_job(gpus={"agent": 1}).run("job")
+    assert "gpus is a request to Ray" in caplog.text
+
+
 def test_a_module_learns_on_its_device_and_acts_on_the_cpu(gpus):
     seen = set()
 
