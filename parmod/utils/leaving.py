@@ -7,12 +7,13 @@ import itertools
 import socket
 import subprocess
 import sys
-from types import GeneratorType, ModuleType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType, ModuleType
 from typing import Any
 
 from parmod.utils.sources import is_users
 
 _HARMLESS = ("tensorflow", "keras", "parmod")  # with no file open, their finalisers only free memory
+_HARMLESS += ("redis", "aiobotocore", "aiohttp", "asyncio", "_asyncio")  # and the stores' only close connections
 
 
 def skip_needless_collections() -> None:
@@ -46,15 +47,20 @@ def _is_harmless(module: Any) -> bool:
 
 
 def _may_matter(value: Any) -> bool:
-    if isinstance(value, GeneratorType):
-        frame = value.gi_frame  # libraries leave many behind, as counters and the like
-        return bool(frame and value.gi_suspended and is_users(ModuleType(str(frame.f_globals.get("__name__")))))
+    if isinstance(value, GeneratorType):  # libraries leave many behind, as counters and the like
+        return value.gi_suspended and _runs_users_code(value.gi_frame)
+    if isinstance(value, (CoroutineType, AsyncGeneratorType)):
+        return _runs_users_code(value.cr_frame if isinstance(value, CoroutineType) else value.ag_frame)
     if type(value) in (io.BufferedReader, io.FileIO, socket.socket, subprocess.Popen):  # none holds back any data
         return False
     if type(value) in (io.TextIOWrapper, io.BufferedWriter):
         standard = [own for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__) for own in _layers(stream)]
         return _is_open(value) and not any(value is own for own in standard)
     return type(value) not in (io.BytesIO, io.StringIO) and not (isinstance(value, io.IOBase) and not _is_open(value))
+
+
+def _runs_users_code(frame: FrameType | None) -> bool:
+    return bool(frame and is_users(ModuleType(str(frame.f_globals.get("__name__")))))
 
 
 def _layers(stream: Any) -> list[Any]:

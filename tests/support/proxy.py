@@ -23,8 +23,9 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 ends = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._server.port))
+                for end in ends:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for source, target in (ends, ends[::-1]):
-                    target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pass_on, args=(source, target), daemon=True).start()
 
     def _pass_on(self, source, target):
@@ -35,7 +36,7 @@ class Proxy:
                         time.sleep(0.01)
                     if self.fault == "reset":
                         source.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                        return
+                        return source.close()
                     if self.fault == "slow":
                         time.sleep(self._delay)
                     target.sendall(data)

@@ -42,6 +42,7 @@ def leaves_quickly(code):
 def test_it_leaves_quickly_if_no_file_holds_anything_back():
     assert leaves_quickly("a = logging(open('out', 'w')); a.log.close(); b = open('out', 'rb')")
     assert leaves_quickly("import socket; a = socket.socketpair(); b = os.walk('.'); next(b)")
+    assert leaves_quickly("import asyncio, redis; a = redis.Redis(), asyncio.new_event_loop(), asyncio.sleep(1)")
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,7 @@ def test_it_leaves_quickly_if_no_file_holds_anything_back():
         ("native_writer = os.open('out', os.O_WRONLY | os.O_CREAT)", None),
         ("pipe = open(os.pipe()[1], 'w')", None),
         ("agent = Agent(tidy()); next(agent.log)", None),
+        ("async def own(): pass\nwaiting = own()", None),
     ],
 )
 def test_pythons_own_way_out_stays_if_a_finaliser_may_matter(code, content):

@@ -168,7 +168,7 @@ class Backups:
 
     def close(self, status: str) -> None:
         is_down = any(uploader.is_behind for uploader in self._uploaders)
-        seconds = min(1 if is_down else 5, self._timeout / 4, self.store_seconds())
+        seconds = min(0.5 if is_down else 5, self._timeout / 4, self.store_seconds())
         self.stop_uploads()
         for store in (self.store, self.policy_store):
             if store and store.lease:
