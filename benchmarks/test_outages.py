@@ -115,9 +115,10 @@ def test_async_train_and_a_worker(places, fault, tmp_path):
 def test_a_store_that_is_faulty_from_the_start(places, fault, verb, tmp_path):
     (proxy, url, direct), job = places, paced_job(tmp_path)
     first = job.run("job", store=direct)
-    proxy.fault, began = fault, time.time()
+    proxy.fault = fault
     argv = {"train": ["--store", url], "resume": [url, "--set", f"store_timeout={TIMEOUT}"], "inspect": [url]}
     process = launch(job, verb, *argv.get(verb, [url, "--wait", 1]))
+    began = time.time()
     process.join(120)
     # inspect and worker know of no settings yet, so their first contact has 10 s.
     limit = 2 * (TIMEOUT if verb in ("train", "resume") else 10)

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from parmod.stores.backends import Backend
-from parmod.stores.waiting import StoreError, attempts
+from parmod.stores.waiting import StoreError, attempts, holding
 from parmod.utils.errors import ParmodError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class Lease:
         self._next_beat = self._next_beat or self._beat()
 
     def leave_doubted_epoch(self) -> None:
-        with self._moving:
+        with holding(self._moving, self._url):
             if self._next_beat:
                 if not self._take_next_epoch(self._next_beat):
                     raise self._lost()
@@ -119,7 +119,7 @@ class Lease:
                 self._backend.put(epoch_key(SyncFiles.LOCK, self.epoch), self._beat())
 
     def check(self) -> None:
-        with self._moving:
+        with holding(self._moving, self._url):
             self.leave_doubted_epoch()  # the next one may be ours already
             if newest_epoch(self._backend) > self.epoch:
                 raise self._lost()

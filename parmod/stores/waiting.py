@@ -106,7 +106,23 @@ def within(patience: float | Patience, call: Callable[[], T], url: str) -> T:
     threading.Thread(target=run, daemon=True).start()
     # Counted in polls, since a job that a scheduler suspends has not been kept waiting by its store.
     while not futures.wait([result], POLL_SECONDS).done:
-        patience.spend(POLL_SECONDS)
-        if patience.left <= 0:
-            raise StoreError(f"The store {url} was mute or too slow for {patience.seconds():.3g} s.")
+        _count_a_poll(patience, url)
     return result.result()
+
+
+@contextlib.contextmanager
+def holding(lock: Any, url: str) -> Iterator[None]:
+    """For a lock that another thread, which may have more patience, holds during its requests."""
+    while not lock.acquire(timeout=POLL_SECONDS):
+        if patience := shared_patience.get():
+            _count_a_poll(patience, url)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _count_a_poll(patience: Patience, url: str) -> None:
+    patience.spend(POLL_SECONDS)
+    if patience.left <= 0:
+        raise StoreError(f"The store {url} was mute or too slow for {patience.seconds():.3g} s.")

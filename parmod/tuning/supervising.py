@@ -1,6 +1,8 @@
 """What Tune does not do for a running search: save its trials at a stop, retry only lost ones, and time its store."""
 
+import atexit
 import contextlib
+import faulthandler
 import logging
 import os
 import signal
@@ -21,11 +23,9 @@ from parmod.utils.signals import EXIT_STOPPED, STOP_SIGNALS, Stopper
 logger = logging.getLogger(__name__)
 
 
-def _leave_with_the_main_thread() -> None:
-    """At Python's exit, PyArrow would wait for every request that is still on its way."""
-    threading.main_thread().join()
-    time.sleep(1)
-    os._exit(1)
+def _limit_pythons_exit() -> None:
+    """There PyArrow waits for every request that is on its way, and lets no thread run. This exits with status 1."""
+    faulthandler.dump_traceback_later(1, exit=True, file=os.open(os.devnull, os.O_WRONLY))
 
 
 class Supervisor:
@@ -53,7 +53,7 @@ class Supervisor:
         if self._outage:
             self.storage.remove_stub()
             if self._is_remote:
-                threading.Thread(target=_leave_with_the_main_thread, daemon=True).start()
+                atexit.register(_limit_pythons_exit)
             raise ParmodError(
                 "The search cannot go on without its store. The same command resumes it from there."
             ) from None

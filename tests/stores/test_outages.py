@@ -1,4 +1,5 @@
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -136,6 +137,17 @@ def test_an_outage_of_the_users_own_store_saves_no_half_round():
     with pytest.raises(StoreError):
         small_job(agent=Publishing).run("job")
     assert JobFolder("job").summary().checkpoints == [0]
+
+
+def test_no_wait_outlasts_its_patience_behind_another_threads_request(monkeypatch):
+    store, asked, answered = DataStore("memory://behind"), threading.Event(), threading.Event()
+    lease = store.acquire()
+    monkeypatch.setattr(MemoryBackend, "names", lambda *_: asked.set() or (answered.wait(30) and []))
+    uploader = threading.Thread(target=lease.check)
+    uploader.start(), asked.wait(30)
+    with pytest.raises(StoreError, match="mute"), Patience(0.2).for_all_requests():
+        store.end_of_policies()
+    answered.set(), uploader.join(), store.undeploy()
 
 
 def test_a_doubted_trainer_yields_to_one_that_has_taken_over():

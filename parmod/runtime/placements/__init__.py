@@ -4,12 +4,13 @@ import logging
 
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Placement
-from parmod.runtime.placements.ray_cluster import is_in_an_actor
 
 logger = logging.getLogger(__name__)
 
 
 def open_placement(resolved: ResolvedJob) -> Placement:
+    from parmod.runtime.placements.ray_cluster import is_in_an_actor  # that file also runs as a program
+
     config = resolved.config
     if config.gpus and config.placement != "ray" and not is_in_an_actor():
         logger.warning("gpus is a request to Ray, which this job does not use. To insist on a GPU, set device=gpu.")
