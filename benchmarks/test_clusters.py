@@ -4,11 +4,14 @@ pytest benchmarks/test_clusters.py
 """
 
 import contextlib
+import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
 
+import fsspec
 import gymnasium as gym
 import numpy as np
 import psutil
@@ -17,12 +20,13 @@ import ray
 from ray.cluster_utils import Cluster
 
 from parmod.runtime.checkpoints.folder import JobFolder
-from tests.conftest import _one_thread, _own_folder_and_registry, cli, local_ray  # noqa: F401
+from tests.conftest import _one_thread, _own_folder_and_registry, cli, local_ray, s3  # noqa: F401
 from tests.support.chaos import logged_steps
 from tests.support.envs import Walk
 from tests.support.forking import exit_status, launch, signal_every_process, start, wait_until
 from tests.support.jobs import small_job
 from tests.support.modules import Linear, Messy, Replaying
+from tests.support.servers import PASSWORD
 
 GRACE = 20
 SENDERS = {"group": lambda process, number: os.killpg(process.pid, number), "everyone": signal_every_process}
@@ -210,3 +214,40 @@ def test_a_pbt_donors_checkpoint_is_still_there_after_the_donor_has_moved_on(cli
     rounds = log.read_text().splitlines()
     assert [rounds.count(line) for line in ("weak 21", "strong 10", "strong 11", "strong 25")] == [0, 1, 2, 2]
     assert len(list(Path("runs/s/trials").glob("*/checkpoint_*"))) <= 10  # at most 2 an interval, and the last
+
+
+def test_a_killed_search_resumes_from_minio_and_repeats_no_finished_trial(s3, tmp_path):  # noqa: F811
+    log, resumed = tmp_path / "rounds", tmp_path / "resumed"
+
+    def note(line):
+        with log.open("a") as file:
+            print(line["agent/lr"], line["env_steps"], file=file)
+        if (line["agent/lr"], line["env_steps"]) == (0.2, 90):
+            wait_until(resumed.exists, 300, 0.05)
+
+    def saved_trials():
+        files = fsspec.filesystem(
+            "s3", key="tester", secret=PASSWORD, endpoint_url=f"http://127.0.0.1:{s3.port}", use_listings_cache=False
+        )
+        states = [json.loads(files.cat_file(path)) for path in files.glob("bucket/killed/trials/experiment_state*")]
+        return [
+            (json.loads(trial)["status"], b"checkpoint_000000".hex() in run)
+            for state in states
+            for trial, run in state["trial_data"]
+        ]
+
+    job = small_job(callbacks=[note])
+    Path("search.toml").write_text("parallel = 1\nreport_every = 50\n[space]\nlr = [0.1, 0.2]")
+    argv = ["tune", "search.toml", "--jobdir", "search", "--store", s3.url("killed")]
+    process = launch(job, *argv)
+    wait_until(lambda: not process.is_alive() or (log.exists() and "0.2 90" in log.read_text()), 300, 0.05)
+    assert process.is_alive(), Path("output.txt").read_text()
+    wait_until(lambda: saved_trials() == [("TERMINATED", True), ("RUNNING", True)], 120, 0.2)
+    os.kill(process.pid, signal.SIGKILL)
+    process.join()
+    resumed.touch()
+    shutil.rmtree("search", ignore_errors=True)
+    assert exit_status(launch(job, *argv), 300) == 0, Path("output.txt").read_text()
+    rounds = log.read_text().splitlines()
+    assert rounds.count("0.1 100") == rounds.count("0.2 10") == 1 and rounds[-1] == "0.2 100"
+    assert Path("search/best.toml").exists()

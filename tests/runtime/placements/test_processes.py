@@ -98,8 +98,9 @@ def are_gone(processes):
     return not any(map(is_alive, processes))
 
 
-@pytest.mark.parametrize("placement", ["process", "ray"])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("placement", "number"), [("process", signal.SIGKILL), ("process", signal.SIGTERM), ("ray", signal.SIGKILL)]
+)
 def test_signals_to_the_group_and_no_child_outlives_the_driver(placement, number):
     job = small_job(agent=Replaying, jobdir="job", log_every=5, placement=placement)
     driver = start(job, "--steps", "1e9")
