@@ -88,7 +88,8 @@ def train(arguments: Namespace) -> int:
 def resume(arguments: Namespace) -> int:
     place = arguments.folder or arguments.jobdir or folder_of(arguments)
     table = read_settings(Path(arguments.config)) if arguments.config else {}
-    if store := store_at(place, first_store_timeout([table, _flag_settings(arguments)])):
+    seconds = first_store_timeout([table, _flag_settings(arguments)]) / 2  # the job then makes a contact of its own
+    if store := store_at(place, seconds):
         stored = stored_job(store)["record"]["settings"]
         job = job_for(stored, store.url, known_job(arguments, stored))
         job = job.with_settings(jobdir=None, store=place, seed=stored["job"]["seed"])

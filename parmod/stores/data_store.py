@@ -41,6 +41,7 @@ class DataStore:
         self.lease: Lease | None = None
         self.policy_version = 0  # of the last policy that was saved or loaded
         self._lease_seconds, self._timeout = lease_seconds, timeout
+        self._first_patience = Patience(min(FIRST_CONTACT_SECONDS, timeout))
         self._bundles = {name: Bundle(self.backend, name) for name in _BUNDLES}
         self._watcher = Watcher(self.backend)
         self._folder: Path | None = None
@@ -62,7 +63,7 @@ class DataStore:
     def first_contact(self, call: Callable[[], Any]) -> Any:
         """Run `call`, and treat a failure as bad input: it is most likely the URL or the credentials."""
         try:
-            with Patience(min(FIRST_CONTACT_SECONDS, self._timeout)).for_all_requests():
+            with self._first_patience.for_all_requests(), self._first_patience.renewed_if_quick():
                 return call()
         except StoreError as error:
             parts = (

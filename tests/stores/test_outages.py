@@ -58,9 +58,9 @@ def test_async_mode_saves_its_last_round_when_its_store_is_gone(cli, proxy):
 
 def test_the_first_contact_ends_by_store_timeout(cli, proxy):
     proxy.fault = "mute"
-    for argv in (["train", "--store", proxy.url("first")], ["resume", proxy.url("first")]):
-        status, _, errors = cli(*argv, "--set", "store_timeout=0.3", job=small_job())
-        assert status == 2 and "mute or too slow for 0.3 s" in errors
+    for argv, seconds in ((["train", "--store", proxy.url("first")], 0.4), (["resume", proxy.url("first")], 0.2)):
+        status, _, errors = cli(*argv, "--set", "store_timeout=0.4", job=small_job())
+        assert status == 2 and f"mute or too slow for {seconds} s" in errors
 
 
 def test_a_transfer_that_keeps_up_may_go_on_but_earns_no_reserve():
