@@ -12,8 +12,8 @@ from typing import Any
 
 from parmod.utils.sources import is_users
 
-_HARMLESS = ("tensorflow", "keras", "parmod")  # with no file open, their finalisers only free memory
-_HARMLESS += ("redis", "aiobotocore", "aiohttp", "asyncio", "_asyncio")  # and the stores' only close connections
+_HARMLESS = {"tensorflow", "keras", "parmod"}  # with no file open, their finalisers only free memory
+_HARMLESS |= {"redis", "aiobotocore", "aiohttp", "asyncio", "_asyncio"}  # and the stores' only close connections
 
 
 def skip_needless_collections() -> None:
