@@ -205,7 +205,7 @@ def _search(
     trainable = tune.with_resources(as_trainable(job, report_every=search.report_every), resources)
     # Tune saves its own state every 10 s or more, and a resumed search repeats what ended after that.
     os.environ.setdefault("TUNE_GLOBAL_CHECKPOINT_S", "1")
-    os.environ.setdefault("TUNE_WARN_EXCESSIVEEXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
+    os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each trial has parmod's own logs
     samples = search.samples or (1 if only_grid else 8)
     grids = [len(dimension) for dimension in space.values() if is_grid and isinstance(dimension, list)]
