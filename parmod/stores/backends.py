@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
 from parmod.stores.parameters import DataStoreParameters
-from parmod.stores.s3_options import s3_options
+from parmod.stores.s3_options import s3_options, s3fs_defaults
 from parmod.utils import files
 from parmod.utils.errors import UsageError, import_extra, unknown
 from parmod.utils.settings import convert
@@ -121,7 +121,7 @@ class FsspecBackend:
                 "read_timeout": _READ_SECONDS,
                 "retries": {"total_max_attempts": 1},
             }
-            options |= s3_options(parameters)
+            options |= s3_options(parameters, s3fs_defaults())
             options["client_kwargs"] = {"region_name": options.pop("region")} if "region" in options else None
             options["max_concurrency"] = 1  # or it asks for the size first, and then reads ranges of what may be newer
             self._fs = import_extra("s3fs", "s3", "An s3:// store").S3FileSystem(config_kwargs=limits, **options)

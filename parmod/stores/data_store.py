@@ -66,11 +66,8 @@ class DataStore:
             with self._first_patience.for_all_requests(), self._first_patience.renewed_if_quick():
                 return call()
         except StoreError as error:
-            parts = (
-                "the address, the credentials and the bucket"
-                if self.url[:3] == "s3:"
-                else "the address and any password"
-            )
+            is_s3 = self.parameters.store_type == "s3"
+            parts = "the address, the credentials and the bucket" if is_s3 else "the address and any password"
             raise UsageError(f"{str(error).rstrip('.')}. Check {parts}.") from None
 
     def undeploy(self) -> None:

@@ -1,6 +1,7 @@
 """The options of an s3:// URL, which are text, as the values that S3's clients take."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from parmod.stores.parameters import DataStoreParameters
@@ -17,11 +18,14 @@ _OTHERS = {
 }
 
 
-def s3_options(parameters: DataStoreParameters) -> dict[str, Any]:
-    """By s3fs's names, and `region`. Credentials before the bucket come out as `key` and `secret`."""
+def s3fs_defaults() -> dict[str, Any]:
     signature = inspect.signature(import_extra("s3fs", "s3", "An s3:// store").S3FileSystem.__init__)
     known = {name: own.default for name, own in signature.parameters.items() if own.default is not own.empty}
-    known = {name: default for name, default in known.items() if not name.endswith("_kwargs")} | _OTHERS
+    return {name: default for name, default in known.items() if not name.endswith("_kwargs")} | _OTHERS
+
+
+def s3_options(parameters: DataStoreParameters, known: Mapping[str, Any]) -> dict[str, Any]:
+    """`known` has a value of each option's type. Credentials before the bucket come out as `key` and `secret`."""
     options: dict[str, Any] = {}
     for given, text in parameters.options.items():
         if (name := _ALIASES.get(given, given)) not in known:

@@ -13,7 +13,7 @@ from parmod.stores import DataStoreParameters, StoreError
 from parmod.stores.s3_options import s3_options
 from parmod.stores.waiting import FIRST_CONTACT_SECONDS, Patience, through_outages, within
 from parmod.utils import files
-from parmod.utils.errors import UsageError, unknown
+from parmod.utils.errors import UsageError
 from parmod.utils.settings import as_strict_json
 
 T = TypeVar("T")
@@ -25,9 +25,8 @@ _ARGUMENTS = {"endpoint_url": "endpoint_override", "region": "region", "anon": "
 
 
 def _s3(parameters: DataStoreParameters, seconds: float) -> Any:
-    filesystems, options = import_ray("pyarrow.fs"), s3_options(parameters)
-    if name := min(options.keys() - {*_VARIABLES, *_ARGUMENTS}, default=None):
-        raise UsageError(unknown("option of a search's S3 URL:", name, {*_VARIABLES, *_ARGUMENTS}))
+    known = dict.fromkeys([*_VARIABLES, *_ARGUMENTS], "") | {"anon": False}
+    filesystems, options = import_ray("pyarrow.fs"), s3_options(parameters, known)
     os.environ.update({variable: options[name] for name, variable in _VARIABLES.items() if options.get(name)})
     own = {"endpoint_override": os.environ.get("AWS_ENDPOINT_URL")}
     own |= {argument: options[name] for name, argument in _ARGUMENTS.items() if name in options}

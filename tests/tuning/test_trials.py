@@ -1,5 +1,6 @@
 """A trial's own side, without a cluster."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,14 @@ def test_a_segment_is_sent_once_and_each_checkpoint_is_whole(store_url, monkeypa
     checkpoints = JobFolder("fetched").checkpoints
     [whole] = map(checkpoints.verify, checkpoints.newest_first())
     assert not whole.problems and len(whole.manifest["segments"]) == 4
+
+
+def test_a_search_on_s3_needs_only_the_ray_extra(s3, monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    storage = SearchStorage(f"{s3.url()}&region=eu-west-1&anon=false", 60)
+    assert (storage.filesystem.region, storage.definition({"a": 1})) == ("eu-west-1", {"a": 1})
+    with pytest.raises(pm.UsageError, match="Unknown option of an S3 URL: 'use_ssl'"):
+        SearchStorage(f"{s3.url()}&use_ssl=false", 60)
 
 
 def test_a_stop_between_two_reports_changes_no_result(monkeypatch):

@@ -127,10 +127,8 @@ def stored_job(store: DataStore) -> dict[str, Any]:
 
 def summarise_store(store: DataStore) -> Summary:
     about = stored_job(store)
-    summary, state = (
-        summarise(store.url, about["record"], about["manifests"]),
-        store.first_contact(store.get_info)["state"],
-    )
+    summary = summarise(store.url, about["record"], about["manifests"])
+    state = store.first_contact(store.get_info)["state"]
     status = {"starting": "running", "ready": "running", "silent": "stopped"}.get(state, state)
     return dataclasses.replace(summary, status=status)
 
