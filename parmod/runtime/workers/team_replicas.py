@@ -12,6 +12,7 @@ from parmod.modules.calls import Calls, Steps
 from parmod.modules.exploration import uniform_actions
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.team import Team
+from parmod.runtime.workers.clone_replicas import CloneReplicas
 from parmod.runtime.workers.replicas import Replicas, Weights
 from parmod.state.replica import ReplicaLink
 from parmod.utils import nest
@@ -144,4 +145,6 @@ class TeamReplicas(Replicas):
 def replicas_for(resolved: ResolvedJob, stream: GlobalStream, *, for_training: bool) -> Replicas:
     if resolved.team:
         return TeamReplicas(resolved, stream, for_training=for_training)
+    if resolved.config.dataset and resolved.eval_env:
+        return CloneReplicas(resolved, stream)
     return Replicas(resolved, stream, records_episodes=for_training and resolved.config.episode_columns)
