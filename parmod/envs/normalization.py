@@ -1,0 +1,135 @@
+"""What an env's NormalizeObservation wrappers did to its observations, repeated from their stored statistics."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from parmod.utils.errors import UsageError
+from parmod.utils.nest import Nest
+from parmod.utils.seeding import GlobalStream
+from parmod.utils.spaces import Space
+from parmod.utils.wrappers import layers, sub_envs
+
+NORMALIZERS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
+MEAN, VARIANCE, COUNT = "obs_rms.mean", "obs_rms.var", "obs_rms.count"
+_USUAL_EPSILON = 1e-8  # Gymnasium's default, for statistics that were stored without theirs
+_LEAVE_OBSERVATIONS = (
+    *(gym.RewardWrapper, gym.ActionWrapper, gym.vector.VectorRewardWrapper, gym.vector.VectorActionWrapper),
+    *(gym.wrappers.NormalizeReward, gym.wrappers.TimeLimit, gym.wrappers.RecordEpisodeStatistics),
+    *(gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker),
+    *(gym.wrappers.vector.NormalizeReward, gym.wrappers.vector.RecordEpisodeStatistics),
+    *NORMALIZERS,
+)
+_FAR = 1e6
+_PROBE_STEPS = 8
+
+
+def placement(layer: Any, outside: Iterable[Any]) -> dict[str, Any]:
+    """What is stored beside a wrapper's statistics. `outside` are the layers that its output passes through."""
+    if not isinstance(layer, NORMALIZERS):
+        return {}
+    doubtful = [type(outer).__name__ for outer in outside if _may_change_observations(outer)]
+    return {"epsilon": float(layer.epsilon), "outer_wrappers": doubtful}
+
+
+def _may_change_observations(layer: Any) -> bool:
+    is_wrapper = isinstance(layer, (gym.Wrapper, gym.vector.VectorWrapper))
+    is_parmods = type(layer).__module__.startswith("parmod.")
+    return is_wrapper and not is_parmods and not isinstance(layer, _LEAVE_OBSERVATIONS)
+
+
+def of_observations(statistics: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Those of NormalizeObservation among an env's statistics, the outermost first."""
+    return [dict(entry) for entry in statistics if MEAN in entry]
+
+
+@dataclass(frozen=True, eq=False)
+class Normalization:
+    """`clip((obs - mean) / deviation, low, high)`, where `obs` is what the innermost NormalizeObservation gets."""
+
+    mean: np.ndarray
+    deviation: np.ndarray
+    low: Any = -np.inf
+    high: Any = np.inf
+
+    def __call__(self, obs: Any) -> np.ndarray:
+        """Any leading axes are a batch."""
+        return np.clip((obs - self.mean) / self.deviation, self.low, self.high).astype(np.float32)
+
+    @classmethod
+    def of(
+        cls, statistics: Iterable[Mapping[str, Any]], spaces: Nest, make_env: Callable[[], Any] | None = None
+    ) -> "Normalization | None":
+        """None if the env did not normalise. `spaces` are the policy's.
+
+        Wrappers outside the normaliser may pass its output on or clip it, which a spare env from `make_env` shows.
+        """
+        if not (stages := of_observations(statistics)):
+            return None
+        outer = stages[-1].get("outer_wrappers", [])
+        culprit = " or ".join(outer) or "A wrapper"
+        shapes = {np.shape(stage[MEAN]) for stage in stages}
+        if not (isinstance(spaces, Space) and spaces.dtype == np.float32 and shapes == {spaces.shape}):
+            raise _changed_by(culprit)
+        is_doubtful = outer or ("outer_wrappers" not in stages[0] and spaces.is_bounded_box)
+        if is_doubtful and len(stages) > 1:
+            raise _changed_by(culprit)
+        mean, deviation = np.zeros(spaces.shape, np.float32), np.ones(spaces.shape, np.float32)
+        for stage in reversed(stages):
+            mean = mean + stage[MEAN] * deviation
+            deviation = deviation * np.sqrt(stage[VARIANCE] + stage.get("epsilon", _USUAL_EPSILON))
+        return cls(mean, deviation, *(_clip_bounds(make_env, culprit) if is_doubtful else ()))
+
+
+def _changed_by(culprit: str) -> UsageError:
+    return UsageError(
+        f"{culprit} changes what NormalizeObservation gives, which parmod cannot repeat outside that env. Make "
+        "NormalizeObservation the outermost wrapper that touches observations, or use the agent's normalize_obs."
+    )
+
+
+def _clip_bounds(make_env: Callable[[], Any] | None, culprit: str) -> tuple[np.ndarray, np.ndarray]:
+    """Sends marked observations from the normaliser through the wrappers outside it, and sees what comes out."""
+    doubt = f"To see whether {culprit} changes what NormalizeObservation gives, parmod must build the env."
+    if make_env is None:
+        raise UsageError(f"{doubt} Load the policy with pm.load and job=.")
+    with GlobalStream(0):
+        try:
+            env = make_env()
+        except UsageError as error:
+            raise UsageError(f"{doubt} {error}") from None
+        with closing(env):
+            chain = [*layers(env), *(layer for inner in sub_envs(env)[:1] for layer in layers(inner))]
+            normalizer = next((layer for layer in chain if isinstance(layer, NORMALIZERS)), None)
+            if normalizer is None:
+                raise UsageError("The policy was trained under NormalizeObservation, which its env no longer has.")
+            marks = np.random.default_rng(0).normal(size=(_PROBE_STEPS, *normalizer.obs_rms.mean.shape))
+            marks = np.float32([np.full_like(marks[0], -_FAR), np.full_like(marks[0], _FAR), *marks, *marks * 20])
+            seen = _outputs_for(marks, env, normalizer)
+    if not np.array_equal(seen, np.clip(marks, seen[0], seen[1])):
+        raise _changed_by(culprit)
+    return np.where(seen[0] > -_FAR, seen[0], -np.inf), np.where(seen[1] < _FAR, seen[1], np.inf)
+
+
+def _outputs_for(marks: Sequence[np.ndarray] | np.ndarray, env: Any, normalizer: Any) -> np.ndarray:
+    env.action_space.seed(0)
+    seen, has_ended = [], True
+    for mark in marks:
+        normalizer.observation = normalizer.observations = lambda obs, mark=mark: np.zeros_like(obs, np.float32) + mark
+        obs, *outcome = env.reset(seed=0) if has_ended else env.step(env.action_space.sample())
+        has_ended = bool(np.any(outcome[1:3]))
+        seen.append(np.array(obs, np.float32).reshape(mark.shape))
+    return np.array(seen)
+
+
+def with_observations(statistics: Mapping[str, Any], batches: Iterable[np.ndarray]) -> dict[str, Any]:
+    """One wrapper's statistics, once it has also seen these observations."""
+    moments = gym.wrappers.utils.RunningMeanStd()
+    moments.mean, moments.var, moments.count = np.float64(statistics[MEAN]), statistics[VARIANCE], statistics[COUNT]
+    for batch in batches:
+        moments.update(np.float64(batch).reshape(-1, *np.shape(statistics[MEAN])))
+    return {**statistics, MEAN: np.float32(moments.mean), VARIANCE: np.float32(moments.var), COUNT: moments.count}
