@@ -87,3 +87,36 @@ def of_function(concrete: Any) -> str:
 
 def details(gpu: str) -> dict[str, Any]:
     return _gpus()[_number(gpu)]
+
+
+class OpDeterminism:
+    """TensorFlow has one switch for a process, and it changes the bits of some ops. This is a module's private one.
+
+    Within a `with` block the switch is as the last such block left it, and afterwards as it was before.
+    """
+
+    def __init__(self) -> None:
+        self._is_on = is_op_deterministic()
+
+    def __enter__(self) -> None:
+        self._was_on = is_op_deterministic()
+        set_op_determinism(self._is_on)
+
+    def __exit__(self, *_error: object) -> None:
+        self._is_on = is_op_deterministic()
+        set_op_determinism(self._was_on)
+
+
+def is_op_deterministic() -> bool:
+    return _tf_config().is_op_determinism_enabled()
+
+
+def set_op_determinism(is_on: bool) -> None:
+    (_tf_config().enable_op_determinism if is_on else _tf_config().disable_op_determinism)()
+
+
+@functools.cache
+def _tf_config() -> Any:
+    from tensorflow.python.framework import config
+
+    return config

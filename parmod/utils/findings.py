@@ -1,11 +1,18 @@
-"""Warnings about a user's module. A job says each once, and `parmod check` turns them into its findings."""
+"""What is wrong with a user's module or its settings. A job refuses or warns, and `parmod check` lists findings."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
+from parmod.utils import context
+from parmod.utils.errors import UsageError
+
 logger = logging.getLogger(__name__)
+_is_strict = ContextVar("is_strict", default=True)
+_given: ContextVar[Collection[str] | None] = ContextVar("given", default=None)  # None outside a job
+_is_collecting = ContextVar("is_collecting", default=False)
 
 
 class Finding(NamedTuple):
@@ -18,6 +25,39 @@ class Finding(NamedTuple):
 def report(check: str, message: str) -> None:
     """What comes before the message's first colon must tell it from others."""
     logger.warning("%s", message, extra={"check": check})
+
+
+@contextmanager
+def refusing(is_strict: bool, given: Collection[str] = ()) -> Iterator[None]:
+    """Surrounds a job's work on a module. `given` are the module's settings that come from no default or preset.
+
+    A job that was stored when these faults only brought a warning is not strict, so that it can go on.
+    """
+    strict_token, given_token = _is_strict.set(is_strict), _given.set(given)
+    try:
+        yield
+    finally:
+        _given.reset(given_token)
+        _is_strict.reset(strict_token)
+
+
+def refuse(check: str, message: str) -> None:
+    """For code that would not act as it is written. Replicas and loaded agents leave that to the learner."""
+    if context.is_replica():
+        return
+    if _is_strict.get() and not _is_collecting.get():
+        raise UsageError(message)
+    report(check, message)
+
+
+def refuse_setting(name: str, message: str) -> None:
+    """For a setting that would not act. A default or a preset is not the user's doing, so it only brings a warning."""
+    if context.is_replica():
+        return
+    given = _given.get()
+    if _is_strict.get() and (given is None or name in given):
+        raise UsageError(message)
+    logging.getLogger("parmod.settings").warning("%s", message)
 
 
 @contextmanager
@@ -34,8 +74,10 @@ def collected() -> Iterator[list[Finding]]:
     level = logger.level
     logger.setLevel(logging.WARNING)
     logger.addFilter(take)
+    token = _is_collecting.set(True)
     try:
         yield found
     finally:
+        _is_collecting.reset(token)
         logger.removeFilter(take)
         logger.setLevel(level)

@@ -16,3 +16,4 @@ POOL = 1_000  # each worker builds a copy of a policy for each
 TRIALS = 100_000
 RUNS = 10_000  # of a study
 ATOMS = 1_000  # the quantile loss compares every pair
+NESTING = 50  # levels of tables and lists in a setting

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from parmod.utils.errors import UsageError, unknown
+from parmod.utils.limits import NESTING
 
 T = TypeVar("T")
 
@@ -69,9 +70,31 @@ def guess_value(text: str) -> Any:
         whole = number == number.to_integral_value() and ("." not in text or text.strip()[-1].isalpha())
         return int(number) if whole else float(number)
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except ValueError:
         return {"true": True, "false": False, "none": None}.get(text.strip().lower(), text)
+    except RecursionError:
+        raise _too_deep(text) from None
+    require_shallow({text.replace(".", ""): value})
+    return value
+
+
+def require_shallow(table: Mapping[str, Any]) -> None:
+    """All that reads settings recurses. Each dot in one of the table's own keys is a level too."""
+    for name, value in table.items():
+        pending = [(value, str(name).count("."))]
+        while pending:
+            inner, depth = pending.pop()
+            if depth > NESTING:
+                raise _too_deep(str(name))
+            if isinstance(inner, Mapping):
+                pending += [(item, depth + 1 + str(key).count(".")) for key, item in inner.items()]
+            elif isinstance(inner, (list, tuple)):
+                pending += [(item, depth + 1) for item in inner]
+
+
+def _too_deep(start: str) -> UsageError:
+    return UsageError(f"The setting that begins with {start[:30]!r} is nested too deeply: over {NESTING} levels.")
 
 
 class Untyped(str):
