@@ -1,18 +1,17 @@
 """Keeps what XLA compiles in the user's cache.
 
-TensorFlow runs whatever it finds in its own cache folder, and fails on a torn file. So it gets a folder of this
-process's, which holds an entry only during a function's first call, and only once its checksum has been verified.
+TensorFlow runs whatever it finds in its own cache folder, and fails on a torn file or a failed write. So it gets a
+folder in this process's memory, which holds an entry only during a function's first call, and only once its checksum
+has been verified.
 """
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 from parmod.utils import archive, cache, libraries
-from parmod.utils.temporary import process_scratch
 
 _compiled: set[str] = set()
 
@@ -35,9 +34,8 @@ def first_call(name: str) -> Iterator[None]:
     try:
         yield
         _compiled.add(name)
-        with contextlib.suppress(OSError):
-            if new := {path.name: np.fromfile(path, np.uint8) for path in _files(folder) if path.name not in known}:
-                cache.write(key, archive.to_bytes(new))
+        if new := {file: _read(f"{folder}/{file}") for file in _files(folder) if file not in known}:
+            cache.write(key, archive.to_bytes(new))
     except tf.errors.OpError as error:
         if not known:
             raise
@@ -47,20 +45,21 @@ def first_call(name: str) -> Iterator[None]:
         _offer(folder, {})
 
 
-def _offer(folder: Path, files: dict[str, np.ndarray]) -> None:
-    """Afterwards the folder holds these, or else none."""
-    for path in _files(folder):
-        path.unlink(missing_ok=True)
-    try:
-        process_scratch()  # which brings it back if the system has cleaned up
-        folder.mkdir(exist_ok=True)
-        for name, data in files.items():
-            (folder / name).write_bytes(data.tobytes())
-    except OSError:
-        if files:
-            _offer(folder, {})
+def _read(path: str) -> np.ndarray:
+    with tf.io.gfile.GFile(path, "rb") as file:
+        return np.frombuffer(file.read(), np.uint8)
 
 
-def _files(folder: Path) -> list[Path]:
+def _offer(folder: str, files: dict[str, np.ndarray]) -> None:
+    """Afterwards the folder holds these alone."""
+    for name in _files(folder):
+        tf.io.gfile.remove(f"{folder}/{name}")
+    tf.io.gfile.makedirs(folder)
+    for name, data in files.items():
+        with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
+            file.write(data.tobytes())
+
+
+def _files(folder: str) -> list[str]:
     """Not those that another thread's compilation is still writing."""
-    return list(folder.glob("*.pb"))
+    return [path.rpartition("/")[2] for path in tf.io.gfile.glob(f"{folder}/*.pb")]
