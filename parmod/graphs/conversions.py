@@ -61,6 +61,6 @@ def _key_of(concrete: Any) -> str:
 
 @functools.cache
 def _converter() -> str:
-    """parmod's version does not change with every edit of this package."""
+    """Covers the converter and its check, since parmod's version does not change with every edit of them."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.sha256(sources).hexdigest() + metadata.version("onnx")

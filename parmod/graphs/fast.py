@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import onnx_graph, tracing
+from parmod.graphs import agreement, onnx_graph, tracing
 from parmod.graphs.calling import DirectCall
 from parmod.graphs.conversions import Conversion, conversion_of
 from parmod.graphs.weights import VariableViews, mirror_of, still_span
@@ -18,7 +18,6 @@ from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
 from parmod.utils.seeding import preserved_globals
 
-_CHECK_ROWS = 3
 _MAX_BINDINGS = 4
 _fallbacks: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the last reason given for each method
 
@@ -87,37 +86,22 @@ class OnnxEngine:
         return dict(zip(self._variables, self._views.views(), strict=True))
 
 
-def _made_up(rng: np.random.Generator, like: np.ndarray) -> np.ndarray:
-    shape = (_CHECK_ROWS, *like.shape[1:]) if like.ndim else ()
-    if like.dtype.kind == "f":
-        return np.asarray(rng.uniform(0.1, 0.9, shape), like.dtype)
-    if like.dtype == np.uint8:
-        return np.asarray(rng.integers(0, 256, shape), like.dtype)
-    return np.full(shape, like.dtype == bool, like.dtype)  # 0 is a valid index, and True a valid mask
-
-
-def _made_up_weights(rng: np.random.Generator, like: tf.Tensor) -> np.ndarray:
-    if len(like.shape) > 1:
-        return rng.normal(0, np.prod(like.shape[:-1]) ** -0.5, like.shape).astype(np.float32)
-    return rng.uniform(0.2, 0.6, like.shape).astype(np.float32)  # positive, because it may be a variance
+def _made_up_weights(rng: np.random.Generator, variable: tf.Variable) -> Any:
+    """Vectors and statistics are positive, because they may be variances."""
+    shape = tuple(variable.shape)
+    if variable.dtype != tf.float32:
+        return tf.ones_like(variable)
+    if len(shape) < 2:
+        return np.asarray(rng.uniform(0.2, 0.6, shape), np.float32)
+    weights = rng.normal(0, np.prod(shape[:-1]) ** -0.5, shape).astype(np.float32)
+    return weights if variable.trainable else np.abs(weights)
 
 
 def _check_agreement(concrete: Any, arrays: list[np.ndarray], conversion: Conversion) -> None:
     """Weights and inputs are made up, so that a resumed job reaches the verdict of an unbroken one."""
-    engine, rng = OnnxEngine(concrete, conversion), np.random.default_rng(0)
-    inputs = [_made_up(rng, array) for array in arrays]
-    held = [(variable, variable.read_value()) for variable in concrete.variables if variable.dtype != tf.string]
-    try:
-        for variable, value in held:
-            variable.assign(_made_up_weights(rng, value) if variable.dtype == tf.float32 else tf.ones_like(value))
-        expected = TensorFlowEngine(concrete, "")(inputs)
-        actual = engine.run(inputs, engine.read_weights())
-    finally:
-        for variable, value in held:
-            variable.assign(value)  # the very tensor, so that a replica's variable is back in its mirror
-    for want, got in zip(expected, actual, strict=True):
-        same_type = want.shape == got.shape and want.dtype == got.dtype
-        if not (same_type and np.allclose(got, want, rtol=1e-3, atol=1e-3, equal_nan=True)):
+    engine = OnnxEngine(concrete, conversion)
+    with agreement.other_weights(concrete, partial(_made_up_weights, np.random.default_rng(0))):
+        if not agreement.agrees_everywhere(concrete, arrays, lambda inputs: engine.run(inputs, engine.read_weights())):
             raise ValueError("ONNX Runtime's result differs from TensorFlow's")
 
 

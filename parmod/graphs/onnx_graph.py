@@ -33,6 +33,10 @@ def captured_variables(concrete: Any) -> dict[str, tf.Variable]:
     return {inner.op.name: by_handle[id(outer)] for outer, inner in concrete.graph.captures if id(outer) in by_handle}
 
 
+def with_constant_weights(concrete: Any) -> Any:
+    return convert_variables_to_constants_v2(concrete, lower_control_flow=False, aggressive_inlining=True)
+
+
 def to_onnx(
     concrete: Any, weight_inputs: Sequence[str] = (), names: Sequence[str] = ()
 ) -> tuple[Any, list[str], list[str]]:
@@ -44,7 +48,7 @@ def to_onnx(
     import tf2onnx
 
     with _silenced_libraries():
-        frozen = convert_variables_to_constants_v2(concrete, lower_control_flow=False, aggressive_inlining=True)
+        frozen = with_constant_weights(concrete)
         graph = frozen.graph.as_graph_def()
         weights = [node for node in graph.node if node.name in weight_inputs]
         for node in weights:

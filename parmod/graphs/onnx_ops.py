@@ -1,4 +1,4 @@
-"""TensorFlow ops that ONNX lacks, written in those that it has."""
+"""TensorFlow ops that ONNX lacks or that tf2onnx gets wrong, written in ONNX's own."""
 
 import math
 from collections.abc import Callable
@@ -23,6 +23,12 @@ class _Builder:
             return self._graph.make_const(utils.make_name("number"), array).output[0]
 
         return self._graph.make_node(op, list(map(name_of, inputs)), attr=attributes).output[0]
+
+    @property
+    def is_float(self) -> bool:
+        from tf2onnx import utils
+
+        return np.dtype(utils.map_onnx_to_numpy_type(self.dtype)).kind == "f"
 
     def in_dtype(self, dtype: int) -> "_Builder":
         return _Builder(self._graph, dtype)
@@ -75,14 +81,38 @@ def _lgamma(make: _Builder, x: str) -> str:
     return make("Where", is_negative, make("Sub", make("Sub", math.log(math.pi), make("Log", sine)), narrow), narrow)
 
 
-def _handler(formula: Callable[[_Builder, str], str]) -> tuple[Callable[..., None], list]:
+def _floor_mod(make: _Builder, x: str, y: str) -> str:
+    """ONNX's Mod of whole numbers has the divisor's sign, as TensorFlow's does."""
+    return make("Sub", x, make("Mul", _floor_div(make, x, y), y)) if make.is_float else make("Mod", x, y)
+
+
+def _floor_div(make: _Builder, x: str, y: str) -> str:
+    """ONNX's Div of whole numbers rounds towards 0, so it gets a multiple of the divisor."""
+    return make("Floor", make("Div", x, y)) if make.is_float else make("Div", make("Sub", x, _floor_mod(make, x, y)), y)
+
+
+def _handler(formula: Callable[..., str]) -> tuple[Callable[..., None], list]:
     def rewrite(graph: Any, node: Any, _name: str, _arguments: list) -> None:
-        result = formula(_Builder(graph, graph.get_dtype(node.input[0])), node.input[0])
+        result = formula(_Builder(graph, graph.get_dtype(node.input[0])), *node.input)
         node.type = "Identity"
         graph.replace_inputs(node, [result])
 
     return rewrite, []
 
 
-_FORMULAS = {"Erfc": _erfc, "Log1p": _log1p, "Expm1": _expm1, "Lgamma": _lgamma}
-HANDLERS = {op: _handler(formula) for op, formula in _FORMULAS.items()}
+def _one_hot(graph: Any, node: Any, _name: str, _arguments: list) -> None:
+    """ONNX counts a negative index from the end, where TensorFlow sets nothing. Both set nothing for one too large."""
+    from onnx import TensorProto
+    from tf2onnx.onnx_opset.tensor import OneHot
+
+    make = _Builder(graph, TensorProto.INT64)
+    index, depth = (make("Cast", name, to=make.dtype) for name in node.input[:2])
+    moved = make("Where", make("Less", index, 0), depth, index)
+    graph.copy_shape(node.input[0], moved)
+    graph.replace_inputs(node, [moved, depth, *node.input[2:]])
+    OneHot.version_13(graph, node)
+
+
+_FORMULAS: dict[str, Callable[..., str]] = {"Erfc": _erfc, "Log1p": _log1p, "Expm1": _expm1, "Lgamma": _lgamma}
+_FORMULAS |= {"FloorMod": _floor_mod, "FloorDiv": _floor_div}
+HANDLERS = {op: _handler(formula) for op, formula in _FORMULAS.items()} | {"OneHot": (_one_hot, [])}

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.graphs import onnx_graph
+from parmod.modules.normalizer import RunningMoments
 from parmod.state.replica import ReplicaLink
 from tests.support.jobs import small_job
 from tests.support.modules import Linear
@@ -223,3 +224,57 @@ def test_the_check_of_a_conversion_does_not_depend_on_an_integer_variable(monkey
         net = Net(lambda y, count=count: y * tf.cast(count, tf.float32))
         net.run(X)
         assert net.run.fallback_reasons and count.numpy() == start
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32])
+def test_floor_division_and_remainders_of_negative_numbers_stay_fast(dtype):
+    run = pm.fast(lambda x: (x // 4, x % 4, x // -3, x % -3))
+    numbers = list(range(-9, 10))
+    assert np.transpose(run(np.array(numbers, dtype))).tolist() == [[n // 4, n % 4, n // -3, n % -3] for n in numbers]
+    assert not run.fallback_reasons
+
+
+def test_one_hot_sets_nothing_for_an_index_outside_its_depth():
+    run = pm.fast(lambda x: tf.one_hot(x, 2))
+    assert run(np.int32([-2, -1, 0, 1, 2])).tolist() == [[0, 0], [0, 0], [1, 0], [0, 1], [0, 0]]
+    assert not run.fallback_reasons
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "right"),
+    [
+        (lambda x: (x, tf.cast(tf.floor(x), tf.int32) % 4), np.float32([-1, 5]), [3, 1]),
+        (lambda x: (x, tf.cast(50 - x, tf.int32) // 4), np.float32([51, 42]), [-1, 2]),
+        (lambda x: (x, tf.reduce_sum(tf.one_hot(x, 3), -1)), np.int32([-1, 2]), [0, 1]),
+    ],
+    ids=["signed", "far out", "whole"],
+)
+def test_a_conversion_that_is_wrong_for_unusual_rows_is_not_used(monkeypatch, function, inputs, right):
+    monkeypatch.setattr("parmod.graphs.conversions._checked", {})
+    monkeypatch.setattr("parmod.graphs.onnx_ops.HANDLERS", {})  # which leaves tf2onnx's own mistakes
+    run = pm.fast(function)
+    assert run(inputs)[1].tolist() == right and run.fallback_reasons
+
+
+def test_rows_outside_a_functions_domain_do_not_cost_it_the_fast_path():
+    table, kernel = tf.Variable(np.float32([1, 2])), tf.Variable(np.eye(4, dtype=np.float32))
+    run = pm.fast(lambda x, i: (tf.argmax(tf.nn.relu(tf.math.log(x) @ kernel), -1), tf.gather(table, i)))
+    assert [out.tolist() for out in run(np.float32([[1, 2, 9, 3]]), np.int32([1]))] == [[2], [2]]
+    assert not run.fallback_reasons
+
+
+def test_a_variance_with_two_axes_keeps_the_fast_path():
+    moments = RunningMoments((2, 2))
+    run = pm.fast(lambda x: tf.nn.relu(moments(x)))
+    assert run(np.float32([[[1, -2], [3, 40]]])).tolist() == [[[1, 0], [3, 10]]] and not run.fallback_reasons
+
+
+def test_a_conversion_that_other_code_has_checked_is_made_anew(monkeypatch, tmp_path):
+    monkeypatch.setenv("PARMOD_CACHE", str(tmp_path))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("parmod.graphs.conversions._checked", {})
+        earlier.setattr("parmod.graphs.conversions._converter", lambda: "earlier sources")
+        earlier.setattr("parmod.graphs.onnx_ops.HANDLERS", {})
+        earlier.setattr("parmod.graphs.agreement.UNUSUAL", ())
+        assert pm.fast(lambda x: x % 7)(np.int32([-1])) == -1
+    assert list(tmp_path.glob("*.graph")) and pm.fast(lambda x: x % 7)(np.int32([-1])) == 6
