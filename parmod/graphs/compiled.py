@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from parmod.graphs import tracing
@@ -35,8 +34,8 @@ class Compiled(tracing.Traced):
         used = set(tracing.operations(step))
         tracing.refuse_unsaveable_randomness(self.function.__qualname__, step, used)
         # XLA has no deterministic gradient of max pooling, where TensorFlow's own kernels do.
-        pools = is_op_determinism_enabled() and any(op.startswith("MaxPool") and "Grad" in op for op in used)
-        if jit and (pools or _is_quicker_on_onednn(step)):
+        pools = devices.is_op_deterministic() and any(op.startswith("MaxPool") and "Grad" in op for op in used)
+        if jit and (pools or devices.spans_devices(step) or _is_quicker_on_onednn(step)):
             jit, step = False, self._traced(arguments, step_specs, jit=False)
         if not looped:
             return DirectCall(step, jit=jit)

@@ -16,6 +16,10 @@ def command_line() -> Iterator[None]:
         _is_command_line.reset(token)
 
 
+def is_command_line() -> bool:
+    return _is_command_line.get()
+
+
 def either(on_command_line: str, in_python: str) -> str:
     return on_command_line if _is_command_line.get() else in_python
 

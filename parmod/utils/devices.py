@@ -9,6 +9,7 @@ from typing import Any
 from parmod.utils.errors import UsageError
 
 AUTO, CPU = "auto", "cpu"
+_withheld: list[dict[str, Any]] = []
 
 
 def canonical(key: str, value: Any) -> str:
@@ -30,6 +31,25 @@ def hide_gpus() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def withhold_gpus() -> None:
+    """From TensorFlow in this process, which would create a CUDA context on each as it starts. It is then too late.
+
+    Unlike `hide_gpus`, this leaves them to an env and to child processes.
+    """
+    import tensorflow as tf
+    from tensorflow.python.eager import context
+
+    if not context.context()._initialized:
+        _withheld.extend(_gpus())
+        tf.config.set_visible_devices([], "GPU")
+        _gpus.cache_clear()
+
+
+def are_withheld() -> bool:
+    """Whether this machine has GPUs that only another process could use."""
+    return bool(_withheld)
+
+
 @functools.cache
 def _gpus() -> list[dict[str, Any]]:
     """The details of each that TensorFlow sees."""
@@ -39,23 +59,28 @@ def _gpus() -> list[dict[str, Any]]:
 
 
 def require(device: str, scope: str) -> None:
-    if is_gpu(device) and _number(device) >= len(_gpus()):
+    if is_gpu(device) and _number(device) >= (count := len(_withheld or _gpus())):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         advice = "Check nvidia-smi, and that the 'gpu' extra is installed."
         raise UsageError(
-            f"{scope} asks for {device}, but TensorFlow sees {len(_gpus()) or 'no'} GPU{'s' * (len(_gpus()) > 1)}. "
+            f"{scope} asks for {device}, but TensorFlow sees {count or 'no'} GPU{'s' * (count > 1)}. "
             + (advice if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}. {advice}")
         )
 
 
 def claim(wanted: str, scope: str) -> str:
-    """The device that a canonical name means in this process, made ready for exact runs."""
+    """The device that a canonical name means in this process, made ready for exact runs.
+
+    Call it within the module's `OpDeterminism`.
+    """
     import tensorflow as tf
 
     device = ("gpu:0" if _gpus() else CPU) if wanted == AUTO else wanted
     require(device, scope)
-    if is_gpu(device) and wants_determinism():
-        tf.config.experimental.enable_op_determinism()
+    if is_gpu(device):
+        tf.config.experimental.enable_tensor_float_32_execution(False)  # or products would keep 10 bits of 23
+        if wants_determinism():
+            set_op_determinism(True)
     return device
 
 
@@ -83,6 +108,11 @@ def of_function(concrete: Any) -> str:
         if tensor.dtype.name == "resource" and (gpu := re.search(r"GPU:(\d+)$", tensor.device)):
             return f"gpu:{gpu[1]}"
     return CPU
+
+
+def spans_devices(concrete: Any) -> bool:
+    """Whether a traced function's variables lie on several. No GPU can hold an int32 one, so it goes to the CPU."""
+    return len({tensor.device for tensor in concrete.captured_inputs if tensor.dtype.name == "resource"}) > 1
 
 
 def details(gpu: str) -> dict[str, Any]:

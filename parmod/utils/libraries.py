@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from parmod.utils import devices, quotas
+from parmod.utils import caller, devices, quotas
 from parmod.utils.errors import UsageError
 from parmod.utils.temporary import process_scratch
 
@@ -86,6 +86,8 @@ def start_for_loading() -> None:
 
     _was_started_by_loading |= not context.context()._initialized
     set_threads(default_threads())
+    if caller.is_command_line():  # a program that loads a policy may have other work for its GPU
+        devices.withhold_gpus()
 
 
 def loading_fixed_other_threads(threads: int) -> bool:

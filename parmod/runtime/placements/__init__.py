@@ -4,6 +4,7 @@ import logging
 
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Placement
+from parmod.utils import caller, devices
 
 logger = logging.getLogger(__name__)
 
@@ -14,10 +15,16 @@ def open_placement(resolved: ResolvedJob) -> Placement:
     config = resolved.config
     if config.gpus and config.placement != "ray" and not is_in_an_actor():
         logger.warning("gpus is a request to Ray, which this job does not use. To insist on a GPU, set device=gpu.")
-    if config.placement == "process" or (config.placement, config.mode) == ("inline", "async"):
+    has_children = config.placement == "process" or (config.placement, config.mode) == ("inline", "async")
+    learns_elsewhere = config.placement == "ray" or (has_children and len(resolved.modules) > 1)
+    may_use_a_gpu = any(config.device_of(scope) != devices.CPU for scope in resolved.modules)
+    if not may_use_a_gpu or (learns_elsewhere and caller.is_command_line()):
+        devices.withhold_gpus()
+    needs_a_child = may_use_a_gpu and devices.are_withheld() and config.placement != "ray"
+    if has_children or needs_a_child:
         from parmod.runtime.placements.process import ProcessPlacement
 
-        return ProcessPlacement(resolved)
+        return ProcessPlacement(resolved, learns_in_driver=not needs_a_child)
     if config.placement == "ray":
         from parmod.runtime.placements.ray_actors import RayPlacement
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from parmod.runtime.placements import channel, env_ids, pickling
-from parmod.utils import libraries, registry, sources
+from parmod.utils import devices, libraries, registry, sources
 from parmod.utils.errors import ParmodError, UsageError, blamed
 from parmod.utils.importing import absolute_sys_path
 
@@ -69,6 +69,7 @@ class CodeBundle(NamedTuple):
     keras_settings: dict[str, Any] | None = None
     gym_ids: dict[str, bytes] | None = None
     folder: Path | None = None
+    op_determinism: bool = False  # which the user's script may have turned on
 
     @classmethod
     def pack(cls, value: Any) -> "CodeBundle":
@@ -84,7 +85,8 @@ class CodeBundle(NamedTuple):
         code = b"".join([pickled, *ids.values()])
         texts = {name: known[name] for name in known if name.encode(errors="replace") in code}
         onednn, keras = libraries.describe_machine()["onednn"], libraries.keras_settings()
-        return cls(pickled, absolute_sys_path(), texts, onednn, keras, ids, Path.cwd())
+        op_determinism = "tensorflow" in sys.modules and devices.is_op_deterministic()
+        return cls(pickled, absolute_sys_path(), texts, onednn, keras, ids, Path.cwd(), op_determinism)
 
     @classmethod
     def without_code(cls) -> "CodeBundle":
@@ -98,6 +100,8 @@ class CodeBundle(NamedTuple):
         if threads:
             libraries.set_threads(threads)
         libraries.use_keras_settings(self.keras_settings or {})
+        if self.op_determinism:
+            devices.set_op_determinism(True)
         entries, value = pickling.loads(self.pickled)
         registry.adopt(entries)
         env_ids.adopt(self.gym_ids or {})

@@ -1,7 +1,8 @@
 """The learners that share one host."""
 
 import contextlib
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from parmod.modules.base import Batch, RoundInfo
@@ -11,18 +12,33 @@ from parmod.runtime.workers.learner import Learner
 from parmod.utils import devices
 from parmod.utils.errors import blaming
 
+logger = logging.getLogger(__name__)
+
 
 class LearnerGroup:
-    """Each learner has its own random streams, so which of them share a host changes no result."""
+    """Each learner has its own random streams and op determinism, so which of them share a host changes no result."""
 
     def __init__(self, resolved: ResolvedJob, scopes: Sequence[str]) -> None:
         self.learners: dict[str, Learner] = {}
+        self._resolved = resolved
+        self._determinism = {scope: devices.OpDeterminism() for scope in scopes}
+        if all(resolved.config.device_of(scope) == devices.CPU for scope in scopes):
+            devices.withhold_gpus()
         for scope in scopes:
-            with blaming(f"module {scope}"):
+            with self._working_for(scope):
                 self.learners[scope] = Learner(resolved, scope)
+        if chosen := [scope for scope in scopes if resolved.config.device_of(scope) == devices.AUTO]:
+            first = self.learners[chosen[0]]
+            model = first.gpu_model() or "TensorFlow sees no GPU"
+            logger.info("device=auto chose %s for %s (%s).", first.device, ", ".join(chosen), model)
+
+    @contextlib.contextmanager
+    def _working_for(self, scope: str) -> Iterator[None]:
+        with blaming(f"module {scope}"), self._determinism[scope]:
+            yield
 
     def call_one(self, scope: str, method: str, *arguments: Any) -> Any:
-        with blaming(f"module {scope}"), devices.on(self.learners[scope].device):
+        with self._working_for(scope), devices.on(self.learners[scope].device):
             return getattr(self.learners[scope], method)(*arguments)
 
     def call_each(self, method: str, *arguments: Any) -> dict[str, Any]:

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import logging
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -9,25 +12,40 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework.config import disable_op_determinism
+from tensorflow.python.framework.config import disable_op_determinism, is_op_determinism_enabled
 
 import parmod as pm
 from parmod.graphs.calling import DirectCall
 from parmod.runtime.config.resolved import resolve
+from parmod.runtime.placements import open_placement
+from parmod.runtime.placements.base import Placement
 from parmod.runtime.placements.ray_actors import ray_requests
 from parmod.utils import devices
-from tests.support.jobs import small_job
+from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear
 from tests.support.teams import mixed_job
 
 
 @pytest.fixture
 def gpus(monkeypatch):
-    """Gives the models, which a test may change, and the calls that made TensorFlow deterministic."""
-    models, calls = [{"device_name": "Alpha"}, {"device_name": "Beta"}], []
+    """Gives the models, which a test may change."""
+    models = [{"device_name": "Alpha"}, {"device_name": "Beta"}]
+    context.ensure_initialized()
     monkeypatch.setattr(devices, "_gpus", lambda: models)
-    monkeypatch.setattr(tf.config.experimental, "enable_op_determinism", lambda: calls.append(True))
-    return models, calls
+    yield models
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+
+
+class Reporting(Linear):
+    def train(self):
+        tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
+        return {"deterministic": is_op_determinism_enabled(), "tf32": tf32}
+
+
+class Insisting(Reporting):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        tf.config.experimental.enable_op_determinism()
 
 
 @pytest.mark.parametrize(
@@ -72,10 +90,10 @@ def test_bad_input(cli, gpus, setting, message):
 
 
 def test_a_gpu_that_is_not_there(gpus):
-    gpus[0].clear()
+    gpus.clear()
     with pytest.raises(pm.UsageError, match=r"sees no GPU\. .*'gpu' extra"):
         small_job(device="gpu").run("job")
-    assert small_job().run("job").status == "finished" and not gpus[1]
+    assert small_job().run("job").status == "finished"
 
 
 def test_a_study_is_refused_before_its_first_run(cli, gpus):
@@ -101,14 +119,14 @@ def test_a_module_learns_on_its_device_and_acts_on_the_cpu(gpus):
 
     others = {"second": pm.module(Looking, device="gpu:1"), "third": pm.module(Looking, device="cpu")}
     small_job(agent=Looking, others=others, eval_every=50).run("job")
-    assert seen == {("act", "CPU:0"), ("agent", "GPU:0"), ("second", "GPU:1"), ("third", "CPU:0")} and gpus[1]
+    assert seen == {("act", "CPU:0"), ("agent", "GPU:0"), ("second", "GPU:1"), ("third", "CPU:0")}
     manifest = json.loads(max(Path("job/checkpoints").glob("*/manifest.json")).read_text())
     assert manifest["machine"]["gpu"] == "Alpha for agent, Beta for second"
 
 
 def test_a_resume_is_exact_on_the_same_model_of_gpu_alone(gpus, caplog):
     small_job(device="gpu").run("job", steps=20)
-    gpus[0].reverse()
+    gpus.reverse()
     assert small_job(device="gpu:1").run("job", steps=40).exact
     assert not small_job(device="cpu").run("job", steps=60).exact
     assert "gpu was Alpha for agent and is none" in caplog.text
@@ -116,7 +134,83 @@ def test_a_resume_is_exact_on_the_same_model_of_gpu_alone(gpus, caplog):
 
 def test_a_job_without_determinism_is_not_exact(gpus, monkeypatch):
     monkeypatch.setenv("TF_DETERMINISTIC_OPS", "0")
-    assert not small_job().run("gpu").exact and small_job(device="cpu").run("cpu").exact and not gpus[1]
+    assert not small_job(agent=Reporting).run("gpu").exact and small_job(device="cpu").run("cpu").exact
+    assert not metrics("gpu")[-1]["agent/deterministic"]
+
+
+def test_a_gpu_computes_in_whole_float32(gpus):
+    small_job(agent=Reporting).run("job", steps=20)
+    assert not metrics("job")[-1]["agent/tf32"]
+
+
+def test_op_determinism_stays_with_the_module_that_has_it(gpus):
+    others = {"second": pm.module(Insisting, device="cpu"), "third": pm.module(Reporting, device="cpu")}
+    small_job(agent=Reporting, others=others).run("job", steps=20)
+    assert [metrics("job")[-1][f"{scope}/deterministic"] for scope in ("agent", *others)] == [1, 1, 0]
+    assert not is_op_determinism_enabled()
+
+
+@pytest.mark.slow
+def test_a_scripts_op_determinism_reaches_other_processes():
+    with devices.OpDeterminism():
+        tf.config.experimental.enable_op_determinism()
+        small_job(others={"other": Reporting}, placement="process").run("job", steps=20)
+    assert metrics("job")[-1]["other/deterministic"] == 1
+
+
+def test_the_device_that_auto_chose_is_logged(gpus, caplog):
+    caplog.set_level(logging.INFO, "parmod")
+    small_job(others={"other": pm.module(Linear, device="cpu")}).run("gpu", steps=20)
+    gpus.clear()
+    small_job().run("cpu", steps=20)
+    assert "device=auto chose gpu:0 for agent (Alpha)." in Path("gpu/job.log").read_text()
+    assert "device=auto chose cpu for agent (TensorFlow sees no GPU)." in Path("cpu/job.log").read_text()
+
+
+# The list of devices gains a GPU. TensorFlow's options say whether it would be started.
+_WITH_A_GPU = """
+import sys
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
+pywrap_tfe.TF_ListPhysicalDevices = lambda: [b"/physical_device:CPU:0", b"/physical_device:GPU:0"]
+pywrap_tfe.TF_GetDeviceDetails = lambda index: {"device_name": "Alpha"}
+from parmod.cli.main import run
+from tests.support.jobs import small_job
+assert context.context().config.device_count["GPU"] == 1
+assert run(sys.argv[1:], small_job(jobdir="job", steps=20)) == 0
+assert context.context()._initialized and context.context().config.device_count["GPU"] == 0
+"""
+
+
+@pytest.mark.slow
+def test_a_job_on_the_cpu_and_its_evaluation_start_no_gpu():
+    for argv in (["--set", "device=cpu"], ["eval"]):
+        subprocess.run([sys.executable, "-c", _WITH_A_GPU, *argv], check=True, timeout=300)
+
+
+def test_a_later_job_that_may_use_a_withheld_gpu_learns_in_a_child(monkeypatch):
+    monkeypatch.setattr(devices, "_withheld", [{"device_name": "Alpha"}])
+    assert type(open_placement(resolve(small_job(device="cpu")))) is Placement
+    assert not open_placement(resolve(small_job(device="gpu")))._learns_in_driver
+
+
+# A second CPU stands for the GPU, whose int32 variables TensorFlow puts on the first.
+_ON_TWO_DEVICES = """
+import numpy as np, parmod as pm, tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+count = tf.Variable(0)
+with tf.device("CPU:1"):
+    total = tf.Variable(0.0)
+step = pm.compiled(loop=True)(lambda x: total.assign_add(x * tf.cast(count.assign_add(1), tf.float32)) + 0)
+assert step(np.float32([1, 10, 100])).tolist() == [1, 21, 321] and count.numpy() == 3
+"""
+
+
+@pytest.mark.slow
+def test_an_update_reaches_a_variable_on_another_device():
+    Path("two.py").write_text(_ON_TWO_DEVICES)
+    subprocess.run([sys.executable, "two.py"], check=True, timeout=300)
 
 
 def test_max_pooling_learns_under_determinism():
