@@ -46,10 +46,12 @@ class MlflowTracker:
 
     def _create_sqlite_store(self, uri: str) -> None:
         """MLflow's own way leaves a broken store if two processes do it at once, or if one is killed."""
-        if (
-            not uri.startswith("sqlite:///")
-            or (path := Path(uri.removeprefix("sqlite:///").partition("?")[0])).exists()
-        ):
+        if not uri.startswith("sqlite:///"):
+            return
+        from sqlalchemy import make_url  # whether a path in a URL is percent-encoded depends on its version
+
+        url = make_url(uri)
+        if (path := Path(url.database or "")).exists():
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(path.parent, os.O_RDONLY)
@@ -57,7 +59,7 @@ class MlflowTracker:
             fcntl.flock(folder, fcntl.LOCK_EX)
             if not path.exists():
                 with atomic_path(path) as temporary:
-                    self._mlflow.MlflowClient(f"sqlite:///{temporary}").search_experiments()
+                    self._mlflow.MlflowClient(url.set(database=str(temporary)).render_as_string()).search_experiments()
         finally:
             os.close(folder)
 

@@ -1,10 +1,12 @@
 """A real MLflow store and W&B in offline mode."""
 
+import contextlib
 import fcntl
 import json
 import os
 import signal
 import socket
+import sqlite3
 import struct
 import time
 from pathlib import Path
@@ -119,3 +121,14 @@ def test_bad_input(monkeypatch, cli):
     with pytest.raises(pm.UsageError, match="needs the 'mlflow' extra"):
         small_job(tracker="mlflow").run("job")
     assert not Path("job").exists()
+
+
+@pytest.mark.slow
+def test_mlflow_keeps_its_store_in_a_folder_of_any_name(cli, monkeypatch):
+    folder = Path("café@lab 100% a%20b?#").absolute()
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    status, _, errors = cli("--tracker", "mlflow", job=small_job(jobdir="job", steps=20, log_every=10))
+    assert status == 0 and "warning" not in errors and list(folder.parent.iterdir()) == [folder]
+    with contextlib.closing(sqlite3.connect("mlflow.db")) as store:
+        assert store.execute("select step from metrics where key = 'round' order by step").fetchall() == [(10,), (20,)]
