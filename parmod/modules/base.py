@@ -15,7 +15,7 @@ from parmod.state import params as flat
 from parmod.state.leaves import Kind
 from parmod.state.legacy import read_legacy_params
 from parmod.state.walker import StateTree
-from parmod.utils import archive, context
+from parmod.utils import archive, context, findings
 from parmod.utils.errors import StateError, UsageError
 from parmod.utils.files import atomic_file
 from parmod.utils.seeding import seed_globals
@@ -245,9 +245,18 @@ class ParallelModule:
             value = value | {_VERSION_KEY: np.array(self.state_version)}
         if self._encodes_by_bounds and isinstance(value, dict):
             value = value | {_BOUNDS_KEY: np.array(True)}
+        if isinstance(value, dict):
+            value = value | self._input_facts()
         with atomic_file(Path(stem + ".npz")) as file:
             archive.write(file, value, compress=True)
         return stem, pair
+
+    def _input_facts(self) -> dict[str, np.ndarray]:
+        """What a params file holds beside the params, of how the module's inputs were prepared."""
+        return {}
+
+    def _take_input_facts(self, params: dict[str, Any]) -> None:
+        """Removes them from what was read."""
 
     def _load(self, setter: str, kinds: Kind, params: Any) -> None:
         if self._overrides(setter):
@@ -268,12 +277,12 @@ class ParallelModule:
         if not isinstance(value, dict):
             return value
         if (was_by_bounds := bool(value.pop(_BOUNDS_KEY, False))) != self._encodes_by_bounds:
-            self._logger.warning(
-                "%s was trained with obs_encoding=%s, and will now see other inputs. Give its job or its "
-                "Spec.from_env that value.",
-                stem,
-                "bounds" if was_by_bounds else "bytes",
+            findings.refuse(
+                "state",
+                f"{stem} was trained with obs_encoding={'bounds' if was_by_bounds else 'bytes'}, and would see other "
+                "inputs here. Give its job or its Spec.from_env that value.",
             )
+        self._take_input_facts(value)
         return self._upgraded(value, int(value.pop(_VERSION_KEY, 0)))
 
 
