@@ -7,6 +7,7 @@ from parmod import _released
 from parmod.utils.importing import import_quickly
 from parmod.utils.leaving import skip_needless_collections
 from parmod.utils.libraries import quiet_defaults
+from parmod.utils.system import require_posix
 
 if TYPE_CHECKING:
     from parmod.graphs.adam import Adam
@@ -86,6 +87,8 @@ atexit.register(skip_needless_collections)  # early, so that it runs after the h
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
+            if home != "utils.errors":  # which a caller needs in order to catch this
+                require_posix()
             return getattr(import_quickly(f"parmod.{home}"), name)
     raise AttributeError(f"module 'parmod' has no attribute {name!r}")
 

@@ -5,17 +5,19 @@ import importlib
 import logging
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from parmod.cli.parser import parse
-from parmod.runtime.config.spec import JobSpec
-from parmod.utils import caller
+from parmod.utils import caller, streams, system
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.importing import import_named, named
-from parmod.utils.signals import EXIT_STOPPED
+from parmod.utils.secrets import scrubbed
+
+if TYPE_CHECKING:  # the runtime is imported late, so that a system which cannot import it gets one line
+    from parmod.runtime.config.spec import JobSpec
 
 
 class _Console(logging.Handler):
@@ -24,7 +26,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR:  # `run` reports errors itself
             prefix = "warning: " if record.levelno == logging.WARNING else ""
-            print(prefix + record.getMessage(), file=sys.stderr)
+            print(prefix + scrubbed(record.getMessage()), file=sys.stderr)
 
 
 def _import_user_module(name: str) -> ModuleType:
@@ -43,36 +45,53 @@ def _import_user_module(name: str) -> ModuleType:
         raise UsageError(f"--import found no module {name!r} in {folder} or on Python's path.") from error
 
 
-def run(argv: Sequence[str] | None = None, job: JobSpec | None = None) -> int:
+def _run_verb(arguments: Namespace, job: "JobSpec | None") -> int:
+    from parmod.runtime.config.spec import JobSpec
+
+    arguments.stdout = sys.stdout
+    # With --json nothing else may reach standard output, whatever the user's code prints.
+    others = sys.stderr if getattr(arguments, "json", False) else sys.stdout
+    with contextlib.redirect_stdout(others), caller.command_line():
+        imported = [_import_user_module(name) for name in arguments.imports]
+        found = [value for module in imported for value in vars(module).values() if isinstance(value, JobSpec)]
+        arguments.job, arguments.imported_jobs, arguments.imported = job, found, imported
+        home, function = arguments.handler.split(":")
+        return getattr(importlib.import_module(f"parmod.cli.{home}"), function)(arguments) or 0
+
+
+def run(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> int:
     log, console = logging.getLogger("parmod"), _Console()
     old_level = log.level
     try:
+        system.require_posix()
+        from parmod.cli.parser import parse
+
         arguments = parse(sys.argv[1:] if argv is None else argv, is_script=job is not None)
         console.setLevel(logging.WARNING if getattr(arguments, "quiet", False) else logging.INFO)
         log.addHandler(console)
         log.setLevel(min(logging.INFO, log.getEffectiveLevel()))
-        arguments.stdout = sys.stdout
-        # With --json nothing else may reach standard output, whatever the user's code prints.
-        others = sys.stderr if getattr(arguments, "json", False) else sys.stdout
-        with contextlib.redirect_stdout(others), caller.command_line():
-            imported = [_import_user_module(name) for name in arguments.imports]
-            found = [value for module in imported for value in vars(module).values() if isinstance(value, JobSpec)]
-            arguments.job, arguments.imported_jobs, arguments.imported = job, found, imported
-            home, function = arguments.handler.split(":")
-            return getattr(importlib.import_module(f"parmod.cli.{home}"), function)(arguments) or 0
+        return _run_verb(arguments, job)
     except ParmodError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {scrubbed(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
+        from parmod.utils.signals import EXIT_STOPPED
+
         print("Left at once. The last checkpoint is whole.", file=sys.stderr)
         return EXIT_STOPPED
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        if isinstance(error, UnicodeError) and sys.getfilesystemencoding() == "ascii":  # a script cannot be restarted
+            print(f"error: This locale has only ASCII, so {error}. Set PYTHONUTF8=1.", file=sys.stderr)
+        else:
+            print(scrubbed(traceback.format_exc()), end="", file=sys.stderr)
         return 1
     finally:
         log.removeHandler(console)
         log.setLevel(old_level)
 
 
-def main(argv: Sequence[str] | None = None, job: JobSpec | None = None) -> NoReturn:
+def main(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> NoReturn:
+    if argv is None and job is None:  # the parmod command, before which none of the user's code has run
+        system.restart_if_ascii()
+    streams.make_forgiving()
     sys.exit(run(argv, job))

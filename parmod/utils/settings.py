@@ -22,6 +22,7 @@ T = TypeVar("T")
 _NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?(?:\d+(?:_\d+)*)?|\.\d+)(?:e[+-]?\d{1,3})?)\s?([kmg]?)", re.I)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SYNONYMS = (("false", "no", "off", "none", "null"), ("true", "yes", "on"))
 _PLAIN = (type(None), int, float, str, tuple, dict)
 _EXPECTED = {
     bool: "true or false",
@@ -185,6 +186,7 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         is_none = value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+        is_none |= set(arguments) == {str, type(None)} and _as_boolean(value) is False  # `store: off` names no folder
         if is_none and type(None) in arguments:
             return None
         *others, last = (option for option in arguments if option is not type(None))
@@ -195,10 +197,7 @@ def convert(name: str, value: Any, kind: Any) -> Any:
                 continue
         return convert(name, value, last)
     if origin is Literal:
-        choices = {str(choice).lower(): choice for choice in arguments}
-        if str(value).strip().lower() not in choices:
-            raise UsageError(unknown(f"value for {name}:", value, map(str, arguments)))
-        return choices[str(value).strip().lower()]
+        return _choice(name, value, arguments)
     if origin in (tuple, list):
         items = [] if value is None and str in arguments else _items(value)  # a list whose entries are commented out
         is_fixed = origin is tuple and arguments and arguments[-1] is not Ellipsis
@@ -214,6 +213,23 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and not isinstance(value, kind):
         return build(kind, convert(name, value, dict), f"{name}.")
     return _convert_scalar(name, value, kind) if kind in _EXPECTED else _guess_all(value)
+
+
+def _as_boolean(value: Any) -> bool | None:
+    """Where a file or a script has given a boolean, and not text."""
+    value = value.value if isinstance(value, Scalar) else value
+    return value if isinstance(value, bool) else None
+
+
+def _choice(name: str, value: Any, choices: tuple) -> Any:
+    """YAML's libraries read `off` and `no` as false, and write that back. So such a word stands for its synonyms."""
+    by_word, word = {str(choice).lower(): choice for choice in choices}, str(value).strip().lower()
+    if word in by_word:
+        return by_word[word]
+    synonyms = next((words for words in _SYNONYMS if word in words), ())
+    if len(meant := [by_word[synonym] for synonym in synonyms if synonym in by_word]) != 1:
+        raise UsageError(unknown(f"value for {name}:", value, map(str, choices)))
+    return meant[0]
 
 
 def _convert_scalar(name: str, value: Any, kind: type) -> Any:

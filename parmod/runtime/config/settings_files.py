@@ -11,14 +11,16 @@ import yaml
 
 from parmod.utils.errors import UsageError
 from parmod.utils.files import atomic_file
+from parmod.utils.limits import NESTING
 from parmod.utils.nest import map_nest
-from parmod.utils.settings import NONE, EmptyTable, Untyped, guess_value, scalar
+from parmod.utils.settings import NONE, EmptyTable, Untyped, guess_value, require_shallow, scalar
 
 MAX_BYTES = 1_000_000
 _YAML_TAG = "tag:yaml.org,2002:"
 _COUNT = r"\d[\d_.]*[kKmMgG]"
 _JSON_TEXT = r'"(?:[^"\\]|\\.)*"'
 _TOML_TEXT = rf"""#.*|\"{{3}}[\s\S]*?\"{{3}}|'{{3}}[\s\S]*?'{{3}}|'[^'\n]*'|{_JSON_TEXT}"""
+_DEEP_TOML_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{NESTING + 1}}}[=\].]"""
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -32,6 +34,8 @@ def read_settings(path: Path) -> dict[str, Any]:
             raise ValueError("it is over 1 MB, which is too large for a settings file")
         text = data.decode(json.detect_encoding(data))
         table = parsers[path.suffix.lower()](re.sub(r"\r\n?", "\n", text))
+        if isinstance(table, dict):
+            require_shallow(table)
     except UnicodeDecodeError as error:
         number = error.object[: error.start].count(b"\n") + 1
         raise UsageError(f"{path}: line {number} is not {error.encoding.upper()}; save the file as UTF-8.") from error
@@ -43,7 +47,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise UsageError(f"{path}: {line}{error.problem}.") from error
     except (ValueError, yaml.YAMLError) as error:
-        raise UsageError(f"{path}: {error}.") from error
+        raise UsageError(f"{path}: {str(error).removesuffix('.')}.") from error
     if not isinstance(table, dict):
         raise UsageError(f"{path} must hold a table of names and values.")
     return {name: EmptyTable() if value == {} else value for name, value in table.items()}
@@ -61,6 +65,9 @@ def _with_counts_spelled_out(text: str, skipped: str, count: str) -> str:
 
 
 def _parse_toml(text: str) -> Any:
+    if deep := re.search(_DEEP_TOML_KEY, text):  # tomllib's time and memory grow with the square of a key's depth
+        number = text.count("\n", 0, deep.start()) + 1
+        raise ValueError(f"line {number}: the key is nested too deeply: over {NESTING} levels")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError:
@@ -115,7 +122,8 @@ def _parse_yaml(text: str) -> Any:
         if budget < 0:
             raise ValueError("its aliases expand to over 1 MB")
         line = f"line {node.start_mark.line + 1}"
-        if not node.tag.startswith(_YAML_TAG) or re.search("python|set|omap|pairs|binary", node.tag):
+        # yaml.dump writes a tuple with that tag, and it is read as a plain list.
+        if not node.tag.startswith(_YAML_TAG) or re.search("python(?!/tuple$)|set|omap|pairs|binary", node.tag):
             raise ValueError(f"{line}: the tag {node.tag} is not allowed")
         if isinstance(node, yaml.ScalarNode):
             return _yaml_scalar(node, loader)

@@ -14,6 +14,7 @@ import sys
 import traceback
 
 from parmod.runtime.placements import channel
+from parmod.utils import streams
 from parmod.utils.importing import absolute_sys_path, import_quickly
 from parmod.utils.signals import leave_stops_to_the_driver, let_children_be_terminated
 
@@ -101,6 +102,7 @@ def _main(connection: socket.socket, driver: int) -> None:
             os.killpg(0, signal.SIGKILL)
 
     leave_stops_to_the_driver()
+    streams.make_forgiving()
     signal.signal(signal.SIGALRM, end_if_orphaned)
     signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)  # children do not inherit timers
     for name in _PRELOADED:

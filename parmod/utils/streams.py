@@ -1,0 +1,29 @@
+"""The standard streams of a process that parmod owns."""
+
+import functools
+import io
+import os
+import sys
+from typing import Any
+
+
+def make_forgiving() -> None:
+    """Printing then fails neither on a reader that has left, as `head` does, nor on a sign that the locale lacks.
+
+    The work goes on, and its exit status stays true.
+    """
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if isinstance(stream, io.TextIOWrapper) and not stream.closed:
+            file: Any = getattr(stream.buffer, "raw", stream.buffer)  # `python -u` has no buffer in between
+            file.write = functools.partial(_write_or_drop, file)
+            if stream.errors == "strict" or stream.encoding != "utf-8":
+                stream.reconfigure(errors="backslashreplace")
+
+
+def _write_or_drop(file: io.FileIO, data: Any) -> int:
+    try:
+        return io.FileIO.write(file, data)
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as null:  # noqa: PTH123
+            os.dup2(null.fileno(), file.fileno())
+        return len(data)
