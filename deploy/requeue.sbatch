@@ -4,8 +4,9 @@
 #   sbatch --time=4:00:00 deploy/requeue.sbatch parmod train sac HalfCheetah-v5
 #   sbatch --time=4:00:00 --array=0-4 deploy/requeue.sbatch parmod train sac HalfCheetah-v5 --seed %a
 #
-# In an array, %a in any argument becomes the task's index. The warning may come 3 minutes before the limit, so give
-# --time well above that, or the job is requeued for ever before it has learned anything.
+# In an array, %a in any argument becomes the task's index. --overwrite holds for the first start alone.
+# The warning may come 3 minutes before the limit, so give --time well above that, or the job is requeued for ever
+# before it has learned anything.
 #
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -28,6 +29,14 @@ job=$SLURM_JOB_ID
 if [[ $SLURM_ARRAY_TASK_ID ]]; then
     job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID  # one task's own id also names the whole array
     set -- "${@//%a/$SLURM_ARRAY_TASK_ID}"
+fi
+
+# A later start goes on with the job that the first one began.
+if ((${SLURM_RESTART_COUNT:-0} > 0)); then
+    for argument; do
+        shift
+        [[ $argument == --overwrite ]] || set -- "$@" "$argument"
+    done
 fi
 
 "$@" &  # bash runs no trap while a command is in the foreground

@@ -38,6 +38,7 @@ def assignments(texts: list[str], flag: str = "--set", example: str = "lr=3e-4")
         if key.strip() == "log_info" and given.get("log_info") and value:  # its keys add up
             value = f"{given['log_info']},{value}"
         given[key.strip()] = settings.Untyped(value)
+    settings.require_shallow(given)
     return given
 
 
@@ -69,7 +70,7 @@ def _add_start_flags(verb: argparse.ArgumentParser) -> None:
     verb.add_argument("--tracker", action="append", metavar="mlflow|wandb", help="also send the metrics there")
     verb.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON; flags win over it")
     verb.add_argument("--max-minutes", metavar="M", help="then write a checkpoint and exit with status 75")
-    verb.add_argument("--allow-changes", action="store_true", help="resume although learning settings differ")
+    verb.add_argument("--allow-changes", action="store_true", help="resume although settings or code differ")
     verb.add_argument("--init-from", metavar="DIR[:SCOPE[/PATH]]", help="start a new job from another's weights")
     verb.add_argument("--skip-lost-segments", action="store_true", help="resume without lost parts of a buffer")
     verb.add_argument("--mirror", metavar="TARGET", help="keep a copy of the folder there, with the commands below")
@@ -103,7 +104,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
         train.add_argument("agent", metavar="AGENT", nargs="?", help="a registered agent, such as ppo")
         train.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, a registered env, or MODULE:FACTORY")
     _add_start_flags(train)
-    train.add_argument("--overwrite", action="store_true", help="delete the job in the folder, and start afresh")
+    train.add_argument("--overwrite", action="store_true", help="replace the job in the folder with a new one")
     study = train.add_argument_group("a study", "Runs every combination, each in a folder under --jobdir.")
     study.add_argument("--seeds", action="append", default=[], metavar="LIST", help="such as 0,1,2 or 0-4")
     study.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="values of a setting; it repeats")
@@ -129,6 +130,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
         verb.add_argument("--env", metavar="ENV", help="play this env in place of the job's")
         verb.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as env_kwargs.g=5")
     for verb in (evaluate, export, collect):
+        verb.add_argument("--allow-changes", action="store_true", help="go on although the code has been edited")
         verb.add_argument("--best", action="store_true", help="use the best checkpoint, not the newest")
         verb.add_argument("--checkpoint", metavar="STEPS", help="use the one at these steps; `inspect` lists them")
     inspect = add("inspect", "results:inspect", "show a job's status, steps and digest", "DIR|URL")
@@ -170,6 +172,8 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     tune.add_argument("--jobdir", metavar="DIR", help="for the trials and best.toml (default: runs/ and FILE's name)")
     tune.add_argument("--store", metavar="URL", help="keep the trials in this folder or s3:// URL instead")
     tune.add_argument("--ray-address", metavar="ADDRESS", help="a Ray cluster to join; it needs a shared --store")
+    tune.add_argument("--allow-changes", action="store_true", help="go on although the job's settings or code differ")
+    tune.add_argument("--overwrite", action="store_true", help="replace the search in that place with this one")
 
     worker = add("worker", "joining:join", "collect for an async job through its store, until the job ends")
     worker.add_argument("url", metavar="URL", help="the job's store, or its policy_store")

@@ -56,7 +56,14 @@ def open_trained(arguments: Namespace) -> "Trained":
 
     folder = JobFolder.to_read(folder_of(arguments))
     job = known_job(arguments, folder.require_record()["settings"])
-    return Trained.open(folder.path, best=arguments.best, checkpoint=arguments.checkpoint, job=job, needs_env=False)
+    return Trained.open(
+        folder.path,
+        best=arguments.best,
+        checkpoint=arguments.checkpoint,
+        job=job,
+        needs_env=False,
+        allow_changes=arguments.allow_changes,
+    )
 
 
 def _folder_facts(folder: JobFolder, *, verify: bool) -> dict[str, Any]:
@@ -114,6 +121,7 @@ def evaluate(arguments: Namespace) -> None:
         print(json_text(scores), file=arguments.stdout)
     else:
         success = f", {scores['success_rate']:.0%} successful" if "success_rate" in scores else ""
+        success += f", {cut} cut before their end" if (cut := scores.get("cut_episodes")) else ""
         print(
             f"Mean return {scores['mean_return']:.1f} ± {scores['std_return']:.1f} over {episodes} episodes{success}, "
             f"after {scores['env_steps']:,} steps of training"

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from parmod.utils.errors import UsageError
 
 PASSWORD_VARIABLE = "PARMOD_STORE_PASSWORD"
-_SECRET_OPTION = r"[\w-]*(?:password|secret|token)[\w-]*"
+_SECRET_OPTION = r"[\w-]*(?:password|passwd|passphrase|secret|token|credential|connection_string)[\w-]*|[\w-]*key|sig"
 
 
 def is_url(text: str) -> bool:
@@ -21,7 +21,8 @@ def redact(url: str) -> str:
     """The URL without its password. It cuts up to the last @, so that a password with raw / or ? goes too."""
     if not is_url(url):
         return url
-    url = re.sub(rf"(?i)(?<=[?&]){_SECRET_OPTION}=[^&]*&?", "", url).rstrip("?&")
+    url = re.sub(rf"(?i)(?<=[?&])(?:{_SECRET_OPTION})=[^&]*&?", "", url).rstrip("?&")
+    url = re.sub(r"^(https?://)[^:/@]*@", r"\1", url)  # a lone name there is a token
     return re.sub(r"://([^:/@]*):.*@", lambda match: f"://{match[1]}@" if match[1] else "://", url)
 
 

@@ -6,9 +6,14 @@ import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 
+from parmod.utils import secrets
+
 
 class ParmodError(Exception):
     """A failure whose message says all that there is to say, so the command line shows no traceback."""
+
+    def __str__(self) -> str:
+        return secrets.scrubbed(super().__str__())
 
 
 class UsageError(ParmodError, ValueError):

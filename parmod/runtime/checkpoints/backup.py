@@ -16,7 +16,7 @@ from parmod.stores.waiting import POLL_SECONDS, USUAL_SECONDS, Patience, through
 from parmod.utils.errors import ParmodError
 
 logger = logging.getLogger(__name__)
-_ONLY_HERE = "The last checkpoint is only on this disk. Run the job again to upload it."
+_ONLY_HERE = "The last checkpoint is only on this disk. Resume the job to upload it."
 
 
 class NotUploadedError(ParmodError):
@@ -114,9 +114,8 @@ class Backups:
         """How long a wait may take. A stop has up to three: for the round, the upload and the lease."""
         return min(self._timeout, self._grace_seconds / 4) if self._is_stopping() else self._timeout
 
-    def pull_mirror(self) -> None:
-        if self._mirror:
-            self._mirror.pull()
+    def pull_mirror(self, may_take: Callable[[Record], bool]) -> Record | None:
+        return self._mirror.pull(may_take) if self._mirror else None
 
     def look_at_store(self, url: str, timeout: float) -> Any:
         """Prove that the store works, before anything slow. Returns what it says about the job that it holds."""

@@ -4,10 +4,11 @@ import dataclasses
 import logging
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from parmod.runtime.checkpoints.copies import for_elsewhere
 from parmod.runtime.checkpoints.folder import LOG, METRICS, RECORD, TENSORBOARD, JobFolder, Summary, summarise
 from parmod.runtime.checkpoints.format import CHECKPOINTS, MANIFEST, SEGMENTS, Checkpoint, Checkpoints, sealed
 from parmod.runtime.config.spec import JobSpec
@@ -46,7 +47,7 @@ def export_job(jobdir: Path, checkpoints: Sequence[Checkpoint], record: Record, 
             continue  # a segment that was lost, and left out on resume
         except OSError:
             shutil.copy2(source, copy)
-    files.write_json(target / RECORD, record, below=target)
+    files.write_json(target / RECORD, for_elsewhere(record), below=target)
 
 
 class BackupTarget(Protocol):
@@ -73,7 +74,7 @@ class StoreCopy:
             checksums |= {name: entry["sha256"] for name, entry in one.entries().items()}
             checksums[f"{one.name}/{MANIFEST}"] = files.sha256_of_bytes(sealed(one.manifest))
         manifests = [{key: one.manifest[key] for key in _SUMMARISED} for one in checkpoints]
-        record = record | {"settings": without_folders(record["settings"])}
+        record = for_elsewhere(record) | {"settings": without_folders(record["settings"])}
         self.store.save_to_store(checksums, {"record": record, "manifests": manifests})
 
     def pull(self) -> None:
@@ -159,8 +160,8 @@ class MirrorCopy:
             self._mirror.remove(name)
             self._sent.remove(name)
 
-    def pull(self) -> None:
-        """Fetch the mirror, and take its files if it is further on than the folder."""
+    def pull(self, may_take: Callable[[Record], bool]) -> Record | None:
+        """Fetch the mirror, and take its files if it is further on than the folder. Returns its record."""
         local = JobFolder(self._jobdir)
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir(exist_ok=True)
@@ -172,12 +173,13 @@ class MirrorCopy:
             theirs, self._sent = fetched.read_record(), self._prunable(self._staging)
             if ours and theirs:
                 refuse_another_job(ours, theirs, redact(self._mirror.target))
-            if theirs and not (ours and local.summary().round >= fetched.summary().round):
+            if theirs and may_take(theirs) and not (ours and local.summary().round >= fetched.summary().round):
                 paths = [path for path in self._staging.rglob("*") if path.is_file()]
                 for path in sorted(paths, key=lambda path: path.name != RECORD):
                     target = self._jobdir / path.relative_to(self._staging)
                     target.parent.mkdir(parents=True, exist_ok=True)
                     path.replace(target)
+            return theirs
         except StoreError as error:
             raise UsageError(str(error)) from None
         finally:

@@ -7,7 +7,6 @@ import json
 import logging
 import math
 import os
-import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +22,9 @@ from parmod.runtime.checkpoints.format import (
     read_checkpoint,
     refuse_newer_format,
 )
+from parmod.runtime.config.stored_settings import without_secrets
 from parmod.stores.parameters import is_url, redact
-from parmod.utils import caller, files
+from parmod.utils import caller, files, secrets
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.temporary import temporary_name
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 RECORD, LOG, METRICS, TENSORBOARD, LOCK = "job.json", "job.log", "metrics.jsonl", "tensorboard", ".lock"
 TRACKERS, EXPORT, EXPORTED = "trackers", "export", ("policy.onnx", "saved_model", "policy.json")
+REPLACED = ".replaced"
 _OWN = (CHECKPOINTS, SEGMENTS, LOG, METRICS, TENSORBOARD)
 _LOCK_PATIENCE_S = 2.0  # `inspect` holds the lock for an instant, and a killed job needs a moment to die
 
@@ -122,24 +123,30 @@ class JobFolder:
         except ValueError as error:
             raise UsageError(f"{path} is damaged: {error}") from error
 
-    def clear(self) -> None:
-        """Delete what the job wrote but its record. Other files stay, and so do its trackers' unsent ones."""
-        modules = (self.read_record() or {}).get("settings", {}).get("modules", {})
-        places = [
-            *(self.path / EXPORT / scope for scope in modules if re.fullmatch(r"[\w-]+", scope)),
-            self.path / EXPORT,
+    def job_files(self) -> list[Path]:
+        """What the job wrote but its record. Other files are not among them, nor are its trackers' unsent ones."""
+        exported = [
+            place / name for place in self._export_places() for name in EXPORTED if (place / EXPORTED[-1]).exists()
         ]
-        exports = [place for place in places if (place / EXPORTED[-1]).exists() and not place.is_symlink()]
-        for path in (
-            *(self.path / name for name in (*_OWN, DAMAGED)),
-            *(own / name for own in exports for name in EXPORTED),
-        ):
+        return [path for path in (*(self.path / name for name in (*_OWN, DAMAGED)), *exported) if os.path.lexists(path)]
+
+    def _export_places(self) -> list[Path]:
+        places = [*(self.path / EXPORT).glob("*/"), self.path / EXPORT]
+        scopes = {EXPORT, *(self.read_record() or {}).get("settings", {}).get("modules", ())}
+        return [place for place in places if place.name in scopes and not place.is_symlink()]
+
+    def remove_empty_exports(self) -> None:
+        for folder in [*(self.path / EXPORT).glob("*/"), self.path / EXPORT]:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def clear(self) -> None:
+        """Delete the job. While it has checkpoints, they stand in for its record, so they go last."""
+        for path in [self.path / RECORD, *reversed(self.job_files())]:
             if os.path.lexists(path):
                 with files.naming_failures(path):
                     files.remove(path.rename(temporary_name(path)))  # renamed, so that a kill cannot leave half of it
-        for folder in dict.fromkeys([*exports, self.path / EXPORT]) if exports else ():
-            if not any(folder.iterdir()):
-                folder.rmdir()
+        self.remove_empty_exports()
 
     def refuse_foreign_files(self) -> None:
         """For a new job. Other files, such as a scheduler's output, may share the folder."""
@@ -177,6 +184,10 @@ class JobFolder:
             time.sleep(0.05)
         self._lock, self._opened = descriptor, os.open(self.path, os.O_RDONLY)
         self._identity = os.fstat(self._opened)
+
+    @property
+    def is_locked(self) -> bool:
+        return self._lock is not None
 
     def is_in_place(self) -> bool:
         """Whether `path` still leads to the folder that was locked."""
@@ -247,8 +258,8 @@ def summarise(place: str, record: dict[str, Any], manifests: list[dict[str, Any]
         best=best if has_score(best) else None,
         error=record.get("error"),
         checkpoints=[manifest["env_steps"] for manifest in reversed(manifests)],
-        settings=record["settings"],
-        init_from=record.get("init_from"),
+        settings=without_secrets(record["settings"]),
+        init_from=secrets.hidden(record.get("init_from")),
         dataset=newest.get("dataset"),
     )
 

@@ -1,6 +1,7 @@
 """The checkpoint format: how one is committed, verified, set aside and pruned. It knows nothing of what it holds."""
 
 import contextlib
+import fnmatch
 import hashlib
 import itertools
 import json
@@ -18,6 +19,7 @@ from parmod.utils.temporary import TEMPORARY, temporary_name
 FORMAT = 1
 CHECKPOINTS, SEGMENTS, DAMAGED, MANIFEST = "checkpoints", "segments", "damaged", "manifest.json"
 JOB_FILE, WORKERS_FILE = "_job.npz", "_workers.npz"  # no scope starts with an underscore
+_ROUND = "[0-9]" * 12
 Manifest = dict[str, Any]
 
 
@@ -57,6 +59,11 @@ class Checkpoint:
         """The size and SHA-256 of every file that it needs, by path within the job folder."""
         own = {f"{self.name}/{name}": entry for name, entry in self.manifest["files"].items()}
         return own | {f"{SEGMENTS}/{name}": entry for name, entry in self.manifest["segments"].items()}
+
+
+def former_bests(manifest: Manifest) -> list[int]:
+    """The rounds that were the best until the task, or the way of judging, changed."""
+    return manifest.get("former_bests", [])
 
 
 def refuse_newer_format(record: dict[str, Any], path: object) -> None:
@@ -103,13 +110,14 @@ class Checkpoints:
     def __init__(self, jobdir: Path) -> None:
         self.jobdir = jobdir
         self.root = jobdir / CHECKPOINTS
+        self._kept: dict[str, Checkpoint] = {}  # by the last prune
 
     def folder(self, round_number: int) -> Path:
         return self.root / f"{round_number:012d}"
 
     def newest_first(self) -> Iterator[Checkpoint]:
         """A running job may prune them meanwhile. If that takes the newest, there is a newer one."""
-        while folders := sorted(self.root.glob("[0-9]" * 12), reverse=True):
+        while folders := sorted(self.root.glob(_ROUND), reverse=True):
             newest = read_checkpoint(folders[0])
             if not newest.was_pruned:
                 yield newest
@@ -162,6 +170,7 @@ class Checkpoints:
                 for inner in {(staging / name).parent for name in [MANIFEST, *listed["files"]]}:
                     files.sync_folder(inner)
                 staging.rename(folder)
+                self._kept.pop(folder.name, None)  # a damaged one of this round may have been set aside
                 files.sync_folder(self.root)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -182,20 +191,26 @@ class Checkpoints:
             return checkpoint.folder.rename(target)
 
     def prune(self, keep: int, in_use: Collection[int] = ()) -> list[Checkpoint]:
-        """Keep and return the newest `keep` and the best. Rounds `in_use` by an upload go at a later call."""
-        checkpoints = list(self.newest_first())
-        best = (checkpoints[0].manifest["best"] or {}).get("round")
-        wanted = [one for age, one in enumerate(checkpoints) if age < keep or one.round == best]
-        with files.naming_failures(self.root):
-            self._delete_all_but(wanted + [one for one in checkpoints if one.round in in_use], checkpoints)
-        return [one for one in wanted if one.manifest]
+        """Keep and return the newest `keep` and the best ones. Rounds `in_use` by an upload go at a later call."""
+        names = sorted(fnmatch.filter(os.listdir(self.root), _ROUND), reverse=True)  # noqa: PTH208 (no Path for each)
+        known = {name: self._kept.get(name) or read_checkpoint(self.root / name) for name in names}
+        newest = known[names[0]].manifest
+        spared = {
+            self.folder(number).name for number in [(newest["best"] or {}).get("round", -1), *former_bests(newest)]
+        }
+        wanted = {name: known[name] for age, name in enumerate(names) if age < keep or name in spared}
+        kept = wanted | {name: known[name] for number in in_use if (name := self.folder(number).name) in known}
+        if len(kept) < len(known) or not self._kept:
+            with files.naming_failures(self.root):
+                self._delete([known[name] for name in known.keys() - kept.keys()], list(kept.values()))
+        self._kept = kept
+        return [checkpoint for checkpoint in wanted.values() if checkpoint.manifest]
 
-    def _delete_all_but(self, kept: list[Checkpoint], checkpoints: list[Checkpoint]) -> None:
+    def _delete(self, unwanted: list[Checkpoint], kept: list[Checkpoint]) -> None:
         """Also unused segments, and whatever a killed job left behind."""
-        for checkpoint in checkpoints:
-            if checkpoint not in kept:  # renamed first, so that a kill cannot leave half a checkpoint
-                checkpoint.folder.rename(temporary_name(checkpoint.folder))
-        if any(checkpoint not in kept for checkpoint in checkpoints):
+        for checkpoint in unwanted:  # renamed first, so that a kill cannot leave half a checkpoint
+            checkpoint.folder.rename(temporary_name(checkpoint.folder))
+        if unwanted:
             files.sync_folder(self.root)
         for leftover in self.root.glob(TEMPORARY + "*"):
             files.remove(leftover)

@@ -6,9 +6,14 @@ import logging.handlers
 
 from parmod.envs import reading
 from parmod.runtime.checkpoints.folder import LOG, JobFolder
-from parmod.utils import findings
+from parmod.utils import findings, secrets
 
 _SAID_ONCE = reading.logger, findings.logger
+
+
+class _Scrubbing(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return secrets.scrubbed(super().format(record))
 
 
 class JobLog(logging.handlers.MemoryHandler):
@@ -33,14 +38,16 @@ class JobLog(logging.handlers.MemoryHandler):
         return is_new
 
     def emit(self, record: logging.LogRecord) -> None:
+        if (message := secrets.scrubbed(record.getMessage())) != record.getMessage():  # for the user's handlers too
+            record.msg, record.args = message, ()
         super().emit(record)
         if not self._has_listener and record.levelno == logging.WARNING and logging.lastResort:
             logging.lastResort.handle(record)  # as it would have, without this handler
 
     def write_to(self, folder: JobFolder) -> None:
         if self.target is None:
-            self.target = logging.FileHandler(folder.path / LOG, encoding="utf-8")
-            self.target.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            self.target = logging.FileHandler(folder.path / LOG, encoding="utf-8", errors="backslashreplace")
+            self.target.setFormatter(_Scrubbing("%(asctime)s %(levelname)s %(message)s"))
             self.flush()
 
     def close(self) -> None:

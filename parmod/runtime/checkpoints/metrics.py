@@ -22,26 +22,32 @@ class Averages:
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         self._sums: dict[str, list[float]] = dict(state["sums"]) if state else {}
         self._histograms: dict[str, np.ndarray] = dict(state["histograms"]) if state else {}
+        self.reports_success: bool = state.get("reports_success", "episode_success" in self._sums) if state else False
 
     def add(self, name: str, value: Any) -> None:
+        """NaN stands for no value. An infinity is one, and makes the mean infinite."""
         if isinstance(value, InForce):
             self.forget([name])
         if getattr(value, "ndim", 0):
-            finite = value[np.isfinite(value)]
-            if not finite.size:
+            if (finite := value[np.isfinite(value)]).size:
+                self._histograms[name] = finite
+            values = value[~np.isnan(value)]
+            if not values.size:
                 return
-            self._histograms[name], value = finite, finite.mean()
-        if math.isfinite(value):
-            total = self._sums.setdefault(name, [0.0, 0])
-            total[0] += float(value)
-            total[1] += 1
+            with np.errstate(invalid="ignore"):  # infinities of both signs
+                value = values.mean()
+        elif math.isnan(value):
+            return
+        total = self._sums.setdefault(name, [0.0, 0])
+        total[0] += float(value)
+        total[1] += 1
 
     def add_episodes(self, episodes: Iterable[Any]) -> None:
         for episode in episodes:
             self.add("episode_return", episode.total_reward)
             self.add("episode_length", episode.length)
-            if episode.success is not None:
-                self.add("episode_success", episode.success)
+            self.add("episode_success", bool(episode.success))  # many envs report only their successes
+            self.reports_success |= episode.success is not None
 
     def forget(self, names: Iterable[str]) -> None:
         for name in names:
@@ -51,11 +57,13 @@ class Averages:
         means = {name: total / count for name, (total, count) in self._sums.items()}
         if "episode_return" in means:
             means["episodes"] = self._sums["episode_return"][1]
+        if not self.reports_success:
+            means.pop("episode_success", None)
         histograms, self._sums, self._histograms = self._histograms, {}, {}
         return means, histograms
 
     def get_state(self) -> dict[str, Any]:
-        return {"sums": self._sums, "histograms": self._histograms}
+        return {"sums": self._sums, "histograms": self._histograms, "reports_success": self.reports_success}
 
 
 class MetricsWriter:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from parmod.utils import caller, devices, limits
+from parmod.utils import caller, devices, limits, withheld
 from parmod.utils.errors import unknown
 from parmod.utils.settings import build, setting
 
@@ -15,6 +15,7 @@ EVAL_METRICS = {
     "eval_std": "std_return",
     "eval_length": "mean_length",
     "eval_success": "success_rate",
+    "eval_cut": "cut_episodes",
 }
 EVAL_INFO = "eval_info/"
 HELD_OUT_LOSS, HELD_OUT_ACCURACY = "heldout_loss", "heldout_accuracy"
@@ -106,7 +107,9 @@ class JobConfig:
     grace_seconds: float = setting(60.0, "how long a round may take to finish once the job is asked to stop", above=0)
     eval_every: int = setting(10_000, "env steps between evaluations; 0 turns them off", low=0)
     eval_episodes: int = setting(10, "episodes in an evaluation", low=1, high=limits.EPISODES)
-    eval_max_steps: int = setting(30_000, "steps after which an evaluation episode is cut", low=1)
+    eval_max_steps: int | None = setting(
+        30_000, "steps after which an evaluation episode is cut; none plays it to the env's own end", low=1
+    )
     eval_env: str | None = setting(None, "the env to evaluate on; none is the training env", was=None)
     eval_env_kwargs: dict[str, Any] = setting({}, "arguments for that env, laid over env_kwargs", was={})
     eval_policies: dict[str, Any] = setting(
@@ -144,6 +147,7 @@ class JobConfig:
     @property
     def ray_cluster(self) -> str | None:
         """The address to join. One from the environment holds for this start only, so it is not stored."""
+        withheld.require(self.ray_address, "ray_address")
         address = self.ray_address or os.environ.get("RAY_ADDRESS", "").strip()
         return None if address in ("", "local") else address
 
@@ -183,6 +187,8 @@ TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
 AFFECT_LEARNING |= {"precision", "kernels", "episode_columns", "holdout", *TEAM_SETTINGS}
+# And those that change what an evaluation measures, or which one is the best.
+AFFECT_SCORES = {"eval_env", "eval_env_kwargs", "eval_policies", "eval_max_steps", "best_by", "best_mode", "log_info"}
 # Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}

@@ -2,8 +2,7 @@
 
 import dataclasses
 import fnmatch
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from parmod.envs.making import is_atari
@@ -11,12 +10,10 @@ from parmod.runtime.config import offline
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe
-from parmod.runtime.config.stored_settings import Stored, completed
-from parmod.utils import schedules, settings
+from parmod.runtime.config.stored_settings import Stored, completed, flatten
+from parmod.utils import findings, schedules, settings, withheld
 from parmod.utils.errors import UsageError
 from parmod.utils.sources import is_users
-
-logger = logging.getLogger(__name__)
 
 
 def config_class(factory: Any) -> Any:
@@ -38,9 +35,7 @@ def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tupl
             if unused := [
                 key for key in skipped if key not in built_in_keys and key not in settings.fields_of(JobConfig)
             ]:
-                logger.warning(
-                    "The preset %r of %s names %s, which it has no setting for.", pattern, owners[-1], unused
-                )
+                raise UsageError(f"The preset {pattern!r} of {owners[-1]} names {unused}, which it has no setting for.")
 
 
 def layered(
@@ -65,16 +60,27 @@ def layered(
     if earlier := stored or job._earlier:
         earlier = completed(earlier, classes)
         for scope, own in earlier["modules"].items():
-            layers.add(own["config"], (scope,), skip_unknown=True)
+            config = withheld.revealed(own["config"], _settings_in(job._author, [scope, own.get("copy_of", scope)]))
+            layers.add(config, (scope,), skip_unknown=True)
         own = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
-        layers.add(own, (JOB,), skip_unknown=True)
+        layers.add(withheld.revealed(own, _settings_in(job._author, [])), (JOB,), skip_unknown=True)
     layers.stored_layers = layers.count if earlier else 0
+    for scope, recipe in recipes.items():
+        layers.add(recipe.defaults, (scope,))
     layers.implied_layers = layers.count
     for scope, recipe in recipes.items():
         layers.add(recipe.settings, (scope,))
     for layer in job._layers:
         layers.add(layer, (JOB, *leads))
     return layers
+
+
+def _settings_in(job: JobSpec | None, scopes: list[str]) -> Callable[[str], Any]:
+    """Looks up what `job` gives for a dotted path, with one of the `scopes` before it or with none."""
+    tables = [{scope: recipe.settings for scope, recipe in job.modules.items()}, *job._layers] if job else []
+    given = {path.lstrip("."): value for table in tables for path, value in flatten(table)}
+    prefixes = [*(f"{scope}." for scope in scopes), ""]
+    return lambda path: next((given[prefix + path] for prefix in prefixes if prefix + path in given), None)
 
 
 def module_config(layers: SettingLayers, scope: str, factory: Any, job: JobConfig, columns: int, prefix: str) -> Any:
@@ -98,9 +104,11 @@ def _with_schedule_length(factory: Any, config: Any, steps: int, given: tuple[st
     scheduled = schedules.given(config.schedules)
     for name, text in scheduled.items():
         for ramp in (own for own in schedules.RAMPS.get(name, ()) if own in given and getattr(config, own)):
-            logger.warning("%s has a schedule, so %s is not used.", name, ramp)
+            findings.refuse_setting(ramp, f"{name} has a schedule, so {ramp} is not used.")
         if name in given and schedules.first_value(text) not in (None, getattr(config, name)):
-            logger.warning("The schedule of %s has a point at step 0, so its own value is not used.", name)
+            findings.refuse_setting(
+                name, f"The schedule of {name} has a point at step 0, so its own value is not used."
+            )
     if not scheduled and "schedule_steps" in given and config.schedule_steps:
-        logger.warning("There are no schedules, so schedule_steps is not used.")
+        findings.refuse_setting("schedule_steps", "There are no schedules, so schedule_steps is not used.")
     return dataclasses.replace(config, schedule_steps=config.schedule_steps or steps) if scheduled else config

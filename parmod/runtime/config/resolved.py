@@ -1,5 +1,6 @@
 """ResolvedJob: every setting decided. From it each process builds its own envs and modules."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -17,10 +18,10 @@ from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.layering import layered, module_config
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import NO_ENV, JobSpec, ModuleRecipe, eval_label
-from parmod.runtime.config.stored_settings import Stored, completed, learning_changes
+from parmod.runtime.config.stored_settings import Stored, completed, learning_changes, without_secrets
 from parmod.runtime.config.team import Team, check_settings, team_of, with_namesakes
 from parmod.stores.parameters import DataStoreParameters
-from parmod.utils import caller, libraries, nest, registry, settings
+from parmod.utils import caller, devices, findings, libraries, nest, registry, secrets, settings, withheld
 from parmod.utils.arithmetic import Arithmetic
 from parmod.utils.context import job_context
 from parmod.utils.errors import UsageError
@@ -64,6 +65,16 @@ class ResolvedJob:
     eval_env: EvalEnv | None = None  # where it is not the training env
     team: Team | None = None  # where the env has several agents. `acting_scope` is then one of their policies.
     eval_team: Team | None = None
+    is_strict: bool = True  # false for a job that began when what does not act only brought a warning
+    given: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)  # the author's settings, by owner
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.note_secrets()
+
+    def note_secrets(self) -> None:
+        """In each process, so that none of its messages shows one."""
+        secrets.note([vars(self.config), *(getattr(module.config, "__dict__", {}) for module in self.modules.values())])
 
     @property
     def steps_per_round(self) -> int:
@@ -92,11 +103,11 @@ class ResolvedJob:
         return dataclasses.replace(self, env_name=self.eval_env.name, make_env=self.eval_env.make), self.eval_env.spec
 
     def stored(self) -> Stored:
-        """The settings as they are written down, without passwords."""
+        """The settings as they are written down, without secrets."""
         modules = {scope: module.stored() for scope, module in self.modules.items()}
         own = settings.to_json(self.config)
         own |= {key: DataStoreParameters.from_url(own[key]).url for key in ("store", "policy_store") if own[key]}
-        return {"env": self.env_name, "job": own, "modules": modules}
+        return without_secrets({"env": self.env_name, "job": own, "modules": modules, "strict": self.is_strict})
 
     def stored_module_spaces(self) -> dict[str, Any]:
         return {
@@ -112,7 +123,7 @@ class ResolvedJob:
 
     def completed(self, stored: Stored) -> Stored:
         """Settings that were stored earlier, with the values that they imply for those added since."""
-        return completed(stored, {scope: type(module.config) for scope, module in self.modules.items()})
+        return without_secrets(completed(stored, {scope: type(own.config) for scope, own in self.modules.items()}))
 
     def changes_since(self, stored: Stored) -> dict[str, tuple[Any, Any]]:
         return learning_changes(self.completed(stored), self.stored())
@@ -136,9 +147,11 @@ class ResolvedJob:
         from parmod.state.walker import StateTree
 
         recipe, seed = self.modules[scope], derive_seed(self.config.seed, "module", scope)
+        withheld.require(getattr(recipe.config, "__dict__", {}), "" if scope == "agent" else scope)
         seed_globals(seed)
         in_job = job_context(self.jobdir, seed, replica=not learns)
-        with in_job, self.arithmetic(), building(recipe.config) as note_built:
+        determinism = contextlib.nullcontext() if learns else devices.OpDeterminism()  # which __init__ may turn on
+        with in_job, determinism, self.arithmetic(), building(recipe.config) as note_built:
             arguments = scope, recipe.spec or self.spec, copy.copy(recipe.config)
             try:
                 built = recipe.factory(*_accepted(recipe.factory, arguments))
@@ -189,7 +202,8 @@ def resolve(
     able = _able_to_act({scope: recipe.factory for scope, recipe in recipes.items()})
     leads = ["agent"] if "agent" in able else able or list(recipes)[: job.env is None]  # without an env, none need act
     layers = layered(job, env_name, stored, recipes, leads)
-    config = layers.job_config()
+    config, is_strict = layers.job_config(), stored is None or stored.get("strict", False)
+    secrets.note(vars(config))  # before any env is built, whose errors may repeat its arguments
     threads = config.threads or (stored["job"]["threads"] if stored else libraries.default_threads())
     config, num_envs = dataclasses.replace(config, threads=threads), config.workers * config.envs_per_worker
     if not spaces:
@@ -216,9 +230,11 @@ def resolve(
         raise UsageError(f'A job needs one acting module. Give it the scope "agent"; the scopes are {list(recipes)}.')
     elif layers.deferred:
         raise UsageError(layers.deferred[0])
+    if is_strict and not (spaces or config.eval_every) and {"best_by", "best_mode"} & {*layers.not_implied(JOB)}:
+        raise UsageError("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
     check_settings(team, config, layers.not_implied(JOB), env_name)
     config = dataclasses.replace(config, devices=layers.devices())
-    modules = _modules(recipes, layers, config, spec, leads, team)
+    modules = _modules(recipes, layers, config, spec, leads, team, is_strict=is_strict)
     if not (config.dataset or spaces or job._is_stand_in):
         offline.require_data(modules.values())
     modules = {scope: dataclasses.replace(own, copy_of=copies.get(scope)) for scope, own in modules.items()}
@@ -227,7 +243,9 @@ def resolve(
         eval_env = probe_eval_env(*evaluation_env(job, config), config.eval_env_kwargs, config, spec)
         config = dataclasses.replace(config, eval_env=config.eval_env and eval_env.name)
     eval_team = team and team.replayed_by("eval_policies", config.eval_policies)
-    return ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team, eval_team)
+    resolved = ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team, eval_team)
+    resolved.note_secrets()
+    return dataclasses.replace(resolved, is_strict=is_strict, given=layers.given_paths())
 
 
 def _modules(
@@ -237,6 +255,8 @@ def _modules(
     env: Spec,
     leads: list[str],
     team: Team | None,
+    *,
+    is_strict: bool,
 ) -> dict[str, ResolvedModule]:
     if team:
         policy_modules.refuse_unfit(recipes, team)
@@ -247,12 +267,13 @@ def _modules(
         agents = tuple(team.agents_of(scope)) if team else ()
         spec = own_spaces.spec_of(scope, recipe.spec, env, is_acting=scope in leads, is_called=scope in called)
         columns = (spec or env).num_envs * max(len(agents), 1)
-        own = module_config(layers, scope, recipe.factory, config, columns, "" if [scope] == leads else f"{scope}.")
+        given, prefix = layers.not_implied(scope), "" if [scope] == leads else f"{scope}."
+        with findings.refusing(is_strict, given):
+            own = module_config(layers, scope, recipe.factory, config, columns, prefix)
+            if scope in called:
+                own_spaces.report_short_runs(scope, own, config.rollout_steps)
         if team and agents:
             spec = team.spec_of(scope, env, with_state=bool(getattr(own, "central_critic", False)))
-        if scope in called:
-            own_spaces.report_short_runs(scope, own, config.rollout_steps)
-        given = layers.not_implied(scope)
         if config.dataset:
             own = offline.checked_config(recipe.factory, own, recipe.name, given, is_called=scope in called)
         modules[scope] = ResolvedModule(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import logging
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +9,11 @@ from typing import Any
 from parmod.runtime.config.foreign_names import COUNTERPARTS, foreign_hint
 from parmod.runtime.config.job_config import YIELD_TO_MODULES
 from parmod.runtime.config.log_info import with_log_info
-from parmod.utils import devices, limits, settings
+from parmod.runtime.config.stored_settings import flatten
+from parmod.utils import devices, findings, limits, secrets, settings
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.update_rate import PER_ROUND, PER_STEP, planned_rate
 
-logger = logging.getLogger(__name__)
 JOB = ""  # the owner of the job's own settings; a module's owner is its scope
 _DEVICE, _DEVICES = "device", "devices"  # every module takes the first, and the job's table keeps them all
 _WHERE_LISTED = " `parmod list job` and `parmod list AGENT` show the settings."
@@ -40,6 +39,7 @@ class SettingLayers:
         self.stored_layers = 0  # how many of the first ones hold a job's stored settings
         self.implied_layers = 0  # and how many hold those or presets
         self._set_in: dict[tuple[str, str], int] = {}
+        self._entries_set: list[tuple[int, str, str, Any]] = []  # layer, owner, dotted path and value
 
     def add(self, layer: Mapping[str, Any], owners: tuple[str, ...], *, skip_unknown: bool = False) -> list[str]:
         """Returns the keys that were skipped."""
@@ -82,6 +82,7 @@ class SettingLayers:
         else:
             _merge(own, [name, *inner], value)
         self._set_in[owner, name] = self._layer
+        self._entries_set.append((self._layer, owner, ".".join([name, *inner]), value))
 
     def _entries(self, layer: Mapping[str, Any], owners: tuple[str, ...]) -> Any:
         for key, value in layer.items():
@@ -143,6 +144,15 @@ class SettingLayers:
     def not_implied(self, owner: str) -> tuple[str, ...]:
         return tuple(name for name in self._fields[owner] if self._set_in.get((owner, name), 0) > self.implied_layers)
 
+    def given_paths(self) -> dict[str, list[str]]:
+        """By owner. Secrets are left out, since they may come another way next time."""
+        paths: dict[str, set[str]] = {}
+        for layer, owner, key, value in self._entries_set:
+            for path, leaf in flatten({key: value}) if layer > self.implied_layers else ():
+                if not any(secrets.lacking(secrets.hidden(leaf, path), path)):
+                    paths.setdefault(owner, set()).add(path)
+        return {owner: sorted(found) for owner, found in paths.items()}
+
     def job_config(self) -> Any:
         return settings.build(self._classes[JOB], self._values[JOB])
 
@@ -165,7 +175,7 @@ class SettingLayers:
         rate = planned_rate(rate, steps_per_round)
         is_torn = per_round == per_step > self.stored_layers and rate.per_round != getattr(config, PER_ROUND)
         if is_torn:
-            logger.warning("%s%s is given beside %s, so it is not used.", prefix, PER_STEP, PER_ROUND)
+            findings.refuse_setting(PER_STEP, f"{prefix}{PER_STEP} is given beside {PER_ROUND}, so it is not used.")
         if is_torn or per_round > per_step:
             return settings.build(cls, values, prefix)
         if rate.per_round > limits.UPDATES:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from parmod.utils import registry, sources
+from parmod.utils import registry, secrets, sources
 from parmod.utils.archive import is_plain
 from parmod.utils.errors import UsageError, unknown
-from parmod.utils.settings import convert, is_table
+from parmod.utils.settings import convert, is_table, require_shallow
 
 if TYPE_CHECKING:
     from parmod.stores.mirror import Mirror
@@ -43,7 +43,7 @@ def eval_label(factory: Callable[..., Any]) -> str:
         return name
     is_partial = isinstance(factory, functools.partial)
     given = [*(("", value) for value in factory.args), *factory.keywords.items()] if is_partial else []  # type: ignore[attr-defined]
-    shown = [f"{key}={value if is_plain(value) else '...'}".lstrip("=") for key, value in given]
+    shown = [f"{key}={secrets.hidden(value, key) if is_plain(value) else '...'}".lstrip("=") for key, value in given]
     return f"{_label(factory)}({', '.join(shown)})" if shown or is_registered(_label(factory)) else _label(factory)
 
 
@@ -53,6 +53,7 @@ class ModuleRecipe:
     settings: Mapping[str, Any] = field(default_factory=dict)
     spec: Callable[..., Any] | None = None
     view: Callable[..., Any] | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # over the presets, but not the user's doing
 
     @property
     def name(self) -> str:
@@ -92,6 +93,8 @@ class JobSpec:
     """All of a `Job` but the means to run it, so that the layers which run jobs can take and make one."""
 
     _eval_factory: Callable[..., Any] | None = None
+    _is_from_folder = False  # then it was made for stored settings, and one that it does not give was not taken out
+    _author: "JobSpec | None" = None  # the script's job in that case, which has the secrets that were not stored
     _is_stand_in = False  # a checker's, in which even an agent that is made for datasets plays an env
 
     def __init__(
@@ -129,6 +132,8 @@ class JobSpec:
 
     def _with_names(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Like `env`, `eval_env` may be a factory. Its name is what is stored."""
+        require_shallow(settings)
+        secrets.note(settings)
         paths = [key for key in settings if key.rpartition(".")[2] in ("dataset", "prefill")]
         settings = settings | {key: os.fspath(settings[key]) for key in paths if isinstance(settings[key], os.PathLike)}
         source = settings.get("eval_env")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
-from parmod.stores.parameters import is_url
-from parmod.utils import settings
+from parmod.stores.parameters import is_url, redact
+from parmod.utils import secrets, settings
 
 Stored = dict[str, Any]  # {"env": name, "job": {...}, "modules": {scope: {"name": name, "config": {...}}}}
 
@@ -40,6 +40,7 @@ def _with_copies_joined(modules: Mapping[str, Any]) -> dict[str, Any]:
 
 def flat_settings(stored: Stored) -> dict[str, Any]:
     """All of a job's settings, by the keys that --set takes, and its `env` and its modules' names by scope."""
+    stored = without_secrets(stored)
     own, stored = (
         settings.completed(JobConfig, stored["job"]),
         stored | {"modules": _with_copies_joined(stored["modules"])},
@@ -64,6 +65,15 @@ def completed(stored: Stored, classes: Mapping[str, Any]) -> Stored:
     return stored | {"job": settings.completed(JobConfig, stored["job"]), "modules": modules}
 
 
+def without_secrets(stored: Stored) -> Stored:
+    """A store's URL just loses them, so that it works with $PARMOD_STORE_PASSWORD."""
+    places = {key: redact(url) for key in ("store", "policy_store") if (url := stored["job"].get(key))}
+    modules = {
+        scope: module | {"config": secrets.hidden(module["config"])} for scope, module in stored["modules"].items()
+    }
+    return stored | {"job": secrets.hidden(stored["job"]) | places, "modules": modules}
+
+
 def without_folders(stored: Stored) -> Stored:
     """For what leaves this machine, where the path of a store that is a folder would mean nothing."""
     folders = [key for key in ("store", "policy_store") if not is_url(stored["job"].get(key) or "")]
@@ -78,5 +88,5 @@ def learning_settings(stored: Stored) -> dict[str, Any]:
 
 def learning_changes(old: Stored, new: Stored) -> dict[str, tuple[Any, Any]]:
     """The old and new values of each setting that differs and affects learning."""
-    before, after = learning_settings(old), learning_settings(new)
+    before, after = learning_settings(without_secrets(old)), learning_settings(without_secrets(new))
     return {key: (before[key], value) for key, value in after.items() if before.get(key, value) != value}

@@ -1,130 +1,133 @@
-"""Digests of the user's own code in a job, which show that it has been edited. Comments and layout do not count."""
+"""Digests of the user's own code and data in a job, which tell it from a job with other ones."""
 
-import dataclasses
-import dis
-import functools
-import hashlib
-import inspect
+import contextlib
 import sys
-from collections.abc import Sequence
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from gymnasium.envs.registration import load_env_creator
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from parmod.envs.making import EnvMaker
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.utils import registry
+from parmod.runtime.loop.code_reader import CodeAndDataReader, CodeReader
+from parmod.runtime.loop.value_digests import Snapshot, snapshot
+from parmod.utils import registry, wrappers
+from parmod.utils.seeding import GlobalStream
 from parmod.utils.sources import is_users
 
+# `parts` and `tables` map names to digests. `version_1` has the parts as that version read them.
 Digests = dict[str, Any]
+Parts = dict[str, list[Any]]
 _PYTHON = sys.implementation.cache_tag  # bytecode differs between versions
+_SMALLEST_TABLE = 8  # a smaller one may be drawn at random, and come out alike twice
 
 
-class _Reader:
-    """Follows a class or function to the user's other classes, functions and numbers that it names."""
-
-    def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}
-        self._code: list[str] = []
-        self._numbers: list[tuple[str, Any]] = []
-        self._assigned: set[str] = set()
-
-    def digest(self) -> str:
-        constants = [pair for pair in self._numbers if pair[0] not in self._assigned]  # the others are counters
-        return hashlib.sha256(repr([self._code, constants]).encode()).hexdigest()[:16]
-
-    def visit(self, value: Any, name: str = "") -> None:
-        if _is_numbers(value):
-            self._numbers.append((name, value))
-            return
-        if id(value) in self._seen:
-            return
-        self._seen[id(value)] = value
-        if isinstance(value, functools.partial):
-            for key, item in [("", value.func), *enumerate(value.args), *value.keywords.items()]:
-                self.visit(item, str(key))
-        elif isinstance(value, type):
-            self._visit_class(value)
-        elif isinstance(value, FunctionType) and is_users(value):
-            self._visit_function(value)
-        else:  # decorated and bound methods, and objects that can be called
-            for attribute in ("function", "__wrapped__", "__func__", "fget"):
-                if inspect.getattr_static(value, attribute, None) is not None:
-                    self.visit(getattr(value, attribute, None))
-            if callable(value):
-                self.visit(type(value))
-
-    def _visit_class(self, cls: type) -> None:
-        for base in cls.__mro__:
-            if not is_users(base):
-                continue
-            for name, member in sorted(vars(base).items()):
-                is_config = name == "Config" and dataclasses.is_dataclass(member)  # settings are compared by value
-                if not is_config and (callable(member) or not name.startswith(("__", "_abc"))):
-                    self._code += [name] if callable(member) else []
-                    self.visit(member, name)
-
-    def _visit_function(self, function: FunctionType) -> None:
-        names = self._visit_code(function.__code__)
-        for default in [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]:
-            self.visit(default)
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        named = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        named |= {name: cell.cell_contents for name, cell in cells if cell != type(cell)()}
-        for name, value in named.items():
-            is_own_module = isinstance(value, ModuleType) and is_users(value)
-            for key, item in [(own, vars(value).get(own)) for own in names] if is_own_module else [(name, value)]:
-                self.visit(item, key)
-
-    def _visit_code(self, code: CodeType) -> list[str]:
-        """Returns the global and attribute names that it uses."""
-        names = list(code.co_names)
-        for instruction in dis.get_instructions(code):
-            value = instruction.argval
-            if isinstance(value, CodeType):
-                names += self._visit_code(value)
-            elif instruction.opname not in ("NOP", "EXTENDED_ARG"):
-                is_jump, is_names = instruction.opcode in dis.hasjrel, instruction.opname == "KW_NAMES"
-                value = code.co_consts[instruction.arg or 0] if is_names else None if is_jump else value
-                self._code.append(
-                    f"{instruction.opname} {sorted(map(repr, value)) if type(value) is frozenset else value!r}"
-                )
-            if instruction.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
-                self._assigned.add(value)
-        return names
+def env_parts(name: str, make: EnvMaker, *, vector: bool) -> Parts:
+    entry = getattr(make.source, "vector_entry_point" if vector else "entry_point", make.source)
+    parts = {name: [load_env_creator(entry) if isinstance(entry, str) else entry, *make.wrappers]}
+    if isinstance(make.source, EnvSpec):
+        parts[f"the registration of {name}"] = [make.source.kwargs, {"limit": make.source.max_episode_steps}]
+    return parts
 
 
-def _is_numbers(value: Any) -> bool:
-    return isinstance(value, (int, float)) or (type(value) is tuple and all(map(_is_numbers, value)))
+def module_parts(resolved: ResolvedJob, scope: str) -> Parts:
+    """One name may stand for several modules, as `lambda` does."""
+    module = resolved.modules[scope]
+    parts = {module.name: [other.factory for other in resolved.modules.values() if other.name == module.name]}
+    if isinstance(model := getattr(module.config, "model", None), str):
+        parts[f"the model {model}"] = [registry.user_entries()["model"].get(registry.canonical_name("model", model))]
+    return parts
 
 
-def digest_of(*values: Any) -> str:
-    reader = _Reader()
-    for value in values:
-        reader.visit(value)
-    return reader.digest()
+def digests_of(parts: Parts, snapshots: list[Snapshot] | None = None) -> Digests:
+    """`snapshots` gets the data that was read."""
+    readers = {name: CodeAndDataReader() for name in parts}
+    # parmod's own classes may be renamed, and the job's settings name them anyway.
+    users = {name: [value for value in values if not _is_built_in(value)] for name, values in parts.items()}
+    digests = {name: reader.digest(users[name]) for name, reader in readers.items()}
+    if snapshots is not None:
+        snapshots += [taken for reader in readers.values() for taken in reader.snapshots]
+    first = {name: CodeReader().digest(values) for name, values in parts.items()}
+    return {"python": _PYTHON, "version": 2, "parts": digests, "version_1": first}
 
 
-def code_digests(resolved: ResolvedJob, callbacks: Sequence[Any]) -> Digests:
-    source = resolved.make_env.source
-    entry = getattr(source, "vector_entry_point" if resolved.config.vector else "entry_point", source)
-    parts = {
-        resolved.env_name: [load_env_creator(entry) if isinstance(entry, str) else entry, *resolved.make_env.wrappers]
-    }
+def _is_built_in(value: Any) -> bool:
+    return value is None or str(getattr(value, "__module__", "")).startswith("parmod.")
+
+
+def code_digests(resolved: ResolvedJob, callbacks: Sequence[Any], snapshots: list[Snapshot] | None = None) -> Digests:
+    vector = resolved.config.vector
+    parts = env_parts(resolved.env_name, resolved.make_env, vector=vector)
     for scope, module in resolved.modules.items():
-        parts.setdefault(module.name, []).append(module.factory)
-        parts[f"the view of {scope}"] = [module.view]
-        model = getattr(module.config, "model", None)
-        if isinstance(model, str) and model in registry.user_entries()["model"]:
-            parts[f"the model {model}"] = [registry.lookup("model", model)]
-    digests = {name: digest_of(*values) for name, values in parts.items()}
-    return {"python": _PYTHON, "parts": digests, "callbacks": digest_of(*callbacks) if callbacks else None}
+        parts |= module_parts(resolved, scope) | {f"the view of {scope}": [module.view]}
+    if resolved.eval_env and resolved.eval_env.name != resolved.env_name:
+        evaluation = env_parts(resolved.eval_env.name, resolved.eval_env.make, vector=vector)
+        judged_on = "".join(digests_of(evaluation, snapshots)["parts"].values())
+    else:
+        judged_on = None
+    return digests_of(parts, snapshots) | {
+        "tables": env_tables(resolved.env_name, resolved.make_env, vector=vector) if resolved.has_env else {},
+        "eval_env": judged_on,
+        "callbacks": CodeReader().digest(callbacks) if callbacks else None,
+    }
+
+
+def env_tables(name: str, make: EnvMaker, *, vector: bool) -> dict[str, str]:
+    """Of the numbers that a user's env holds once it is built, and may have read from a file."""
+    factory = env_parts(name, make, vector=vector)[name][0]
+    if not (is_users(getattr(factory, "func", factory)) and (first := _tables(make, vector, seed=0))):
+        return {}
+    second = _tables(make, vector, seed=1)
+    same = [key for key, table in first.items() if key in second and table.digest == second[key].digest]
+    return {f"the table {key} of {name}": first[key].digest for key in same}
+
+
+def _tables(make: EnvMaker, vector: bool, seed: int) -> dict[str, Snapshot]:
+    with GlobalStream(seed), contextlib.closing(make.vector(1, seed) if vector else make()) as env:
+        core = wrappers.core(next(iter(wrappers.sub_envs(env) or [env])))
+        attributes = getattr(core, "__dict__", {}) if is_users(type(core)) else {}
+        return {key: snapshot(value, key) for key, value in attributes.items() if _is_table(value)}
+
+
+def _is_table(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        is_numbers = len(value) >= _SMALLEST_TABLE and all(isinstance(item, (int, float)) for item in value)
+        return len(set(value)) > 1 if is_numbers else any(map(_is_table, value[:1]))
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value.size >= _SMALLEST_TABLE and value.min() != value.max()
+    return type(value).__name__ in ("DataFrame", "Series")
 
 
 def edited(before: Digests | None, now: Digests) -> list[str]:
-    if before is None or before["python"] != now["python"]:
+    """The names of the parts that both have, and that differ."""
+    if before is None:
         return []
-    return [name for name, digest in now["parts"].items() if before["parts"].get(name, digest) != digest]
+    pairs = [(before.get("tables", {}), now.get("tables", {}))]
+    if before["python"] == now["python"]:
+        are_alike = before.get("version") == now.get("version")
+        old, new = (code["parts"] if are_alike else code.get("version_1", code["parts"]) for code in (before, now))
+        pairs.insert(0, (old, new))
+    return [name for old, new in pairs for name, digest in new.items() if old.get(name, digest) != digest]
+
+
+def described(name: str) -> str:
+    return name if name.startswith(("the table ", "the registration ")) else f"the code or data of {name}"
+
+
+def has_other_eval_env(before: Digests | None, now: Digests) -> bool:
+    if before is None or before["python"] != now["python"]:
+        return False
+    return before.get("eval_env", now["eval_env"]) != now["eval_env"]
+
+
+def likeness(code: Digests | None) -> Hashable:
+    """Equal for runs of the same code and data."""
+    if code is None:
+        return None
+    return code["python"], code.get("eval_env"), tuple(sorted((code["parts"] | code.get("tables", {})).items()))
 
 
 def has_same_callbacks(before: Digests | None, now: Digests) -> bool:

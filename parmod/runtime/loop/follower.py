@@ -22,6 +22,7 @@ from parmod.runtime.trackers.base import Line, Tracker
 from parmod.runtime.trackers.mlflow_runs import MlflowTracker
 from parmod.runtime.trackers.wandb_runs import WandbTracker
 from parmod.stores.parameters import redact
+from parmod.utils import secrets
 from parmod.utils.signals import leave_stops_to_the_driver
 
 _TRACKERS: dict[str, Any] = {"mlflow": MlflowTracker, "wandb": WandbTracker}
@@ -148,7 +149,7 @@ def _run_name(folder: JobFolder) -> str:
 
 
 def _without_passwords(text: str) -> str:
-    return re.sub(r"\w+://\S+", lambda match: redact(match[0]), text)
+    return re.sub(r"\w+://\S+", lambda match: redact(match[0]), secrets.hidden(text))
 
 
 if __name__ == "__main__":

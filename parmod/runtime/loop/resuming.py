@@ -1,48 +1,91 @@
 """Whether a job may go on from what is stored, and whether it then stays exact."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import Any
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from parmod.envs.attributes import Doubt
+from parmod.runtime.checkpoints import copies
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.backup_targets import record_from, refuse_another_job
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.runtime.checkpoints.format import Checkpoint
-from parmod.runtime.config.job_config import first_store_timeout
+from parmod.runtime.checkpoints.format import Checkpoint, Manifest
+from parmod.runtime.config import given_settings
+from parmod.runtime.config.given_settings import Given
+from parmod.runtime.config.job_config import AFFECT_SCORES, first_store_timeout
 from parmod.runtime.config.resolved import ResolvedJob, resolve
+from parmod.runtime.config.setting_layers import JOB
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.config.stored_settings import Stored
+from parmod.runtime.config.stored_settings import Stored, learning_changes
 from parmod.runtime.loop import code_digests
 from parmod.stores.parameters import redact
-from parmod.utils import caller
+from parmod.utils import caller, secrets
 from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
-_AFFECT_REPORTS: tuple[str, ...] = ("eval_every", "eval_episodes", "eval_max_steps", "log_every", "tensorboard")
-_AFFECT_REPORTS += ("eval_env", "eval_env_kwargs", "eval_policies", "best_by", "best_mode", "log_info")
+_AFFECT_REPORTS = ("eval_every", "eval_episodes", "log_every", "tensorboard")
 
 
-def find_job(job: JobSpec, folder: JobFolder, backups: Backups) -> tuple[dict[str, Any] | None, str]:
-    """The record from whichever of the folder, the mirror and the store is furthest on, and the place to name."""
-    if folder.read_record() is None:
+class FinishedJobError(UsageError):
+    """A change to a job that has no steps left in which it could act."""
+
+
+class Found(NamedTuple):
+    """`record` is from whichever of the folder, the mirror and the store is furthest on, and `place` names it."""
+
+    record: dict[str, Any] | None
+    place: str
+    is_away: bool = False  # the folder is a copy, or has been moved to another disk
+    is_another_job: bool = False  # it is surely a copy, or its store or mirror has gone another way
+    shared: str | None = None  # the store or mirror that holds the job too
+
+
+def find_job(job: JobSpec, folder: JobFolder, backups: Backups) -> Found:
+    if (local := folder.read_record()) is None:
         folder.refuse_foreign_files()
-    backups.pull_mirror()
+    is_away = local is not None and not copies.is_at_home(folder, local)
+    is_copy = local is not None and copies.is_beside_its_original(folder, local)
+
+    def has_parted(theirs: dict[str, Any]) -> bool:
+        return is_copy or bool(is_away and local and learning_changes(local["settings"], theirs["settings"]))
+
+    mirrored = backups.pull_mirror(lambda theirs: not has_parted(theirs))
     old = folder.read_record()
+    found = Found(old, str(folder.path), is_away, has_parted(mirrored) if mirrored else is_copy)
+    if mirrored and job.mirror:
+        found = found._replace(shared=redact(job.mirror.target))
     stored = old["settings"]["job"] if old else {}
     url = job.given("store", str | None, stored.get("store"))
     about = url and backups.look_at_store(url, first_store_timeout([stored, *job._layers]))
     if not about:
-        return old, str(folder.path)
+        return found
     if old is None:
-        return record_from(about), redact(url)
+        return Found(record_from(about), redact(url))
     refuse_another_job(old, about["record"], redact(url))
     is_ahead = about["manifests"][0]["round"] > folder.summary().round
-    return record_from(about, places=stored) if is_ahead else old, str(folder.path)
+    if is_copy or (is_ahead and has_parted(about["record"])):
+        return found._replace(is_another_job=True, shared=redact(url))
+    return found._replace(record=record_from(about, places=stored) if is_ahead else old, shared=redact(url))
 
 
-def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_changes: bool) -> ResolvedJob:
+def refuse_shared_place(found: Found) -> None:
+    """For a copy that goes its own way, whose uploads would replace the original's checkpoints."""
+    if found.shared:
+        advice = "" if found.is_another_job else " If it is the original, first run it once without the changes."
+        raise UsageError(
+            f"{found.place} is a copy that goes its own way, and {found.shared} holds the original. Give it a store or "
+            f"mirror of its own, or none with {caller.assignment('store', 'none')}.{advice}"
+        )
+
+
+def resolve_for_resume(
+    job: JobSpec, stored: Stored, place: str, *, allow_changes: bool, given: Given | None = None
+) -> ResolvedJob:
+    """`given` is the record's list of what the job's author gave before."""
+
     def another_job(difference: str) -> UsageError:
         advice = f"Choose another place for this one, or replace that one with {caller.switch('overwrite')}."
         return UsageError(f"{place} belongs to another job: {difference}. {advice}")
@@ -52,20 +95,46 @@ def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_change
     if job.given_dataset and not stored["job"].get("dataset"):
         raise another_job("it learns from its env, and not from a dataset")
     resolved = resolve(job, stored)
+    given = given_settings.surely_given(stored) if given is None else given
+    if job._is_from_folder:
+        resolved = dataclasses.replace(resolved, given=given_settings.joined(given, resolved.given))
+    elif names := given_settings.taken_out(given, resolved.given):
+        if (JOB, "dataset") in names:
+            raise another_job("it learns from a dataset, and not from its env")
+        resolved = resolve(job, given_settings.with_values_of(resolve(job).stored(), stored, names))
     if stored["job"].get("dataset") and not resolved.config.dataset:
         raise another_job("it learns from a dataset, and not from its env")
     changes = resolved.changes_since(stored)
     if "seed" in changes:
         raise another_job("seed {}, not {}".format(*changes["seed"]))
-    listed = _listed(changes)
+    require_allowed(_described(changes), place, allow_changes=allow_changes)
+    return resolved
+
+
+def require_allowed(changes: list[str], place: str, *, allow_changes: bool) -> None:
     if changes and not allow_changes:
         raise UsageError(
-            f"This would change what the job in {place} learns: {listed}. "
-            f"Add {caller.switch('allow_changes')} to go on with the new values, or {_start_afresh()}."
+            f"This would change what the job in {place} learns: {', '.join(changes)}. "
+            f"Add {caller.switch('allow_changes')} to go on with the change, or {_start_afresh()}."
         )
     if changes:
-        logger.info("Changing %s.", listed)
-    return resolved
+        logger.info("Changing %s.", ", ".join(changes))
+
+
+def edits_since(manifest: Manifest, code: code_digests.Digests, init_from: str | None) -> list[str]:
+    """What differs from a checkpoint, settings aside."""
+    edits = list(map(code_digests.described, code_digests.edited(manifest.get("code"), code)))
+    return edits + [f"init_from {redact(str(init_from))}"] * is_new_source(manifest, init_from)
+
+
+def is_new_source(manifest: Manifest, init_from: str | None) -> bool:
+    """The same job in another place is none."""
+    origin = manifest.get("init_from") or {}
+    if not init_from or secrets.hidden(os.fspath(init_from)) == secrets.hidden(origin.get("source")):
+        return False
+    folder, _, parts = os.fspath(init_from).partition(":")
+    record = JobFolder.to_read(folder).read_record()
+    return not (record and record["id"] == origin.get("id") and parts == origin["source"].partition(":")[2])
 
 
 def job_to_overwrite(job: JobSpec, folder: JobFolder) -> bool:
@@ -86,8 +155,8 @@ def _start_afresh() -> str:
     return f"start afresh with another {caller.option('jobdir')} or with {caller.switch('overwrite')}"
 
 
-def _listed(changes: dict[str, tuple[Any, Any]]) -> str:
-    return ", ".join(f"{key} from {old} to {new}" for key, (old, new) in changes.items())
+def _described(changes: dict[str, tuple[Any, Any]]) -> list[str]:
+    return [f"{key} from {old} to {new}" for key, (old, new) in changes.items()]
 
 
 def require_same_data(resolved: ResolvedJob, checkpoint: Checkpoint) -> None:
@@ -99,22 +168,26 @@ def require_same_data(resolved: ResolvedJob, checkpoint: Checkpoint) -> None:
             recorded.require_unchanged(dataset, checkpoint.manifest)
 
 
-def note_finished(resolved: ResolvedJob, checkpoint: Checkpoint, code: code_digests.Digests) -> None:
-    """Say what was changed in vain, since the job will not run again."""
-    before, now = resolved.completed(checkpoint.manifest["settings"]), resolved.stored()
-    changes = resolved.changes_since(before)
-    changes |= {
-        key: (was, now["job"][key]) for key in _AFFECT_REPORTS if (was := before["job"][key]) != now["job"][key]
-    }
-    unused = [f"the change of {_listed(changes)}"] if changes else []
-    unused += [f"the edited code of {name}" for name in code_digests.edited(checkpoint.manifest.get("code"), code)]
-    if unused:
-        logger.warning(
-            "The job had finished, so its results know nothing of %s. Raise %s, or %s.",
-            " or ".join(unused),
-            caller.option("steps"),
-            _start_afresh(),
+def require_same_results(
+    resolved: ResolvedJob, checkpoint: Checkpoint, code: code_digests.Digests, init_from: str | None
+) -> None:
+    """For a job that has finished, or its results would pass for those of the changed job."""
+    manifest = checkpoint.manifest
+    before, now = resolved.completed(manifest["settings"])["job"], resolved.stored()["job"]
+
+    def changed(names: Iterable[str]) -> list[str]:
+        return _described({name: (before[name], now[name]) for name in names if before[name] != now[name]})
+
+    changes = _described(resolved.changes_since(manifest["settings"])) + changed(sorted(AFFECT_SCORES))
+    changes += edits_since(manifest, code, init_from)
+    changes += ["the code or data of its evaluation env"] * code_digests.has_other_eval_env(manifest.get("code"), code)
+    if changes:
+        raise FinishedJobError(
+            f"The job in {resolved.jobdir} has finished, so its results know nothing of this change: "
+            f"{', '.join(changes)}. Raise {caller.option('steps')}, or {_start_afresh()}."
         )
+    if unused := changed(_AFFECT_REPORTS):
+        logger.warning("The job had finished, so it reports nothing anew for %s.", ", ".join(unused))
 
 
 def note_resume(

@@ -49,10 +49,11 @@ def _run(session: Session, stopper: Stopper, observe: Callable[["Trainer"], None
             raise
         # A scheduler signals every process, so an env's simulator or a cluster's Ray may have ended in mid-round.
         logger.warning(
-            "%s came with %s: %s. So the job stops at its last checkpoint. Run it again to go on.",
+            "%s came with %s: %s. So the job stops at its last checkpoint. %s",
             stopper.reason,
             type(error).__name__,
             str(error).strip().rpartition("\n")[2].rstrip(".") or "a process has gone",
+            session.way_on,
         )
         if not session.has_begun:
             raise KeyboardInterrupt from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from parmod.envs.episode_info import EpisodeInfo, agent_returns, warn_of_missing_key, with_empty_sums
 from parmod.runtime.checkpoints.metrics import Averages
-from parmod.runtime.config.job_config import EVAL_INFO, EVAL_METRICS, HELD_OUT_LOSS, JobConfig
+from parmod.runtime.config.job_config import AFFECT_SCORES, EVAL_INFO, EVAL_METRICS, HELD_OUT_LOSS, JobConfig
 from parmod.runtime.config.team import TEAMS, Team
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config
 def ranks_differently(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether evaluations under two sets of stored settings cannot be compared, though they trained alike."""
     key = now["best_by"].removeprefix(EVAL_INFO)
-    names = "eval_env", "eval_env_kwargs", "eval_policies", "best_by", "best_mode"
+    names = AFFECT_SCORES - {"log_info"}
     return any(before[name] != now[name] for name in names) or before["log_info"].get(key) != now["log_info"].get(key)
 
 

@@ -4,33 +4,40 @@ import contextlib
 import logging
 import math
 import os
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from secrets import token_hex
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from parmod.runtime.checkpoints import copies, overwriting
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import FolderMovedError, JobFolder
 from parmod.runtime.checkpoints.format import FORMAT, Checkpoint, choose_checkpoint
 from parmod.runtime.checkpoints.job_log import JobLog
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.loop.code_digests import code_digests
+from parmod.runtime.loop import code_digests
 from parmod.runtime.loop.resuming import (
+    Found,
+    edits_since,
     find_job,
+    is_new_source,
     job_to_overwrite,
-    note_finished,
     note_resume,
+    refuse_shared_place,
+    require_allowed,
     require_same_data,
+    require_same_results,
     resolve_for_resume,
 )
 from parmod.runtime.loop.tracking import Followers, require_trackers
+from parmod.runtime.loop.value_digests import Snapshot, note_state
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
 from parmod.stores import StoreError
-from parmod.stores.parameters import redact
 from parmod.utils import caller, libraries
 from parmod.utils.errors import HostLostError, ParmodError, UsageError
+from parmod.utils.secrets import scrubbed
 from parmod.utils.settings import as_strict_json
 from parmod.utils.signals import Stopper
 from parmod.utils.temporary import remove_abandoned, remove_abandoned_scratch
@@ -52,6 +59,7 @@ class StartOptions:
     skip_lost_segments: bool = False
     owns_process: bool = False  # it may then end the process when a stop takes too long
     overwrite: bool = False
+    code: code_digests.Digests | None = None  # what a study or a search began with
 
 
 class Session:
@@ -69,32 +77,32 @@ class Session:
         self._status = "stopped"
         self._followers = Followers(self.folder)
         self._replaces_a_job = False
+        self._data_read: list[Snapshot] = []
         self.backups = Backups(self.folder.path, job.mirror, lambda: self._stopper.reason)
 
     def open(self) -> None:
         """Afterwards `trainer` is ready to advance, or is None if the job had already finished."""
+        options = self._options
         self.folder.lock()
-        self._replaces_a_job = self._options.overwrite and job_to_overwrite(self._job, self.folder)
-        old, place = (None, "") if self._options.overwrite else find_job(self._job, self.folder, self.backups)
-        if old:
-            libraries.use_onednn(old.get("onednn", "default"))
-            allow_changes = self._options.allow_changes
-            self.resolved = resolve_for_resume(self._job, old["settings"], place, allow_changes=allow_changes)
-        else:
-            self.resolved = resolve(self._job)
+        overwriting.settle(self.folder)
+        self._replaces_a_job = options.overwrite and job_to_overwrite(self._job, self.folder)
+        found = Found(None, "") if options.overwrite else find_job(self._job, self.folder, self.backups)
+        self._resolve(found)
         self._stopper.grace_seconds = self.resolved.config.grace_seconds
         require_trackers(self.resolved.config)
-        self._code = code_digests(self.resolved, self._job.callbacks)
+        old = self._as_a_job_of_its_own(found) if self._goes_its_own_way(found) else found.record
         self.backups.open(self.resolved.config)
         resumes = old is not None and (old["has_checkpoint"] or any(self.folder.checkpoints.newest_first()))
         checkpoint, damaged = self._choose_checkpoint() if resumes else (None, [])
-        record: dict[str, Any] = {"format": FORMAT, "exact": True, "resumed_from": [], "id": secrets.token_hex(8)}
-        record |= old or {}
+        if old and checkpoint:
+            edits = edits_since(checkpoint.manifest, self._code, options.init_from) + self._dropped_source(old)
+            require_allowed(edits, found.place, allow_changes=options.allow_changes)
+        home = {"home": copies.home_of(self.folder)}
+        record: dict[str, Any] = {"format": FORMAT, "exact": True, "resumed_from": [], "id": token_hex(8)}
+        record |= (old or {}) | home | {"given": self.resolved.given}
         record |= {"settings": self.resolved.stored(), "onednn": libraries.describe_machine()["onednn"]}
         record |= {"status": "running", "error": None, "has_checkpoint": resumes}
-        source, origin = self._options.init_from, (record.get("init_from") or {}).get("source")
-        if resumes and source and "init_from" in record and os.fspath(source) != origin:
-            logger.warning("The job in %s has begun, so it takes nothing from %s.", place, redact(str(source)))
+        record |= {} if self._job._is_from_folder else {"asks_for_init_from": bool(options.init_from)}
         if not resumes:
             record["init_from"] = None
 
@@ -103,20 +111,64 @@ class Session:
         progress = checkpoint and Progress.of(checkpoint, self._code)
         if checkpoint and progress and old and not damaged and progress.is_finished(self.resolved.config.steps):
             require_same_data(self.resolved, checkpoint)
+            require_same_results(self.resolved, checkpoint, self._code, options.init_from)
             logger.info("The job in %s has already finished.", self.folder.path)
             if progress.env_steps < self.resolved.config.steps:
                 logger.info(
                     "A callback ended it. It goes on with other callbacks, or with other %s.", caller.option("steps")
                 )
-            note_finished(self.resolved, checkpoint, self._code)
             if old["status"] != "finished":  # it was killed while tidying up
                 self.folder.checkpoints.prune(self.resolved.config.keep_checkpoints)
-            self._finish(old, "finished")
+            places = {
+                key: record["settings"]["job"][key] for key in ("store", "policy_store") if old is not found.record
+            }
+            self._finish(
+                old | home | {"settings": old["settings"] | {"job": old["settings"]["job"] | places}}, "finished"
+            )
             self._followers.start(self.resolved.config, old["id"])
             return
         self.resolved.require_room()
         self._placement = self._open_placement()
         self._start(record, checkpoint, damaged)
+
+    def _resolve(self, found: Found) -> None:
+        options = self._options
+        if old := found.record:
+            libraries.use_onednn(old.get("onednn", "default"))
+            self.resolved = resolve_for_resume(
+                self._job, old["settings"], found.place, allow_changes=options.allow_changes, given=old.get("given")
+            )
+        else:
+            self.resolved = resolve(self._job)
+        self._code = code_digests.code_digests(self.resolved, self._job.callbacks, self._data_read)
+        if edited := code_digests.edited(options.code, self._code):
+            raise UsageError(
+                f"The code of {' and '.join(edited)} is not what the command began with. Its file has been edited, or "
+                "the script changes a value in an imported module, which does not reach other processes."
+            )
+
+    def _dropped_source(self, old: dict[str, Any]) -> list[str]:
+        is_dropped = old.get("asks_for_init_from") and not (self._options.init_from or self._job._is_from_folder)
+        return ["init_from, which is no longer given"] if is_dropped else []
+
+    def _goes_its_own_way(self, found: Found) -> bool:
+        """A folder from another disk may have been moved or copied. Unchanged, it ends with the same bits anyway."""
+        if found.is_another_job or not (found.is_away and found.record):
+            return found.is_another_job
+        newest = next((one.manifest for one in self.folder.checkpoints.newest_first() if one.manifest), None)
+        edits = edits_since(newest, self._code, self._options.init_from) if newest else []
+        return self._options.allow_changes and bool(edits or self.resolved.changes_since(found.record["settings"]))
+
+    def _as_a_job_of_its_own(self, found: Found) -> dict[str, Any]:
+        assert found.record is not None
+        refuse_shared_place(found)
+        logger.info("%s is a copy, so it goes on as a job of its own.", found.place)
+        return found.record | {"id": token_hex(8), "copied_from": found.record["id"]}
+
+    @property
+    def way_on(self) -> str:
+        without = f", without {caller.switch('overwrite')}," if self._options.overwrite else ""
+        return f"Run it again{without} to go on."
 
     def _open_placement(self) -> Placement:
         threads = self.resolved.config.threads
@@ -152,13 +204,15 @@ class Session:
         if checkpoint:
             self.trainer.restore(checkpoint)
             note_resume(record, checkpoint, self.trainer.machine(), self.trainer.env_failures, self.trainer.other_flaws)
-        elif self._options.init_from:
-            record["init_from"] = initialise_from(self.trainer.hosts, os.fspath(self._options.init_from))
+        source = self._options.init_from
+        if source and (not checkpoint or is_new_source(checkpoint.manifest, source)):
+            record["exact"] &= not checkpoint
+            record["init_from"] = initialise_from(self.trainer.hosts, os.fspath(source))
         if notice := self.trainer.collector.inexact_notice or self.trainer.hosts.inexact_notice():
             record["exact"] = False
             logger.info("%s", notice)
         if self._replaces_a_job:
-            self.folder.clear()
+            overwriting.set_aside(self.folder)
             self._replaces_a_job = False
         self.folder.write_record(record)
         self._record = record
@@ -192,9 +246,7 @@ class Session:
                 self._note_loss(error)
                 continue
             if not trainer.is_finished:
-                logger.info(
-                    "Stopped by %s at %d steps. Run it again to go on.", stopper.reason, trainer.progress.env_steps
-                )
+                logger.info("Stopped by %s at %d steps. %s", stopper.reason, trainer.progress.env_steps, self.way_on)
             self._finish(self._record, "finished" if trainer.is_finished else "stopped")
             return
 
@@ -268,13 +320,18 @@ class Session:
             if self._record and status == "failed":
                 logger.error("The job failed.", exc_info=error)
                 with contextlib.suppress(OSError):  # a full disk may be the failure itself
-                    self._update_record(status=status, error=f"{type(error).__name__}: {error}"[:2000])
+                    self._update_record(status=status, error=scrubbed(f"{type(error).__name__}: {error}")[:2000])
             elif self._record:
                 self._update_record(status=status)
         finally:
             with contextlib.ExitStack() as closing:  # in reverse, and all even if one fails
                 closing.callback(remove_abandoned_scratch)  # of this job's own children
                 closing.callback(self.folder.unlock)
+                if self.folder.is_locked and self.folder.is_in_place():
+                    closing.callback(
+                        overwriting.settle, self.folder, has_failed=status == "failed" and bool(self._record)
+                    )
+                closing.callback(note_state, self._data_read)
                 closing.callback(self._log.close)
                 closing.callback(self._followers.close, status)
                 closing.callback(self.backups.close, status)

@@ -90,7 +90,7 @@ class Followers:
                 process.kill()
             if process.returncode:
                 logger.warning(
-                    "The tracker %s may lack some metrics; see %s. Run the job again to send them.",
+                    "The tracker %s may lack some metrics; see %s. Resume the job to send them.",
                     name,
                     self._log_of(name),
                 )

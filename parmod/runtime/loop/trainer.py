@@ -14,9 +14,10 @@ import numpy as np
 from parmod.envs.episode_info import split_episode
 from parmod.envs.stored_spaces import store_spaces
 from parmod.modules.base import Episode, RoundInfo
+from parmod.runtime.checkpoints import overwriting
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import JobFolder, has_score
-from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Piece
+from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Piece, former_bests
 from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
 from parmod.runtime.config.spec import Callback
 from parmod.runtime.config.stored_settings import without_folders
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 _COUNT_ENVS = {"workers", "envs_per_worker", "info_keys", "mode", "action_masks", "returns", "policies", "teams"}
 _COUNT_ENVS |= {"self_play", "pool_size"}
 _DEFINE_ENVS = {"vector", "env_kwargs", "preprocessors"}
-_DEFINE_SCORES = {*_DEFINE_ENVS, "action_masks", "returns", "eval_max_steps", "policies", "teams"}
+_DEFINE_SCORES = {*_DEFINE_ENVS, "action_masks", "returns", "policies", "teams"}
 
 
 @dataclass
@@ -45,6 +46,13 @@ class Progress:
     episode_return: float | None = None  # the last one logged
     best: dict[str, Any] | None = None
     ended_early_for: int | None = None  # the `steps` that the job had when a callback finished it
+    former_bests: list[int] = dataclasses.field(default_factory=list)  # rounds, which are never pruned
+
+    def judge_anew(self) -> None:
+        """The scores so far cannot be compared with those to come."""
+        if self.best:
+            logger.info("The best is now judged anew. The checkpoint at %d steps is kept.", self.best["env_steps"])
+            self.former_bests, self.best = sorted({*self.former_bests, self.best["round"]}), None
 
     def is_finished(self, steps: int) -> bool:
         return self.env_steps >= steps or self.ended_early_for == steps
@@ -52,7 +60,8 @@ class Progress:
     @classmethod
     def of(cls, checkpoint: Checkpoint, code: code_digests.Digests | None = None) -> "Progress":
         """Given today's `code`, a job goes on if the callbacks that ended it have gone or changed."""
-        progress = cls(**{field.name: checkpoint.manifest[field.name] for field in dataclasses.fields(cls)})
+        stored = checkpoint.manifest | {"former_bests": former_bests(checkpoint.manifest)}
+        progress = cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
         if not has_score(progress.best):
             progress.best = None
         if code and not code_digests.has_same_callbacks(checkpoint.manifest.get("code"), code):
@@ -120,10 +129,13 @@ class Trainer:
         self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
         self.progress, self.last_checkpoint = Progress.of(checkpoint, self.code), checkpoint
         self._mask_size = state.get("mask_size")
-        if any(before[key] != now[key] for key in _DEFINE_SCORES):  # the old scores are of another task
-            self.progress.best, self.progress.episode_return, self._averages = None, None, Averages()
-        elif scores.ranks_differently(before, now):
-            self.progress.best = None
+        edited = code_digests.edited(manifest.get("code"), self.code)
+        is_env_edited = any(name.endswith(self.resolved.env_name) for name in edited)
+        if is_env_edited or any(before[key] != now[key] for key in _DEFINE_SCORES):  # the scores are another task's
+            self.progress.judge_anew()
+            self.progress.episode_return, self._averages = None, Averages()
+        elif scores.ranks_differently(before, now) or code_digests.has_other_eval_env(manifest.get("code"), self.code):
+            self.progress.judge_anew()
         self._info_log.seen = set(state.get("info_seen", ()))
         self._averages.forget(
             scores.INFO + key for key, own in before["log_info"].items() if now["log_info"].get(key) != own
@@ -137,7 +149,10 @@ class Trainer:
             self.collector.set_env_statistics(state["env_statistics"])
 
     def _flaws_since(self, manifest: dict[str, Any], changes: dict[str, Any]) -> list[str]:
-        flaws = [f"the code of {name} has been edited" for name in code_digests.edited(manifest.get("code"), self.code)]
+        flaws = [
+            f"{code_digests.described(name)} has been edited"
+            for name in code_digests.edited(manifest.get("code"), self.code)
+        ]
         if changed := changes.keys() - _DEFINE_ENVS - (set() if self._data else _COUNT_ENVS):
             flaws.append(f"{', '.join(sorted(changed))} changed on the way")
         if revisions.is_first(manifest):
@@ -153,9 +168,6 @@ class Trainer:
         self._writer = MetricsWriter(
             self.folder.path, self._log_sizes, steps, tensorboard=tensorboard, record=self.record
         )
-        config = self.resolved.config
-        if not config.eval_every and (config.best_by, config.best_mode) != ("eval_return", "max"):
-            logger.warning("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
         if team := self.resolved.team:
             logger.info("%s", team.described())
         self._weights = self.hosts.call_learners("weights")
@@ -217,6 +229,8 @@ class Trainer:
         """Returns whether this is the best policy so far."""
         progress, config = self.progress, self.resolved.config
         metrics, shown = self.judge()
+        if "eval_return" in metrics and self._averages.reports_success:
+            metrics.setdefault("eval_success", 0.0)
         self._info_log.seen |= self._judge.keys_seen
         for name, value in metrics.items():
             self._averages.add(name, value)
@@ -258,6 +272,7 @@ class Trainer:
                 progress.round, self._pieces(known), self._describe
             )
             self._prune()
+            overwriting.settle(self.folder)
             self._saved_at = time.monotonic()
             logger.debug("Checkpoint at %d steps", progress.env_steps)
         return last

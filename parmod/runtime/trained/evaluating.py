@@ -20,8 +20,9 @@ from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, evaluation_env, other_env, resolve
 from parmod.runtime.config.setting_layers import JOB, laid_over
 from parmod.runtime.config.spec import JobSpec, is_live_env
-from parmod.runtime.trained.loading import Trained
-from parmod.utils import caller, limits
+from parmod.runtime.loop import code_digests
+from parmod.runtime.trained.loading import Missing, Trained, require_as_trained
+from parmod.utils import caller, limits, secrets
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import convert
 
@@ -91,11 +92,23 @@ class Evaluation:
     def _with_env(self, resolved: ResolvedJob, job: JobSpec, env: Any, given: Mapping[str, Any]) -> ResolvedJob:
         config = dataclasses.replace(resolved.config, seed=self._trained.resolved.config.seed)
         name, make = evaluation_env(job, config) if env is None else _given_env(env, job, config)
+        if name == resolved.env_name and (env is None or isinstance(env, str)) and not self._trained.allow_changes:
+            self._require_trained_env(name, make, given)
         changes = config.eval_env_kwargs if env is None else {}
         for table in _ENV_ARGUMENTS:  # what is given now wins over both stored tables
             changes = laid_over(changes, convert(table, given.get(table), dict))
         eval_env = probe_eval_env(name, make, changes, config, resolved.spec)
         return dataclasses.replace(resolved, config=config, eval_env=eval_env)
+
+    def _require_trained_env(self, name: str, make: EnvMaker, given: Mapping[str, Any]) -> None:
+        """Unless the evaluation's own settings make it another."""
+        checkpoint, vector = self._trained.checkpoint, self._trained.resolved.config.vector
+        if isinstance(make.source, Missing) or given.keys() & {"preprocessors", "vector"} or self._is_live:
+            return
+        code = code_digests.digests_of(code_digests.env_parts(name, make, vector=vector))
+        if checkpoint.manifest.get("code", {}).get("tables") and "env_kwargs" not in given:
+            code["tables"] = code_digests.env_tables(name, make, vector=vector)
+        require_as_trained(checkpoint, code)
 
     def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
         evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
@@ -118,7 +131,9 @@ class Evaluation:
         from parmod.graphs.baked import settings_read
 
         playing = self.resolved.for_evaluation()[0]
-        arguments = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in playing.make_env.kwargs.items())
+        arguments = ", ".join(
+            f"{key}={reprlib.repr(value)}" for key, value in secrets.hidden(playing.make_env.kwargs).items()
+        )
         if arguments or playing.env_name != self.resolved.env_name:
             logger.info("Playing %s%s.", playing.env_name, arguments and f" with {arguments}")
         with ExitStack() as watching:
@@ -145,11 +160,13 @@ def _job_run_here(folder: JobFolder, stored: Mapping[str, Any]) -> JobSpec | Non
 
 
 def open_for_evaluation(
-    jobdir: str | os.PathLike, *, best: bool, checkpoint: int | None, job: JobSpec | None
+    jobdir: str | os.PathLike, *, best: bool, checkpoint: int | None, job: JobSpec | None, allow_changes: bool = False
 ) -> Trained:
     folder = JobFolder.to_read(jobdir)
     job = job or _job_run_here(folder, folder.require_record()["settings"])
-    return Trained.open(folder.path, best=best, checkpoint=checkpoint, job=job, needs_env=False)
+    return Trained.open(
+        folder.path, best=best, checkpoint=checkpoint, job=job, needs_env=False, allow_changes=allow_changes
+    )
 
 
 def evaluate(
@@ -160,19 +177,23 @@ def evaluate(
     best: bool = False,
     checkpoint: int | None = None,
     job: JobSpec | None = None,
+    allow_changes: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Play greedy episodes, and return what `parmod eval --json` prints.
 
     It takes a job's folder, its `Summary`, or the agent that `load` gave. `env` is a name, a factory or a live env, in
-    place of the job's evaluation env. `settings` are such as `env_kwargs={"demand": 9}`, `log_info` and `seed`.
+    place of the job's evaluation env. `settings` are such as `env_kwargs={"demand": 9}`, `log_info` and `seed`. Code of
+    the agent or of the job's env that differs from what was trained is refused, unless you `allow_changes`.
 
     `returns` and `lengths` have a value for each episode, and so has each key under `info`. The means are
     `mean_return`, `mean_length` and `mean_info`. With several agents, `agent_returns` has a list for each, and
     `policy_returns` and `team_returns` have means.
     """
     if isinstance(policy_or_dir, (str, os.PathLike)):
-        trained = open_for_evaluation(policy_or_dir, best=best, checkpoint=checkpoint, job=job)
+        trained = open_for_evaluation(
+            policy_or_dir, best=best, checkpoint=checkpoint, job=job, allow_changes=allow_changes
+        )
         return Evaluation(trained, episodes, env, settings).play()
     if (trained := getattr(policy_or_dir, "_loaded_from", None)) is None:  # type: ignore[assignment]
         raise UsageError(
@@ -180,6 +201,8 @@ def evaluate(
         )
     if best or checkpoint is not None:
         raise UsageError("A loaded agent has its weights already. Pass best or checkpoint to pm.load.")
+    if allow_changes:
+        trained = dataclasses.replace(trained, allow_changes=True)
     if trained.lacks_parts:
         job = job or _job_run_here(JobFolder(trained.job.folder), trained.checkpoint.manifest["settings"])
     return Evaluation(trained.through(job) if job else trained, episodes, env, settings).play()

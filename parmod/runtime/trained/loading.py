@@ -17,6 +17,7 @@ from parmod.runtime.config.eval_env import how_to_open
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import NO_ENV, JobSpec, as_given
 from parmod.runtime.config.stored_settings import Stored
+from parmod.runtime.loop import code_digests
 from parmod.utils import archive, caller, devices, libraries, registry
 from parmod.utils.errors import UsageError
 from parmod.utils.seeding import GlobalStream
@@ -56,7 +57,7 @@ def job_for(
         return _without_settings(known, stored, folder)
     given = as_given(stored["modules"])
     names = {scope: module["name"] for scope, module in given.items()}
-    lacking = {scope: name for scope, name in names.items() if registry.canonical_name("module", name) is None}
+    lacking = {scope: name for scope, name in names.items() if registry.canonical_name("module", name) != name}
     stand_ins = {
         scope: Missing("module", name, given[scope].get("delegates_to", ()), is_policy="agents" in given[scope])
         for scope, name in lacking.items()
@@ -79,7 +80,9 @@ def job_for(
                 "Go on through its job script."
             )
     modules: dict[str, Any] = names | stand_ins
-    return JobSpec(env if env is None or is_registered(env) else Missing("env", env), modules, jobdir=folder)
+    job = JobSpec(env if env is None or is_registered(env) else Missing("env", env), modules, jobdir=folder)
+    job._is_from_folder = True
+    return job
 
 
 def _has_agent(names: Mapping[str, str], lacking: Mapping[str, Missing]) -> bool:
@@ -94,10 +97,19 @@ def _without_settings(known: JobSpec, stored: Stored, folder: Path | str) -> Job
         raise UsageError(f"{folder} belongs to another job: {JobSpec.identity_of(stored)}, not {known.identity}.")
     modules = {scope: dataclasses.replace(recipe, settings={}) for scope, recipe in known.modules.items()}
     job = JobSpec(known.env, modules, jobdir=folder, callbacks=known.callbacks, mirror=known.mirror)
-    job._eval_factory = known._eval_factory
+    job._eval_factory, job._is_from_folder, job._author = known._eval_factory, True, known._author or known
     if stored["job"].get("eval_env") and ":" in (name := known.given("eval_env", str | None, None) or ""):
         canonical_env_name(name)  # which imports the package that registers it
     return job
+
+
+def require_as_trained(checkpoint: Checkpoint, code: code_digests.Digests) -> None:
+    if edited := code_digests.edited(checkpoint.manifest.get("code"), code):
+        way = caller.either("Open it through the script that trained it", "Pass the job that trained it as job=")
+        raise UsageError(
+            f"This differs from what the job in {checkpoint.folder.parent.parent} was trained with: "
+            f"{', '.join(map(code_digests.described, edited))}. {way}, or add {caller.switch('allow_changes')}."
+        )
 
 
 class LazyModules(Mapping[str, Any]):
@@ -129,6 +141,7 @@ class Trained:
     job_state: dict[str, Any] = field(default_factory=dict)
     job: Any = None
     states: dict[str, bytes] = field(default_factory=dict, repr=False)
+    allow_changes: bool = False
     _noted: set[str] = field(default_factory=set)
 
     @classmethod
@@ -140,13 +153,14 @@ class Trained:
         checkpoint: int | str | None = None,
         job: JobSpec | None = None,
         needs_env: bool = True,
+        allow_changes: bool = False,
     ) -> "Trained":
         """Without `needs_env`, the spaces come from the checkpoint if it has them."""
         folder, steps = JobFolder.to_read(jobdir), convert(caller.option("checkpoint"), checkpoint, int | None)
         if best and steps is not None:
             raise UsageError(f"Give {caller.switch('best')} or {caller.option('checkpoint')}, not both.")
         found, states = read_whole(folder, best=best) if steps is None else read_at(folder, steps)
-        trained = cls._of(found, states, job, needs_env=needs_env)
+        trained = cls._of(found, states, job, needs_env=needs_env, allow_changes=allow_changes)
         if not trained.resolved.team:
             trained.agent._loaded_from = trained
         return trained
@@ -169,7 +183,13 @@ class Trained:
 
     @classmethod
     def _of(
-        cls, checkpoint: Checkpoint, states: dict[str, bytes], known: JobSpec | None, *, needs_env: bool
+        cls,
+        checkpoint: Checkpoint,
+        states: dict[str, bytes],
+        known: JobSpec | None,
+        *,
+        needs_env: bool,
+        allow_changes: bool,
     ) -> "Trained":
         stored, job_state = checkpoint.manifest["settings"], archive.from_bytes(states[JOB_FILE])
         spaces = None if needs_env else job_state.get("spaces")
@@ -181,13 +201,17 @@ class Trained:
         from parmod.state import module_state
 
         def build(scope: str) -> Any:
+            if not (allow_changes or isinstance(resolved.modules[scope].factory, Missing)):
+                require_as_trained(checkpoint, code_digests.digests_of(code_digests.module_parts(resolved, scope)))
             with GlobalStream(0), devices.on(devices.CPU):
                 module = resolved.build_module(scope)
                 module_state.restore(module, archive.from_bytes(states[f"{scope}.npz"]))
             return module
 
         libraries.start_for_loading()
-        return cls(resolved, checkpoint, LazyModules(list(resolved.modules), build), job_state, job, states)
+        return cls(
+            resolved, checkpoint, LazyModules(list(resolved.modules), build), job_state, job, states, allow_changes
+        )
 
     def __reduce__(self) -> tuple:
         """A pickled or copied agent leaves its job behind."""
@@ -195,7 +219,7 @@ class Trained:
 
     def through(self, job: JobSpec) -> "Trained":
         """The same agent, with the env and the helper modules of `job`."""
-        other = self._of(self.checkpoint, self.states, job, needs_env=False)
+        other = self._of(self.checkpoint, self.states, job, needs_env=False, allow_changes=self.allow_changes)
         other.modules.built[self.resolved.acting_scope] = self.agent
         return other
 
@@ -258,18 +282,10 @@ class Trained:
         """It plays other starts than the evaluations that chose the best checkpoint, which would flatter it."""
         from parmod.runtime.workers.evaluation import Evaluator
 
-        for own in resolved.modules.values():
-            if own.is_called and isinstance(own.factory, Missing):
-                own.factory()  # which says so
-        present = {scope: own for scope, own in resolved.modules.items() if not isinstance(own.factory, Missing)}
-        if absent := [own.name for scope, own in resolved.modules.items() if scope not in present]:
-            logger.warning(
-                "The evaluation goes without %s, which is not registered. That matters if it has reset_options, or "
-                "if the agent reads it. %s",
-                " and ".join(absent),
-                how_to_open(),
-            )
-        return Evaluator(dataclasses.replace(resolved, modules=present), episodes, stream, **env_kwargs)
+        for module in resolved.modules.values():
+            if isinstance(module.factory, Missing):  # it may set the task, or the agent may read it
+                module.factory()  # which says that it is needed
+        return Evaluator(resolved, episodes, stream, **env_kwargs)
 
     def weights_for(self, evaluator: Any) -> dict[str, Any]:
         from parmod.state.replica import ReplicaLink
@@ -295,13 +311,17 @@ def load(
     checkpoint: int | None = None,
     job: JobSpec | None = None,
     policy: str | None = None,
+    allow_changes: bool = False,
 ) -> Any:
     """The acting module of a job's newest checkpoint, its `best`, or the one at `checkpoint` steps.
 
     It needs neither the env nor the job's other modules. Pass `job` if the agent's class is not registered. Where
-    an env's agents have several policies, `policy` names one by its scope or by one of its agents.
+    an env's agents have several policies, `policy` names one by its scope or by one of its agents. Code that
+    differs from what was trained is refused, unless you `allow_changes`.
     """
-    trained = Trained.open(jobdir, best=best, checkpoint=checkpoint, job=job, needs_env=False)
+    trained = Trained.open(
+        jobdir, best=best, checkpoint=checkpoint, job=job, needs_env=False, allow_changes=allow_changes
+    )
     if policy is None and (team := trained.resolved.team) and len(team.scopes) > 1:
         raise UsageError(
             f"This job has the policies {', '.join(team.scopes)}. Pass policy={team.scopes[0]!r}, or another."

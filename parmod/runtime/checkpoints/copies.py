@@ -1,0 +1,30 @@
+"""Tells a job's own folder from a copy of it, which must not write to the job's store, mirror or tracker."""
+
+import contextlib
+from typing import Any
+
+from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.utils.errors import ParmodError
+
+Record = dict[str, Any]
+
+
+def home_of(folder: JobFolder) -> dict[str, Any]:
+    """A move within a disk keeps the inode, and a copy gets another."""
+    return {"path": str(folder.path), "inode": folder.path.stat().st_ino}
+
+
+def is_at_home(folder: JobFolder, record: Record) -> bool:
+    return record.get("home", {}).get("inode") == folder.path.stat().st_ino
+
+
+def is_beside_its_original(folder: JobFolder, record: Record) -> bool:
+    if "home" in record and not is_at_home(folder, record):
+        with contextlib.suppress(OSError, ParmodError):
+            original = JobFolder(record["home"]["path"])
+            return not original.path.samefile(folder.path) and original.require_record()["id"] == record["id"]
+    return False
+
+
+def for_elsewhere(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key != "home"}
