@@ -1,6 +1,5 @@
 """Behaviour cloning (Pomerleau, 1988): supervised learning of the recorded actions."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,10 +10,9 @@ from parmod.graphs.compiled import compiled
 from parmod.modules.base import Batch
 from parmod.modules.extra_loss import MainPass
 from parmod.modules.offline_agent import OfflineAgent, OfflineConfig
+from parmod.utils import findings
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
-
-logger = logging.getLogger(__name__)
 
 
 class BC(OfflineAgent):
@@ -31,8 +29,9 @@ class BC(OfflineAgent):
 
     @classmethod
     def _report_unused_settings(cls, config: Any, given: Collection[str], rollout_steps: int) -> None:
-        for name in (name for name in ("gamma", "n_step", "clip_reward") if name in given and cls is BC):
-            logger.warning("bc looks at no rewards, so %s is not used.", name)
+        for name in ("gamma", "n_step", "clip_reward"):
+            if cls is BC and name in given and getattr(config, name) != getattr(cls.Config, name):
+                findings.refuse_setting(name, f"bc looks at no rewards, so {name} would do nothing. Leave it out.")
 
     def update(self, batches: Batch, lr: float) -> dict[str, Any]:
         return self._step(batches, lr)

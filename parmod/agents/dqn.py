@@ -1,6 +1,5 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning, a dueling head and quantile regression."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +23,11 @@ from parmod.modules.returns import linear_schedule
 from parmod.modules.sequence_replay import MemoryReplayAgent, ReplayMemoryConfig
 from parmod.modules.subclasses import later_setting
 from parmod.modules.training import encode
-from parmod.utils import limits
+from parmod.utils import findings, limits
 from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
-logger = logging.getLogger(__name__)
 PRESETS: Presets = {
     "*": {"rollout_steps": 64, "updates_per_step": 0.25, "buffer_size": 200_000},
     "CartPole-v*": {
@@ -169,8 +167,6 @@ class DQN(MemoryReplayAgent):
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
         makers, atoms = self._makers("make_q"), later_setting(self, "atoms")
-        if later_setting(self, "layer_norm") and not self.config.hidden:
-            logger.warning("layer_norm does nothing while hidden is empty. Give a layer, as in hidden=256.")
         self.q, self.q_target = (QNetwork(spec, self.config, makers, atoms) for _ in range(2))
         soft_update(self.q_target, self.q)
         self.optimizer = self._new_adam(self.q, max_grad_norm=self.config.max_grad_norm)
@@ -179,6 +175,8 @@ class DQN(MemoryReplayAgent):
     def make_q(self, inputs: int, outputs: int) -> Any:
         """The network from the encoder's features to the Q-values, or to what `dueling` and `atoms` make them from."""
         network = NormalisedMLP if later_setting(self, "layer_norm") else MLP
+        if network is NormalisedMLP and not self.config.hidden:
+            findings.refuse_setting("layer_norm", "layer_norm does nothing while hidden is empty. Give a layer size.")
         return network(inputs, self.config.hidden, outputs)
 
     def features_of(self, obs: Nest) -> tf.Tensor:

@@ -51,10 +51,10 @@ def adopt(agent: Any, optimizer: Adam) -> list[str]:
     loose = _unclaimed(tree, tree.optimizers.values())
     loose = {path: variable for path, variable in loose.items() if not is_under(path, _TARGETS)}
     for path in (path for path, own in tree.optimizers.items() if loose and not _held_by(own)):
-        findings.report(
+        findings.refuse(
             "untrained",
-            f"{type(agent).__name__}'s {path} has no variables yet: so the agent's optimizer takes all that are added. "
-            "Call its build(variables) in __init__.",
+            f"{type(agent).__name__}'s {path} has no variables yet: so the agent's optimizer would take all that are "
+            "added. Call its build(variables) in __init__.",
         )
     for path, variable in loose.items():
         if variable.dtype != tf.float32:
@@ -94,13 +94,13 @@ class IdleWatch:
             ours = [own for own in tree.optimizers.values() if not any(own is other for other in others)]
             is_replaced = any(id(target) not in held for optimizer in ours for target in optimizer.targets)
             advice = _REPLACED if is_replaced else _UNUSED
-            findings.report("untrained", f"No optimizer trains {type(self._agent).__name__}'s {listed}: {advice}")
+            findings.refuse("untrained", f"No optimizer trains {type(self._agent).__name__}'s {listed}: {advice}")
 
 
 def report_outside_variables(agent: Any, trained_by_terms: Collection[tf.Variable]) -> None:
     held = _variable_ids(StateTree(agent))
     if outside := [variable.name.removesuffix(":0") for variable in trained_by_terms if id(variable) not in held]:
-        findings.report(
+        findings.refuse(
             "untrained",
             f"{type(agent).__name__}.extra_loss uses variables that no attribute of the agent holds: {outside[0]} is "
             "neither trained nor saved. Build its layer in __init__, as an attribute.",

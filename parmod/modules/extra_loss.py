@@ -46,6 +46,7 @@ class MainPass(TrainingPass):
         self.tape = tf.GradientTape(persistent=agent._has_extra_loss)
         self.terms: dict[str, tf.Tensor] = {}
         self._only_logged: set[str] = set()
+        self._numbers: set[str] = set()
 
     def __enter__(self) -> "MainPass":
         self.tape.__enter__()
@@ -94,17 +95,22 @@ class MainPass(TrainingPass):
                 raise UsageError(f"The term {name!r} of {self._label} must be a tensor, not {term!r}.")
             if tf.is_symbolic_tensor(term) and term.op.type == "StopGradient":
                 self._only_logged.add(_TERM + name)
+            if not tf.is_tensor(term):
+                self._numbers.add(_TERM + name)
             checked[_TERM + name] = tf.reduce_mean(tf.cast(term, tf.float32))
         return checked
 
     def _report_idle_terms(self) -> None:
-        variables = [variable for variable in self.tape.watched_variables() if not freezing.is_frozen(variable)]
+        variables = list(self.tape.watched_variables())
         for name, term in self.terms.items():
             gradients = zip(variables, self.tape.gradient(term, variables), strict=True)
             reached = [variable for variable, gradient in gradients if gradient is not None]
-            report_outside_variables(self._agent, reached)
-            if not reached and name not in self._only_logged:
-                findings.report(
+            trained = [variable for variable in reached if not freezing.is_frozen(variable)]
+            report_outside_variables(self._agent, trained)
+            if not trained and name not in self._only_logged:
+                # Freezing is asked for, and a setting may switch a term off by making it a plain number.
+                is_meant = reached or name in self._numbers
+                (findings.report if is_meant else findings.refuse)(
                     "untrained",
                     f"The term {name.removeprefix(_TERM)!r} of {self._label} trains nothing: no gradient leads from "
                     "it to a variable that is not frozen. To only log it, return it through tf.stop_gradient.",

@@ -1,6 +1,5 @@
 """The model `grid`: MinAtar's network (Young and Tian, 2019), for any small board of feature planes."""
 
-import logging
 import math
 from typing import Any
 
@@ -8,12 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.modules.networks import channels_last, flat_features
-from parmod.utils import limits
+from parmod.utils import findings, limits
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.spaces import Space, leaves_like
 
-logger = logging.getLogger(__name__)
 _WINDOW = 3
 
 
@@ -30,7 +28,9 @@ class GridEncoder(tf.Module):
         parts = enumerate(leaves(spaces))
         self.grids = {str(i): _Filters(space.shape, filters) for i, space in parts if _is_grid(space)}
         if not self.grids:
-            logger.warning("The model 'grid' has no filters, since no Box or MultiBinary observation has three axes.")
+            findings.refuse_setting(
+                "model", "The model 'grid' has no filters, since no Box or MultiBinary observation has three axes."
+            )
 
     def __call__(self, obs: Nest) -> tf.Tensor:
         pairs = zip(leaves(self.spaces), leaves_like(self.spaces, obs), strict=True)

@@ -33,9 +33,13 @@ Act = TypeVar("Act", bound=Callable[..., dict[str, Any]])
 @dataclass(frozen=True)
 class MemoryConfig:
     memory: Literal["none", "gru", "lstm"] = setting("none", "recurrent layer after the encoder", was="none")
-    memory_size: int = setting(64, "units of that layer", low=1, high=limits.WIDTH, was=64)
-    previous_action: bool = setting(True, "the memory also gets the action of the step before", was=True)
-    previous_reward: bool = setting(False, "the memory also gets the reward of the step before", was=False)
+    memory_size: int = setting(64, "units of that layer", low=1, high=limits.WIDTH, was=64, needs="memory")
+    previous_action: bool = setting(
+        True, "the memory also gets the action of the step before", was=True, needs="memory"
+    )
+    previous_reward: bool = setting(
+        False, "the memory also gets the reward of the step before", was=False, needs="memory"
+    )
 
 
 def remembering(act: Act) -> Act:
@@ -71,14 +75,11 @@ class MemoryAgent(OpenAgent):
 
     @classmethod
     def _report_unused_settings(cls, config: Any, given: Collection[str], rollout_steps: int) -> None:
-        """Warnings and no errors, so that a study can vary `memory` alone."""
+        """Says how a minibatch is rounded."""
         ours = fields_of(built_in_of(cls).Config).keys() - own_settings(cls, type(config))
         if "memory" not in ours or not hasattr(config, "memory"):
             return
-        if config.memory == "none":
-            for name in (name for name in MEMORY_SETTINGS[1:] if name in given and name in ours):
-                logger.warning("There is no memory, so %s is not used. Set memory to gru or lstm.", name)
-        elif "batch_size" in given or "sequence_length" in given:
+        if config.memory != "none" and ("batch_size" in given or "sequence_length" in given):
             name = "sequence_length" if "sequence_length" in ours else "rollout_steps"
             length = getattr(config, name, rollout_steps)
             if config.batch_size % length:

@@ -1,5 +1,6 @@
 """The replay settings and bookkeeping that off-policy agents share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -11,7 +12,7 @@ from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.returns import linear_schedule
 from parmod.modules.subclasses import is_overridden
-from parmod.utils import context, limits
+from parmod.utils import context, findings, limits
 from parmod.utils.errors import NonFiniteError, UsageError, unknown
 from parmod.utils.seeding import preserved_globals
 from parmod.utils.settings import setting
@@ -39,11 +40,17 @@ class OffPolicyAgent(Agent):
         buffer_size: int = setting(1_000_000, "steps that the buffer holds", low=1)
         n_step: int = setting(1, "rewards summed before bootstrapping", low=1, high=limits.HORIZON)
         prioritized: bool = setting(False, "draw transitions in proportion to their error")
-        priority_alpha: float = setting(0.6, "exponent of the priorities", above=0)
-        priority_beta: float = setting(0.5, "first exponent of the importance weights", low=0, high=1)
-        beta_steps: int = setting(100_000, "env steps over which that rises to 1; 0 keeps it level", low=0, was=0)
+        priority_alpha: float = setting(0.6, "exponent of the priorities", above=0, needs="prioritized")
+        priority_beta: float = setting(
+            0.5, "first exponent of the importance weights", low=0, high=1, needs="prioritized"
+        )
+        beta_steps: int = setting(
+            100_000, "env steps over which that rises to 1; 0 keeps it level", low=0, was=0, needs="prioritized"
+        )
         hindsight: Literal["off", "future", "final", "episode"] = setting("off", "where relabelled goals come from")
-        hindsight_share: float = setting(0.8, "share of samples that get a relabelled goal", low=0, high=1)
+        hindsight_share: float = setting(
+            0.8, "share of samples that get a relabelled goal", low=0, high=1, needs="hindsight"
+        )
         frame_stack: int = setting(1, "frames on an observation's first axis, each stored once", low=1)
         clip_reward: bool = setting(False, "learn from the sign of the reward")
         prefill: str | None = setting(None, "a dataset that the buffer holds before the first step", was=None)
@@ -119,10 +126,10 @@ class OffPolicyAgent(Agent):
         hindsight = self._buffer.hindsight = self._buffer.hindsight or self._hindsight()  # a loaded agent has none yet
         with preserved_globals():  # a resumed job checks again
             if hindsight and not hindsight.explains(batch):
-                self._logger.warning(
-                    "The rewards that %s gets differ from the env's compute_reward, so steps with a relabelled goal "
-                    "are paid on other terms. Put any shaping or bonus in compute_reward or in a RewardWrapper.",
-                    self._scope,
+                findings.refuse_setting(
+                    "hindsight",
+                    f"The rewards that {self._scope} gets differ from the env's compute_reward, by which hindsight "
+                    "pays the steps that it relabels. Put any shaping or bonus in compute_reward or a RewardWrapper.",
                 )
 
     def train(self) -> Metrics:
@@ -134,12 +141,21 @@ class OffPolicyAgent(Agent):
         lr = linear_schedule(config.lr, config.lr / 50, config.anneal_steps, self.env_steps)
         is_own = is_overridden(type(self), "draw_from_replay")  # then it may hold anything
         metrics = self.update(sample if is_own else self._to_learn_from(sample), lr)
+        if not isinstance(metrics, Mapping):
+            raise UsageError(f"{type(self).__name__}.update must return metrics by name, not {metrics!r}.")
+        metrics = dict(metrics)
         errors = metrics.pop("errors", None)
         if config.prioritized:
+            if errors is None or np.shape(errors) != sample["index"].shape:
+                found = "none" if errors is None else f"the shape {np.shape(errors)}"
+                raise UsageError(
+                    f"prioritized needs {type(self).__name__}.update to return each transition's `errors`, in the "
+                    f"shape {sample['index'].shape}, and it returns {found}."
+                )
             if not np.isfinite(errors).all():
                 raise NonFiniteError(f"{self._scope}: the loss is NaN or infinite at step {self.env_steps}.")
             self._buffer.update_priorities(sample["index"], np.abs(errors) + 1e-6)
-        return {name: own[0] if own.shape == (1,) else own.mean() for name, own in metrics.items()}
+        return {name: value[0] if np.shape(value) == (1,) else np.mean(value) for name, value in metrics.items()}
 
     def draw_from_replay(self, updates: int, beta: float) -> Batch:
         """A round's `[updates, batch_size, ...]` samples of `self._buffer`. Priorities need their `index`."""

@@ -202,7 +202,7 @@ class OpenAgent(Agent):
             self._idle_watch = False
             watch.report(self._built_in_optimizers)
             if self._has_extra_loss and not self._has_called_extra_loss:
-                findings.report("hook", f"Nothing calls {type(self).__name__}.extra_loss: its update is its own.")
+                findings.refuse("hook", f"Nothing calls {type(self).__name__}.extra_loss: its update is its own.")
         return {name: schedules.InForce(getattr(self.config, name)) for name in self._parsed_schedules}
 
 

@@ -22,10 +22,10 @@ _FOR_MEMORY = ("carry", "previous_reward", "env_reward")
 @dataclass(frozen=True)
 class ReplayMemoryConfig(MemoryConfig):
     sequence_length: int = setting(
-        16, "steps of each sequence that a memory learns on", low=1, high=limits.HORIZON, was=16
+        16, "steps of each sequence that a memory learns on", low=1, high=limits.HORIZON, was=16, needs="memory"
     )
     burn_in: int = setting(
-        4, "steps before those, which only refresh the stored carry", low=0, high=limits.HORIZON, was=4
+        4, "steps before those, which only refresh the stored carry", low=0, high=limits.HORIZON, was=4, needs="memory"
     )
 
 

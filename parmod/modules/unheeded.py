@@ -70,9 +70,9 @@ def report_replaced_optimizers(agent: Any, built_in_optimizers: list[Adam], sche
                 f"{cls.__name__}.{name} must be a pm.Adam. See the settings beta1, beta2 and weight_decay."
             )
     changed = [name for name in ADAM_SETTINGS if later_setting(agent, name) != default_setting(agent, name)]
-    if lost := sorted({*scheduled, *(name for name in changed if name not in names_used_by(cls))}):
-        findings.report(
-            "hook",
+    for name in sorted({*scheduled, *(name for name in changed if name not in names_used_by(cls))}):
+        findings.refuse_setting(
+            "schedules" if name in scheduled else name,
             f"{cls.__name__} builds an optimizer in the place of {built_in_of(cls).__name__}'s: it gets neither the "
-            f"value nor a schedule of {', '.join(lost)}. Make networks in the make_ hooks, and keep the optimizer.",
+            f"value nor a schedule of {name}. Make networks in the make_ hooks, and keep the optimizer.",
         )

@@ -48,9 +48,9 @@ def stand_in(kind: type[AnyJob], subject: Any, env: str | Callable[..., Any], /,
     fields = fields_of(factory.Config) if hasattr(getattr(factory, "Config", None), "__dataclass_fields__") else {}
     given = dict(recipe.settings) | {key: settings.pop(key) for key in list(settings) if key in fields}
     unwanted = ["updates_per_round"] if "updates_per_step" in given else []
-    own = {key: value for key, value in _SMALL_MODULE.items() if key in fields and key not in unwanted} | given
+    sizes = {key: value for key, value in _SMALL_MODULE.items() if key in fields and key not in unwanted}
     is_agent = hasattr(factory, "act") or not isinstance(factory, type)
-    small = dataclasses.replace(recipe, settings=own)
+    small = dataclasses.replace(recipe, settings=given, defaults=sizes)
     modules = {"agent": small} if is_agent else {"agent": module(RandomAgent), "module": small}
     job = kind(env, modules)
     job._is_stand_in = True

@@ -40,12 +40,14 @@ def setting(
     high: float | None = None,
     above: float | None = None,
     was: Any = dataclasses.MISSING,
+    needs: str | None = None,
 ) -> T:
     """Declare a field of a `Config`. `low` and `high` are inclusive bounds; `above` is an exclusive one.
 
     `was` is for a setting that is added later: it is the value of jobs that were stored without it.
+    `needs` is for parmod's own settings, and names the one that must be on for this one to act.
     """
-    options: dict[str, Any] = {"metadata": {"help": help, "low": low, "high": high, "above": above}}
+    options: dict[str, Any] = {"metadata": {"help": help, "low": low, "high": high, "above": above, "needs": needs}}
     if was is not dataclasses.MISSING:
         options = {"metadata": options["metadata"] | {"was": was}, "kw_only": True}  # positions stay as they were
     if isinstance(default, (dict, list)):

@@ -198,11 +198,11 @@ def test_dqns_update(double, layer_norm):
     assert_close(twin.update(), {"errors": errors, "loss": np.mean(batch["weight"] * huber)})
 
 
-@pytest.mark.parametrize("hidden", [(), (4,)])
-def test_dqn_warns_of_layer_norm_without_a_layer(hidden, caplog):
-    dqn = pm.lookup("module", "dqn")
-    dqn("agent", pm.Spec.from_env(AnySpaces(BOX, spaces.Discrete(3))), dqn.Config(layer_norm=True, hidden=hidden))
-    assert ("layer_norm does nothing" in caplog.text) == (not hidden)
+def test_dqn_refuses_layer_norm_without_a_layer():
+    dqn, spec = pm.lookup("module", "dqn"), pm.Spec.from_env(AnySpaces(BOX, spaces.Discrete(3)))
+    dqn("agent", spec, dqn.Config(layer_norm=True, hidden=(4,)))
+    with pytest.raises(pm.UsageError, match="layer_norm does nothing"):
+        dqn("agent", spec, dqn.Config(layer_norm=True, hidden=()))
 
 
 def test_sacs_update():

@@ -254,14 +254,12 @@ def test_what_cannot_work_with_a_memory_is_refused(mixins, settings, message):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("dqn", {"burn_in": 3}, "no memory, so burn_in is not used"),
-        ("ppo", {"memory_size": 64}, "no memory, so memory_size is not used"),
         ("ppo", {"memory": "gru", "batch_size": 4}, "(rollout_steps=10), so batch_size acts as 10"),
         ("dqn", {"memory": "gru", "sequence_length": 80}, "(sequence_length=80), so batch_size acts as 80"),
         ("sac", {"memory": "gru", "batch_size": 40}, "(sequence_length=16), so batch_size acts as 32"),
     ],
 )
-def test_settings_that_cannot_act_as_written_get_a_warning(name, settings, message, caplog):
+def test_a_minibatch_that_is_rounded_to_whole_sequences_gets_a_warning(name, settings, message, caplog):
     resolve(tiny_job(name, **settings))
     assert [message in record.getMessage() for record in caplog.records] == [True]
 

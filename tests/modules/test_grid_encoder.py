@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 
+import parmod as pm
 from parmod.modules.grid_encoder import GridEncoder
 from parmod.utils.errors import UsageError
 from parmod.utils.spaces import convert_space
@@ -48,9 +49,9 @@ def test_other_parts_are_flat_or_one_hot_in_the_order_of_the_space():
     assert encoder(obs).numpy().tolist() == [[0, 1, 0, 9, -7, 8]]
 
 
-def test_it_warns_without_a_grid(caplog):
-    assert GridEncoder(convert_space(spaces.Box(0, 1, (4, 4))))(tf.ones((1, 4, 4))).shape == (1, 16)
-    assert "has no filters" in caplog.text
+def test_it_is_refused_without_a_grid():
+    with pytest.raises(pm.UsageError, match="has no filters"):
+        GridEncoder(convert_space(spaces.Box(0, 1, (4, 4))))
 
 
 @pytest.mark.parametrize("filters", [0, 2.5, "many", True, 10**9])

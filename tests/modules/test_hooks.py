@@ -13,6 +13,7 @@ from parmod.agents.dqn import QNetwork
 from parmod.modules.networks import MLP, soft_update, trainable
 from tests.support.envs import Masked, Walk
 from tests.support.jobs import assert_resumes_exactly, metrics, small_job
+from tests.support.leniency import mark_as_lenient
 from tests.support.open_agents import AGENTS, TINY, are_equal, tiny_job, under, weights
 
 
@@ -100,9 +101,14 @@ class IdleBesideATerm(Idle):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mixin", [Idle, IdleBesideATerm])
-def test_what_is_not_trained_is_reported_once(mixin, caplog):
-    tiny_job("ppo", mixin).run("job")
+@pytest.mark.parametrize(("mixin", "words"), [(Idle, "Mine's forgotten/0/"), (IdleBesideATerm, "'flat' of Mine")])
+def test_what_is_not_trained_is_refused_unless_the_job_is_older_than_that(mixin, words, caplog):
+    for _ in range(2):  # running it again is no way round
+        with pytest.raises(pm.UsageError, match=words):
+            tiny_job("ppo", mixin).run("job")
+    mark_as_lenient("job")
+    caplog.clear()
+    assert tiny_job("ppo", mixin).run("job").status == "finished"
     assert caplog.text.count("No optimizer trains Mine's forgotten/0/") == 1 and "meant/" not in caplog.text
     assert caplog.text.count("trains nothing") == caplog.text.count("'flat' of Mine") == (mixin is IdleBesideATerm)
 
@@ -148,7 +154,7 @@ class UpdatesByItself(PushesTheActor):
     def train(self):
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(self.critic(tf.ones((1, 2))))
-        self.optimizer.minimize(tape, loss, 0.1)
+        self.optimizer.minimize(tape, loss, 0.1 / self.config.epochs / self.config.batch_size)
 
 
 @pytest.mark.parametrize(
@@ -161,9 +167,19 @@ class UpdatesByItself(PushesTheActor):
         (UpdatesByItself, "Nothing calls Mine.extra_loss"),
     ],
 )
-def test_what_would_not_act_is_reported(mixin, words, caplog):
-    tiny_job("ppo", mixin, weight_decay=0.1).run("job", steps=20)
-    assert words in caplog.text
+def test_what_would_not_act_is_refused(mixin, words):
+    with pytest.raises(pm.UsageError, match=words):
+        tiny_job("ppo", mixin, weight_decay=0.1).run("job", steps=20)
+
+
+class SwitchedOff:
+    def extra_loss(self, batch, features):
+        return {"off": 0.0, "frozen": tf.square(features)}
+
+
+def test_a_term_that_is_switched_off_or_frozen_out_only_brings_a_warning(caplog):
+    assert tiny_job("ppo", SwitchedOff, model="dense", freeze="encoder").run("job", steps=20).status == "finished"
+    assert "'off' of Mine" in caplog.text and "'frozen' of Mine" in caplog.text
 
 
 class Student:

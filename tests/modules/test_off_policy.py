@@ -58,7 +58,7 @@ def test_a_subclass_that_replaces_updates_per_round_is_obeyed():
     assert counts(agent, steps=128) == [1, 1]
 
 
-def test_the_later_of_the_two_counts_and_a_clash_is_reported(caplog):
+def test_the_later_of_the_two_counts_and_a_clash_is_refused(caplog):
     def planned(first, second):
         config = resolve(small_job(Walk, pm.module("dqn", **first), **second)).modules["agent"].config
         return config.updates_per_round, config.updates_per_step
@@ -66,7 +66,8 @@ def test_the_later_of_the_two_counts_and_a_clash_is_reported(caplog):
     assert planned({"updates_per_round": 5}, {"updates_per_step": "0.5"}) == (32, 0.5)
     assert planned({"updates_per_step": 0.5}, {"updates_per_round": 5}) == (5, None)
     assert planned({"updates_per_step": 0.5, "updates_per_round": 32}, {}) == (32, 0.5) and not caplog.records
-    assert planned({"updates_per_step": 0.5, "updates_per_round": 5}, {}) == (5, None) and "not used" in caplog.text
+    with pytest.raises(pm.UsageError, match="updates_per_step is given beside updates_per_round"):
+        planned({"updates_per_step": 0.5, "updates_per_round": 5}, {})
 
 
 def test_a_module_that_counts_by_the_round_may_borrow_presets():
@@ -145,14 +146,14 @@ def test_relabelled_rewards_are_processed_like_the_others(caplog, env, settings,
     assert set(seen[0]["reward"].ravel()) == rewards and "WARNING" not in caplog.text
 
 
-def test_processing_that_hindsight_cannot_repeat_is_reported(caplog):
+def test_processing_that_hindsight_cannot_repeat_is_refused():
     class Shaped(gym.Wrapper):
         def step(self, action):
             obs, reward, *rest = self.env.step(action)
             return obs, reward - 0.1, *rest
 
-    small_job(lambda: Shaped(bits()), watched([]), **HINDSIGHT).run("job")
-    assert "differ from the env's compute_reward" in caplog.text
+    with pytest.raises(pm.UsageError, match="differ from the env's compute_reward"):
+        small_job(lambda: Shaped(bits()), watched([]), **HINDSIGHT).run("job")
     with pytest.raises(pm.UsageError, match="as NormalizeReward would"):
         small_job(lambda: gym.wrappers.NormalizeReward(bits()), "dqn", **HINDSIGHT).run("other")
 

@@ -2,16 +2,13 @@
 
 import dataclasses
 import fnmatch
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from parmod.envs.stored_spaces import spec_from, store_spaces
-from parmod.utils import limits
+from parmod.utils import findings, limits
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec
-
-logger = logging.getLogger(__name__)
 
 
 def patterns_of(factory: Any) -> tuple[str, ...]:
@@ -63,9 +60,10 @@ def spec_of(scope: str, make: Callable | None, env: Spec, *, is_acting: bool, is
 def report_short_runs(scope: str, config: Any, rollout_steps: int) -> None:
     """Each column of a called module's or a policy's batch ends as truncated."""
     names = ["n_step", *["sequence_length"] * (getattr(config, "memory", "none") != "none")]
-    for name in (name for name in names if isinstance(own := getattr(config, name, 0), int) and own > rollout_steps):
-        text = "%s learns from runs of rollout_steps=%d steps, so its %s acts as that. Raise rollout_steps."
-        logger.warning(text, scope, rollout_steps, name)
+    for name in names:
+        if isinstance(length := getattr(config, name, 0), int) and length > rollout_steps:
+            runs = f"{scope} learns from runs of rollout_steps={rollout_steps} steps"
+            findings.refuse_setting(name, f"{runs}, which cut its {name}={length} short. Raise rollout_steps.")
 
 
 def ready_for_calls(module: Any, spec: Spec) -> None:

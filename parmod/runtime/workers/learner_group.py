@@ -7,9 +7,10 @@ from typing import Any
 
 from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.calls import Steps
+from parmod.modules.unused_settings import refuse_unused
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.learner import Learner
-from parmod.utils import devices
+from parmod.utils import devices, findings
 from parmod.utils.errors import blaming
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ class LearnerGroup:
         for scope in scopes:
             with self._working_for(scope):
                 self.learners[scope] = Learner(resolved, scope)
+                recipe = resolved.modules[scope]
+                refuse_unused(self.learners[scope].module, recipe.config, recipe.given)
         if chosen := [scope for scope in scopes if resolved.config.device_of(scope) == devices.AUTO]:
             first = self.learners[chosen[0]]
             model = first.gpu_model() or "TensorFlow sees no GPU"
@@ -34,7 +37,8 @@ class LearnerGroup:
 
     @contextlib.contextmanager
     def _working_for(self, scope: str) -> Iterator[None]:
-        with blaming(f"module {scope}"), self._determinism[scope]:
+        refusing = findings.refusing(self._resolved.is_strict, self._resolved.modules[scope].given)
+        with blaming(f"module {scope}"), self._determinism[scope], refusing:
             yield
 
     def call_one(self, scope: str, method: str, *arguments: Any) -> Any:

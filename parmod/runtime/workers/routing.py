@@ -14,7 +14,7 @@ import numpy as np
 from parmod.modules.base import Batch, Episode, RoundInfo
 from parmod.modules.calls import Steps
 from parmod.runtime.workers.viewing import View, ends
-from parmod.utils import nest
+from parmod.utils import findings, nest
 from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -78,6 +78,7 @@ class Router:
         self._lanes: list[tuple[Batch, list[tuple]]] = []
         self.own_steps = 0  # in the batches given out
         self._columns: dict[str, list[str]] = {}  # of the waiting steps, by their source
+        self._sources_seen: set[str] = set()  # since this start
         self._has_warned = False
 
     def route(self, batch: Batch, steps: Steps | None, info: RoundInfo) -> Iterator[tuple[Batch, RoundInfo]]:
@@ -130,10 +131,14 @@ class Router:
     def _expect_columns(self, source: str, columns: Batch) -> None:
         names = sorted(name for name, _ in nest.named_leaves(columns))
         if changed := set(names) ^ set(self._columns.get(source, names)):
-            text = "The %s of %s has gained or lost the column %r, so the steps that waited for a batch are dropped."
-            logger.warning(text, source, self._view.scope, min(changed))
+            change = f"The {source} of {self._view.scope} has gained or lost the column {min(changed)!r}"
+            if source in self._sources_seen:
+                findings.refuse("hook", f"{change}: the steps of one batch need the same columns. Always return it.")
+            else:  # its code was edited before a resume
+                logger.warning("%s, so the steps that waited for a batch are dropped.", change)
             self._queues, self._lanes = [_Queue(is_cut=True) for _ in self._queues], []
         self._columns[source] = names
+        self._sources_seen.add(source)
 
     def _check_observations(self, batch: Batch, changes: Batch, steps: Steps) -> None:
         scope, given = self._view.scope, steps["columns"]["obs"]

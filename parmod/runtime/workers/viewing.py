@@ -1,7 +1,6 @@
 """Applies a module's `view` to a batch, and checks that what comes out fits the module's spaces."""
 
 import difflib
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,11 +9,10 @@ import numpy as np
 from parmod.envs.group import COLUMNS
 from parmod.modules.base import Batch
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.utils import nest
+from parmod.utils import findings, nest
 from parmod.utils.errors import NonFiniteError, UsageError
 from parmod.utils.spaces import Spec
 
-logger = logging.getLogger(__name__)
 _SPELLINGS = {name: name for name in COLUMNS} | {"done": "terminated", "next_observation": "next_obs"}
 _TYPES = {"reward": np.float32, "terminated": bool, "truncated": bool, "first": bool}
 
@@ -41,7 +39,8 @@ class View:
 
     def annotations(self, module: Any, batch: Batch) -> Batch:
         """The columns that the module adds to the job's batch, having seen it through the view."""
-        changes = self.changes(batch)
+        with findings.refusing(is_strict=False):  # the module's learner gets the same view, and judges it
+            changes = self.changes(batch)
         columns = _written(module.annotate, self.of(batch, changes))
         if clashes := columns.keys() & changes.keys():
             raise UsageError(
@@ -63,9 +62,12 @@ class View:
         for name in sorted(columns.keys() - batch.keys() - self._known_names):
             self._known_names.add(name)
             for near in difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.85):
-                logger.warning(
-                    "The view of %s adds the column %r. Did you mean %r?", self.scope, name, _SPELLINGS[near]
-                )
+                if (meant := _SPELLINGS[near]) not in columns:
+                    findings.refuse(
+                        "hook",
+                        f"The view of {self.scope} adds the column {name!r}, and leaves {meant!r} as it is. Return "
+                        f"{meant!r} if you mean that, or else choose a name that is less like it.",
+                    )
         return {name: self._converted(name, own, batch["reward"].shape) for name, own in columns.items()}
 
     def _viewed(self, batch: Batch) -> Any:
