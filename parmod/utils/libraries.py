@@ -6,7 +6,6 @@ import importlib
 import math
 import os
 import platform
-import shutil
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -14,15 +13,13 @@ from typing import Any
 
 from parmod.utils import caller, devices, quotas
 from parmod.utils.errors import UsageError
-from parmod.utils.temporary import process_scratch
 
 _MAX_DEFAULT_THREADS = 8  # RL's networks are small: more threads only add hand-over time
 _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 CACHE = "PARMOD_CACHE"
 _XLA_FLAGS = "TF_XLA_FLAGS"
-_XLA_ROOM = 256 << 20
 _was_started_by_loading = False
-_xla_folder: Path | None = None
+_xla_folder: str | None = None
 _AFFECT_BITS = ("tensorflow", "keras", "numpy", "onnxruntime", "tf2onnx", "gymnasium", "mujoco", "ale-py", "box2d")
 
 
@@ -123,7 +120,7 @@ def is_cache_off() -> bool:
     return os.environ.get(CACHE, "").strip().lower() in ("off", "0", "false", "no", "none")
 
 
-def xla_folder() -> Path | None:
+def xla_folder() -> str | None:
     """Where TensorFlow looks for compiled code and leaves it, if parmod was in time to choose."""
     return _xla_folder
 
@@ -138,15 +135,9 @@ def _give_xla_a_folder() -> None:
     is_users = given and ("persistent_cache" in given or not given.lstrip().startswith("--"))  # or it names a file
     if _xla_folder or is_users or is_cache_off() or context.context()._initialized:
         return
-    try:  # TensorFlow fails a compilation whose result it cannot write
-        if shutil.disk_usage(process_scratch()).free < _XLA_ROOM:
-            return
-    except OSError:
-        return
-    _xla_folder = Path(process_scratch(), "xla")
-    quoted = str(_xla_folder).replace("\\", "\\\\").replace('"', '\\"')
-    own = f'--tf_xla_persistent_cache_directory="{quoted}" --tf_xla_persistent_cache_device_types=CPU'
-    os.environ[_XLA_FLAGS] = f"{given or ''} {own}"
+    _xla_folder = "ram://parmod-xla"  # in memory, since TensorFlow fails a compilation whose result it cannot write
+    flags = f"--tf_xla_persistent_cache_directory={_xla_folder} --tf_xla_persistent_cache_device_types=CPU"
+    os.environ[_XLA_FLAGS] = f"{given or ''} {flags}"
     try:
         pywrap_tfe.TF_GetXlaConstantFoldingDisabled()  # asking for any flag makes it read them all
     finally:
