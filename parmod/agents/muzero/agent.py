@@ -24,6 +24,7 @@ from parmod.modules.returns import gae, linear_schedule, running_returns
 from parmod.modules.subclasses import later_setting
 from parmod.modules.training import TrainingPass
 from parmod.utils import limits
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
@@ -152,7 +153,10 @@ class MuZero(Agent):
 
     def greedy_action(self, obs: Nest, mask: Any = None) -> tf.Tensor:
         if self.config.eval_search:
-            self._logger.warning("The export holds MuZero's policy network, which acts without the search.")
+            raise UsageError(
+                "MuZero acts by a search, which no export can hold. For its policy network alone, add --set "
+                "eval_search=false, with which `parmod eval` also scores it."
+            )
         return tf.argmax(masked(self.acting.root(obs)[1], mask), -1, tf.int32)
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:

@@ -1,0 +1,120 @@
+"""Holds an export to `predict`, and its ONNX form to its TensorFlow form, before anything is written."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parmod.envs.masks import MASK
+from parmod.graphs import agreement
+from parmod.graphs.agreement import USUAL, Arrays, Spread
+from parmod.graphs.calling import DirectCall
+from parmod.modules.agent import Context
+from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.policy_graph import PolicyGraph
+from parmod.utils import nest
+from parmod.utils.errors import UsageError
+from parmod.utils.spaces import Space, Spec, leaves_like
+
+_SPREADS = (USUAL, Spread(3, 0, 0), Spread(30, 0, 0), Spread(1000, 0, 0))
+_STEPS_WITH_A_CARRY = 6
+
+
+def require_same_actions(trained: Trained, graph: PolicyGraph, session: Any) -> None:
+    used = {argument.name for argument in session.get_inputs()}
+
+    def converted(inputs: Arrays) -> Arrays:
+        named = zip((spec.name for spec in graph.inputs), inputs, strict=True)
+        try:
+            return session.run(graph.outputs, {name: array for name, array in named if name in used})
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise _wrong_conversion() from error
+
+    rng, failures = np.random.default_rng(0), []
+    for spread in _SPREADS:
+        if failure := _play(trained, graph, converted, rng, spread):
+            failures.append(failure)
+    if len(failures) == len(_SPREADS):
+        raise UsageError(f"The export cannot be checked, as predict fails on made-up observations: {failures[0]!r}")
+    likes = [np.zeros((1, *spec.shape[1:]), spec.dtype.as_numpy_dtype) for spec in graph.inputs]
+    if not agreement.agrees(graph.concrete, likes, converted, agreement.UNUSUAL):
+        raise _wrong_conversion()
+
+
+def _wrong_conversion() -> UsageError:
+    return UsageError(
+        "The policy's ONNX form gives other results than TensorFlow, so it cannot be exported. An op in its networks "
+        "converts wrongly: write that step with other ops, or use pm.load and predict."
+    )
+
+
+def _play(
+    trained: Trained,
+    graph: PolicyGraph,
+    converted: Callable[[Arrays], Arrays],
+    rng: np.random.Generator,
+    spread: Spread,
+) -> Exception | None:
+    """Compares all three on made-up episodes. Returns why `predict` could not answer, if so."""
+    agent, spec, call = trained.agent, trained.spec, DirectCall(graph.concrete)
+    rows, arguments = agreement.row_count(graph.inputs), {argument.name: argument for argument in graph.inputs}
+    carry = [np.repeat(start[None], rows, 0) for start in graph.initial_carry.values()]
+    ctx, has_parted = Context(np.random.default_rng(0)), np.zeros(rows, bool)
+    for step in range(_STEPS_WITH_A_CARRY if carry else 1):
+        obs = _observations(spec, graph, rng, rows, spread)
+        masks = (
+            [agreement.made_up(rng, (rows, arguments["mask"].shape[1]), bool, spread)] if "mask" in arguments else []
+        )
+        reward = agreement.made_up(rng, (rows,), np.float32, spread) * np.float32(step > 0)
+        try:
+            action = agent.predict(obs, mask=masks[0] if masks else None, ctx=ctx, reward=reward)
+        except Exception as error:  # a user's act need not take what its env never gives
+            return error
+        inputs = [*nest.leaves(obs), *masks, *carry, *[reward] * ("reward" in arguments)]
+        outputs = call(inputs)
+        if agreement.differing_rows(graph.concrete, inputs, outputs, converted(inputs)):
+            raise _wrong_conversion()
+        predicted = leaves_like(spec.action, action)
+        actions, carry = outputs[: len(predicted)], outputs[len(predicted) :]
+        # A built-in memory's carry also holds the critic's, so only its actions can be compared.
+        predicted += leaves_like(agent._exported_carry(), ctx.carry) if carry and not agent._has_memory else carry
+        predicted = [_unless_parted(has_parted, *pair) for pair in zip(predicted, outputs, strict=True)]
+        if count := agreement.differing_rows(graph.concrete, inputs, outputs, predicted):
+            name, method = type(agent).__name__, "greedy_step" if carry else "greedy_action"
+            raise UsageError(
+                f"{name}.{method} differs from predict on {count} of {rows} made-up observations, so the export would "
+                "be another policy. Make it do what a greedy act does, or use pm.load and predict."
+            )
+        for ours, theirs in zip(actions, predicted, strict=False):  # after a near tie, the episodes go their own ways
+            has_parted |= ~np.isclose(ours, theirs, 1e-4, 1e-4).reshape(rows, -1).all(1)
+    return None
+
+
+def _unless_parted(rows: np.ndarray, predicted: Any, output: np.ndarray) -> np.ndarray:
+    """`predicted` in the output's type, with the output's own values in those rows."""
+    merged = np.array(predicted, output.dtype)
+    if merged.shape == output.shape:
+        merged[rows] = output[rows]
+    return merged
+
+
+def _observations(spec: Spec, graph: PolicyGraph, rng: np.random.Generator, rows: int, spread: Spread) -> nest.Nest:
+    """Choices stay within their spaces. Boxes do in half of the rows, or lie around their statistics."""
+
+    def part(space: Space) -> np.ndarray:
+        shape = rows, *space.shape
+        if space.kind != "box":
+            return np.asarray(rng.integers(space.sizes, size=shape) + getattr(space.source, "start", 0), space.dtype)
+        values = agreement.made_up(rng, shape, space.dtype, spread)
+        if graph.normalization:
+            values[::2] = graph.normalization.mean + graph.normalization.deviation * values[::2]
+        elif space.is_bounded_box:
+            inside = rng.uniform(space.low, space.high, values[::2].shape)
+            values[::2] = inside if space.source.dtype.kind == "f" else inside.round()
+        return values
+
+    def mask_part(space: Space) -> np.ndarray:
+        return agreement.made_up(rng, (rows, *space.shape), bool, spread).astype(space.dtype)
+
+    obs = nest.map_nest(part, spec.obs)
+    return obs | {MASK: nest.map_nest(mask_part, spec.obs[MASK])} if spec._has_mask_in_obs else obs
