@@ -79,6 +79,7 @@ class PPO(MemoryAgent):
     _memory_paths = ("actor_memory", "critic_memory")
     transient = ("_batch", "_lr")  # set by store_transitions, and used up by train
     _state_reader: StateReader | None = None
+    _mask_free_estimates = ("values",)
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)

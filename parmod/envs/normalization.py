@@ -28,6 +28,10 @@ _FAR = 1e6
 _PROBE_STEPS = 8
 
 
+class _NoEnvError(UsageError):
+    pass
+
+
 def placement(layer: Any, outside: Iterable[Any]) -> dict[str, Any]:
     """What is stored beside a wrapper's statistics. `outside` are the layers that its output passes through."""
     if not isinstance(layer, NORMALIZERS):
@@ -75,14 +79,20 @@ class Normalization:
         shapes = {np.shape(stage[MEAN]) for stage in stages}
         if not (isinstance(spaces, Space) and spaces.dtype == np.float32 and shapes == {spaces.shape}):
             raise _changed_by(culprit)
-        is_doubtful = outer or ("outer_wrappers" not in stages[0] and spaces.is_bounded_box)
-        if is_doubtful and len(stages) > 1:
+        if outer and len(stages) > 1:
             raise _changed_by(culprit)
+        bounds: tuple = ()
+        if outer or "outer_wrappers" not in stages[0]:  # older statistics do not say
+            try:
+                bounds = _clip_bounds(make_env, culprit)
+            except _NoEnvError:
+                if outer or spaces.is_bounded_box:  # the normaliser's own space has no bounds
+                    raise
         mean, deviation = np.zeros(spaces.shape, np.float32), np.ones(spaces.shape, np.float32)
         for stage in reversed(stages):
             mean = mean + stage[MEAN] * deviation
             deviation = deviation * np.sqrt(stage[VARIANCE] + stage.get("epsilon", _USUAL_EPSILON))
-        return cls(mean, deviation, *(_clip_bounds(make_env, culprit) if is_doubtful else ()))
+        return cls(mean, deviation, *bounds)
 
 
 def _changed_by(culprit: str) -> UsageError:
@@ -96,12 +106,12 @@ def _clip_bounds(make_env: Callable[[], Any] | None, culprit: str) -> tuple[np.n
     """Sends marked observations from the normaliser through the wrappers outside it, and sees what comes out."""
     doubt = f"To see whether {culprit} changes what NormalizeObservation gives, parmod must build the env."
     if make_env is None:
-        raise UsageError(f"{doubt} Load the policy with pm.load and job=.")
+        raise _NoEnvError(f"{doubt} Load the policy with pm.load and job=.")
     with GlobalStream(0):
         try:
             env = make_env()
         except UsageError as error:
-            raise UsageError(f"{doubt} {error}") from None
+            raise _NoEnvError(f"{doubt} {error}") from None
         with closing(env):
             chain = [*layers(env), *(layer for inner in sub_envs(env)[:1] for layer in layers(inner))]
             normalizer = next((layer for layer in chain if isinstance(layer, NORMALIZERS)), None)

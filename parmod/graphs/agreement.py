@@ -11,7 +11,7 @@ from parmod.graphs import onnx_graph
 from parmod.graphs.calling import DirectCall
 
 Arrays = list[np.ndarray]
-_MOST_ROWS, _FEWEST_ROWS, _MOST_NUMBERS = 128, 8, 1 << 18
+_MOST_ROWS, _FEWEST_ROWS, _MOST_NUMBERS = 128, 8, 1 << 20
 _TOLERANCE = 1e-3
 _JITTER, _JITTERED_RUNS = 1e-5, 12
 
@@ -66,10 +66,12 @@ def other_weights(concrete: Any, change: Callable[[tf.Variable], Any]) -> Iterat
             variable.assign(value)  # the very tensor, so that a replica's variable is back in its mirror
 
 
-def agrees_everywhere(concrete: Any, likes: Sequence[Any], converted: Callable[[Arrays], Arrays]) -> bool:
-    """`likes` have the arguments' shapes and types. Inputs that TensorFlow itself rejects prove nothing."""
+def agrees(
+    concrete: Any, likes: Sequence[Any], converted: Callable[[Arrays], Arrays], spreads: Sequence[Spread]
+) -> bool:
+    """`likes` have the arguments' shapes and types. Unusual inputs that TensorFlow rejects prove nothing."""
     rng, rows, call = np.random.default_rng(0), row_count(likes), DirectCall(concrete)
-    for spread in (USUAL, *UNUSUAL):
+    for spread in spreads:
         inputs = [made_up(rng, (rows, *like.shape[1:]) if like.ndim else (), like.dtype, spread) for like in likes]
         try:
             expected = call(inputs)

@@ -100,8 +100,9 @@ def _made_up_weights(rng: np.random.Generator, variable: tf.Variable) -> Any:
 def _check_agreement(concrete: Any, arrays: list[np.ndarray], conversion: Conversion) -> None:
     """Weights and inputs are made up, so that a resumed job reaches the verdict of an unbroken one."""
     engine = OnnxEngine(concrete, conversion)
+    spreads = agreement.USUAL, *agreement.UNUSUAL
     with agreement.other_weights(concrete, partial(_made_up_weights, np.random.default_rng(0))):
-        if not agreement.agrees_everywhere(concrete, arrays, lambda inputs: engine.run(inputs, engine.read_weights())):
+        if not agreement.agrees(concrete, arrays, lambda inputs: engine.run(inputs, engine.read_weights()), spreads):
             raise ValueError("ONNX Runtime's result differs from TensorFlow's")
 
 

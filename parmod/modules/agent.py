@@ -8,11 +8,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from parmod.envs.normalization import of_observations
 from parmod.modules.base import Batch, ParallelModule
 from parmod.modules.calls import Calls, take_step
-from parmod.modules.queries import Query
+from parmod.modules.queries import Query, TrainedInputs
+from parmod.utils import archive
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, map_nest
+
+_INPUTS_KEY = "__trained_inputs__"
 
 
 @dataclass(slots=True)
@@ -41,6 +45,7 @@ class Context:
     """In `reset_options`: that env's row in `carry` and `reward`, which still hold its last episode's."""
     _calls: Calls | None = field(default=None, repr=False)
     _envs: Any = field(default=None, repr=False)  # in a called module, its rows' places in `_calls`
+    _is_query: bool = field(default=False, repr=False)  # in `predict`, which is no evaluation
 
     def call(self, scope: str, obs: Nest, rows: Any = None, *, first: Any = None, hold: bool = False) -> dict[str, Any]:
         """Let the module `scope` act for some envs, and learn from those steps. Returns its columns for `rows` alone.
@@ -64,6 +69,9 @@ class Agent(ParallelModule):
     """The scopes, or patterns such as `expert_*`, that `act` may reach with `ctx.call`."""
     _has_memory = False  # a built-in agent's
     _wants_env_reward = False  # as a column that `annotate` leaves alone
+    transient: ClassVar[tuple[str, ...]] = ("_trained_inputs",)
+    _trained_inputs: TrainedInputs | None = None  # of a loaded agent
+    _mask_free_estimates: ClassVar[tuple[str, ...]] = ("q_values",)  # those that are true without a mask
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         """Return `{"action": ..., **extra columns}` for `[envs, ...]` observations, leaving the module unchanged."""
@@ -106,8 +114,8 @@ class Agent(ParallelModule):
         agent that reads it. With `greedy=False` the agent explores as it did in training, and draws from `ctx.rng`.
         """
         is_kept = ctx is not None
-        query, ctx = self._query(obs, mask, ctx, first, reward)
-        ctx.greedy = greedy
+        query, ctx = self._query(obs, mask, ctx, first, reward, needs_mask=True)
+        ctx.greedy, ctx._is_query = greedy, True
         try:
             action = take_step(self, query.obs, ctx)["action"]
             if not is_kept and ctx._calls and ctx._calls.carries:
@@ -135,7 +143,7 @@ class Agent(ParallelModule):
         self, name: str, obs: Any, mask: Any, ctx: Context | None, *, first: Any = None, reward: Any = None
     ) -> Any:
         ctx = dataclasses.replace(ctx) if isinstance(ctx, Context) else ctx  # a copy, so that its carry stays
-        query, ctx = self._query(obs, mask, ctx, first, reward)
+        query, ctx = self._query(obs, mask, ctx, first, reward, needs_mask=name not in self._mask_free_estimates)
         ctx.greedy, ctx._calls = True, copy.deepcopy(ctx._calls)
         if ctx._calls:
             ctx._calls.begin_step(ctx)
@@ -145,12 +153,20 @@ class Agent(ParallelModule):
             raise UsageError(f"{type(self).__name__} has no {name} on {query.spec.action_space}, {others}.")
         return query.numbers(estimates[name])
 
-    def _query(self, obs: Any, mask: Any, given: Context | None, first: Any, reward: Any) -> tuple[Query, Context]:
+    def _query(
+        self, obs: Any, mask: Any, given: Context | None, first: Any, reward: Any, *, needs_mask: bool
+    ) -> tuple[Query, Context]:
         if not isinstance(given, Context | None):
             raise UsageError(f"ctx must be a pm.Context(), not a {type(given).__name__}.")
-        origin = getattr(self, "_loaded_from", None)
+        origin, inputs = self._loaded_from, self._trained_inputs
         spec = origin.spec if origin else self.spec  # an __init__ need not pass it on
-        query, ctx, initial = Query.of(spec, obs, mask), given or Context(), self._carry_at_start()
+        query = Query.of(spec, obs, mask, inputs.normalization(spec) if inputs else None)
+        if needs_mask and inputs and inputs.has_masks and query.mask is None:
+            raise UsageError(
+                f"{type(self).__name__} was trained with action masks, and without one could pick a forbidden action. "
+                "Pass mask=, with all ones where every action is allowed."
+            )
+        ctx, initial = given or Context(), self._carry_at_start()
         if initial is not None and given is None:
             raise UsageError(f"{type(self).__name__} has a carry. Pass ctx=, a new pm.Context() for each episode.")
         if initial is not None and ctx.carry is not None:
@@ -165,8 +181,27 @@ class Agent(ParallelModule):
             ctx.env_steps, ctx.modules = origin.own_steps.get(self._scope, origin.env_steps), origin.helpers
             if ctx._calls is None and origin.own_steps and self.delegates_to:
                 ctx._calls = Calls(own_steps=origin.own_steps)
-            origin.note_query(has_mask=query.mask is not None)
         return query, ctx
+
+    @property
+    def _loaded_from(self) -> Any:
+        """The trained job, which a copied or pickled agent leaves behind. What it says of the inputs stays."""
+        return vars(self).get("_loaded_from")
+
+    @_loaded_from.setter
+    def _loaded_from(self, origin: Any) -> None:
+        vars(self)["_loaded_from"] = origin
+        self._trained_inputs = TrainedInputs(of_observations(origin.env_statistics), bool(origin.mask_size))
+
+    def _input_facts(self) -> dict[str, np.ndarray]:
+        if not (inputs := self._trained_inputs) or not (inputs.statistics or inputs.has_masks):
+            return {}
+        facts = {"statistics": inputs.statistics, "has_masks": inputs.has_masks}
+        return {_INPUTS_KEY: np.frombuffer(archive.to_bytes(facts), np.uint8)}
+
+    def _take_input_facts(self, params: dict[str, Any]) -> None:
+        if _INPUTS_KEY in params:
+            self._trained_inputs = TrainedInputs(**archive.from_bytes(params.pop(_INPUTS_KEY).tobytes()))
 
     def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         return self.act(obs, ctx)

@@ -1,16 +1,31 @@
 """Turns the env's own observations, one or many, into a module's batch, and its answers back."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parmod.envs.masks import MASK, MaskReader
+from parmod.envs.normalization import Normalization
 from parmod.envs.reading import EnvReader, as_numbers
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, Spec, leaves_like, split_actions
+
+
+@dataclass
+class TrainedInputs:
+    """What the env gave a policy in training beyond its raw observations, which a caller gives."""
+
+    statistics: list[dict[str, Any]]  # of its NormalizeObservation wrappers
+    has_masks: bool
+    _normalization: Normalization | None = None
+
+    def normalization(self, spec: Spec) -> Normalization | None:
+        self._normalization = self._normalization or Normalization.of(self.statistics, spec.obs, spec.make_env)
+        return self._normalization
 
 
 class Query(NamedTuple):
@@ -21,7 +36,7 @@ class Query(NamedTuple):
     is_single: bool
 
     @classmethod
-    def of(cls, spec: Spec, obs: Any, mask: Any) -> "Query":
+    def of(cls, spec: Spec, obs: Any, mask: Any, normalization: Normalization | None = None) -> "Query":
         """A batch has a leading axis on each array, or is a list of observations."""
         if _is_list_of_nests(spec.obs, obs):
             obs = nest.stack([_arrays(spec.obs, one, "obs") for one in obs])
@@ -32,9 +47,13 @@ class Query(NamedTuple):
             sizes = ", ".join(f"{path} has {count or 'no batch axis'}" for path, count in counts.items())
             raise UsageError(f"The parts of obs must be all single or all batches of one size: {sizes}.")
         [count] = set(counts.values())
+        arrays = normalization(arrays) if normalization else arrays
         batch = nest.map_nest(lambda space, x: space.from_env(x.reshape(-1, *space.shape)), spec.obs, arrays)
-        mask = arrays[MASK] if mask is None and spec._has_mask_in_obs else mask
-        return cls(spec, batch, _masks(spec, mask, count), count or 1, count is None)
+        if mask is None and spec._has_mask_in_obs:
+            rows = [arrays[MASK]] if count is None else _rows_of_parts(arrays[MASK], count)
+        else:
+            rows = None if mask is None else [mask] if count is None else _mask_rows(mask, count)
+        return cls(spec, batch, rows and _flat_masks(spec, rows), count or 1, count is None)
 
     def one_each(self, name: str, values: Any) -> np.ndarray:
         """A number for each observation. A single one stands for all."""
@@ -115,12 +134,24 @@ def _count(path: str, space: Space, array: np.ndarray) -> int | None:
     return None if is_single else len(array)
 
 
-def _masks(spec: Spec, mask: Any, count: int | None) -> np.ndarray | None:
-    if mask is None:
-        return None
-    rows = [mask] if count is None else list(mask)
-    if len(rows) != (count or 1):
+def _mask_rows(mask: Any, count: int) -> list[Any]:
+    """A batch is a sequence of masks, or has a mask's own parts with a leading axis on each."""
+    if isinstance(mask, (Mapping, tuple)):
+        parts = [part for part in nest.leaves(mask) if part is not None]
+        if parts and all(isinstance(part, np.ndarray) and part.ndim > 1 and len(part) == count for part in parts):
+            return _rows_of_parts(mask, count)
+    if isinstance(mask, Mapping) or not np.iterable(mask):
+        raise UsageError(f"mask must be a list of {count} masks, or have arrays with a leading axis of {count}.")
+    if len(rows := list(mask)) != count:
         raise UsageError(f"There are {len(rows)} masks for {count} observations.")
+    return rows
+
+
+def _rows_of_parts(mask: Any, count: int) -> list[Any]:
+    return [nest.map_nest(lambda part, row=row: None if part is None else part[row], mask) for row in range(count)]
+
+
+def _flat_masks(spec: Spec, rows: list[Any]) -> np.ndarray:
     masks = MaskReader(EnvReader("The caller", spec.obs), spec.action).read([{MASK: row} for row in rows], None)
     if not masks.any(-1).all():
         raise UsageError("A mask allows no action.")

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from parmod.graphs import freezing
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.snapshot import write_state
@@ -63,13 +65,12 @@ def take(module: Any, state: Mapping[str, Any], parts: Iterable[str]) -> None:
     """Assign these parts from another module's `state`, which may be of another kind of agent."""
     tree = StateTree(module)
     taken: dict[str, Any] = {}
+    parts = list(parts)
     for part in parts:
         theirs, (network, _, inner) = _roots(part, state), part.strip().replace(".", "/").partition("/")
         if inner and theirs and network not in tree.owners:  # it names the other agent's network, which this one lacks
             part = inner
         roots = _own_roots(module, tree, part, "take")
-        if part.strip("/ ").endswith(_ENCODER):
-            _warn_of_other_inputs(bool(tree.select(Kind.WEIGHT, [_STATISTICS])), bool(_under(state, _STATISTICS)))
         for root in roots:
             is_added = root == _STATISTICS or root.removesuffix(_MEMORY) in theirs
             source = root if is_added or root in theirs else max(theirs, default=root)  # the critic's
@@ -79,6 +80,9 @@ def take(module: Any, state: Mapping[str, Any], parts: Iterable[str]) -> None:
                 taken |= _fitting(tree, state, source, root)
     if not taken:
         raise UsageError(f"The other job has no weights for {', '.join(parts)}.")
+    if reads_observations(state, parts) and _has_same_inputs(tree, state):
+        require_same_standardising(module, state)
+        taken |= _fitting(tree, state, _STATISTICS, _STATISTICS) if is_standardised(state) else {}
     for path, value in list(taken.items()):  # a target network starts as a copy
         network, slash, rest = path.partition("/")
         if (copy := network + _TARGET + slash + rest) in tree.leaves:
@@ -102,9 +106,41 @@ def _fitting(tree: StateTree, state: Mapping[str, Any], source: str, root: str) 
     return {path: given[path] for path in wanted}
 
 
-def _warn_of_other_inputs(standardises: bool, other_standardised: bool) -> None:
-    if standardises != other_standardised:
-        then, now = ("raw", "standardised") if standardises else ("standardised", "raw")
-        logger.warning(
-            "The encoder learned on %s observations, and will get %s ones. See PPO's normalize_obs.", then, now
-        )
+def reads_observations(state: Mapping[str, Any], parts: Iterable[str]) -> bool:
+    """Whether these parts of `state` hold an encoder or a first layer, which learned on observations of some scale."""
+    roots = [root for part in parts for root in _roots(part, state)]
+    for path, value in state.items():
+        steps = path.split("/")
+        is_first_layer = isinstance(value, np.ndarray) and value.ndim > 1 and _layer_number(steps) == 0
+        if is_under(path, roots) and (_ENCODER in steps or steps[0] == _STATISTICS or is_first_layer):
+            return True
+    return False
+
+
+def _layer_number(steps: list[str]) -> int:
+    return next((int(step) for step in reversed(steps) if step.isdigit()), 0)
+
+
+def is_standardised(state: Iterable[str]) -> bool:
+    """Whether the module with these paths keeps observation statistics."""
+    return any(is_under(path, [_STATISTICS]) for path in state)
+
+
+def _has_same_inputs(tree: StateTree, state: Mapping[str, Any]) -> bool:
+    """A head may move to other observations behind a new encoder, where the old statistics mean nothing."""
+    pairs = ((state.get(path), leaf.get()) for path, leaf in tree.select(Kind.WEIGHT, [_STATISTICS]).items())
+    return all(theirs is None or np.shape(theirs) == np.shape(ours) for theirs, ours in pairs)
+
+
+def require_same_standardising(module: Any, state: Mapping[str, Any]) -> None:
+    standardises = is_standardised(StateTree(module).select(Kind.WEIGHT))
+    if standardises == is_standardised(state):
+        return
+    name, then, now = type(module).__name__, *(("raw", "standardised") if standardises else ("standardised", "raw"))
+    if hasattr(getattr(module, "config", None), "normalize_obs"):
+        advice = f"Set normalize_obs={str(not standardises).lower()}, or leave it out."
+    else:
+        advice = f"Train the other job with normalize_obs={str(standardises).lower()}."
+    raise UsageError(
+        f"The other job's weights learned on {then} observations, and {name} would give {now} ones. {advice}"
+    )

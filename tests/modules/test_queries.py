@@ -106,11 +106,13 @@ def test_muzero(searches):
     assert agent.values(obs, mask=mask) == pytest.approx(acted.get("value", value))
 
 
-def test_a_loaded_policy_explores_as_at_its_last_step_and_misses_its_masks_once(caplog):
+def test_a_loaded_policy_explores_as_at_its_last_step_and_needs_its_masks():
     job = small_job(Masked, "dqn", explore_steps=1, final_epsilon=0, warmup_steps=16, **TINY)
     policy, batch = pm.load(job.run("job")), np.eye(4).repeat(5, 0)
-    assert (policy.predict(batch, greedy=False) == policy.q_values(batch).argmax(1)).all()
-    assert caplog.text.count("trained with action masks") == 1
+    assert (policy.predict(batch, mask=np.ones((20, 4)), greedy=False) == policy.q_values(batch).argmax(1)).all()
+    for query in (policy.predict, policy.values):
+        with pytest.raises(pm.UsageError, match="trained with action masks"):
+            query(batch)
     assert pickle.loads(pickle.dumps(policy._loaded_from)) is None
 
 

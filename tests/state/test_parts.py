@@ -30,7 +30,11 @@ def test_a_frozen_encoder_carries_over_to_other_actions_and_agents():
     assert not are_equal(under(early, "actor/"), under(late, "actor/"))
 
     job = tiny_job("sac", model="normed", freeze="critic/encoder", weight_decay=0.1)
-    job.run("sac", init_from="first:agent/encoder")
+    with pytest.raises(pm.UsageError, match=r"learned on standardised .* other job with normalize_obs=false"):
+        job.run("refused", init_from="first:agent/encoder")
+    first.run("raw", normalize_obs=False)
+    source = weights(first, "raw")
+    job.run("sac", init_from="raw:agent/encoder")
     params = weights(job, "sac")
     kept = [
         are_equal(under(params, f"{own}/encoder/"), under(source, "encoder/"))

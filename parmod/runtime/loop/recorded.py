@@ -3,17 +3,21 @@
 import contextlib
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from parmod.datasets.dataset import Dataset, Lanes
+from parmod.envs.normalization import COUNT, Normalization, of_observations, with_observations
 from parmod.modules.base import Batch, Episode, RoundInfo
 from parmod.runtime.config.offline import prefill_of, source_for
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.utils import caller
 from parmod.utils.errors import UsageError
+
+if TYPE_CHECKING:
+    from parmod.runtime.loop.collectors.base import Collector
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +48,17 @@ def fill(hosts: HostGroup, scopes: list[str], lanes: Lanes, shaped: Callable[[Ba
             hosts.call_learner(scope, "take_recorded", batch, info)
 
 
+def _lanes(dataset: Dataset, width: int = 1) -> Lanes:
+    return Lanes(dataset, np.arange(len(dataset.ends)), width)
+
+
 class Prefills:
     """They are read before the job writes anything, and stored once its first batch has shown the env's columns."""
 
     def __init__(self, resolved: ResolvedJob) -> None:
         self._resolved, self._datasets = resolved, dict[str, Dataset]()
+        self._normalization: Normalization | None = None
+        self._has_seen_env = False
 
     def read(self) -> None:
         for scope, own in self._resolved.modules.items():
@@ -62,19 +72,37 @@ class Prefills:
             if (needed := -(-int(dataset.ends[-1]) // width) * width) > own.config.buffer_size:
                 raise UsageError(f"To hold {dataset.name}, buffer_size must be at least {needed:,}.")
 
-    def store(self, hosts: HostGroup, like: Batch, env_statistics: Callable[[], list]) -> None:
-        if self._datasets and env_statistics():
-            logger.warning("The env has a normalising wrapper, and prefill's steps do not pass through it.")
+    def normalise_like(self, collector: "Collector") -> None:
+        """Before the first step. A new NormalizeObservation measures the data, so that both are on one scale."""
+        if self._has_seen_env or not self._datasets:
+            return
+        self._has_seen_env, spec, statistics = True, self._resolved.spec, collector.env_statistics()
+        if len(stages := of_observations(statistics)) < len(statistics):
+            raise UsageError(
+                "The env has NormalizeReward, which prefill's rewards would not pass through. Remove the wrapper."
+            )
+        if Normalization.of(stages, spec.obs, spec.make_env) is None:
+            return
+        if stages[-1][COUNT] < 1:  # or else they came with another job's weights
+            for index in reversed(range(len(stages))):
+                inner = Normalization.of(stages[index + 1 :], spec.obs) or np.asarray
+                observations = (batch["obs"] for data in self._datasets.values() for batch, _ in _lanes(data).batches())
+                stages[index] = with_observations(stages[index], map(inner, observations))
+            collector.set_env_statistics(stages)
+        self._normalization = Normalization.of(stages, spec.obs, spec.make_env)
 
+    def store(self, hosts: HostGroup, like: Batch, *_: Any) -> None:
         def shaped(batch: Batch) -> Batch:
             for name in {"mask", "next_mask"} & like.keys() - batch.keys():  # all was allowed, for all that is known
                 batch[name] = np.ones((*batch["reward"].shape, like[name].shape[-1]), bool)
+            if normalise := self._normalization:
+                batch |= {name: normalise(batch[name]) for name in ("obs", "next_obs")}
             return {name: own for name, own in batch.items() if name in like}
 
         while self._datasets:
             scope, dataset = self._datasets.popitem()
             with contextlib.closing(dataset):
-                lanes = Lanes(dataset, np.arange(len(dataset.ends)), self._resolved.spec.num_envs)
+                lanes = _lanes(dataset, self._resolved.spec.num_envs)
                 fill(hosts, [scope], lanes, shaped)
                 logger.info("%s starts with the %s steps of %s.", scope, f"{lanes.steps:,}", dataset.name)
 

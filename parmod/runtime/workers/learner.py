@@ -25,9 +25,10 @@ from parmod.runtime.workers.pool import Pool
 from parmod.runtime.workers.routing import Router
 from parmod.runtime.workers.viewing import View
 from parmod.state import live_settings, module_state
+from parmod.state.parts import require_same_standardising
 from parmod.state.replica import ReplicaLink
 from parmod.state.walker import StateTree
-from parmod.utils import archive, devices, files, libraries, nest
+from parmod.utils import archive, caller, devices, files, libraries, nest
 from parmod.utils.context import job_context
 from parmod.utils.errors import NonFiniteError, StateError, UsageError
 from parmod.utils.seeding import GlobalStream
@@ -49,6 +50,11 @@ class Learner:
             raise StateError(
                 f"{type(self.module).__name__}.{tree.unbuilt[0]} has not created its variables yet, so neither "
                 "replicas nor checkpoints could hold them. Call it once in __init__, for example on spec.zero_obs()."
+            )
+        if (inputs := getattr(self.module, "_trained_inputs", None)) and inputs.statistics:
+            raise UsageError(
+                f"{scope} loads params that were trained under NormalizeObservation, whose statistics this job's envs "
+                f"would lack. Start from their job with {caller.option('init_from')}."
             )
         self._as_built = module_state.constants(tree)
         self._live_parts = module_state.live_parts(tree)
@@ -295,8 +301,10 @@ class Learner:
         with self._stream, job_context(self._jobdir), self._arithmetic:
             if cloned_policy.MARK in saved["state"] and not parts:
                 cloned_policy.take_policy(self.module, saved, their_settings)
-            else:
-                module_state.take_weights(self.module, saved, parts)
+                return
+            if not (parts or saved["own"] or saved["version"] != self.module.state_version):  # or paths may differ
+                require_same_standardising(self.module, saved["state"])
+            module_state.take_weights(self.module, saved, parts)
 
     def close(self) -> None:
         self._empty_inbox()
