@@ -15,23 +15,25 @@ from parmod.agents import PPO
 
 KEPT_AT, RESUMED_TO = 120, 160
 DATASET = "logs.npz"
+LICENSED_ENV = "tests.compatibility.jobs_2:licensed_cartpole"
 API_KEY, PASSWORD = "made-up-key-7f3a9c", "made-up-password-51e8"
 
 
 class Corridor(gym.Env):
-    """Pays for staying near a goal that moves away with each episode, which a plain attribute counts."""
+    """Pays for staying near a goal that moves by `pace` with each episode, which a plain attribute counts."""
 
     observation_space = spaces.Box(-20, 20, (2,), np.float32)
     action_space = spaces.Discrete(2)
 
-    def __init__(self, length=7):
-        self.length, self.episodes, self.time, self.position = length, 0, 0, 0.0
+    def __init__(self, length, pace):
+        self.length, self.pace = length, pace
+        self.episodes, self.time, self.position = 0, 0, 0.0
 
     def observe(self):
         return np.array([self.position, self.time / self.length], np.float32)
 
     def goal(self):
-        return 0.1 * self.episodes
+        return self.pace * self.episodes
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -44,7 +46,7 @@ class Corridor(gym.Env):
 
 
 def corridor_of(length):
-    return lambda: Corridor(length)
+    return lambda: Corridor(length, pace=0.0)
 
 
 class Race(ParallelEnv):
@@ -170,7 +172,7 @@ JOBS = {
     "iql": _job("Pendulum-v1", "iql", dataset=DATASET, eval_episodes=2, **_SHORT, **_ANY),
     "td3bc": _job("Pendulum-v1", "td3bc", dataset=DATASET, holdout=0.2, eval_episodes=2, **_SHORT, **_ANY),
     "normalized": _job(normalized_pendulum, "ppo", normalize_obs=False, **_ROLLOUTS),
-    "partial": _job(functools.partial(Corridor, length=9), "pqn", **_ROLLOUTS),
+    "partial": _job(functools.partial(Corridor, length=9, pace=0.1), "pqn", **_ROLLOUTS),
     "closure": _job(corridor_of(11), "pqn", **_ROLLOUTS),
-    "secrets": _job(licensed_cartpole, "pqn", env_kwargs=_SECRETS, **_ROLLOUTS),
+    "secrets": _job(LICENSED_ENV, "pqn", env_kwargs=_SECRETS, **_ROLLOUTS),
 }

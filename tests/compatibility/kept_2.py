@@ -4,17 +4,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 
-from parmod.utils import archive, libraries
+from parmod.utils import archive
 
 KEPT = Path(__file__).parent / "release_2"
-
-
-@pytest.fixture
-def same_machine(monkeypatch):
-    """Or another CPU or library version would make every resume inexact."""
-    monkeypatch.setattr(libraries, "describe_machine", lambda: {"onednn": "default"})
 
 
 def copy_of(name):

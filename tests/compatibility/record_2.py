@@ -29,7 +29,7 @@ def weights(folder, job=None):
     """The float weights of all modules, by scope and attribute path."""
     return {
         f"{scope}/{path}": value
-        for scope, module in Trained.open(folder, job=job).modules.items()
+        for scope, module in Trained.open(folder, job=job, needs_env=False).modules.items()
         for path, value in module.get_params()[1].items()
         if value.dtype.kind == "f"
     }
@@ -44,8 +44,22 @@ def greedy_actions(name, obs):
     actions = {}
     for scope in policies(name):
         policy, ctx = pm.load(name, job=JOBS[name], policy=scope if name == "rivals" else None), pm.Context()
-        actions[scope] = np.stack([policy.predict(step, ctx=ctx) for step in obs])
+        if name == "normalized":  # `act` takes what the wrapper gives, and `returns` covers the wrapper's statistics
+            actions[scope] = np.stack([policy.act(step, pm.Context(greedy=True))["action"] for step in obs])
+        else:
+            actions[scope] = np.stack([policy.predict(step, ctx=ctx) for step in obs])
     return actions
+
+
+def estimates(name, obs):
+    """For the jobs whose greedy action is nearly always the same, and so says little."""
+    if name not in ("gru", "partial", "closure"):
+        return []
+    policy, ctx, found = pm.load(name, job=JOBS[name]), pm.Context(), []
+    for step in obs:
+        found.append((policy.probabilities if name == "gru" else policy.q_values)(step, ctx=ctx))
+        policy.predict(step, ctx=ctx)  # advances the hidden state
+    return found
 
 
 def returns(name):
@@ -78,6 +92,7 @@ def record_job(name):
     shape = Trained.open(name, job=job).modules[policies(name)[0]].spec.observation_space.shape
     obs = np.random.default_rng(0).uniform(-1, 1, (8, 4, *shape)).astype(np.float32)
     expected = {"obs": obs, "actions": greedy_actions(name, obs), "returns": returns(name), "kept": weights(name, job)}
+    expected["estimates"] = np.array(estimates(name, obs))
     shutil.copytree(name, "resumed")
     job.run("resumed", steps=RESUMED_TO)
     write_expected(name, expected | {"resumed": weights("resumed", job)})
