@@ -1,15 +1,16 @@
 """A worker's envs, stepped as one batch."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parmod.envs import sharing
-from parmod.envs.attributes import Doubt
+from parmod.envs.attributes import Doubt, for_another_env
 from parmod.envs.episode_info import InfoTotals
-from parmod.envs.masks import MASK, MASK_METHOD, MaskReader
+from parmod.envs.masks import LATE_MASK, LATE_MASK_ADVICE, MASK, MASK_METHOD, MaskReader, with_obs_masks
 from parmod.envs.reading import EnvReader
 from parmod.envs.rewards import TaskRewards
 from parmod.envs.tracked import TrackedEnv
@@ -25,12 +26,14 @@ _SAVED = ("obs", "mask", "ended", "returns", "lengths")
 
 
 class Reading(NamedTuple):
-    """The env's name for messages, and the job's settings of the same names."""
+    """The env's name for messages, the job's settings that say how to read it, and what its steps are for."""
 
     name: str = "The env"
     action_masks: str = "auto"
     returns: str = "task"
     log_info: Mapping[str, str] = {}
+    is_strict: bool = True
+    use: str = "training"  # or "evaluation", or "recording"
 
 
 USUAL = Reading()
@@ -40,6 +43,14 @@ def with_rows(array: np.ndarray, rows: Any, values: np.ndarray) -> np.ndarray:
     array = array.copy()  # the original is already part of a step
     array[rows] = values
     return array
+
+
+def attributes_in(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """What `attributes()` gave when a group of any kind had this state."""
+    envs = state["envs"]
+    if isinstance(envs, dict):
+        return [envs.get("attributes", {}), *envs.get("sub_env_attributes", [])]
+    return [env.get("attributes", {}) for env in envs]
 
 
 class EnvGroup:
@@ -58,15 +69,19 @@ class EnvGroup:
         self.count = count or len(envs)
         self._spec = spec
         self._stream = stream
+        self._restart = 0  # the job's steps when its envs last began anew, so that they do not repeat their first seeds
         self.first_row = 0  # for seeds, where it stands for a part of a larger group
         self.info_keys = info_keys
-        self.reader = EnvReader(reading.name, spec.obs)
+        self.reader = EnvReader(reading.name, spec.obs, is_strict=reading.is_strict)
         self._masks = MaskReader(self.reader, spec.action)
         self._info_totals = InfoTotals(reading.log_info, self.count, self.reader)
         self._takes_any_mask = reading.action_masks == "auto"
         self._mask_methods = [wrappers.own_method(env, MASK_METHOD) for env in envs]
         self._asks_for_masks = self._takes_any_mask and any(self._mask_methods)
         self._has_stepped = False
+        self._is_training = reading.use == "training"
+        self._may_mask_late = reading.use == "evaluation" and reading.is_strict and self._takes_any_mask
+        self._last_infos: Any = [{}] * self.count
         self._task_rewards = TaskRewards(envs if reading.returns == "task" else [])
         self.envs = [TrackedEnv(env, spec, max_log, self.reader) for env in envs]
         self._split_actions = action_splitter(spec.action)
@@ -78,9 +93,25 @@ class EnvGroup:
         self.lengths = np.zeros(self.count, np.int64)
         self._finished: list[tuple] = []
 
+    def begin_anew(self, env_steps: int, attributes: list[dict[str, Any]]) -> None:
+        """For new envs in a job that has had others, whose `attributes` they take over in turn."""
+        statistics, self._restart = self.statistics(), env_steps
+        self._adopt(list(map(for_another_env, attributes)) or [for_another_env({})])
+        self.set_statistics(statistics)
+
+    def _adopt(self, attributes: list[dict[str, Any]]) -> None:
+        for tracked, state in zip(self.envs, itertools.cycle(attributes)):
+            tracked.adopt(state)
+
+    def attributes(self) -> list[dict[str, Any]]:
+        return [tracked.attributes.get_state() for tracked in self.envs]
+
+    def _seed(self, *path: int | str) -> int:
+        return derive_seed(*self._stream, *(("anew", self._restart) if self._restart else ()), *path)
+
     def reset_ended(self, choose_options: Callable[[int], Any]) -> None:
         rows = np.flatnonzero(self.ended).tolist()
-        seeds = [derive_seed(*self._stream, self.first_row + row, self.envs[row].episodes) for row in rows]
+        seeds = [self._seed(self.first_row + row, self.envs[row].episodes) for row in rows]
         starts = [self.envs[row].reset(seed, choose_options(row)) for row, seed in zip(rows, seeds, strict=True)]
         first_obs = concatenate([obs for obs, _ in starts])
         self.obs = map_nest(lambda old, new: with_rows(old, rows, new), self.obs, first_obs)
@@ -93,21 +124,26 @@ class EnvGroup:
         method = self._mask_methods[row]
         return info if method is None or info.get(MASK) is not None else {**info, MASK: method()}
 
-    def _start_masks(self, rows: Any, infos: list[Any]) -> None:
+    def _start_masks(self, rows: Any, infos: Any) -> None:
+        if self._spec._has_mask_in_obs:
+            infos = with_obs_masks(infos, map_nest(lambda masks: masks[rows], self.obs[MASK]))
         if self._uses_masks(infos):
             masks = self._masks.read(infos, self.mask)
             known = np.ones((self.count, masks.shape[1]), bool) if self.mask is None else self.mask
             self.mask = with_rows(known, rows, masks)
 
     def _uses_masks(self, infos: Any, *, may_begin: bool = True) -> bool:
-        """Columns cannot come and go, so the first step settles it."""
+        """Columns cannot come and go, so the first step settles it wherever steps are kept."""
         if self.mask is not None:
             return True
         for info in filter(None, infos):
             if MASK in info and info[MASK] is not None:
-                if may_begin and not self._has_stepped:
+                if self._may_mask_late or (may_begin and not self._has_stepped):
                     return True
-                self.reader.warn("gives an action mask that is not used", "it must do so from its first reset on.")
+                if not self._takes_any_mask:
+                    self.reader.warn("gives an action mask that is not used", "this job has action_masks=info.")
+                elif not self._masks.read([info], None).all():
+                    self.reader.refuse(LATE_MASK, LATE_MASK_ADVICE)
         return False
 
     def step(self, action: Nest) -> dict[str, Any]:
@@ -115,6 +151,8 @@ class EnvGroup:
         actions = self._split_actions(action)
         if len(actions) != self.count:
             raise UsageError(f"act() returned {len(actions)} actions for {self.count} observations.")
+        if not self._is_training:
+            self.reader.check_choices(self.obs)
         self._task_rewards.before_step()
         try:
             results = [step(one) for step, one in zip(self._steppers, actions)]  # noqa: B905
@@ -148,9 +186,12 @@ class EnvGroup:
         self.obs, self.ended = next_obs, terminated | truncated if has_ended else terminated.copy()
         self.returns = self.returns + task_reward  # for a few envs, faster than in place
         self.lengths = self.lengths + _ONE
+        self._last_infos = infos
+        if self._spec._has_mask_in_obs:
+            infos = with_obs_masks(infos, next_obs[MASK])
         if self._uses_masks(infos, may_begin=self._takes_any_mask):
             masks = self._masks.read(infos, self.mask)
-            if self.mask is None:
+            if self.mask is None and not self._has_stepped:
                 self.reader.warn("gives an action mask in step() but not in reset()", "first actions are not masked.")
             step["mask"] = np.ones_like(masks) if self.mask is None else self.mask
             step["next_mask"] = self.mask = masks
@@ -161,8 +202,7 @@ class EnvGroup:
             step[key] = np.array([info[key] for info in infos])
         for row in self.ended.nonzero()[0].tolist() if has_ended else ():
             self._info_totals.check_spelling(infos[row])
-            success = infos[row].get("is_success", infos[row].get("success"))
-            self._finish(row, bool(terminated[row]), None if success is None else bool(success))
+            self._finish(row, bool(terminated[row]), self.reader.success(infos[row]))
         return step
 
     def _finish(self, row: int, terminated: bool, success: bool | None) -> None:
@@ -172,11 +212,17 @@ class EnvGroup:
     def _options(self, row: int) -> Any:
         return self.envs[row].options
 
-    def cut(self, rows: np.ndarray) -> None:
-        """End the episodes of the envs marked True."""
-        for row in np.flatnonzero(rows & ~self.ended).tolist():
-            self._finish(row, False, None)
+    def cut(self, rows: np.ndarray) -> list[int]:
+        """End the episodes of the envs marked True, and report them as truncated. Returns those that were under way."""
+        running = np.flatnonzero(rows & ~self.ended).tolist()
+        for row in running:
+            self._finish(row, False, self.reader.success(self._last_infos[row]))
         self.ended = self.ended | rows
+        return running
+
+    def time_limit(self) -> int:
+        """The longest that any of its envs' TimeLimits allows, or 0."""
+        return max(wrappers.time_limit(tracked.env) for tracked in self.envs)
 
     def take_finished(self) -> list[tuple]:
         """What `split_episode` reads, for each episode that ended since the last call."""
@@ -205,18 +251,20 @@ class EnvGroup:
             self._masks.check_obeyed(batch)
         elif any(self._mask_methods):
             self.reader.warn("has action_masks(), which is not used", "this job has action_masks=info.")
-        elif isinstance(batch["obs"], dict) and MASK in batch["obs"]:
-            self.reader.warn("has an action_mask in its observation", "to be obeyed, it must also be in its info.")
+        elif isinstance(batch["obs"], dict) and MASK in batch["obs"] and not self.reader.is_strict:
+            self.reader.warn(
+                "has an action_mask in its observation", "this job began without obeying it. A new one does."
+            )
 
     def statistics(self) -> list:
         return self.envs[0].snapshots.statistics()
 
     def set_statistics(self, statistics: list, *, freeze: bool = False) -> None:
         for tracked in self.envs:
-            tracked.snapshots.set_statistics(statistics, freeze=freeze)
+            tracked.snapshots.set_statistics(statistics, freeze)
 
     def get_state(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in _SAVED}
+        state = {name: getattr(self, name) for name in _SAVED} | {"restart": self._restart}
         return state | {"finished": self._finished, "envs": self._env_states(), "info": self._info_totals.get_state()}
 
     def _env_states(self) -> Any:
@@ -224,6 +272,7 @@ class EnvGroup:
 
     def set_state(self, state: dict[str, Any]) -> tuple[np.ndarray, list[str]]:
         """Returns which episodes had to be cut, and the reasons that any envs could not be restored."""
+        self._restart = state.get("restart", 0)
         failures = self._restore_envs(state["envs"])
         for name in _SAVED:
             setattr(self, name, map_nest(lambda array: None if array is None else array.copy(), state[name]))
@@ -231,7 +280,9 @@ class EnvGroup:
         self._info_totals.set_state(state.get("info", {}), self.ended)
         self._has_stepped = bool(self.lengths.any()) or not self.ended.all()
         cut = np.array([not (failure is None or isinstance(failure, Doubt)) for failure in failures]) & ~self.ended
-        self.cut(cut)
+        for row in np.flatnonzero(cut).tolist():
+            self._info_totals.take(row)  # what it had so far is no episode's return, length or total
+        self.ended = self.ended | cut
         return cut, [failure for failure in failures if failure]
 
     def _restore_envs(self, states: Any) -> list[str | None]:
@@ -240,4 +291,5 @@ class EnvGroup:
     def close(self) -> None:
         sharing.release(self)
         for tracked in self.envs:
+            tracked.snapshots.thaw()
             tracked.env.close()

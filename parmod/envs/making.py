@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import inspect
-import logging
 import re
 import warnings
 from collections.abc import Callable
@@ -14,13 +13,13 @@ import gymnasium as gym
 
 from parmod.envs import entry_points, sharing
 from parmod.envs.atari import avoid_rom_reloads
+from parmod.envs.masks import has_mask_in_obs
 from parmod.envs.roster import Roster, has_agents
-from parmod.utils import registry
+from parmod.utils import registry, secrets, withheld
 from parmod.utils.errors import EnvError, UsageError, import_extra, missing_extra, unknown
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.spaces import Encoding, Spec
 
-logger = logging.getLogger(__name__)
 _ATARI_NAME = re.compile(r"(?i)^ALE/|NoFrameskip-v\d$")
 _MINATAR_NAME = re.compile(r"(?i)^MinAtar/")
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "pettingzoo": "multiagent"}
@@ -103,10 +102,15 @@ class EnvMaker:
             if self.source.vector_entry_point is None:
                 raise UsageError(f"{self.source.id} has no vector entry point. Give a factory, or set vector=false.")
             return self._build(gym.make_vec, self.source, count, "vector_entry_point", **self.kwargs | more)
-        seeding = {"seed": seed} if "seed" in inspect.signature(self.source).parameters else {}
+        seeding = {"seed": seed} if self.takes_seed else {}
         return self._build(self.source, num_envs=count, **self.kwargs | seeding | more)
 
+    @property
+    def takes_seed(self) -> bool:
+        return callable(self.source) and "seed" in inspect.signature(self.source).parameters
+
     def _build(self, make: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        withheld.require(self.kwargs, "env_kwargs")
         if is_atari(self.source):
             ale = importlib.import_module("ale_py")
             ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
@@ -125,15 +129,21 @@ class EnvMaker:
 
     @property
     def _name(self) -> str:
-        own = getattr(self.source, "id", None) or getattr(self.source, "__name__", None)
-        return self.label or own or repr(self.source)
+        source = getattr(self.source, "func", self.source)  # a partial's repr would show its arguments
+        return self.label or getattr(source, "id", None) or getattr(source, "__name__", None) or type(source).__name__
 
     def spare(self, *, vector: bool) -> Callable[[], Any]:
         """What a Spec builds another env with."""
         return (lambda: self.vector(1, 0)) if vector else self
 
     def probe(
-        self, num_envs: int, *, vector: bool, obs_encoding: Encoding = "bounds", of_evaluation: bool = False
+        self,
+        num_envs: int,
+        *,
+        vector: bool,
+        obs_encoding: Encoding = "bounds",
+        heeds_obs_mask: bool = True,
+        of_evaluation: bool = False,
     ) -> Spec:
         """Build one env to learn its spaces, and to report a missing extra before anything is written."""
         name = self._name
@@ -153,9 +163,8 @@ class EnvMaker:
             if not (self.kwargs and "argument" in str(error)):
                 raise
             given = "the evaluation's arguments " if of_evaluation else "env_kwargs="
-            raise UsageError(
-                f"{name} does not take {given}{self.kwargs}: {str(error).split(' was raised')[0]}"
-            ) from error
+            cause = str(error).split(" was raised")[0]  # Gymnasium goes on to repeat the arguments
+            raise UsageError(f"{name} does not take {given}{secrets.hidden(self.kwargs)}: {cause}") from None
         if not hasattr(env, "step"):
             raise UsageError(f"{name} must return a Gymnasium or PettingZoo env, not {env!r}.")
         if has_agents(env):
@@ -165,11 +174,10 @@ class EnvMaker:
                 raise EnvError(f"{name} has no {space}. Set it in __init__.")
         if isinstance(env, gym.vector.VectorEnv) != vector:
             raise UsageError(f"{name} builds a {type(env).__name__}, so set vector={str(not vector).lower()}.")
-        if vector and is_atari(self.source) and "reward_clipping" not in self.kwargs:
-            logger.warning("%s clips its rewards, and so its returns. Set env_kwargs.reward_clipping=false.", name)
         sharing.note_probed(env)
         try:
-            return Spec.from_env(env, num_envs, self.spare(vector=vector), obs_encoding)
+            spec = Spec.from_env(env, num_envs, self.spare(vector=vector), obs_encoding)
+            return replace(spec, _has_mask_in_obs=heeds_obs_mask and has_mask_in_obs(spec))
         finally:
             env.close()
 

@@ -1,5 +1,6 @@
 """Action masks, in the shapes that envs give them, as flat arrays of booleans."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,14 @@ import numpy as np
 
 from parmod.envs.reading import EnvReader
 from parmod.utils.errors import EnvError
-from parmod.utils.nest import Nest, leaves
-from parmod.utils.spaces import Space
+from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.spaces import Space, Spec
 
 MASK, MASK_METHOD = "action_mask", "action_masks"
+LATE_MASK = "gave an action mask only after it had begun without one"
+LATE_MASK_ADVICE = (
+    "a job's batches cannot gain a column. Give one from the first reset on, even if it allows everything."
+)
 
 
 def flat_mask(mask: Any) -> np.ndarray:
@@ -26,6 +31,19 @@ def _numbers(mask: Any) -> np.ndarray:
 
 def choices(spaces: Nest) -> int:
     return sum(space.size if space.kind == "box" else int(space.sizes.sum()) for space in leaves(spaces))
+
+
+def has_mask_in_obs(spec: Spec) -> bool:
+    has_choices = any(space.kind != "box" for space in leaves(spec.action))
+    return has_choices and isinstance(spec.obs, dict) and MASK in spec.obs
+
+
+def with_obs_masks(infos: Any, masks: Nest) -> list[Any]:
+    """Each info, with its row of the observations' masks unless it has a mask."""
+    return [
+        info if info.get(MASK) is not None else {**info, MASK: map_nest(operator.itemgetter(row), masks)}
+        for row, info in enumerate(infos)
+    ]
 
 
 class MaskReader:
@@ -44,6 +62,8 @@ class MaskReader:
         numbers = np.array([np.ones(size, bool) if mask is None else mask for mask in masks])
         allowed = numbers.astype(bool, copy=False)
         if allowed is not numbers and (allowed != numbers).any():
+            if not (numbers >= 0).all():  # as in one that is meant to be added to logits
+                self._reader.refuse("gave an action mask with negative numbers or NaN", "1 allows, and 0 forbids.")
             self._reader.warn("gave an action mask that is not all 0 and 1", "whatever is not 0 counts as allowed.")
         return allowed
 
@@ -66,5 +86,7 @@ class MaskReader:
             sizes = space.sizes.ravel()
             chosen = batch["action"].reshape(*mask.shape[:2], -1).astype(np.int64) + sizes.cumsum() - sizes
             if not np.take_along_axis(mask, chosen, -1).all():
-                cause = "the agent must obey ctx.mask." if mask.any(-1).all() else "one of its masks allowed nothing."
-                self._reader.warn("got an action that its mask forbids", cause)
+                if mask.any(-1).all():
+                    self._reader.warn("got an action that its mask forbids", "the agent must obey ctx.mask.")
+                else:
+                    self._reader.refuse("gave an action mask that allows nothing", "end the episode there instead.")

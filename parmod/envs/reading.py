@@ -1,6 +1,7 @@
 """Turns what an env returns into arrays, and names the env and the field wherever it slips.
 
-What cannot be read is an error. A value that can be read but lies outside its space is a warning, given once.
+What cannot be read, or would not reach a module as it was given, is an error. A Box's value that lies outside its
+bounds does reach them, so that is a warning, given once.
 """
 
 import logging
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 _FIELDS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
 _FALSE = frozenset(map(id, (False, np.False_)))
 _FLOAT64, _BOOL = np.dtype(np.float64), np.dtype(bool)
+_ONE_HOT = ("discrete", "multi_discrete")
 _OLD_API = "If it was written for the old Gym API, port it to Gymnasium's, or wrap it with Shimmy."
 
 
@@ -28,15 +30,22 @@ def _shown(value: Any) -> str:
 
 
 class EnvReader:
-    def __init__(self, name: str, spaces: Nest) -> None:
-        self.name, self._spaces = name, spaces
+    def __init__(self, name: str, spaces: Nest, *, is_strict: bool = True) -> None:
+        self.name, self._spaces, self.is_strict = name, spaces, is_strict
         self._said: set[str] = set()
         self._bounded = {path: space for path, space in named_leaves(spaces, "obs") if _can_be_left(space)}
+        self._has_choices = any(space.kind in _ONE_HOT for space in self._bounded.values())
 
     def warn(self, slip: str, detail: str) -> None:
         if slip not in self._said:
             self._said.add(slip)
             logger.warning("%s %s: %s", self.name, slip, detail)
+
+    def refuse(self, slip: str, detail: str) -> None:
+        """A job that began when this only brought a warning must still resume, so it goes on."""
+        if self.is_strict:
+            raise EnvError(f"{self.name} {slip}: {detail}")
+        self.warn(slip, detail)
 
     def blame(self, error: BaseException, method: str) -> NoReturn:
         """For whatever a call of the env raised. Its own exceptions go on as they are."""
@@ -115,7 +124,8 @@ class EnvReader:
         first = values if is_batch else values[0]
         if len(first) > len(spaces):
             extra = [key for key in first if key not in spaces] if isinstance(spaces, dict) else "its last parts"
-            self.warn(f"returned more in {path} than its space declares", f"no module will see {extra}.")
+            report = self.refuse if "action_mask" in extra else self.warn
+            report(f"returned more in {path} than its space declares", f"no module will see {extra}.")
         return parts if isinstance(spaces, dict) else tuple(parts.values())
 
     def _part(self, value: Any, key: Any, path: str) -> Any:
@@ -136,8 +146,11 @@ class EnvReader:
             with np.errstate(invalid="ignore"):
                 exact, array = array, array.astype(space.dtype)
             if (is_lost := array != exact).any():
-                detail = f"{exact[is_lost][0]} was read as {array[is_lost][0]}. Its space is {space.source}."
-                self.warn(f"returned {path} that does not fit {space.source.dtype}", detail)
+                self.refuse(
+                    f"returned {path} that does not fit {space.source.dtype}",
+                    f"{exact[is_lost][0]} reads as {array[is_lost][0]} in {space.source}. Declare a Box of floats, or "
+                    "return whole numbers that fit.",
+                )
         return space.from_env(array, copy=None)
 
     def _mended(self, field: str, value: Any, shape: tuple[int, ...], wanted: str) -> np.ndarray:
@@ -153,14 +166,39 @@ class EnvReader:
 
     def check_bounds(self, batch: Mapping[str, Any]) -> None:
         """Once a rollout. A terminal observation is never learned from, and often lies just outside."""
+        self._check_values(batch["obs"], ..., ("box", "multi_binary", *_ONE_HOT))
+
+    def check_choices(self, obs: Nest, rows: Any = ...) -> None:
+        """For a step of an evaluation, which has no rollouts."""
+        if self._has_choices:
+            self._check_values(obs, rows, _ONE_HOT)
+
+    def _check_values(self, obs: Nest, rows: Any, kinds: tuple[str, ...]) -> None:
         paths = (path for path, _ in named_leaves(self._spaces, "obs")) if self._bounded else ()
-        for path, values in zip(paths, leaves_like(self._spaces, batch["obs"]), strict=False):
-            if (space := self._bounded.get(path)) and (
-                is_outside := (values < space.low) | (values > space.high)
-            ).any():
+        for path, column in zip(paths, leaves_like(self._spaces, obs), strict=False):
+            if (space := self._bounded.get(path)) is None or space.kind not in kinds:
+                continue
+            values = column[rows]
+            if (is_outside := (values < space.low) | (values > space.high)).any():
                 value = (values + getattr(space.source, "start", 0))[is_outside][0]
-                self.warn(f"returned {path} outside its space", f"{value:g} is not in {space.source}.")
+                slip, detail = f"returned {path} outside its space", f"{value:g} is not in {space.source}."
+                if space.kind in _ONE_HOT:
+                    self.refuse(slip, f"{detail} All such values look alike to a network, so declare them.")
+                else:
+                    self.warn(slip, detail)
                 del self._bounded[path]
+
+    def success(self, info: Mapping[str, Any]) -> bool | None:
+        """With one for each of several goals, all must have been reached."""
+        key = "success" if info.get("is_success") is None else "is_success"
+        value = info.get(key)
+        if value is None or isinstance(value, (bool, np.bool_)):
+            return None if value is None else bool(value)
+        numbers = as_numbers(list(value.values()) if isinstance(value, Mapping) else value)
+        if numbers is None or not numbers.size or not ((numbers == 0) | (numbers == 1)).all():
+            advice = "it must be true or false. Give any other value another name, which log_info can report."
+            self.refuse(f"gave {reprlib.repr(value)} as {key}" if self.is_strict else f"gave an odd {key}", advice)
+        return bool(value if numbers is None else numbers.all())
 
 
 def as_numbers(values: Any) -> np.ndarray | None:

@@ -34,9 +34,13 @@ class VectorRewardTap(_Tap, gym.vector.VectorWrapper):
     pass
 
 
+def _changes_rewards(layer: Any) -> bool:
+    return isinstance(layer, wrappers.CHANGE_REWARDS) or type(layer).__name__ == "gym_reward_lambda"  # SuperSuit's
+
+
 def _put_taps(env: Any) -> list[_Tap]:
     """One under each reward wrapper, from the outermost in."""
-    changers: list[Any] = [layer for layer in wrappers.layers(env) if isinstance(layer, wrappers.CHANGE_REWARDS)]
+    changers: list[Any] = list(filter(_changes_rewards, wrappers.layers(env)))
     for changer in changers:
         if not isinstance(inner := changer.env, _Tap):
             changer.env = VectorRewardTap(inner) if isinstance(inner, gym.vector.VectorEnv) else RewardTap(inner)
@@ -44,11 +48,15 @@ def _put_taps(env: Any) -> list[_Tap]:
 
 
 class TaskRewards:
-    """For a group's single envs, or for its vector env and the envs in that."""
+    """For a group's single envs, or for its vector env. `beneath_all` is a further tap, under every wrapper."""
 
-    def __init__(self, envs: list[Any], vector_env: Any = None) -> None:
+    def __init__(self, envs: list[Any], vector_env: Any = None, beneath_all: Any = None) -> None:
         tapped = [(slice(None), vector_env), *((slice(row, row + 1), env) for row, env in enumerate(envs))]
-        self._taps = [(rows, tap) for rows, env in tapped for tap in _put_taps(env)]
+        self._taps: list[tuple[slice, Any]] = [(rows, tap) for rows, env in tapped for tap in _put_taps(env)]
+        self._taps += [(slice(None), beneath_all)] if beneath_all else []
+
+    def __bool__(self) -> bool:
+        return bool(self._taps)
 
     def before_step(self) -> None:
         for _, tap in self._taps:

@@ -7,9 +7,11 @@ from typing import Any
 
 from gymnasium import wrappers
 
+from parmod.envs.normalization import placement
+from parmod.envs.plain_values import is_concealed, revealed
 from parmod.envs.rewards import RewardTap
 from parmod.utils.archive import copy_plain
-from parmod.utils.wrappers import layers, sub_envs
+from parmod.utils.wrappers import layers
 
 _MOMENTS = ("mean", "var", "count")
 # State that outlives an episode, which no replay can rebuild.
@@ -59,6 +61,12 @@ def _takes(layer: Any, method: str, *arguments: Any) -> bool:
         return True
 
 
+def load_state(env: Any, state: Any) -> None:
+    """Secrets are not stored, so the env keeps those that it has."""
+    state = copy_plain(state)
+    env.set_state(revealed(state, copy_plain(env.get_state())) if is_concealed(state) else state)
+
+
 def _read(layer: Any, names: list[str]) -> dict[str, Any]:
     return {name: copy_plain(attrgetter(name)(layer)) for name in names}
 
@@ -70,51 +78,43 @@ def _write(layer: Any, values: dict[str, Any], names: list[str]) -> None:
 
 
 class Statistics:
-    """Those of the normalising wrappers among some layers."""
+    """Those of the normalising wrappers among some layers, the outermost first."""
 
     def __init__(self, among: Any) -> None:
-        kinds = (_LASTING | _LASTING_IN_VECTORS).items()
-        self._lasting: list[tuple[Any, list[str]]] = [
-            (layer, names) for layer in among for kind, names in kinds if isinstance(layer, kind)
+        kinds, among = (_LASTING | _LASTING_IN_VECTORS).items(), list(among)
+        self._lasting: list[tuple[Any, list[str], dict[str, Any]]] = [
+            (layer, names, placement(layer, among[:index]))
+            for index, layer in enumerate(among)
+            for kind, names in kinds
+            if isinstance(layer, kind)
         ]
+        self._before_freezing: list[tuple[Any, dict[str, Any]]] = []
 
     def statistics(self) -> list[dict[str, Any]]:
-        return [_read(layer, names) for layer, names in self._lasting]
+        return [_read(layer, names) | place for layer, names, place in self._lasting]
 
-    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> None:
-        self._take(statistics, freeze)
-
-    def _take(self, statistics: list[dict[str, Any]], freeze: bool) -> list[dict[str, Any]]:
+    def set_statistics(self, statistics: list[dict[str, Any]], freeze: bool = False) -> list[dict[str, Any]]:
         """Each wrapper takes the next of its kind, as an evaluation env may have others. Returns what is left."""
         left = list(statistics)
-        for layer, names in self._lasting:
-            if (index := next((index for index, own in enumerate(left) if names[-1] in own), None)) is None:
+        for layer, names, _ in self._lasting:
+            if (index := next((index for index, entry in enumerate(left) if names[-1] in entry), None)) is None:
                 continue
             values = left.pop(index)
-            _write(layer, values, [name for name in names if name in values])
             if freeze:
-                layer.update_running_mean = False
+                values, names = values | {"update_running_mean": False}, [*names, "epsilon", "update_running_mean"]
+                self._before_freezing.append((layer, _read(layer, names)))
+            _write(layer, values, [name for name in names if name in values])
         return left
+
+    def thaw(self) -> None:
+        """Undo the freezing, since a live env goes back to its caller."""
+        while self._before_freezing:
+            layer, values = self._before_freezing.pop()
+            _write(layer, values, list(values))
 
 
 def normalises_observations(statistics: list[dict[str, Any]]) -> bool:
     return any("obs_rms.mean" in own for own in statistics)
-
-
-class VectorStatistics(Statistics):
-    """A vector env's own, and then those of its first env, which stand for all of its envs."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(layers(env))
-        self._inner = [Statistics(layers(one)) for one in sub_envs(env)]
-
-    def statistics(self) -> list[dict[str, Any]]:
-        return super().statistics() + (self._inner[0].statistics() if self._inner else [])
-
-    def set_statistics(self, statistics: list[dict[str, Any]], *, freeze: bool = False) -> None:
-        left = self._take(statistics, freeze)
-        for inner in self._inner:
-            inner.set_statistics(left, freeze=freeze)
 
 
 class EnvSnapshots(Statistics):
@@ -131,7 +131,7 @@ class EnvSnapshots(Statistics):
 
     def set_own_state(self, own: Any) -> None:
         self._core.np_random.bit_generator.state = own["rng"]
-        self._core.set_state(copy_plain(own["state"]))
+        load_state(self._core, own["state"])
 
     def complete(self) -> dict[str, Any]:
         return {"own": self.own_state(), "wrappers": [_read(layer, names) for layer, names in self._stateful()]}

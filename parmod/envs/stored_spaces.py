@@ -14,7 +14,8 @@ _BOX_ARRAYS = ("low", "high", "bounded_below", "bounded_above")
 
 def store_spaces(spec: Spec) -> dict[str, Any]:
     if (roster := spec._roster) is None:
-        return {"obs": _stored(spec.obs), "action": _stored(spec.action)}
+        flags = {"has_mask_in_obs": True} if spec._has_mask_in_obs else {}
+        return {"obs": _stored(spec.obs), "action": _stored(spec.action)} | flags
     state = None if roster.state is None else _stored(roster.state)
     agents = {"masked": roster.masked, "state": state, "takes_turns": roster.takes_turns}
     return {"obs": _stored(roster.obs), "action": _stored(roster.action), "roster": agents}
@@ -24,7 +25,7 @@ def spec_from(stored: dict[str, Any], num_envs: int, make_env: Any, encoding: En
     obs = _rebuilt(stored["obs"], encoding=encoding)
     action = _rebuilt(stored["action"], encoding=encoding, keep_uint8=False)
     if (agents := stored.get("roster")) is None:
-        return Spec(obs, action, num_envs, make_env)
+        return Spec(obs, action, num_envs, make_env, _has_mask_in_obs=stored.get("has_mask_in_obs", False))
     state = None if agents["state"] is None else _rebuilt(agents["state"], encoding=encoding)
     return Roster(obs, action, agents["masked"], state, agents["takes_turns"]).spec(num_envs, make_env)
 

@@ -9,6 +9,15 @@ from parmod.utils import nest
 IS_REAL = "__is_real__"
 
 
+def unreported_end(env: int) -> tuple:
+    """Stands among the episodes for an end in the steps that finished none, so that the two keep in step."""
+    return (env,)
+
+
+def is_episode(fields: tuple) -> bool:
+    return len(fields) > 1
+
+
 class Surplus:
     """`steps` is a batch `[time, envs, ...]` whose real rows come first. `episodes` are those that end in them."""
 
@@ -49,6 +58,7 @@ class Surplus:
         if self._steps:
             rows = np.flatnonzero(envs & (counts > 0))
             self._steps["truncated"][counts[rows] - 1, rows] = True
+            episodes = episodes + [unreported_end(row) for row in rows.tolist()]
         return envs & (counts == 0), self._hold_back(self._episodes + episodes)
 
     def get_state(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from parmod.envs.attributes import Attributes, Doubt
+from parmod.envs.plain_values import concealed
 from parmod.envs.reading import EnvReader
 from parmod.envs.snapshots import EnvSnapshots
 from parmod.utils import nest
@@ -31,7 +32,7 @@ class TrackedEnv:
         self.snapshots = EnvSnapshots(env)
         self._spec = spec
         self._reader = reader or EnvReader("The env", spec.obs)
-        self._attributes = Attributes(env)
+        self.attributes = Attributes(env)
         self._max_log = max_log
         self.episodes = 0  # begun so far
         self.options: Any = None
@@ -45,6 +46,7 @@ class TrackedEnv:
         has_anchor = self._max_log and self.snapshots.has_own_state and self.episodes
         anchor = self.snapshots.own_state() if has_anchor else None
         self._start = {"seed": seed, "statistics": self.snapshots.statistics(), "anchor": anchor}
+        self.attributes.note_start()
         self.options = None if options is None else copy_plain(options, "The options for reset")
         self._actions, self._checksums, self._recorded = [] if self._max_log else None, [], 0
         self.episodes += 1
@@ -75,13 +77,13 @@ class TrackedEnv:
         return {
             "episodes": self.episodes,
             "options": self.options,
-            "start": self._start,
+            "start": self._start and self._start | {"anchor": concealed(self._start["anchor"])},
             "actions": self._actions[0] if self._actions else None,
             "checksums": self._checksums,
             "recorded": self._recorded,
             "statistics": self.snapshots.statistics(),
-            "complete": self.snapshots.complete() if self.snapshots.is_complete and self.episodes else None,
-            "attributes": self._attributes.checksums(),
+            "complete": concealed(self.snapshots.complete()) if self.snapshots.is_complete and self.episodes else None,
+            "attributes": self.attributes.get_state(),
         }
 
     def set_state(self, state: dict[str, Any]) -> str | None:
@@ -91,26 +93,45 @@ class TrackedEnv:
         self._actions = None if state["actions"] is None else [state["actions"]]
         if not self.episodes:
             return None
-        attributes = state.get("attributes", {})
+        attributes = self.attributes
+        attributes.set_state(state.get("attributes", {}))
         complete = state["complete"] if self.snapshots.is_complete else None
-        if complete is not None and not self._set_complete(complete, attributes):
-            return None
+        if complete is not None:
+            self._set_complete(complete)
+            if self._is_as_saved(complete) and not attributes.differing():
+                attributes.restore()
+                return None
+        elif attributes.can_rewind and self.episodes > 1:
+            self._reset_again()  # what an env sets up in its first reset must be there before a flag says that it is
         failure = self._repeat_episode(state["actions"])
-        self.snapshots.set_statistics(state["statistics"])
         if failure and complete is not None:
-            missed = self._set_complete(complete, attributes)
-        elif failure:
+            self._set_complete(complete)
+        elif failure and attributes.can_rewind and self.episodes == 1:
+            self._reset_again()
+        self.snapshots.set_statistics(state["statistics"])
+        missed = attributes.restore()
+        if failure and complete is None:
             return failure
-        else:
-            missed = self._attributes.differing(attributes, numbers_only=True)
+        if failure and not missed and not self._is_as_saved(complete):
+            missed = ["what its get_state() returns"]
         return Doubt(", ".join(missed)) if missed else None
 
-    def _set_complete(self, complete: dict[str, Any], attributes: dict[str, int]) -> list[str]:
-        """Returns what the env's set_state did not bring back."""
-        self._reset(self._start["seed"], copy_plain(self.options))
+    def adopt(self, attributes: dict[str, Any]) -> None:
+        """Take over another env's, before the first episode."""
+        if attributes["latest"]:
+            self._reset(0, None)
+            self.attributes.set_state(attributes)
+            self.attributes.restore()
+
+    def _reset_again(self) -> Nest:
+        return self._reset(self._start["seed"], copy_plain(self.options))[0]
+
+    def _set_complete(self, complete: dict[str, Any]) -> None:
+        self._reset_again()
         self.snapshots.set_complete(complete)
-        is_same = digest(self.snapshots.own_state()) == digest(complete["own"])
-        return self._attributes.differing(attributes) or ([] if is_same else ["what its get_state() returns"])
+
+    def _is_as_saved(self, complete: Any) -> bool:
+        return digest(concealed(self.snapshots.own_state())) == digest(concealed(complete["own"]))
 
     def _repeat_episode(self, actions: Nest) -> str | None:
         if not self._max_log:
@@ -121,10 +142,11 @@ class TrackedEnv:
 
     def _replay(self, actions: Nest) -> bool:
         if self._start["anchor"] is not None and self.snapshots.has_own_state:
-            self._reset(self._start["seed"], copy_plain(self.options))
+            self._reset_again()
             self.snapshots.set_own_state(self._start["anchor"])
+        self.attributes.rewind()
         self.snapshots.set_statistics(self._start["statistics"])
-        obs, checksums = self._reset(self._start["seed"], copy_plain(self.options))[0], list[int]()
+        obs, checksums = self._reset_again(), list[int]()
         for action in split_actions(self._spec.action, actions):
             try:
                 result = self.env.step(action)

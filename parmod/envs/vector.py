@@ -6,66 +6,140 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorEnv
 
+from parmod.envs import atari_vector, sharing
 from parmod.envs.attributes import Attributes, Doubt
 from parmod.envs.group import USUAL, EnvGroup, Reading, with_rows
 from parmod.envs.masks import MASK, MASK_METHOD
+from parmod.envs.plain_values import concealed
+from parmod.envs.reading import EnvReader
 from parmod.envs.rewards import TaskRewards
-from parmod.envs.snapshots import VectorStatistics, saves_itself
-from parmod.envs.surplus import IS_REAL, Surplus
+from parmod.envs.snapshots import Statistics, load_state, saves_itself
+from parmod.envs.sub_envs import SubEnvs
+from parmod.envs.surplus import IS_REAL, Surplus, is_episode, unreported_end
 from parmod.envs.tracked import extend_checksums
 from parmod.utils import nest, wrappers
 from parmod.utils.archive import copy_plain, digest
 from parmod.utils.errors import EnvError, UsageError
 from parmod.utils.nest import Nest
-from parmod.utils.seeding import derive_seed
 from parmod.utils.spaces import Spec
 
 _INFO_KEYS = (MASK, "is_success", "success")
 _LONG_QUEUE = 1_000
 
 
+def _autoreset_mode(env: Any, reader: EnvReader) -> AutoresetMode:
+    """Metadata may be a class's, which every env that is built writes its own mode into."""
+    core = wrappers.core(env)
+    declared = None if env.metadata is VectorEnv.metadata else env.metadata.get("autoreset_mode")
+    mode = getattr(core, "autoreset_mode", declared) if env.metadata is core.metadata or not declared else declared
+    if mode is None:
+        reader.refuse(
+            "does not say when it resets its envs",
+            'give it metadata = {"autoreset_mode": MODE}, with "NextStep", "SameStep" or "Disabled".',
+        )
+    try:
+        return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+    except ValueError:
+        raise EnvError(f"{reader.name} has the autoreset_mode {mode!r}, which is no AutoresetMode.") from None
+
+
 class VectorEnvGroup(EnvGroup):
-    """Its envs cannot be seeded one by one, so a restore repeats every step since the first reset."""
+    """Its envs cannot be seeded one by one, so a restore repeats every step since the first reset.
+
+    `rebuild` builds the env again from a seed, if it takes one when it is built: EnvPool takes it nowhere else.
+    """
 
     def __init__(
-        self, spec: Spec, env: Any, stream: tuple, max_log: int = 0, info_keys: tuple = (), reading: Reading = USUAL
+        self,
+        spec: Spec,
+        env: Any,
+        stream: tuple,
+        max_log: int = 0,
+        info_keys: tuple = (),
+        reading: Reading = USUAL,
+        rebuild: Callable[[int], Any] | None = None,
     ) -> None:
         super().__init__(spec, [], stream, max_log, info_keys, env.num_envs, reading)
-        self.env = env
-        self.autoreset_mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._saves_itself = saves_itself(env)
-        self._statistics = VectorStatistics(env)
-        self._start_statistics: list = []
-        self._attributes = Attributes(env)
+        self._reading, self._rebuild = reading, rebuild
+        self._attach(env)
+        self._built_for = 0, 0  # the restart and the start that it got its seed from
+        self._start_statistics: tuple[list, list] = [], []
         self._surplus = Surplus()
         self._filler: dict[str, Any] = {}
-        self._mask_methods = [wrappers.own_method(env, MASK_METHOD) or wrappers.method_of_each(env, MASK_METHOD)]
-        self._asks_for_masks = self._takes_any_mask and any(self._mask_methods)
-        if reading.returns == "task":
-            self._task_rewards = TaskRewards(wrappers.sub_envs(env), env)
-        inner = wrappers.core(env)
-        if isinstance(inner, AsyncVectorEnv) and re.search("Reward|Normalize", inner.call("__str__")[0]):
-            advice = "returns and evaluation cannot see past them. Put the vector wrappers around it instead."
-            self.reader.warn("has reward or normalising wrappers inside an AsyncVectorEnv", advice)
         self._max_log = 0 if self._saves_itself else max_log
         self._starts = 0
         self._is_running = False
         self._resetting = np.zeros(env.num_envs, bool)  # next-step mode: their next step only resets them
+        self._lost_life = np.zeros(env.num_envs, bool)  # their episode has ended for modules, and their game goes on
         self._actions: list[Nest] | None = None  # in pieces, each `[steps, envs, ...]`
         self._logged = 0
         self._checksums: list[int] = []
+
+    def _attach(self, env: Any) -> None:
+        self.env = env
+        self.autoreset_mode = _autoreset_mode(env, self.reader)
+        self._saves_itself = saves_itself(env)
+        self._statistics, self._attributes, self._sub_envs = (
+            Statistics(wrappers.layers(env)),
+            Attributes(env),
+            SubEnvs(env),
+        )
+        self._mask_methods = [wrappers.own_method(env, MASK_METHOD) or wrappers.method_of_each(env, MASK_METHOD)]
+        self._asks_for_masks = self._takes_any_mask and any(self._mask_methods)
+        self._sub_envs.watch_observations(self.reader.name, self._spec.obs)
+        games = atari_vector.games_of(env)
+        self._lives = games if games and games.ends_at_lost_life and self._is_training else None
+        if self._reading.returns == "task":
+            self._task_rewards = TaskRewards(wrappers.sub_envs(env), env, games)
+            self._sub_envs.tap_remote_rewards()
+            if atari_vector.is_unreached(env):
+                self.reader.warn(
+                    "is read as ale-py gives it",
+                    "its reward_clipping and episodic_life also apply to this job's returns.",
+                )
+        if self._sub_envs.is_out_of_reach and re.search("Reward|Normalize", wrappers.core(env).call("__str__")[0]):
+            advice = "returns and evaluation cannot see past them. A new job can, if its factory builds it."
+            self.reader.refuse("has reward or normalising wrappers inside an AsyncVectorEnv", advice)
+
+    def _build_for(self, start: int) -> None:
+        if self._rebuild and self._built_for != (self._restart, start):
+            self._built_for = self._restart, start
+            sharing.release(self)
+            self.env.close()
+            self._attach(self._rebuild(self._seed("building", start)))
+
+    def _adopt(self, attributes: list[dict[str, Any]]) -> None:
+        self._build_for(0)
+        outer, *inner = attributes
+        each = [inner[row % len(inner)] if inner else {} for row in range(self.count)]
+        state = {"attributes": outer, "sub_env_attributes": each}
+        self._set_attributes(state, needs_reset=any(entry["latest"] for entry in inner))
+        self._restore_attributes()
+
+    def attributes(self) -> list[dict[str, Any]]:
+        """The vector env's own, and then those of each of its envs."""
+        return [self._attributes.get_state(), *self._sub_envs.each("get_attributes")]
+
+    def start_again(self) -> None:
+        """Drop the episodes under way. The next step begins new ones in all envs."""
+        for row in range(self.count):
+            self._info_totals.take(row)
+        self._is_running, self.ended = False, np.ones(self.count, bool)
 
     def reset_ended(self, choose_options: Callable[[int], Any]) -> None:
         if not self._is_running:
             if choose_options(0) is not None:
                 raise UsageError("A vector env resets by itself, so reset_options cannot reach it. Set vector=false.")
+            self._attributes.note_start()
+            self._sub_envs.each("note_start")
             self._start()
         elif self.autoreset_mode is AutoresetMode.DISABLED:
             obs, info = self._call("reset", options={"reset_mask": self.ended.copy()})
             self._observe(obs, info, self.ended)
-        self.returns[self.ended] = self.lengths[self.ended] = 0
+        begins = self.ended & ~self._lost_life if self._lives else self.ended
+        self.returns[begins] = self.lengths[begins] = 0
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         try:
@@ -76,12 +150,13 @@ class VectorEnvGroup(EnvGroup):
         return result
 
     def _start(self) -> None:
-        self._start_statistics = self.statistics()
+        self._start_statistics = self._all_statistics()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EnvPool seeds are fixed")  # it got its seed when it was built
-            obs, info = self._call("reset", seed=derive_seed(*self._stream, self._starts))
+            obs, info = self._call("reset", seed=self._seed(self._starts))
         self._starts, self._is_running, self._logged, self._checksums = self._starts + 1, True, 0, []
         self._actions, self._resetting = [] if self._max_log else None, np.zeros(self.count, bool)
+        self._lost_life = np.zeros(self.count, bool)
         self._observe(obs, info, np.ones(self.count, bool))
 
     def _observe(self, obs: Any, info: dict[str, Any], rows: np.ndarray) -> None:
@@ -93,6 +168,8 @@ class VectorEnvGroup(EnvGroup):
     def step(self, action: Nest) -> dict[str, Any]:
         """An extra column is False where the step only reset its env."""
         sent = nest.map_nest(lambda space, rows: space.to_env(rows), self._spec.action, action)
+        if not self._is_training:
+            self.reader.check_choices(self.obs, ~self._resetting)
         self._task_rewards.before_step()
         obs, *outcomes, info = self._call("step", sent)
         is_real, next_obs = ~self._resetting, self.reader.batch_of_observations(obs)
@@ -100,6 +177,9 @@ class VectorEnvGroup(EnvGroup):
         terminated, truncated, infos = terminated & is_real, truncated & is_real, self._with_masks(self._split(info))
         ended = terminated | truncated
         has_restarted = self.autoreset_mode is AutoresetMode.SAME_STEP and ended.any()
+        if "final_obs" in info and self.autoreset_mode is not AutoresetMode.SAME_STEP:
+            detail = f"its autoreset_mode is {self.autoreset_mode.value}, but only SameStep has one."
+            self.reader.refuse('gave a "final_obs"', detail)
         if has_restarted:
             if "final_obs" not in info:
                 raise EnvError(f'{self.reader.name} resets in the same step, but its info has no "final_obs".')
@@ -107,7 +187,11 @@ class VectorEnvGroup(EnvGroup):
             next_obs = nest.map_nest(lambda old, new: with_rows(old, ended, new), next_obs, finals)
             last_infos = self._split(info["final_info"]) if "final_info" in info else infos
             infos = [last if is_over else own for own, last, is_over in zip(infos, last_infos, ended, strict=True)]
-        reward, task_reward = np.where(is_real, (reward, self._task_rewards.beneath(reward)), 0)
+        task_reward = self._sub_envs.beneath(self._task_rewards.beneath(reward))
+        reward, task_reward = np.where(is_real, (reward, task_reward), 0)
+        if self._lives:
+            self._lost_life = self._lives.take_lost_lives() & is_real & ~ended
+            terminated = terminated | self._lost_life
         if self._info_totals.reductions:
             self._info_totals.add(own if real else {} for own, real in zip(infos, is_real, strict=True))
             if ended.any():
@@ -117,11 +201,23 @@ class VectorEnvGroup(EnvGroup):
         step = self._advance(next_obs, reward, task_reward, terminated, truncated, self._filled(infos, is_real))
         if has_restarted:
             self._observe(obs, info, ended)
-        if (
-            self.autoreset_mode is AutoresetMode.NEXT_STEP
-        ):  # the observation after a reset step is an episode's first, too
-            self._resetting, self.ended = ended, ended | ~is_real
+        if self.autoreset_mode is AutoresetMode.NEXT_STEP:
+            # The observation after a reset step is an episode's first, too.
+            self._resetting, self.ended = ended, self.ended | ~is_real
         return step | {IS_REAL: is_real}
+
+    def _finish(self, row: int, terminated: bool, success: bool | None) -> None:
+        if self._lost_life[row]:
+            self._finished.append(unreported_end(row))
+        else:
+            super()._finish(row, terminated, success)
+
+    def take_finished(self) -> list[tuple]:
+        return list(filter(is_episode, super().take_finished()))
+
+    def time_limit(self) -> int:
+        declared = getattr(wrappers.core(self.env), "max_episode_steps", None)  # as Gymnasium's native ones have it
+        return max([declared if isinstance(declared, int) else 0, *self._sub_envs.each("time_limit")])
 
     def _split(self, info: dict[str, Any]) -> list[dict[str, Any]]:
         keys = [key for key in (*_INFO_KEYS, *self.info_keys, *self._info_totals.outer_keys) if key in info]
@@ -167,14 +263,29 @@ class VectorEnvGroup(EnvGroup):
             self._actions.append(batch["action"])
             self._checksums = extend_checksums(self._checksums, [batch["next_obs"], batch["reward"]])
 
+    def check(self, batch: dict[str, Any]) -> None:
+        super().check(batch)
+        if slip := self._sub_envs.slip():
+            raise EnvError(slip)
+
     def _options(self, row: int) -> Any:
         return None
 
     def statistics(self) -> list:
-        return self._statistics.statistics()
+        """The vector env's own, and then those of its first env, which stand for all of its envs."""
+        outer, inner = self._all_statistics()
+        return outer + (inner[0] if inner else [])
 
     def set_statistics(self, statistics: list, *, freeze: bool = False) -> None:
-        self._statistics.set_statistics(statistics, freeze=freeze)
+        left = self._statistics.set_statistics(statistics, freeze)
+        self._sub_envs.set_statistics([left] * self.count, freeze=freeze)
+
+    def _all_statistics(self) -> tuple[list, list]:
+        return self._statistics.statistics(), self._sub_envs.statistics()
+
+    def _set_all_statistics(self, statistics: list, of_each: list | None) -> None:
+        self.set_statistics(statistics)
+        self._sub_envs.set_statistics(of_each or [])
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"surplus": self._surplus.get_state(), "filler": self._filler}
@@ -194,34 +305,62 @@ class VectorEnvGroup(EnvGroup):
             "resetting": self._resetting,
             "actions": self._actions[0] if self._actions else None,
             "checksums": self._checksums,
-            "own": copy_plain(self.env.get_state()) if self._saves_itself and self._is_running else None,
-            "attributes": self._attributes.checksums() if self._saves_itself else {},
-            "statistics": (self._start_statistics, self.statistics()),
+            "own": self._own_state() if self._saves_itself and self._is_running else None,
+            "attributes": self._attributes.get_state(),
+            "sub_env_attributes": self._sub_envs.each("get_attributes"),
+            "statistics": (self._start_statistics[0], self.statistics()),
+            "sub_env_statistics": (self._start_statistics[1], self._sub_envs.statistics()),
+            "built_for": self._built_for[1],
         }
 
+    def _own_state(self) -> Any:
+        return concealed(copy_plain(self.env.get_state()))
+
     def _restore_envs(self, state: Any) -> list[str | None]:
-        failure, doubt, self._starts = None, None, state["starts"] - state["is_running"]
-        at_start, latest = state.get("statistics", ([], []))
-        self.set_statistics(at_start)
-        if state["is_running"] and state["own"] is not None and self._saves_itself:
-            self._start()
-            self.env.set_state(copy_plain(state["own"]))
-            missed = self._attributes.differing(state.get("attributes", {}))
-            if missed or digest(copy_plain(self.env.get_state())) != digest(state["own"]):
-                doubt = Doubt(", ".join(missed) or "what its get_state() returns")
-        elif state["is_running"] and not (self._max_log and state["actions"] is not None):
-            failure = "its actions were not kept (see replay_envs and max_replay_steps)"
-        elif state["is_running"] and self._replay(state["actions"]) != state["checksums"]:
-            failure = "repeating its steps gave other results"
+        start = state.get("built_for", 0)
+        self._build_for(start)
+        at_start, latest = zip(
+            state.get("statistics", ([], [])), state.get("sub_env_statistics", ([], [])), strict=True
+        )
+        self._starts = state["starts"] - state["is_running"]
+        self._set_attributes(state, needs_reset=self._starts > 0)
+        self._set_all_statistics(*at_start)
+        failure = self._bring_back(state) if state["is_running"] else None
         self._starts, self._resetting = state["starts"], state["resetting"].copy()
         self._is_running = state["is_running"] and failure is None
         if not self._is_running:
-            self.set_statistics(latest)
-        return [failure or doubt] * self.count
+            self._build_for(self._starts)
+            self._set_attributes(state, needs_reset=self._starts > 0)
+            self._set_all_statistics(*latest)
+        missed = self._restore_attributes()
+        if self._is_running and state["own"] is not None and self._saves_itself and not missed:
+            missed = ["what its get_state() returns"] * (digest(self._own_state()) != digest(concealed(state["own"])))
+        return [failure or (Doubt(", ".join(dict.fromkeys(missed))) if missed else None)] * self.count
+
+    def _set_attributes(self, state: Any, *, needs_reset: bool) -> None:
+        self._attributes.set_state(state.get("attributes", {}))
+        self._sub_envs.each("set_attributes", state.get("sub_env_attributes", [{}] * self.count), needs_reset)
+
+    def _restore_attributes(self) -> list[str]:
+        return self._attributes.restore() + [name for names in self._sub_envs.each("restore") for name in names]
+
+    def _bring_back(self, state: Any) -> str | None:
+        """Returns why that failed, if it did."""
+        has_own_state = state["own"] is not None and self._saves_itself
+        if not has_own_state and not (self._max_log and state["actions"] is not None):
+            return "its actions were not kept (see replay_envs and max_replay_steps)"
+        self._attributes.rewind()
+        self._sub_envs.each("rewind")
+        self._start()
+        if has_own_state:
+            load_state(self.env, state["own"])
+        elif self._replay(state["actions"]) != state["checksums"]:
+            return "repeating its steps gave other results"
+        return None
 
     def _replay(self, actions: Nest) -> list[int]:
         for time in range(len(nest.leaves(actions)[0])):
-            if self.ended.any():
+            if time and self.ended.any():
                 self.reset_ended(lambda _: None)
             action = nest.map_nest(lambda column, time=time: column[time], actions)
             self._record_all(self._stacked([self.step(action) | {"action": action}]))

@@ -231,10 +231,10 @@ class Spec:
         """
         spec, encoding = self, self._encoding
         if obs is not None:
-            spec = replace(spec, obs=convert_space(obs, encoding=encoding))
+            spec = replace(spec, obs=convert_space(obs, encoding=encoding), _has_mask_in_obs=False)
         if action is not None:
             own = convert_space(action, keep_uint8=False, encoding=encoding)
-            spec = replace(spec, action=own, _has_own_actions=True)
+            spec = replace(spec, action=own, _has_own_actions=True, _has_mask_in_obs=False)
         return spec if num_envs is None else replace(spec, num_envs=num_envs)
 
     @property

@@ -26,6 +26,12 @@ def sub_envs(env: Any) -> list[Any]:
     return list(core(env).envs) if isinstance(core(env), gym.vector.SyncVectorEnv) else []
 
 
+def time_limit(env: Any) -> int:
+    """The longest of its TimeLimits, or 0. One that lies inside a frame skip counts more steps than an agent takes."""
+    limits = (layer._max_episode_steps for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit))
+    return max(limits, default=0)
+
+
 def own_method(env: Any, name: str) -> Callable[..., Any] | None:
     """The method of the outermost layer that has it."""
     return next((method for layer in layers(env) if callable(method := getattr(layer, name, None))), None)

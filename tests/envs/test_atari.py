@@ -86,7 +86,7 @@ def test_a_factorys_subclass_skips_the_reload_and_has_no_more_to_save(loads):
     loads.clear()
     env.reset(seed=2)
     assert not loads
-    assert list(attributes.checksums()) == ["Own._np_random"]
+    assert list(attributes.get_state()["latest"]) == ["TimeLimit._elapsed_steps", "Own._np_random"]
 
 
 @pytest.mark.parametrize("method", ["reset", "load_game", "seed_game"])

@@ -7,6 +7,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import parmod as pm
+from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.resolved import resolve
 from tests.support.envs import LEDGER_KEYS, LEDGER_VALUES, Ledger, Walk, ledger_means
 from tests.support.jobs import Lengths, assert_logs_the_ledger, metrics, small_job
@@ -98,7 +99,7 @@ def test_every_way_to_write_it(cli, text, flags, expected):
     job = small_job(Ledger, jobdir="job", steps=5)
     assert cli("--config", "job.yaml", *(f"--set={flag}" for flag in flags), job=job)[0] == 0
     assert cli("resume", "--steps", 10, job=job)[0] == 0
-    assert job.run(steps=10).settings["job"]["log_info"] == expected
+    assert JobFolder("job").summary().settings["job"]["log_info"] == expected
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_every_way_to_write_it(cli, text, flags, expected):
         ({"log_info": "t:sum"}, "set log_info.t=sum"),
         ({"log_info": True}, "must be keys of the env's info"),
         ({"log_info": "deep"}, "Ledger's 'deep' is {'t': 1}. Name one of its entries, as in deep.t"),
-        ({"log_info": "paid", "best_by": "paid"}, "Choices: eval_info/paid, eval_length"),
+        ({"log_info": "paid", "best_by": "paid"}, "Choices: eval_cut, eval_info/paid, eval_length"),
         ({"best_by": "eval_info/paid"}, "name it in log_info"),
     ],
 )

@@ -92,3 +92,39 @@ def test_masks_in_the_shapes_that_sample_takes(actions, mask, flat, is_vector):
     seen, env = [], vectors(Parts) if is_vector else Parts
     pm.Job(env, {"agent": RandomAgent, "log": recorder(seen)}, vector=is_vector, steps=1, eval_every=0).run("job")
     assert (seen[0][0]["mask"] == flat).all()
+
+
+def in_the_observation():
+    space = spaces.Dict(action_mask=spaces.Box(0, 1, (4,)))
+    return gym.wrappers.TransformObservation(Silent(), lambda obs: {"action_mask": obs}, space)
+
+
+class Silent(ByMethod):
+    action_masks = None
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_a_mask_in_the_observation_is_obeyed(mode):
+    class Blind(Obeying):
+        def __init__(self, scope, spec, config):
+            super(Linear, self).__init__(scope, spec, config)
+
+        store_transitions = train = lambda *_: None
+
+    seen, env = [], vectors(in_the_observation, autoreset_mode=mode) if mode else in_the_observation
+    job = small_job(env, Blind, {"log": recorder(seen)}, vector=bool(mode), envs_per_worker=2, eval_every=50)
+    job.run("job", steps=50)
+    for batch, _ in seen:
+        assert (batch["mask"] == batch["obs"]["action_mask"]).all()
+        assert (batch["next_mask"] == batch["next_obs"]["action_mask"]).all()
+    assert pm.load("job", job=job).predict({"action_mask": [0, 0, 1, 1]}) == 2
+
+
+def test_an_evaluation_obeys_a_mask_that_begins_late():
+    class Narrowing(Walk):
+        def step(self, action):
+            assert action or self.left > 1
+            return *super().step(action)[:4], {"action_mask": [0, 1]} if self.left == 1 else {}
+
+    small_job(Walk, Obeying).run("job", steps=5)
+    assert pm.evaluate("job", Narrowing)["mean_return"] == 1

@@ -15,12 +15,21 @@ from tests.support.modules import Replaying
     [
         ("Hopper-v5", {}),
         ("LunarLander-v3", {}),
+        (CountingWalk, {}),
         (normalised_pendulum, {"rollout_steps": 50}),
         (SelfSavingWalk, {"replay_envs": False}),
         (lambda: gym.wrappers.TimeLimit(gym.wrappers.NormalizeReward(SelfSavingWalk()), 4), {"replay_envs": False}),
         (lambda: gym.wrappers.DelayObservation(SelfSavingWalk(), 2), {}),
     ],
-    ids=["mujoco", "box2d", "normalised", "own state", "own state in known wrappers", "own state in other wrappers"],
+    ids=[
+        "mujoco",
+        "box2d",
+        "counter",
+        "normalised",
+        "own state",
+        "own state in known wrappers",
+        "own state in other wrappers",
+    ],
 )
 def test_exact(env, settings):
     assert_resumes_exactly(small_job(env, **settings), [50, 200, 250], 300)
@@ -31,7 +40,6 @@ def test_exact(env, settings):
     ("env", "settings", "reason"),
     [
         (ClockWalk, {}, "gave other results"),
-        (CountingWalk, {}, "gave other results"),
         (Walk, {"replay_envs": False}, "replay_envs is off"),
         (Endless, {"max_replay_steps": 20}, "max_replay_steps"),
     ],
@@ -59,8 +67,8 @@ def test_a_wrapper_without_state_may_come_or_go():
         return small_job(lambda: gym.wrappers.TimeLimit(wrap(SelfSavingWalk()), 4), replay_envs=False)
 
     plain, wrapped = job(lambda env: env), job(gym.wrappers.OrderEnforcing)
-    wrapped.run("job", steps=15), plain.run("job", steps=30)
-    assert wrapped.run("job", steps=60).digest == plain.run("unbroken", steps=60).digest
+    wrapped.run("job", steps=15), plain.run("job", steps=30, allow_changes=True)
+    assert wrapped.run("job", steps=60, allow_changes=True).digest == plain.run("unbroken", steps=60).digest
 
 
 def test_the_action_log_is_bounded():

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from tests.support.envs import Walk
 from tests.support.jobs import metrics, small_job
@@ -63,6 +63,19 @@ ERRORS = {
     "array for dict": (observing(PARTS, np.zeros(2)), "Slip returned no obs/place"),
     "no space": (slip(action_space=None), "Slip has no action_space"),
     "mask": (stepping(lambda *step: (*step[:4], {"action_mask": [1, 1, 1]})), "mask of 3 entries, for 2 choices"),
+    "discrete": (observing(spaces.Discrete(3, start=5), 8), "obs outside its space: 8 is not in Discrete"),
+    "multi-discrete": (observing(spaces.MultiDiscrete([2, 2]), [0, -1]), "-1 is not in MultiDiscrete"),
+    "fraction": (observing(spaces.Box(0, 255, (1,), np.uint8), [0.5]), "does not fit uint8: 0.5 reads as 0"),
+    "fraction of a choice": (observing(spaces.Discrete(2), 0.5), "does not fit int64: 0.5 reads as 0"),
+    "overflow": (observing(spaces.Box(0, 255, (1,), np.uint8), [300]), "does not fit uint8: 300 reads as 44"),
+    "late mask": (
+        stepping(lambda *step: (*step[:4], {"action_mask": [0, 1]} if step[4]["left"] == 1 else {})),
+        "Give one from the first reset on",
+    ),
+    "undeclared mask": (observing(PARTS, {"place": 0, "speed": 0, "action_mask": [0, 1]}), "see ['action_mask']"),
+    "mask of logits": (slip(action_masks=lambda self: [0, -np.inf]), "1 allows, and 0 forbids"),
+    "empty mask": (slip(action_masks=lambda self: [0, 0]), "an action mask that allows nothing"),
+    "success": (stepping(lambda *step: (*step[:4], {"success": 0.3})), "gave 0.3 as success"),
     "exit in step": (stepping(lambda *_: sys.exit()), "Slip called sys.exit(None) in step()"),
     "exit in reset": (slip(reset=lambda self, **_: sys.exit(3)), "Slip called sys.exit(3) in reset()"),
     "exit in init": (slip(__init__=lambda self: sys.exit(0)), "Slip called sys.exit(0) while it was being built"),
@@ -72,7 +85,7 @@ ERRORS = {
 @pytest.mark.parametrize("name", ERRORS)
 def test_what_cannot_be_read_is_one_line(cli, name):
     env, message = ERRORS[name]
-    status, _, errors = cli("--envs-per-worker", 2, job=small_job(env, Still))
+    status, _, errors = cli("--quiet", "--envs-per-worker", 2, job=small_job(env, Still))
     assert status == 2 and message in errors and "Slip" in errors and len(errors.splitlines()) == 1
 
 
@@ -89,21 +102,20 @@ def test_a_slip_elsewhere_is_one_line_too(cli, request, flags):
 @pytest.mark.parametrize("name", ["old step", "exit in step"])
 def test_a_slip_in_a_vector_env_is_one_line_too(cli, name):
     job = small_job(lambda num_envs: SyncVectorEnv([ERRORS[name][0]] * num_envs), Still, vector=True)
-    status, _, errors = cli(job=job)
+    status, _, errors = cli("--quiet", job=job)
     assert status == 2 and "step()" in errors and len(errors.splitlines()) == 1
 
 
+def test_a_fraction_that_shared_memory_would_drop_is_refused(cli):
+    env, message = ERRORS["fraction"]
+    status, _, errors = cli(job=small_job(lambda num_envs: AsyncVectorEnv([env] * num_envs), Still, vector=True))
+    assert status == 2 and message in errors
+
+
 WARNINGS = {
-    "discrete": (
-        observing(spaces.Discrete(3, start=5), 8),
-        "Slip returned obs outside its space: 8 is not in Discrete",
-    ),
     "box": (observing(PARTS, {"place": [0], "speed": [-2]}), "Slip returned obs/speed outside its space: -2"),
-    "fraction": (observing(spaces.Box(0, 255, (1,), np.uint8), [0.5]), "does not fit uint8: 0.5 was read as 0"),
-    "overflow": (observing(spaces.Box(0, 255, (1,), np.uint8), [300]), "does not fit uint8: 300 was read as 44"),
     "extra key": (observing(PARTS, {"place": 0, "speed": 0, "fuel": 0}), "no module will see ['fuel']"),
     "disobeyed mask": (slip(action_masks=lambda self: [True, False]), "Slip got an action that its mask forbids"),
-    "late mask": (stepping(lambda *step: (*step[:4], {"action_mask": [0, 1]} if step[2] else {})), "is not used"),
 }
 
 
@@ -138,7 +150,9 @@ def test_one_live_env_serves_one_use_only(cli, tmp_path, flags, status):
 
 
 def test_an_exit_in_a_module_is_a_failure(cli):
-    status, _, errors = cli(job=small_job(agent=type("Quits", (Still,), {"train": lambda self: sys.exit(0)})))
+    status, _, errors = cli(
+        "--quiet", job=small_job(agent=type("Quits", (Still,), {"train": lambda self: sys.exit(0)}))
+    )
     assert (status, errors) == (1, "error: module agent called sys.exit(0).\n")
 
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parmod.envs.making import EnvMaker, canonical_env_name, is_registered
+from parmod.runtime.config import clone_spaces
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.setting_layers import laid_over
 from parmod.runtime.config.spec import JobSpec, eval_label
 from parmod.utils import caller, nest
 from parmod.utils.errors import UsageError
-from parmod.utils.spaces import Space, Spec
+from parmod.utils.spaces import Spec
 
 
 class EvalEnv(NamedTuple):
@@ -59,18 +60,14 @@ def inherited(kwargs: Mapping[str, Any], make: EnvMaker) -> dict[str, Any]:
 def probe_eval_env(name: str, make: EnvMaker, changes: Mapping[str, Any], config: JobConfig, trained: Spec) -> EvalEnv:
     """`changes` are laid over the maker's arguments. Builds one env, to see that the policy can play it."""
     make = dataclasses.replace(make, kwargs=laid_over(make.kwargs, changes))
-    spec = make.probe(1, vector=config.vector, obs_encoding=config.obs_encoding, of_evaluation=True)
-    if config.dataset and _offers(spec.action, trained.action):  # the data may not have shown all of the env's actions
-        trained = dataclasses.replace(trained, action=spec.action)
-    require_same_spaces(f"The evaluation env {name}", spec, trained, in_any_order=bool(config.dataset))
+    heeds_mask = trained._has_mask_in_obs or bool(config.dataset)
+    spec = make.probe(
+        1, vector=config.vector, obs_encoding=config.obs_encoding, heeds_obs_mask=heeds_mask, of_evaluation=True
+    )
+    # A dataset may not have shown all of the env's actions, and a file states no spaces.
+    if not (config.dataset and clone_spaces.can_play(spec, trained, is_guessed=clone_spaces.is_file(config))):
+        require_same_spaces(f"The evaluation env {name}", spec, trained, in_any_order=bool(config.dataset))
     return EvalEnv(name, make, spec)
-
-
-def _offers(offered: nest.Nest, wanted: nest.Nest) -> bool:
-    if not (isinstance(offered, Space) and isinstance(wanted, Space)):
-        return False
-    kinds = {(own.kind, own.shape, str(getattr(own.source, "start", 0))) for own in (offered, wanted)}
-    return len(kinds) == 1 and bool(np.all((offered.low <= wanted.low) & (wanted.high <= offered.high)))
 
 
 def require_same_spaces(name: str, spec: Spec, trained: Spec, *, in_any_order: bool = False) -> None:

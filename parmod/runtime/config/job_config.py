@@ -108,7 +108,7 @@ class JobConfig:
     eval_every: int = setting(10_000, "env steps between evaluations; 0 turns them off", low=0)
     eval_episodes: int = setting(10, "episodes in an evaluation", low=1, high=limits.EPISODES)
     eval_max_steps: int | None = setting(
-        30_000, "steps after which an evaluation episode is cut; none plays it to the env's own end", low=1
+        None, "steps after which an evaluation episode is cut; none plays it to the env's own end", low=1
     )
     eval_env: str | None = setting(None, "the env to evaluate on; none is the training env", was=None)
     eval_env_kwargs: dict[str, Any] = setting({}, "arguments for that env, laid over env_kwargs", was={})

@@ -216,7 +216,9 @@ def resolve(
         make_env, spec = training_env(job, config), offline.spec_of_data(open_source(str(config.dataset)), config)
     else:
         make_env = training_env(job, config)
-        spec = make_env.probe(num_envs, vector=config.vector, obs_encoding=config.obs_encoding)
+        spec = make_env.probe(
+            num_envs, vector=config.vector, obs_encoding=config.obs_encoding, heeds_obs_mask=is_strict
+        )
         if config.dataset:
             offline.source_for(config.dataset, spec, config)
 

@@ -18,6 +18,7 @@ from parmod.utils import nest
 
 BATCHES, TASKS, RESULTS = "batches", "tasks", "results"
 _STATE_SECONDS = 0.5
+_ATTRIBUTES_SHARE = 0.01
 
 
 def rollout_of(item: dict[str, Any]) -> Rollout:
@@ -30,6 +31,7 @@ class AsyncWorker:
         self._worker: Worker | None = None
         self._links: dict[str, ReplicaLink] = {}
         self._version = 0
+        self._attributes_due = 0.0
         self._latest: dict[str, Any] = {}
         self._clipped = np.zeros(resolved.config.envs_per_worker)
 
@@ -53,11 +55,14 @@ class AsyncWorker:
         shared, config = self._shared, self._resolved.config
         if len(shared.waiting(BATCHES)) >= (config.max_staleness + 1) * config.workers:
             return False
-        # A random index, so that a worker which joins or comes back never repeats another's seeds.
-        self._worker = self._worker or Worker(self._resolved, secrets.randbits(31))
         newer = shared.get_weights(self._version)
         if newer:
             self._version, self._latest = newer
+        if self._worker is None:
+            # A random index, so that a worker which joins or comes back never repeats another's seeds.
+            self._worker = Worker(self._resolved, secrets.randbits(31))
+            self._worker.set_env_statistics(self._latest.get("statistics") or [])
+            self._worker.succeed(self._latest.get("env_attributes", []))
         batch, episodes, version, calls = self._worker.collect(**self._arguments(is_new=bool(newer)))
         ended = batch["terminated"] | batch["truncated"]
         clipped, self._clipped = running_returns(np.sign(batch["reward"]), ended, 1.0, self._clipped)
@@ -65,12 +70,20 @@ class AsyncWorker:
         batch["truncated"] = nest.concatenate([batch["truncated"][:-1], ~batch["terminated"][-1:]])
         statistics = self._worker.env_statistics()
         item = {"batch": batch, "episodes": episodes, "version": version, "calls": calls}
-        shared.push(BATCHES, item | {"statistics": statistics})
+        shared.push(BATCHES, item | {"statistics": statistics} | self._attributes_if_due(self._worker))
         shared.incr_counter(batch["reward"].size)
         if episodes:
             _, returns, lengths, *_ = zip(*episodes, strict=True)
             shared.set_data_worker_logs(lengths, returns, clipped[ended])
         return True
+
+    def _attributes_if_due(self, worker: Worker) -> dict[str, Any]:
+        """Reading them takes longer the more data an env holds, so it gets a fixed share of the time."""
+        if (start := time.monotonic()) < self._attributes_due:
+            return {}
+        attributes = worker.env_attributes()
+        self._attributes_due = start + (time.monotonic() - start) / _ATTRIBUTES_SHARE
+        return {"env_attributes": attributes[:2]}  # a vector env's own and its first env's, or two single envs'
 
     def _arguments(self, *, is_new: bool) -> dict[str, Any]:
         weights = self._latest["weights"] if is_new else {}

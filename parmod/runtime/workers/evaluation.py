@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from parmod.envs.episode_info import EpisodeInfo, agent_returns, split_episode, with_empty_sums
-from parmod.envs.snapshots import normalises_observations
+from parmod.envs.group import EnvGroup
+from parmod.envs.normalization import Normalization
+from parmod.envs.vector import VectorEnvGroup
 from parmod.modules.base import Batch, Episode
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.team import TEAMS, Team
+from parmod.runtime.workers.normalized_envs import NormalizedEnvs, freeze_or_bypass
 from parmod.runtime.workers.recording import RecordedEnvs
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.team_replicas import replicas_for
@@ -20,6 +23,7 @@ from parmod.utils.seeding import GlobalStream, derive_seed
 from parmod.utils.signals import alarm
 
 _MAX_ENVS = 10
+_ENDLESS = 200_000  # steps after which an episode without a longer TimeLimit is taken never to end
 
 
 class Evaluator:
@@ -27,9 +31,11 @@ class Evaluator:
 
     def __init__(self, resolved: ResolvedJob, episodes: int, stream: str, **env_kwargs: Any) -> None:
         resolved = dataclasses.replace(resolved, team=resolved.eval_team)
+        self._trained_spec = resolved.spec
         playing, own_spec = resolved.for_evaluation()
         self._resolved, self._episodes = dataclasses.replace(playing, spec=own_spec), episodes
         self.keys_seen: set[str] = set()  # of log_info
+        self._cut_episodes = 0
         self._stream = stream
         self._globals = GlobalStream(0)
         self._replicas = replicas_for(resolved, self._globals, for_training=False)
@@ -57,6 +63,7 @@ class Evaluator:
         episodes = [(Episode._make(fields), info) for fields, info in map(split_episode, played)]
         self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
         scores = _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
+        scores |= {"cut_episodes": self._cut_episodes} if self._cut_episodes else {}
         return scores | (_by_agent(played, self._resolved.team) if self._resolved.team else {})
 
     def record(
@@ -77,39 +84,54 @@ class Evaluator:
     ) -> Iterator[Any]:
         stream = self._resolved.config.seed if seed is None else seed, self._stream
         ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*stream, "acting")), greedy=True)
-        ctx.env_steps = env_steps
+        ctx.env_steps, self._cut_episodes = env_steps, 0
+        use = "evaluation" if noise is None else "recording"
         # Each env owes a fixed share: taking the first episodes to end would favour short ones.
         shares = [len(share) for share in np.array_split(range(self._episodes), min(self._episodes, _MAX_ENVS))]
         self._globals.seed(derive_seed(*stream, "globals"))
         self._replicas.seed(*stream, "replica")
         for first_row, owed in enumerate([[share] for share in shares] if in_turn else [shares]):
             # New envs each time, so that no evaluation depends on which ones came before it.
-            with self._globals, closing(make_group(self._resolved, len(owed), stream, **self._env_kwargs)) as group:
+            arguments = self._resolved, len(owed), stream, 0, use
+            with self._globals, closing(make_group(*arguments, **self._env_kwargs)) as group:
                 group.first_row = first_row
-                group.set_statistics(statistics, freeze=True)
-                if statistics and normalises_observations(statistics) != normalises_observations(group.statistics()):
-                    group.reader.warn(
-                        "differs from the training env in NormalizeObservation", "the policy sees other inputs."
-                    )
-                if self._resolved.config.dataset and normalises_observations(group.statistics()):
-                    group.reader.warn("has NormalizeObservation", "a job with a dataset has no statistics for it.")
+                normalize, spec = None, self._trained_spec
+                if freeze_or_bypass(group, statistics, needs_raw=noise is not None):
+                    normalize = Normalization.of(statistics, spec.obs, spec.make_env)
                 self._replicas.load(weights)
-                envs = group if noise is None else RecordedEnvs(group, self._resolved.spec.action, noise, ctx.rng)
-                yield from self._play_shares(envs, owed, dataclasses.replace(ctx), watch)
+                acting = dataclasses.replace(ctx)
+                while any(owed):
+                    envs = group if noise is None else RecordedEnvs(group, self._resolved.spec.action, noise, ctx.rng)
+                    yield from self._play_shares(group, envs, normalize, owed, acting, watch)
 
-    def _play_shares(self, group: Any, owed: list[int], ctx: Any, watch: Any) -> Iterator[Any]:
-        with alarm("an evaluation step", self._resolved.config.timeout_seconds) as wind_up:
-            while any(owed):
-                self._replicas.step(group, ctx)
+    def _play_shares(
+        self, group: EnvGroup, envs: Any, normalize: Normalization | None, owed: list[int], ctx: Any, watch: Any
+    ) -> Iterator[Any]:
+        """A vector env cannot restart one of its envs, so those that were cut wait until it restarts them all."""
+        config, is_vector = self._resolved.config, isinstance(group, VectorEnvGroup)
+        max_steps = config.eval_max_steps or max(_ENDLESS, group.time_limit())
+        seen, playing = NormalizedEnvs(envs, normalize) if normalize else envs, set(np.flatnonzero(owed).tolist())
+        with alarm("an evaluation step", config.timeout_seconds) as wind_up:
+            while playing:
+                self._replicas.step(seen, ctx)
                 wind_up()
                 if watch and owed[0]:
                     watch(group.envs[0].env)
-                group.cut(group.lengths >= self._resolved.config.eval_max_steps)
+                cut = playing.intersection(group.cut(group.lengths >= max_steps))
                 for fields in group.take_finished():
-                    episode = group.take_episode(fields[0]) if isinstance(group, RecordedEnvs) else fields
-                    if owed[fields[0]]:
-                        owed[fields[0]] -= 1
+                    row = fields[0]
+                    episode = envs.take_episode(row) if isinstance(envs, RecordedEnvs) else fields
+                    if row in playing:
+                        owed[row] -= 1
+                        if not owed[row] or (is_vector and row in cut):
+                            playing.remove(row)
                         yield episode
+                self._cut_episodes += len(cut)
+                if cut and not config.eval_max_steps:
+                    advice = "its return so far counts. Give the env a TimeLimit, or set eval_max_steps."
+                    group.reader.warn(f"had an episode cut after {max_steps:,} steps", advice)
+        if isinstance(group, VectorEnvGroup):
+            group.start_again()
 
 
 def _summarise(episodes: list[Episode]) -> dict[str, Any]:

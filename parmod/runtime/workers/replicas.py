@@ -112,7 +112,7 @@ class Replicas:
         agent = type(self.agent).__name__
         if name in envs.info_keys:
             raise UsageError(f"info_keys names {name!r}, which {agent}.act returns too. Rename it in the env's info.")
-        envs.reader.warn(f"fills the column {name!r}", f"the one that {agent}.act returns is dropped.")
+        envs.reader.refuse(f"fills the column {name!r}", f"the one that {agent}.act returns needs another name.")
 
     def _copied(self, name: str, column: Any) -> Any:
         """A list is one array's rows, and no nest."""

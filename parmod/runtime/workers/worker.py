@@ -1,14 +1,17 @@
 """The rollout worker: a shard of a job's envs, its RNG, and replicas of the modules."""
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parmod.envs import sharing
-from parmod.envs.group import COLUMNS, EnvGroup, Reading
+from parmod.envs.group import COLUMNS, EnvGroup, Reading, attributes_in
+from parmod.envs.masks import LATE_MASK_ADVICE
 from parmod.envs.team_group import TeamGroup
 from parmod.envs.vector import VectorEnvGroup
+from parmod.envs.vector_building import build_in_reach
 from parmod.modules.base import Batch
 from parmod.modules.calls import Steps, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob
@@ -17,7 +20,7 @@ from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.team_replicas import replicas_for
 from parmod.utils import nest
 from parmod.utils.context import job_context
-from parmod.utils.errors import NonFiniteError, UsageError
+from parmod.utils.errors import EnvError, NonFiniteError, UsageError
 from parmod.utils.seeding import GlobalStream, derive_seed
 
 
@@ -32,6 +35,8 @@ class Rollout(NamedTuple):
 
 def join_rollouts(rollouts: list[Rollout]) -> Rollout:
     """Side by side, in order."""
+    if len({"next_mask" in rollout.batch for rollout in rollouts}) > 1:
+        raise EnvError(f"Only some of the workers' envs began with an action mask: {LATE_MASK_ADVICE}")
     width = rollouts[0].batch["reward"].shape[1]
     episodes = [(index * width + env, *rest) for index, own in enumerate(rollouts) for env, *rest in own.episodes]
     version = min(own.weights_version for own in rollouts)
@@ -43,20 +48,37 @@ def join_rollouts(rollouts: list[Rollout]) -> Rollout:
     return Rollout(nest.concatenate([own.batch for own in rollouts], 1), episodes, version, calls)
 
 
-def make_group(
-    resolved: ResolvedJob, count: int, stream: tuple, max_log: int = 0, *, for_training: bool = False, **env_kwargs: Any
-) -> EnvGroup:
+def env_attributes_in(collector_state: dict[str, Any]) -> list[list]:
+    """Those of each worker's envs, from the state of a collector of either mode."""
+    of_workers = [attributes_in(worker["envs"]) for worker in collector_state["workers"]]
+    return of_workers or [collector_state.get("env_attributes", [])]
+
+
+def _vector_env(resolved: ResolvedJob, count: int, env_kwargs: dict[str, Any], seed: int) -> Any:
+    make = functools.partial(resolved.make_env.vector, count, seed, **env_kwargs)
     config = resolved.config
-    reading = Reading(resolved.env_name, config.action_masks, config.returns, config.log_info)
+    env = build_in_reach(make, needs_scores=config.returns == "task") if resolved.is_strict else make()
+    if env.num_envs != count:
+        raise UsageError(f"{resolved.env_name} built {env.num_envs} envs, but was given num_envs={count}.")
+    return env
+
+
+def make_group(
+    resolved: ResolvedJob, count: int, stream: tuple, max_log: int = 0, use: str = "evaluation", /, **env_kwargs: Any
+) -> EnvGroup:
+    config, for_training = resolved.config, use == "training"
+    reading = Reading(resolved.env_name, config.action_masks, config.returns, config.log_info, resolved.is_strict, use)
     info_keys = config.info_keys * for_training
     if clashes := [key for key in info_keys if key in COLUMNS]:
         raise UsageError(f"info_keys names {clashes[0]!r}, which is a column already. Rename it in the env's info.")
     group: EnvGroup
     if config.vector:
-        envs = [resolved.make_env.vector(count, derive_seed(*stream, "building"), **env_kwargs)]
-        if envs[0].num_envs != count:
-            raise UsageError(f"{resolved.env_name} built {envs[0].num_envs} envs, but was given num_envs={count}.")
-        group = VectorEnvGroup(resolved.spec, envs[0], stream, max_log, info_keys, reading)
+        build = functools.partial(_vector_env, resolved, count, env_kwargs)
+        envs, rebuild = [build(derive_seed(*stream, "building"))], build if resolved.make_env.takes_seed else None
+        with contextlib.ExitStack() as on_refusal:
+            on_refusal.callback(envs[0].close)
+            group = VectorEnvGroup(resolved.spec, envs[0], stream, max_log, info_keys, reading, rebuild)
+            on_refusal.pop_all()
     elif roster := resolved.spec._roster:
         envs = [resolved.make_env(**env_kwargs) for _ in range(count)]
         with_state = for_training and any(own.spec.state is not None for own in resolved.modules.values() if own.spec)
@@ -82,7 +104,8 @@ class Worker:
         max_log = config.max_replay_steps if config.replay_envs else 0
         with self._stream, job_context(resolved.jobdir):
             stream = config.seed, "env", index
-            self._envs = make_group(resolved, config.envs_per_worker, stream, max_log, for_training=True)
+            self._envs = make_group(resolved, config.envs_per_worker, stream, max_log, "training")
+        self._predecessors: list | None = []  # the attributes of the envs that its own replace, until it has begun
 
     def collect(self, weights: Weights, weights_version: int, env_steps: int) -> Rollout:
         """Step every env `rollout_steps` times. `env_steps` is the job's count before this rollout."""
@@ -94,6 +117,9 @@ class Worker:
             return self._replicas.step(self._envs, ctx)
 
         with self._stream, job_context(self._resolved.jobdir):
+            if self._predecessors is not None and env_steps:
+                self._envs.begin_anew(env_steps, self._predecessors)
+            self._predecessors = None
             self._replicas.load(weights)
             if ctx._calls:
                 ctx._calls.start_recording()
@@ -147,6 +173,13 @@ class Worker:
     def set_env_statistics(self, statistics: list) -> None:
         self._envs.set_statistics(statistics)
 
+    def env_attributes(self) -> list:
+        return self._envs.attributes()
+
+    def succeed(self, attributes: list) -> None:
+        """In place of `set_state`: its envs will go on from those of an earlier worker."""
+        self._predecessors = attributes
+
     def get_state(self) -> dict[str, Any]:
         return {
             "rng": self._ctx.rng.bit_generator.state,
@@ -162,6 +195,7 @@ class Worker:
         """Returns which episodes had to be cut, and the reasons that any envs could not be restored."""
         with self._stream, job_context(self._resolved.jobdir):
             outcome = self._envs.set_state(state["envs"])
+        self._predecessors = None
         self._stream.set_state(state["globals"])
         self._ctx.rng.bit_generator.state = state["rng"]
         generators = self._replicas.generators()

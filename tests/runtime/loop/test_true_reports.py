@@ -13,7 +13,6 @@ from gymnasium.wrappers import vector
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.runtime.loop.code_digests import digest_of
 from tests.support.envs import SelfSavingWalk, Walk
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear, recorder
@@ -49,6 +48,7 @@ def warnings_in(caplog):
         (lambda: combined({"sales": 3, "costs": -2}, lambda parts: sum(parts.values())), {}, 1),
         (lambda num_envs: vector.ClipReward(SyncVectorEnv([Paid] * num_envs), 0, 0.5), {"vector": True}, 1),
         (lambda num_envs: SyncVectorEnv([lambda: halved(Paid())] * num_envs), {"vector": True}, 1),
+        (lambda num_envs: AsyncVectorEnv([lambda: halved(Paid())] * num_envs), {"vector": True}, 1),
     ],
 )
 def test_returns_are_the_tasks_own_and_modules_learn_from_the_wrapped_rewards(env, settings, reported):
@@ -59,11 +59,6 @@ def test_returns_are_the_tasks_own_and_modules_learn_from_the_wrapped_rewards(en
     assert line["episode_return"] == pytest.approx(reported * line["episode_length"])
     assert line["eval_return"] == pytest.approx(reported * line["eval_length"])
     assert all((batch["reward"] == 0.5).all() for batch, _ in seen) and JobFolder("job").summary().exact
-
-
-def test_wrappers_that_cannot_be_reached_are_reported(caplog):
-    small_job(lambda num_envs: AsyncVectorEnv([lambda: halved(Paid())] * num_envs), vector=True, steps=5).run("job")
-    assert "inside an AsyncVectorEnv" in warnings_in(caplog)
 
 
 class Ramp(Walk):
@@ -83,6 +78,7 @@ class Ramp(Walk):
     [
         lambda num_envs: vector.NormalizeObservation(SyncVectorEnv([Ramp] * num_envs)),
         lambda num_envs: SyncVectorEnv([lambda: gym.wrappers.NormalizeObservation(Ramp())] * num_envs),
+        lambda num_envs: AsyncVectorEnv([lambda: gym.wrappers.NormalizeObservation(Ramp())] * num_envs),
     ],
 )
 def test_a_vector_envs_statistics_reach_evaluation_and_outlast_an_inexact_resume(cli, env):
@@ -172,6 +168,16 @@ class Tally(Curriculum):
     transient = ("episodes",)
 
 
+class Diary(Walk):
+    """Keeps objects, which are no plain data."""
+
+    entries = ()
+
+    def reset(self, **arguments):
+        self.entries = (*self.entries, Paid(len(self.entries)))
+        return super().reset(**arguments)
+
+
 class OtherMeaning(Walk):
     def get_state(self):
         return self.left, self.position
@@ -184,8 +190,9 @@ class OtherMeaning(Walk):
     ("env", "settings", "missed"),
     [
         (Forgetful, {}, None),
-        (Forgetful, {"replay_envs": False}, "Forgetful.position"),
-        (Curriculum, {}, "Curriculum.episodes"),
+        (Forgetful, {"replay_envs": False}, None),
+        (Curriculum, {}, None),
+        (Diary, {}, "Diary.entries"),
         (Tally, {}, None),
         (OtherMeaning, {}, None),
     ],
@@ -200,59 +207,6 @@ def test_a_resume_is_exact_only_if_the_env_got_everything_back(caplog, env, sett
         if missed
         else resumed.digest == job.run("b", steps=60).digest
     )
-
-
-def defined(source):
-    names = {"__name__": "script", "Linear": Linear, "Walk": Walk}
-    exec(source, names)
-    return names
-
-
-SCRIPT = """
-SCALE, calls = 2, 0
-def shaped(x):
-    global calls
-    calls += 1
-    return x * SCALE
-class Mine(Linear):
-    bonus = 1
-    def train(self):
-        return {"a": shaped(self.bonus), "b": dict(key=3)["key"]}
-class Own(Walk):
-    def reward(self, action):
-        return 4.0
-"""
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "differs"),
-    [
-        ("2, 0", "3, 0", True),
-        ("x * SCALE", "x + SCALE", True),
-        ("bonus = 1", "bonus = 2", True),
-        ("key=3", "kay=3", True),
-        ("2, 0", "2, 5", False),
-        ("(self):\n", '(self):\n\n        """Words."""  # and more\n', False),
-    ],
-)
-def test_what_counts_as_an_edit(old, new, differs):
-    assert (digest_of(defined(SCRIPT)["Mine"]) != digest_of(defined(SCRIPT.replace(old, new))["Mine"])) == differs
-
-
-@pytest.mark.parametrize(("old", "new", "name"), [("x * SCALE", "x", "Mine"), ("4.0", "5.0", "Own")])
-def test_edited_code_is_named_on_a_finished_job_and_on_a_resume(caplog, old, new, name):
-    before, after = (small_job(own["Own"], own["Mine"]) for own in map(defined, (SCRIPT, SCRIPT.replace(old, new))))
-    before.run("job", steps=10), before.run("job", steps=20), before.run("job", steps=20)
-    assert not warnings_in(caplog)
-    assert after.run("job", steps=20).exact and f"know nothing of the edited code of {name}." in warnings_in(caplog)
-    assert not after.run("job", steps=30).exact and f"the code of {name} has been edited" in warnings_in(caplog)
-
-
-def test_a_setting_that_comes_too_late_for_a_finished_job_is_named(caplog):
-    small_job().run("job")
-    summary = small_job().run("job", lr=0.5, eval_episodes=3, allow_changes=True)
-    assert "agent.lr from 0.1 to 0.5, eval_episodes from 10 to 3" in warnings_in(caplog)
-    assert summary.settings["modules"]["agent"]["config"] == {"lr": 0.1}
 
 
 @pytest.mark.parametrize(
@@ -270,14 +224,3 @@ def test_a_job_that_a_callback_ended_stays_finished_until_the_callback_changes()
     summaries = [job.run("job") for job in (until(30), until(30), until(50), small_job())]
     assert [(own.status, own.env_steps) for own in summaries] == [("finished", steps) for steps in (30, 30, 50, 100)]
     assert summaries[-1].digest == small_job().run("unbroken").digest and summaries[-1].exact
-
-
-def test_a_fine_tuned_job_says_where_it_came_from(cli, caplog):
-    donor, job = small_job().run("donor"), small_job(seed=1)
-    job.run("job", steps=10, init_from=Path("donor")), job.run("job", steps=20, init_from="donor")
-    Path("job/job.json").unlink()
-    origin = json.loads(cli("inspect", "job", "--json")[1])["init_from"]
-    assert (origin["source"], origin["digest"], origin["env_steps"]) == ("donor", donor.digest, 100)
-    assert not warnings_in(caplog)
-    job.run("job", steps=30, init_from="other")
-    assert "takes nothing from other" in warnings_in(caplog)

@@ -17,12 +17,13 @@ from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers import async_worker
 from parmod.runtime.workers.async_worker import BATCHES, RESULTS, TASKS, AsyncWorker
 from parmod.runtime.workers.replicas import Weights
-from parmod.runtime.workers.worker import Rollout, join_rollouts
+from parmod.runtime.workers.worker import Rollout, env_attributes_in, join_rollouts, make_group
 from parmod.stores import DataStore, StoreError
 from parmod.stores.shared_storage import SharedStorage
 from parmod.stores.waiting import Patience, attempts
 from parmod.utils import archive
 from parmod.utils.errors import HostLostError, ParmodError
+from parmod.utils.seeding import GlobalStream
 from parmod.utils.temporary import scratch_prefix
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ class AsyncCollector:
         self._taken: list[str] = []
         self._unsent: list[Any] = []  # side tasks
         self._staleness: list[int] = []
-        self._statistics: list = []
+        self._statistics: list | None = None
+        self._env_attributes: list = []
         self._dropped = self._replaced = self._tasks_out = 0
         self._waiting_since: float | None = None
         local = self._config.all_workers - self._config.helpers
@@ -93,7 +95,7 @@ class AsyncCollector:
 
     def _publish(self, weights: Weights, rounds: int, env_steps: int) -> None:
         shared = self._shared
-        shared.set_weights({"weights": weights, "rounds": rounds, "env_steps": env_steps})
+        shared.set_weights({"weights": weights, "rounds": rounds, "env_steps": env_steps} | self._env_state())
         if self._config.helpers:
             targets = self._hosts.call_learners("target_weights")
             if (digest := archive.digest(targets)) != self._target_digest:
@@ -123,6 +125,8 @@ class AsyncCollector:
                     self._dropped += 1
                 if len(found) == self._config.workers:
                     self._taken, self._statistics = list(found), item["statistics"]
+                    for taken in found.values():
+                        self._env_attributes = taken.get("env_attributes", self._env_attributes)
                     self._staleness = [rounds - item["version"] for item in found.values()]
                     return join_rollouts([async_worker.rollout_of(item) for item in found.values()])
         return None
@@ -175,15 +179,27 @@ class AsyncCollector:
         self._tasks_out = 0
 
     def env_statistics(self) -> list:
+        if self._statistics is None:  # no batch has come yet
+            with GlobalStream(0), contextlib.closing(make_group(self._resolved, 1, (0, "statistics"))) as envs:
+                self._statistics = envs.statistics()
         return self._statistics
 
     def set_env_statistics(self, statistics: list) -> None:
-        pass  # its workers build their envs later, and start afresh
+        self._statistics = statistics
 
     def get_state(self) -> dict[str, Any]:
-        return {"workers": [], "ahead": None}
+        return {"workers": [], "ahead": None} | self._env_state()
+
+    def _env_state(self) -> dict[str, Any]:
+        """What a worker that starts later goes on from."""
+        return {"statistics": self._statistics, "env_attributes": self._env_attributes}
+
+    def succeed(self, state: dict[str, Any]) -> None:
+        self._env_attributes = env_attributes_in(state)[0]
 
     def set_state(self, state: dict[str, Any]) -> list[str]:
+        self._statistics = state.get("statistics")
+        self.succeed(state)
         return []
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Collects a round's batch from all workers at once, which is what makes a job exact."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers.replicas import Weights
-from parmod.runtime.workers.worker import Rollout, Worker, join_rollouts
+from parmod.runtime.workers.worker import Rollout, Worker, env_attributes_in, join_rollouts
 
 
 class LockstepCollector:
@@ -43,6 +44,11 @@ class LockstepCollector:
 
     def set_env_statistics(self, statistics: list) -> None:
         self._hosts.call(self._hosts.workers, "set_env_statistics", statistics)
+
+    def succeed(self, state: dict[str, Any]) -> None:
+        for worker, attributes in zip(self._hosts.workers, itertools.cycle(env_attributes_in(state))):
+            worker.send("succeed", attributes)
+        self._hosts.worker_replies()
 
     def get_state(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,156 @@
+"""Reaches the single envs in one of Gymnasium's vector envs, in this process or in their own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv
+
+from parmod.envs import normalization
+from parmod.envs.attributes import Attributes
+from parmod.envs.reading import EnvReader
+from parmod.envs.rewards import TaskRewards
+from parmod.envs.snapshots import Statistics
+from parmod.utils import wrappers
+from parmod.utils.errors import EnvError
+from parmod.utils.nest import Nest, leaves
+from parmod.utils.spaces import convert_space
+
+_HANDLE = "_parmod_sub_env"
+
+
+class SubEnv:
+    """Lives beside its env. Calling it calls one of its methods, which is all that AsyncVectorEnv.call can do."""
+
+    def __init__(self, env: Any, index: int) -> None:
+        self._env, self._index = env, index
+        self._rewards = TaskRewards([])
+        self.attributes = Attributes(env)
+        self._statistics = Statistics(wrappers.layers(env))
+        self._slip: str | None = None
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        return getattr(self, method)(*arguments)
+
+    def tap_rewards(self) -> bool:
+        self._rewards = TaskRewards([self._env])
+        return bool(self._rewards)
+
+    def take_reward(self) -> float:
+        """The task's own since the last call, or NaN if that is not one number."""
+        [reward] = self._rewards.beneath(np.full(1, np.nan))
+        self._rewards.before_step()
+        return float(reward)
+
+    def watch_observations(self, name: str) -> None:
+        reader = EnvReader(name, convert_space(self._env.observation_space))
+
+        def watched(method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+            result = method(*arguments, **keywords)
+            try:
+                reader.observations(result[:1])
+            except EnvError as error:
+                self._slip = str(error)  # raising it would end this process, with a traceback
+            return result
+
+        vars(self._env).update(
+            {name: functools.partial(watched, getattr(self._env, name)) for name in ("reset", "step")}
+        )
+
+    def slip(self) -> str | None:
+        return self._slip
+
+    def time_limit(self) -> int:
+        return wrappers.time_limit(self._env)
+
+    def statistics(self) -> list[dict[str, Any]]:
+        return self._statistics.statistics()
+
+    def set_statistics(self, statistics: list[list[dict[str, Any]]], freeze: bool) -> None:
+        self._statistics.set_statistics(statistics[self._index], freeze)
+
+    def note_start(self) -> None:
+        self.attributes.note_start()
+
+    def get_attributes(self) -> dict[str, Any]:
+        return self.attributes.get_state()
+
+    def set_attributes(self, states: list[dict[str, Any]], needs_reset: bool) -> None:
+        self.attributes.set_state(states[self._index])
+        if needs_reset and self.attributes.can_rewind:
+            self._env.reset(seed=0)  # what it sets up in its first reset must be there before a flag says that it is
+
+    def rewind(self) -> None:
+        self.attributes.rewind()
+
+    def restore(self) -> list[str]:
+        return self.attributes.restore()
+
+
+def _with_handle(make_env: Callable[[], Any], index: int) -> Any:
+    env = make_env()
+    vars(env)[_HANDLE] = SubEnv(env, index)
+    return env
+
+
+def init_with_handles(init: Callable[..., None], env: Any, /, env_fns: Any, *arguments: Any, **keywords: Any) -> None:
+    """In the place of AsyncVectorEnv.__init__."""
+    init(
+        env,
+        [functools.partial(_with_handle, make, index) for index, make in enumerate(env_fns)],
+        *arguments,
+        **keywords,
+    )
+
+
+class SubEnvs:
+    """Empty for a native vector env."""
+
+    def __init__(self, env: Any) -> None:
+        core = wrappers.core(env)
+        self._local = [SubEnv(inner, index) for index, inner in enumerate(wrappers.sub_envs(env))]
+        is_remote = isinstance(core, AsyncVectorEnv) and all(core.call("has_wrapper_attr", _HANDLE))
+        self._remote = core if is_remote else None
+        self.is_out_of_reach = isinstance(core, AsyncVectorEnv) and not is_remote
+        self._outer_wrappers = [
+            type(layer).__name__ for layer in wrappers.layers(env) if normalization._may_change_observations(layer)
+        ]
+        self._has_statistics = any(self.each("statistics"))
+        self._has_remote_taps = self._is_watching = False
+
+    def each(self, method: str, *arguments: Any) -> list[Any]:
+        if self._remote is not None:
+            return list(self._remote.call(_HANDLE, method, *arguments))
+        return [inner(method, *arguments) for inner in self._local]
+
+    def tap_remote_rewards(self) -> None:
+        self._has_remote_taps = self._remote is not None and any(self.each("tap_rewards"))
+
+    def watch_observations(self, name: str, spaces: Nest) -> None:
+        """Shared memory casts them to whole numbers before parmod sees them, so they are read where they are made."""
+        is_as_given = self._remote is not None and not self._outer_wrappers
+        self._is_watching = is_as_given and any(space.dtype.kind != "f" for space in leaves(spaces))
+        if self._is_watching:
+            self.each("watch_observations", name)
+
+    def slip(self) -> str | None:
+        return next(filter(None, self.each("slip")), None) if self._is_watching else None
+
+    def beneath(self, reward: np.ndarray) -> np.ndarray:
+        """The rewards from beneath the reward wrappers in other processes."""
+        if not self._has_remote_taps:
+            return reward
+        paid = np.array(self.each("take_reward"))
+        return np.where(np.isnan(paid), reward, paid)
+
+    def statistics(self) -> list[list[dict[str, Any]]]:
+        each = self.each("statistics") if self._has_statistics else []
+        for entry in (entry for entries in each for entry in entries):
+            if "outer_wrappers" in entry:
+                entry["outer_wrappers"] = self._outer_wrappers + entry["outer_wrappers"]
+        return each
+
+    def set_statistics(self, each: list[list[dict[str, Any]]], *, freeze: bool = False) -> None:
+        if self._has_statistics and each:
+            self.each("set_statistics", each, freeze)
