@@ -188,7 +188,7 @@ class DQN(MemoryReplayAgent):
     @remembering
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         config, action = self.config, self._with_carry("greedy_action", obs, ctx, ctx.mask)
-        if ctx.greedy and not config.eval_epsilon:
+        if ctx.greedy and (ctx._is_query or not config.eval_epsilon):
             return {"action": action}
         epsilon = config.eval_epsilon if ctx.greedy else self._epsilon(ctx.env_steps)
         return {"action": epsilon_greedy(action, epsilon, self.spec.action.sizes, ctx)}

@@ -200,9 +200,9 @@ class OpenAgent(Agent):
         watch = self._idle_watch
         if not isinstance(watch, bool) and watch.has_seen_an_update():
             self._idle_watch = False
-            watch.report(self._built_in_optimizers)
             if self._has_extra_loss and not self._has_called_extra_loss:
                 findings.refuse("hook", f"Nothing calls {type(self).__name__}.extra_loss: its update is its own.")
+            watch.report(self._built_in_optimizers)
         return {name: schedules.InForce(getattr(self.config, name)) for name in self._parsed_schedules}
 
 

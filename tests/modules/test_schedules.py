@@ -135,8 +135,9 @@ def test_a_wrong_schedule_is_refused(cli, flag, message):
     assert status == 2 and message in errors
 
 
-def test_a_ramp_that_a_schedule_replaces_is_named(caplog):
-    resolve(tiny_job("ppo", anneal_steps=10, schedules={"lr": "linear:0"}))
-    assert "lr has a schedule, so anneal_steps is not used" in caplog.text
-    resolve(tiny_job("ppo", clip=0.1, lr=0.5, schedules={"clip": "0:0.3,9:0.2", "lr": "0:0.5,9:0"}))
-    assert caplog.text.count("has a point at step 0") == caplog.text.count("The schedule of clip has") == 1
+def test_a_setting_that_a_schedule_replaces_is_refused():
+    with pytest.raises(pm.UsageError, match="lr has a schedule, so anneal_steps is not used"):
+        resolve(tiny_job("ppo", anneal_steps=10, schedules={"lr": "linear:0"}))
+    with pytest.raises(pm.UsageError, match="The schedule of clip has a point at step 0"):
+        resolve(tiny_job("ppo", clip=0.1, schedules={"clip": "0:0.3,9:0.2"}))
+    assert resolve(tiny_job("ppo", lr=0.5, schedules={"lr": "0:0.5,9:0"})).modules["agent"].config.lr == 0.5

@@ -1,4 +1,4 @@
-"""Settings, and columns of a view, that a user gives and that would do nothing."""
+"""Settings and columns that a user gives and that would do nothing."""
 
 import dataclasses
 from pathlib import Path
@@ -202,15 +202,6 @@ def test_a_preset_that_cannot_act_only_brings_a_warning(caplog):
     assert "has no filters" in caplog.text
     with pytest.raises(pm.UsageError, match="has no filters"):
         tiny_job("dqn", model="grid").run("job")
-
-
-def test_a_view_with_a_misspelt_column_is_refused():
-    def job(view):
-        return small_job(agent=pm.module(Linear, view=view), **SHORT)
-
-    with pytest.raises(pm.UsageError, match="adds the column 'rewards', and leaves 'reward' as it is"):
-        job(lambda batch: {"rewards": -batch["reward"]}).run("misspelt")
-    assert job(lambda batch: {"reward": -batch["reward"], "reward2": batch["reward"] ** 2}).run("both").env_steps == 10
 
 
 class Delegating(Linear):

@@ -45,7 +45,8 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: it is nested too deeply.") from error
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise UsageError(f"{path}: {line}{error.problem}.") from error
+        hint = " The file has no-break spaces, which YAML reads as letters." if "\xa0" in text else ""
+        raise UsageError(f"{path}: {line}{error.problem}.{hint}") from error
     except (ValueError, yaml.YAMLError) as error:
         raise UsageError(f"{path}: {str(error).removesuffix('.')}.") from error
     if not isinstance(table, dict):

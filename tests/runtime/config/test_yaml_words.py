@@ -43,3 +43,8 @@ def test_text_stays_text():
 def test_a_boolean_that_names_no_one_choice_is_refused(text):
     with pytest.raises(pm.UsageError, match="Unknown value for"):
         read(text)
+
+
+def test_a_no_break_space_is_named_as_a_cause():
+    with pytest.raises(pm.UsageError, match=r"line 2: .* no-break spaces"):
+        read("memory:\xa0gru\nhindsight: off\n")

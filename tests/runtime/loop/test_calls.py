@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -253,9 +252,15 @@ def test_a_view_that_contradicts_the_call_is_reported():
 
 
 @pytest.mark.parametrize(("name", "meant"), [("rewards", "reward"), ("done", "terminated"), ("reward_bonus", None)])
-def test_a_views_misspelt_column_is_reported(name, meant):
-    beside(pm.module(Idle, view=lambda batch: {name: batch["reward"]})).run("job", steps=36)
-    assert re.findall(r"Did you mean '(\w+)'", Path("job/job.log").read_text()) == ([meant] if meant else [])
+def test_a_views_misspelt_column_is_refused_unless_the_real_one_comes_too(name, meant):
+    if meant:
+        with pytest.raises(pm.UsageError, match=f"adds the column '{name}', and leaves '{meant}' as it is"):
+            beside(pm.module(Idle, view=lambda batch: {name: batch["reward"]})).run("misspelt", steps=36)
+
+    def view(batch):
+        return {name: batch["reward"]} | ({meant: batch[meant].copy()} if meant else {})
+
+    assert beside(pm.module(Idle, view=view)).run("job", steps=36).status == "finished"
 
 
 def test_settings_may_still_be_called_spec_and_view_and_take_patterns():
@@ -332,8 +337,8 @@ def test_async_mode_joins_no_steps_across_batches():
         assert (batch["next_obs"][:-1] == batch["obs"][1:])[is_joined].all()
 
 
-def kept(job, scope="sub"):
-    job.run("job")
+def kept(job, scope="sub", **options):
+    job.run("job", **options)
     return Trained.open("job", job=job).modules[scope].batches
 
 
@@ -369,7 +374,7 @@ def test_an_edited_view_or_spec_is_reported_and_its_new_column_arrives():
 
     calling(some, steps=60).run("job")
     edited = pm.module(Keeper, view=lambda batch: {"bonus": batch["reward"]}, spec=lambda env: env)
-    assert "bonus" in kept(calling(some, edited))[-1]
+    assert "bonus" in kept(calling(some, edited), allow_changes=True)[-1]
     log = Path("job/job.log").read_text()
     assert all(text in log for text in ("the view of sub has been edited", "the spec of sub has", "column 'bonus'"))
 
