@@ -16,7 +16,9 @@ def make_forgiving() -> None:
         if isinstance(stream, io.TextIOWrapper) and not stream.closed:
             file: Any = getattr(stream.buffer, "raw", stream.buffer)  # `python -u` has no buffer in between
             file.write = functools.partial(_write_or_drop, file)
-            if stream.errors == "strict" or stream.encoding != "utf-8":
+            if sys.getfilesystemencoding() == "ascii":  # as in Python's UTF-8 mode, so that paths keep their bytes
+                stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+            elif stream.errors == "strict":
                 stream.reconfigure(errors="backslashreplace")
 
 
