@@ -1,5 +1,6 @@
 """A PettingZoo env of either API as one env, whose observation says what each agent sees, was paid and may do."""
 
+import contextlib
 import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from parmod.envs.episode_info import look_up
-from parmod.envs.masks import MASK, MaskReader
+from parmod.envs.masks import MASK, MASK_METHOD, MaskReader
 from parmod.envs.reading import EnvReader, as_numbers
 from parmod.envs.roster import FLAGS, Roster, has_own_mask
 from parmod.envs.snapshots import saves_itself
+from parmod.utils import team_wrappers
 from parmod.utils.errors import EnvError, unknown
-from parmod.utils.nest import Nest, map_nest
+from parmod.utils.nest import Nest, leaves, map_nest
 
 _SUCCESS = ("is_success", "success")
 _PARTS = ("observations", "rewards", "terminations", "truncations", "infos")
+_EVERYONE = "__all__"  # RLlib's key among the terminations and truncations
 
 
 def _blank(spaces: Nest) -> Nest:
@@ -23,10 +26,11 @@ def _blank(spaces: Nest) -> Nest:
     return map_nest(lambda own: np.clip(0, own.low, own.high) + getattr(own.source, "start", 0), spaces)
 
 
-def _layers(env: Any) -> list[Any]:
-    """From the outermost wrapper in. Wrappers pass on what they lack, so only their own attributes count."""
-    inner = (getattr(env, "__dict__", {}).get(name) for name in ("env", "aec_env"))
-    return [env, *next((_layers(own) for own in inner if hasattr(own, "possible_agents")), [])]
+def _separate_agents(env: Any) -> None:
+    """After `agents = possible_agents`, an agent that leaves would be missing from all later episodes."""
+    attributes = getattr(env, "__dict__", {})
+    if isinstance(agents := attributes.get("agents"), list) and agents is env.possible_agents:
+        attributes["possible_agents" if "possible_agents" in attributes else "agents"] = list(agents)
 
 
 class JointEnv:
@@ -34,13 +38,15 @@ class JointEnv:
 
     def __init__(self, env: Any, roster: Roster, reader: EnvReader, info_keys: Iterable[str], with_state: bool) -> None:
         self.inner, self._roster, self._reader = env, roster, reader
-        self._joined_layers = _layers(env)
+        self._joined_layers = team_wrappers.layers(env)
+        self._asked_mask = team_wrappers.method_by_agent(env, MASK_METHOD)
         self.saver: Any = next(filter(saves_itself, self._joined_layers), None)  # it answers for the layers inside
         self._places = {agent: index for index, agent in enumerate(env.possible_agents)}
         self._names = roster.agents
         if list(map(str, self._places)) != self._names:
             raise EnvError(f"{reader.name} has the agents {list(self._places)} now, and had {self._names} at first.")
         self._info_keys, self._with_state = (*info_keys, *_SUCCESS), with_state and roster.state is not None
+        self._state_reader = EnvReader(reader.name, roster.state if self._with_state else {})
         self._blanks = {name: _blank(own) for name, own in roster.obs.items()}
         self._mask_readers = {name: MaskReader(reader, roster.action[name]) for name in roster.masked}
         self._free = {name: np.ones(roster.mask_size(name), np.uint8) for name in roster.masked}
@@ -62,6 +68,7 @@ class JointEnv:
         self._seen, self._owed = {}, {}
         self._begin()
         result = self.inner.reset(seed=seed, options=options)
+        _separate_agents(self._joined_layers[-1])
         if self._roster.takes_turns:
             self._go_to_next_turn()
         else:
@@ -106,12 +113,15 @@ class JointEnv:
         observations, rewards, terminations, truncations, infos = parts
         for agent, reward in rewards.items():
             self._pay(agent, reward)
-        live = self.inner.agents
+        live, for_all = self.inner.agents, (terminations.get(_EVERYONE, False), truncations.get(_EVERYONE, False))
         for agent in dict.fromkeys([*(own for own in self._places if str(own) in self._seen), *live]):
             ends = terminations.get(agent, False), truncations.get(agent, False)
+            if not any(ends):
+                ends = for_all
             if agent in live or any(ends):
                 self._take(agent, observations.get(agent), *ends, infos.get(agent))
         self._end_the_vanished(live)
+        self._refuse_ends_of_nobody(terminations, truncations)
         if self._acting and not self._last_seen.keys().isdisjoint(map(str, live)):
             self._reader.warn("keeps an agent in `agents` whose episode has ended", "it gets no next action.")
         self._infos.append({key: own for key, own in infos.items() if key not in self._places})
@@ -132,17 +142,47 @@ class JointEnv:
                         "the selected agent is terminated or truncated, return self._was_dead_step(action)."
                     )
         self._end_the_vanished(env.agents)
+        self._refuse_ends_of_nobody(env.terminations, env.truncations)
+
+    def _refuse_ends_of_nobody(self, *tables: Mapping[Any, Any]) -> None:
+        for ends in tables:
+            keys = [key for key in ends if key not in self._places and np.any(ends[key])]
+            if keys and self._acting:
+                detail = f"flag each agent that ends by its name in possible_agents, {list(self._places)}."
+                self._reader.refuse(f"flags an end under {keys[0]!r}, which is no agent", detail)
 
     def _move(self, action: Any) -> None:
-        self.inner.step(action)
-        for agent, reward in self.inner.rewards.items():
+        env = self.inner
+        present = [agent for agent in env.agents if action is not None or agent != env.agent_selection]
+        env.step(action)
+        for agent, reward in env.rewards.items():
             if str(agent) in self._owed:
                 self._owed[str(agent)] += reward
+        live = env.agents
+        for agent in present:
+            if agent not in live:
+                self._take_removed(agent, is_in_a_move=action is not None)
+
+    def _take_removed(self, agent: Any, *, is_in_a_move: bool) -> None:
+        """An agent that has left `agents` without the last turn in which last() would have told its outcome."""
+        env = self.inner
+        if is_in_a_move and agent not in env.rewards:
+            self._reader.refuse(
+                "removes an agent and its reward in the move that ends it",
+                f"so the last reward of {agent!r} is unknown. Only flag its end there, and begin step() with: if the "
+                "selected agent is terminated or truncated, return self._was_dead_step(action).",
+            )
+        before_any_turn = env._cumulative_rewards.get(agent) or env.rewards.get(agent, 0.0)
+        self._pay(agent, self._owed.pop(str(agent), before_any_turn))
+        terminated, truncated = env.terminations.get(agent, False), env.truncations.get(agent, False)
+        if terminated or truncated:
+            obs = self._seen.get(str(agent)) if terminated else copy.deepcopy(env.observe(agent))
+            self._take(agent, obs, terminated, truncated, env.infos.get(agent))
 
     def _compare_with_rewards(self, agent: Any, reported: Any) -> None:
         owed, self._owed[str(agent)] = self._owed.get(str(agent), reported), 0.0
         if owed != reported and not np.allclose(owed, reported, atol=1e-5):
-            self._reader.warn(
+            self._reader.refuse(
                 "reports another reward in last() than its `rewards` add up to",
                 f"{agent} gets {reported}, and not {owed}. In step(), set the mover's _cumulative_rewards to 0 first, "
                 "and call _accumulate_rewards() last.",
@@ -172,14 +212,27 @@ class JointEnv:
             self._seen[name], self._now["acts"][place] = obs, 1
             self._acting.append(place)
         if not terminated:
-            self._take_mask(name, obs, info, is_last=bool(truncated))
+            self._take_mask(agent, obs, info, is_last=bool(truncated))
 
-    def _take_mask(self, name: str, obs: Any, info: Mapping[str, Any], *, is_last: bool) -> None:
-        is_in_obs = has_own_mask(self._roster.obs[name]) and isinstance(obs, Mapping)
-        if (mask := obs.get(MASK) if is_in_obs else info.get(MASK)) is None:
+    def _given_mask(self, agent: Any, obs: Any, info: Mapping[str, Any], *, is_last: bool) -> Any:
+        is_in_obs = has_own_mask(self._roster.obs[str(agent)]) and isinstance(obs, Mapping)
+        mask = obs.get(MASK) if is_in_obs else info.get(MASK)
+        if mask is None and self._asked_mask:
+            with contextlib.suppress(Exception) if is_last else contextlib.nullcontext():  # it may have left already
+                return self._asked_mask(agent)
+        return mask
+
+    def _take_mask(self, agent: Any, obs: Any, info: Mapping[str, Any], *, is_last: bool) -> None:
+        if (mask := self._given_mask(agent, obs, info, is_last=is_last)) is None:
             return
-        if name not in self._masks:
-            self._reader.warn("gives an action mask that is not used", "it must do so from its first reset on.")
+        if (name := str(agent)) not in self._masks:
+            if all(space.kind == "box" for space in leaves(self._roster.action[name])):
+                self._reader.warn("gives an action mask, but has Box actions", "built-in agents cannot obey it.")
+            elif not is_last:
+                self._reader.refuse(
+                    "gives an action mask that its first reset did not",
+                    "it cannot be obeyed. Give one from the reset on, of ones where every action is allowed.",
+                )
             return
         allowed = self._mask_readers[name].read([{MASK: mask}], self._free[name][None])[0]
         if allowed.any():
@@ -200,8 +253,21 @@ class JointEnv:
         if self._masks:
             obs["masks"] = self._masks
         if self._with_state:
-            obs["state"] = self.inner.state()
+            obs["state"] = self._state(obs)
         return obs
+
+    def _state(self, flags: Mapping[str, Any]) -> Any:
+        """Many envs build it from their agents, so it fails or shrinks once one has left, as Multiwalker's does."""
+        if self._acting and len(self.inner.agents) == len(self._names):
+            return self.inner.state()
+        try:
+            self._state_reader.observations([state := self.inner.state()])  # which checks its shapes
+        except Exception as error:
+            if self._acting or flags["truncated"].any():  # nothing is learned from the state after a termination
+                detail = f"the critic gets zeros in its place, beside its agent's observation. {error!r}"
+                self._reader.warn("has a state() that fails once an agent has left", detail)
+            return _blank(self._roster.state)
+        return state
 
     def _info(self, is_over: bool) -> dict[str, Any]:
         """Each wanted key's mean over the agents that gave it. At the end also the others' names, for suggestions."""
@@ -234,4 +300,4 @@ class SavingJointEnv(JointEnv):
 
 
 def joint_class(env: Any) -> type[JointEnv]:
-    return SavingJointEnv if any(map(saves_itself, _layers(env))) else JointEnv
+    return SavingJointEnv if any(map(saves_itself, team_wrappers.layers(env))) else JointEnv

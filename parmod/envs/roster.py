@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from parmod.envs.masks import MASK, choices
+from parmod.envs.masks import MASK, MASK_METHOD, choices
 from parmod.envs.reading import EnvReader, as_numbers
+from parmod.utils import team_wrappers
 from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.spaces import Encoding, Spec, convert_space
@@ -52,11 +53,12 @@ class Roster:
             str(own): convert_space(_space(env, name, "action", own), keep_uint8=False, encoding=encoding)
             for own in ids
         }
-        takes_turns = hasattr(env, "agent_iter")
+        takes_turns = team_wrappers.takes_turns(env)
         infos = _first_infos(env, EnvReader(name, {}), takes_turns)
-        in_infos = any(isinstance(info, Mapping) and info.get(MASK) is not None for info in infos)
+        gives_masks = any(isinstance(info, Mapping) and info.get(MASK) is not None for info in infos)
+        gives_masks |= team_wrappers.method_by_agent(env, MASK_METHOD) is not None
         has_choices = {agent: any(space.kind != "box" for space in leaves(own)) for agent, own in action.items()}
-        masked = tuple(agent for agent in obs if has_own_mask(obs[agent]) or (in_infos and has_choices[agent]))
+        masked = tuple(agent for agent in obs if has_own_mask(obs[agent]) or (gives_masks and has_choices[agent]))
         state = _first_state(env)
         spaces = None if state is None else _state_spaces(env, state, encoding)
         return cls(obs, action, masked, spaces, takes_turns, state is not None and spaces is None)

@@ -10,7 +10,9 @@ from parmod.envs.joint import joint_class
 from parmod.envs.masks import MaskReader
 from parmod.envs.reading import EnvReader
 from parmod.envs.roster import Roster
+from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest, map_nest
+from parmod.utils.team_wrappers import RewardTap, tap_task_rewards
 
 LIVE = -1  # in place of a frozen version's place in its pool
 _SAVED = ("agent_returns", "took_part", "versions")
@@ -37,7 +39,11 @@ class TeamGroup(EnvGroup):
     def __init__(
         self, roster: Roster, envs: list[Any], stream: tuple, max_log: int, reading: Reading, *, with_state: bool
     ) -> None:
-        reader = EnvReader(reading.name, {})
+        reader = EnvReader(reading.name, {}, is_strict=reading.is_strict)
+        taps = [tap_task_rewards(env) for env in envs if reading.returns == "task"]
+        self._taps: list[RewardTap] = list(filter(None, taps))
+        if self._taps and list(map(str, self._taps[0].all_agents)) != roster.agents:
+            raise EnvError(f"{reading.name} has other agents beneath its reward wrapper. Set returns=wrapped.")
         joints = [joint_class(env)(env, roster, reader, reading.log_info, with_state) for env in envs]
         super().__init__(roster.spec(with_state=with_state), joints, stream, max_log, reading=reading)
         for tracked, joint in zip(self.envs, joints, strict=True):
@@ -53,8 +59,14 @@ class TeamGroup(EnvGroup):
         rows = self.ended
         self.agent_returns[rows], self.took_part[rows] = self.obs["reward"][rows], self.obs["acts"][rows]
 
+    def step(self, action: Nest) -> dict[str, Any]:
+        for tap in self._taps:
+            tap.paid.clear()
+        return super().step(action)
+
     def _advance(self, next_obs: Nest, *outcomes: Any) -> dict[str, Any]:
-        self.agent_returns += next_obs["reward"]
+        beneath = [[np.squeeze(tap.paid.get(agent, 0.0)) for agent in tap.all_agents] for tap in self._taps]
+        self.agent_returns += beneath or next_obs["reward"]
         self.took_part |= (next_obs["acts"] != 0) | (next_obs["reward"] != 0)
         return super()._advance(next_obs, *outcomes)
 
@@ -87,4 +99,7 @@ class TeamGroup(EnvGroup):
     def set_state(self, state: dict[str, Any]) -> tuple[np.ndarray, list[str]]:
         for name in _SAVED:
             setattr(self, name, state[name].copy())
+        if self.roster.masked:  # the env may have had none, or none that were read, when this was saved
+            free = {agent: np.ones_like(mask) for agent, mask in self.obs["masks"].items()}
+            state = state | {"obs": state["obs"] | {"masks": free | state["obs"].get("masks", {})}}
         return super().set_state(state)

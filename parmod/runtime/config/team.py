@@ -209,7 +209,9 @@ def team_of(roster: Roster, config: JobConfig, scopes: Collection[str], able: li
     return team
 
 
-def check_settings(team: Team | None, config: JobConfig, given: Collection[str], env_name: str) -> None:
+def check_settings(
+    team: Team | None, config: JobConfig, given: Collection[str], env_name: str, *, is_strict: bool = True
+) -> None:
     """`given` are the job's settings that come from no preset."""
     defaults = settings.defaults_of(JobConfig)
     changed = [name for name in defaults if getattr(config, name) != defaults[name]]
@@ -221,9 +223,12 @@ def check_settings(team: Team | None, config: JobConfig, given: Collection[str],
         for name in (name for name in (*TEAM_SETTINGS, "eval_policies") if name in changed):
             raise UsageError(f"{name} is for an env with several agents, and {env_name} is no PettingZoo env.")
         return
-    for name in (name for name in ("info_keys", "action_masks", "returns", "episode_columns") if name in changed):
-        raise UsageError(f"{name} has no say where an env has several agents. Leave it out.")
-    for name in (name for name in TEAM_SETTINGS[2:] if name in given and config.self_play and len(team.sides) < 2):
-        logger.warning("Only one side has a policy, so %s is not used.", name)
+    if unread := [name for name in ("info_keys", "action_masks", "episode_columns") if name in changed]:
+        raise UsageError(f"{unread[0]} has no say where an env has several agents. Leave it out.")
+    if config.self_play and "self_play" in given and len(team.sides) < 2:
+        text = "Only one side has a policy, so self_play has no opponent to freeze. Leave it out, or name other teams."
+        if is_strict:
+            raise UsageError(text)
+        logger.warning("%s", text)
     for name in (name for name in ("pool_size", "pool_every") if name in given and not config.self_play):
         logger.warning("There is no pool, so %s is not used. Add %s.", name, caller.assignment("self_play", 0.5))

@@ -1,5 +1,6 @@
 """Which module plays which agent, the settings of each, and what is refused."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -86,7 +87,7 @@ class Delegating(Idle):
         ({"agent": Idle}, {"teams": {"boss_3": "top"}}, "The agent early_1 has no team"),
         ({"boss": Idle, "early": Idle, "late": Idle, "spare": Idle}, {}, "The module spare plays no agent"),
         ({"agent": "ppo"}, {"bos.lr": 1}, "Unknown setting 'bos.lr'. Did you mean 'boss.lr'"),
-        ({"agent": Idle}, {"best_by": "bos/eval_return"}, "Did you mean 'boss/eval_return'"),
+        ({"agent": Idle}, {"best_by": "bos/eval_return", "eval_every": 10}, "Did you mean 'boss/eval_return'"),
         ({"agent": Idle}, {"info_keys": ["load"]}, "info_keys has no say"),
         ({"agent": Idle}, {"policies": {"*": "own", "boss_3": "radnom"}}, "Did you mean 'random'"),
         ({"agent": Idle}, {"preprocessors": ["flatten"]}, "must be PettingZoo wrappers"),
@@ -130,6 +131,11 @@ def slipping(change):
     return Slipping
 
 
+class Hoarding(Turns):
+    def _accumulate_rewards(self):
+        pass
+
+
 class Immortal(Turns):
     def _was_dead_step(self, action):
         pass
@@ -148,6 +154,7 @@ class Immortal(Turns):
         (type("Nameless", (Hands,), {"possible_agents": []}), "possible_agents"),
         (type("Spaceless", (Hands,), {"action_space": Discrete(2)}), r"needs a method action_space\(agent\)"),
         (Immortal, "keeps 'b_2' in `agents` after its last step"),
+        (Hoarding, "a_1 gets 0, and not 3"),
     ],
 )
 def test_an_envs_slips_are_named(env, message):
@@ -163,11 +170,6 @@ def test_an_env_that_never_empties_its_agents_or_drops_them_without_a_word_ends_
         assert ("neither terminated nor truncated" in caplog.text) == (env is silent)
 
 
-class Hoarding(Turns):
-    def _accumulate_rewards(self):
-        pass
-
-
 class Lingering(Shifts):
     def step(self, actions):
         self.agents = list(actions)
@@ -178,9 +180,9 @@ class Lingering(Shifts):
 
 @pytest.mark.parametrize(
     ("env", "warning"),
-    [(Hoarding, "a_1 gets 0, and not 3"), (Lingering, "keeps an agent in `agents` whose"), (Turns, ""), (Shifts, "")],
+    [(Lingering, "keeps an agent in `agents` whose"), (Turns, ""), (Shifts, "")],
 )
-def test_slips_that_change_the_returns_are_warned_of(env, warning, caplog):
+def test_an_agent_that_lingers_is_warned_of(env, warning, caplog):
     pm.Job(env, {"agent": Obedient}, **TINY | {"steps": 100}).run("run")
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert [warning in own for own in warnings] == [True] * bool(warning)
@@ -218,9 +220,11 @@ class Saving(Counting):
 
 def test_an_envs_own_state_is_saved(caplog):
     assert_resumes_exactly(pm.Job(Saving, {"agent": Obedient}, **TINY, replay_envs=False), [10, 20], 50)
-    job = pm.Job(Counting, {"agent": Obedient}, **TINY)
+    hidden = itertools.count()  # no attribute, which a resume would restore
+    secretive = type("Secretive", (Hands,), {"reset": lambda env, seed, options: Hands.reset(env, next(hidden))})
+    job = pm.Job(secretive, {"agent": Obedient}, **TINY)
     job.run("run", steps=10)
-    assert not job.run("run").exact and "Counting could not be restored" in caplog.text
+    assert not job.run("run").exact and "Secretive could not be restored" in caplog.text
 
 
 class Bonus(BaseParallelWrapper):

@@ -94,7 +94,7 @@ def test_a_resume_may_shrink_the_pool_or_end_self_play():
 def test_settings_that_cannot_act_are_named(caplog):
     ageing(self_play=0).run("none", steps=16)
     assert "There is no pool, so pool_size is not used" in caplog.text
-    ageing(policies={"player_0": "agent", "player_1": "random"}).run("alone", steps=16)
-    assert "Only one side has a policy, so self_play is not used" in caplog.text
+    with pytest.raises(pm.UsageError, match="Only one side has a policy, so self_play has no opponent"):
+        ageing(policies={"player_0": "agent", "player_1": "random"}).run("alone", steps=16)
     with pytest.raises(pm.UsageError, match="self_play is for an env with several agents, and CartPole-v1 is no"):
         pm.Job("CartPole-v1", {"agent": Idle}, self_play=0.5).run("single")

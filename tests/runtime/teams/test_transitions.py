@@ -163,7 +163,9 @@ def test_evaluations_may_have_other_players():
 
 def test_a_trial_is_ranked_by_the_policy_of_best_by():
     trial = type("Trial", (JobTrial,), {"report_every": None})()
-    trial.bundle = CodeBundle.pack(pm.Job(Shifts, {"agent": Obedient}, best_by="boss/eval_return", **SHAPE))
+    trial.bundle = CodeBundle.pack(
+        pm.Job(Shifts, {"agent": Obedient}, best_by="boss/eval_return", **SHAPE | {"eval_every": 240})
+    )
     trial.setup({})
     assert trial.step()["episode_return"] == 31 + 32 + 33 + 34 + 35
     trial.cleanup()
