@@ -79,6 +79,21 @@ class Rows(NamedTuple):
         return values.astype(space.dtype, copy=False)
 
 
+def observed_masks(file: str, steps: Steps, actions: Nest) -> Steps:
+    """The columns `mask` and `next_mask`, from observations that hold one."""
+    name, masks = f"observations/{MASK}", {}
+    for column, obs in (("mask", steps["obs"]), ("next_mask", steps["next_obs"])):
+        is_by_key = isinstance(obs[MASK], dict) and isinstance(actions, dict) and obs[MASK].keys() == actions.keys()
+        parts = nest.leaves([obs[MASK][key] for key in actions] if is_by_key else obs[MASK])
+        masks[column] = np.concatenate([part.reshape(len(part), -1) for part in parts], 1) != 0
+    if (width := masks["mask"].shape[1]) != (choices := choice_sizes(actions).sum()):
+        raise UsageError(f"{file}: the column {name} has {width} entries, for {choices} choices. Name its env.")
+    if not at_choices(masks["mask"], actions, steps["action"]).all():
+        raise UsageError(f"{file}: the column actions has an action that the same row of {name} forbids.")
+    masks["next_mask"] |= ~masks["next_mask"].any(1, keepdims=True)  # games blank it at their end
+    return masks
+
+
 def parts_for(spaces: Nest, column: str, arrays: Mapping[str, Any], missing: Callable[[str], NoReturn]) -> Nest:
     """A column in the structure of `spaces`, from arrays that have names such as `observations/image`."""
     names = [name for name, _ in nest.named_leaves(spaces, column)]

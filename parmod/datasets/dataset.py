@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from parmod.datasets.columns import Steps
+from parmod.datasets.columns import Steps, observed_masks
 from parmod.datasets.sources import Source
 from parmod.utils import archive, nest
 from parmod.utils.errors import UsageError
 from parmod.utils.files import naming_failures
-from parmod.utils.spaces import Spec
+from parmod.utils.spaces import Spec, has_only_choices
 
 _FOLLOWING = {"obs": "next_obs", "mask": "next_mask"}
 _BATCH_BYTES, _BATCH_STEPS = 2 << 20, 2_000
@@ -30,8 +30,13 @@ class Dataset:
     def __init__(self, source: Source, spec: Spec, info_keys: Sequence[str] = ()) -> None:
         self.name, self._layout = source.name, dict[str, Any]()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
+        blocks = (steps for steps in source.steps(spec, info_keys) if len(steps["reward"]))
+        if spec._has_mask_in_obs and has_only_choices(spec.action):
+            blocks = (
+                steps if "mask" in steps else steps | observed_masks(self.name, steps, spec.action) for steps in blocks
+            )
         try:
-            self._read(source.steps(spec, info_keys), archive.digest([own.high for own in nest.leaves(spec.action)]))
+            self._read(blocks, archive.digest([own.high for own in nest.leaves(spec.action)]))
         except BaseException:
             self.close()
             raise
@@ -40,8 +45,6 @@ class Dataset:
         sha, count, total = hashlib.sha256(bounds.encode()), 0, 0.0
         ends, totals, terminated = [], [], []
         for steps in blocks:
-            if not len(steps["reward"]):
-                continue
             last = np.flatnonzero(steps["terminated"] | steps["truncated"])
             records = self._as_records(steps, last)
             sha.update(records.data)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,8 @@ import gymnasium as gym
 import h5py
 import numpy as np
 
+from parmod.datasets import guessed_spaces
+from parmod.datasets.claimed_sizes import require_held
 from parmod.datasets.columns import MASK, Rows, Steps, parts_for
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown
@@ -22,8 +25,7 @@ SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 _REQUIRED = ("observations", "actions", "rewards", "terminals", "timeouts")
 _NEXT, _MASKS = "next_observations", f"infos/{MASK}"
 _BLOCK_BYTES = 2 << 20
-_LEAST_KEPT = 0.8
-_MOST_CHOICES = 10_000
+_LEAST_KEPT, _UNFAIR_SHARE = 0.8, 1.5
 _SAME_ENDS = 3  # episodes that terminate at the greatest length, from which on it looks like a time limit
 
 
@@ -32,8 +34,9 @@ class FlatFile:
 
     states_its_spaces = False
 
-    def __init__(self, path: Path) -> None:
-        self._path, self.name = path, str(path)
+    def __init__(self, path: Path, *, is_strict: bool = True) -> None:
+        """Without `is_strict` it reads as for jobs from before that flag: a timeout always wins over a terminal."""
+        self._path, self.name, self._is_strict = path, str(path), is_strict
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Mapping[str, Any]]:
@@ -65,8 +68,11 @@ class FlatFile:
                 column = file[name]
             except ValueError as error:
                 raise UsageError(f"{self.name}: the column {name} must be a plain array of numbers. {error}") from None
+            except (MemoryError, OverflowError) as error:
+                raise UsageError(f"{self.name}: the column {name} claims more than memory holds. {error}") from None
             if not getattr(column, "shape", None):
                 raise UsageError(f"{self.name}: the column {name} must have a row for each step.")
+            require_held(self.name, name, column, self._path.stat().st_size)
             return column
         parts = {key.removeprefix(f"{name}/").partition("/")[0] for key in file if key.startswith(f"{name}/")}
         return {part: self._column(file, f"{name}/{part}") for part in sorted(parts)} or self._missing(name, file)
@@ -75,7 +81,10 @@ class FlatFile:
         """Such files state none, so these are the ones that the arrays suggest."""
         with self._opened() as file:
             obs, actions = self._column(file, "observations"), self._column(file, "actions")
-            return _joined(nest.map_nest(_observed, obs)), _joined(nest.map_nest(_spanned, actions))
+            following = self._column(file, _NEXT) if any(name.partition("/")[0] == _NEXT for name in file) else obs
+            masks = [name for name in (_MASKS, *[f"observations/{MASK}"] * self._is_strict) if name in file]
+            mask_width = math.prod(self._column(file, masks[0]).shape[1:]) if masks else None
+            return guessed_spaces.observation_space(obs, following), guessed_spaces.action_space(actions, mask_width)
 
     def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
         with self._opened() as file:
@@ -100,25 +109,32 @@ class FlatFile:
         if _NEXT not in columns and truncated.all():
             raise UsageError(f"{self.name} has no {_NEXT}, and every row is a timeout, so no step has a next one.")
         if kept < _LEAST_KEPT * paid:
-            share = f"{1 - kept / paid:.0%}"
-            logger.warning(
-                "%s of the reward in %s is in rows of timeouts, which are no steps without %s.", share, self.name, _NEXT
-            )
+            self._report_lost_reward(1 - kept / paid, truncated.mean())
         if (jumps := episodes - int((terminated | truncated).sum())) > 0:
             logger.warning(
                 "In %d rows of %s that have no flag, %s is not the next row's observations. Each ends an episode.",
                 *(jumps, self.name, _NEXT),
             )
 
+    def _report_lost_reward(self, share: float, share_of_rows: float) -> None:
+        """Short episodes lose a fair share. More than that is paid for the end itself, and would never be learned."""
+        text = f"{share:.0%} of the reward in {self.name} is in rows of timeouts, which are no steps without {_NEXT}."
+        if share > _UNFAIR_SHARE * share_of_rows and self._is_strict:
+            raise UsageError(f"{text} Add that column, or mark those rows in terminals if the task ends there.")
+        logger.warning("%s", text)
+
     def _flags(self, terminals: np.ndarray, timeouts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where both are true, `terminals` is the `done` of the old Gym, which a time limit sets too."""
+        """A row with both flags terminates, unless all timeouts have both: then `terminals` is the old Gym's `done`."""
 
         def place(row: int) -> str:
             before = [np.ravel(own[:row] == 1) for own in (terminals, timeouts)]
             return f"episode {np.union1d(*map(np.flatnonzero, before)).size}, row {row}"
 
         truncated = Rows(self.name, place).flags("timeouts", timeouts)
-        return Rows(self.name, place).flags("terminals", terminals) & ~truncated, truncated
+        terminated = Rows(self.name, place).flags("terminals", terminals)
+        if not self._is_strict or terminated[truncated].all():
+            return terminated & ~truncated, truncated
+        return terminated, truncated & ~terminated
 
     def _rows_from(self, start: int, ends: np.ndarray) -> Rows:
         return Rows(self.name, lambda row: f"episode {np.searchsorted(ends, start + row)}, row {start + row}")
@@ -188,39 +204,3 @@ def _with_next_obs(steps: Steps, count: int) -> Steps:
         own[f"next_{name}"] = nest.map_nest(lambda column: column[np.where(terminated, rows, following)], steps[name])
     own["truncated"] = steps["truncated"][following] & ~terminated
     return nest.map_nest(lambda column: column[~steps["truncated"][:count]], own)
-
-
-def _joined(spaces: Any) -> gym.Space:
-    if not isinstance(spaces, dict):
-        return spaces
-    if spaces.keys() == set(map(str, range(len(spaces)))):
-        return gym.spaces.Tuple(_joined(spaces[str(index)]) for index in range(len(spaces)))
-    return gym.spaces.Dict({key: _joined(own) for key, own in spaces.items()})
-
-
-def _choices(column: Any) -> gym.Space | None:
-    if column.dtype.kind not in "biu" or column.shape[1:] not in ((), (1,)) or not len(column):
-        return None
-    values = column[:]
-    low, high = min(int(values.min()), 0), int(values.max())
-    return gym.spaces.Discrete(high - low + 1, start=low) if high - low < _MOST_CHOICES else None
-
-
-def _observed(column: Any) -> gym.Space:
-    if (choices := _choices(column)) is not None:
-        return choices
-    if column.dtype == np.uint8:
-        return gym.spaces.Box(0, 255, column.shape[1:], np.uint8)
-    return gym.spaces.Box(-np.inf, np.inf, column.shape[1:] or (1,), np.float32)
-
-
-def _spanned(column: Any) -> gym.Space:
-    if (choices := _choices(column)) is not None:
-        return choices
-    if column.dtype.kind not in "biuf" or not len(column):  # which the reading will name
-        return gym.spaces.Box(-1, 1, column.shape[1:] or (1,), np.float32)
-    values = column[:].reshape(len(column), *column.shape[1:] or (1,))
-    if values.dtype.kind != "f" and values.min() >= 0 and values.max() < _MOST_CHOICES:
-        return gym.spaces.MultiDiscrete(values.max(0).astype(np.int64) + 1)
-    values = np.where(np.abs(values) <= np.finfo(np.float32).max, values, 0).astype(np.float32)
-    return gym.spaces.Box(values.min(0), values.max(0))

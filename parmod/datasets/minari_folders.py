@@ -1,4 +1,4 @@
-"""Reads and writes Minari's datasets through its storage classes.
+"""Reads Minari's datasets through its storage classes.
 
 Its other ways in build the env of a dataset's `env_spec` where the spaces are missing, which imports what that names.
 It would also let Pillow guess the format of an image, and Pillow runs Ghostscript on PostScript.
@@ -7,31 +7,30 @@ It would also let Pillow guess the format of an image, and Pillow runs Ghostscri
 import contextlib
 import io
 import os
-import re
-import shutil
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 import gymnasium as gym
+import h5py
 import numpy as np
 
+from parmod.datasets.claimed_sizes import require_held
 from parmod.datasets.columns import MASK, Rows, Steps, parts_for
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, import_extra
-from parmod.utils.files import naming_failures, sync_folder
 from parmod.utils.nest import Nest
-from parmod.utils.spaces import Space, Spec, has_only_choices, source_of
-from parmod.utils.temporary import remove_abandoned, temporary_name
+from parmod.utils.spaces import Spec, has_only_choices, source_of
 
-METADATA = "metadata.json"
+METADATA, HDF5_FILE = "metadata.json", "main_data.hdf5"
 _EPISODES_AT_ONCE = 50
 _BY_SPACES = ("observations", "actions")
 _UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
+_TOO_LARGE = (MemoryError, OverflowError, RecursionError)
 
 
-def _minari(module: str = "") -> ModuleType:
+def import_minari(module: str = "") -> ModuleType:
     return import_extra(f"minari.{module}".rstrip("."), "minari", "Minari's format")
 
 
@@ -44,7 +43,7 @@ class MinariFolder:
     def __init__(self, data: Path) -> None:
         """`data` is the folder that holds the metadata."""
         self._data, self.name = data, str(data.parent if data.name == "data" else data)
-        storage = _minari("dataset.minari_storage").MinariStorage
+        storage = import_minari("dataset.minari_storage").MinariStorage
         with self._reading(f"{data / METADATA}"):
             self._about = dict(storage.read_raw_metadata(data))
         self.states_its_spaces = self._about.keys() >= {"observation_space", "action_space"}
@@ -53,20 +52,22 @@ class MinariFolder:
     def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
-        except _UNREADABLE as error:
+        except UsageError:
+            raise
+        except (*_UNREADABLE, *_TOO_LARGE) as error:
             reason = str(error) or "its columns do not have the structure of its spaces"
             raise UsageError(f"Cannot read {what}: {reason}") from error
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
         if not self.states_its_spaces:
             raise UsageError(f"{self.name} does not state its spaces, and its env_spec may not run code. Name the env.")
-        read = _minari("serialization").deserialize_space
+        read = import_minari("serialization").deserialize_space
         with self._reading(f"the spaces in {self._data / METADATA}"):
             return read(self._about["observation_space"]), read(self._about["action_space"])
 
     def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
         spaces = self.spaces() if self.states_its_spaces else (source_of(spec.obs), source_of(spec.action))
-        kinds = _minari("dataset._storages")
+        kinds = import_minari("dataset._storages")
         with self._reading(self.name):
             count, stated = int(self._about["total_episodes"]), self._about["total_steps"]
             kind = kinds.get_minari_storage(self._about["data_format"])
@@ -74,7 +75,7 @@ class MinariFolder:
             stored = [_with_images_as_bytes(space) if has_jpegs else space for space in spaces]
             storage = kind(self._data, *stored, jpeg_encoding=False)
         total, has_masks = 0, None
-        with contextlib.closing(_episodes_in(storage, count)) as episodes:
+        with contextlib.closing(self._episodes_in(storage, count)) as episodes:
             for number in range(count):
                 with self._reading(f"{self.name}, episode {number}"):
                     episode = next(episodes)
@@ -90,11 +91,29 @@ class MinariFolder:
         if total != stated:
             raise UsageError(f"{self.name} has {total:,} steps, but its {METADATA} says {stated}. Is it still written?")
 
+    def _episodes_in(self, storage: Any, count: int) -> Generator[dict[str, Any], None, None]:
+        """HDF5 remembers every group that it has read until its file is closed, which each call does."""
+        for first in range(0, count, _EPISODES_AT_ONCE):
+            numbers = range(first, min(first + _EPISODES_AT_ONCE, count))
+            if storage.FORMAT == "hdf5":
+                self._check_sizes(numbers)
+            yield from storage.get_episodes(numbers)
 
-def _episodes_in(storage: Any, count: int) -> Generator[dict[str, Any], None, None]:
-    """HDF5 remembers every group that it has read until its file is closed, which each call does."""
-    for first in range(0, count, _EPISODES_AT_ONCE):
-        yield from storage.get_episodes(range(first, min(first + _EPISODES_AT_ONCE, count)))
+    def _check_sizes(self, episodes: range) -> None:
+        """Minari reads each column whole."""
+        size = (self._data / HDF5_FILE).stat().st_size
+
+        def check(group: h5py.h5g.GroupID, number: int) -> None:
+            for name in group:
+                if isinstance(part := h5py.h5o.open(group, name), h5py.h5g.GroupID):
+                    check(part, number)
+                elif isinstance(part, h5py.h5d.DatasetID):
+                    require_held(f"{self.name}, episode {number}", name.decode(), part, size)
+
+        with h5py.File(self._data / HDF5_FILE, "r") as file:
+            for number in episodes:
+                if isinstance(group := file.get(f"episode_{number}"), h5py.Group):  # Minari names one that is missing
+                    check(group.id, number)
 
 
 class _Jpegs(gym.Space):
@@ -106,7 +125,7 @@ def _with_images_as_bytes(space: gym.Space) -> gym.Space:
         return gym.spaces.Dict([(key, _with_images_as_bytes(own)) for key, own in space.items()])
     if isinstance(space, gym.spaces.Tuple):
         return gym.spaces.Tuple(map(_with_images_as_bytes, space))
-    return _Jpegs() if _minari("dataset.minari_storage").is_image_space(space) else space
+    return _Jpegs() if import_minari("dataset.minari_storage").is_image_space(space) else space
 
 
 def _decoded(space: gym.Space, values: Any) -> Any:
@@ -159,62 +178,3 @@ class _Episode:
             masks = rows.masks(self._column(f"infos/{MASK}", more=[1]), spec.action, steps["action"])
             steps |= {"mask": masks[:-1], "next_mask": masks[1:]}
         return steps
-
-
-def require_writable(folder: Path) -> None:
-    _minari()
-    if folder.suffix.lower() in (".npz", ".h5", ".hdf5"):
-        raise UsageError(f"A Minari dataset is a folder, so {folder} should have no suffix.")
-    if local_root() in folder.parents and not re.fullmatch(r"[\w-]+-v\d+", folder.name):
-        raise UsageError(f"Minari cannot list its datasets unless each is named like {_id_for(folder)}. Name it so.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} exists already. Choose another place, or delete it first.")
-
-
-def write(
-    folder: Path, episodes: Iterable[Steps], spec: Spec, env_spec: gym.envs.registration.EnvSpec | None, about: dict
-) -> None:
-    """Whole or not at all. Images are stored as they are, where Minari's default is JPEG."""
-    minari, temporary = _minari(), temporary_name(folder)
-    storage_class, buffer = _minari("dataset.minari_storage").MinariStorage, minari.data_collector.EpisodeBuffer
-    try:
-        with naming_failures(folder):
-            temporary.mkdir(parents=True)
-            remove_abandoned(folder.parent)
-            spaces = source_of(spec.obs), source_of(spec.action)
-            storage = storage_class.new(temporary / "data", *spaces, env_spec, jpeg_encoding=False)
-            storage.update_metadata(about | {"dataset_id": _id_for(folder), "minari_version": minari.__version__})
-        storage.update_episodes(buffer(**_as_minari(steps, spec)) for steps in episodes)
-        with naming_failures(folder):
-            for path in (temporary / "data").iterdir():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            temporary.rename(folder)
-            sync_folder(folder.parent)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-
-
-def _id_for(folder: Path) -> str:
-    """Minari's ids end in a version."""
-    name = folder.relative_to(local_root()).as_posix() if local_root() in folder.parents else folder.name
-    name = re.sub(r"[^\w/-]", "-", name)
-    return name if re.search(r".-v\d+$", name) else f"{name}-v0"
-
-
-def _as_minari(steps: Steps, spec: Spec) -> dict[str, Any]:
-    def observed(space: Space, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-        values = np.concatenate([obs, next_obs[-1:]])
-        return values.astype(space.source.dtype) if space.kind == "box" else space.to_env(values)
-
-    truncated = steps["truncated"].copy()
-    truncated[-1] |= not steps["terminated"][-1]  # it was cut, or is unfinished
-    masks = {MASK: np.concatenate([steps["mask"][:1], steps["next_mask"]]).astype(np.int8)} if "mask" in steps else {}
-    return {
-        "observations": nest.map_nest(observed, spec.obs, steps["obs"], steps["next_obs"]),
-        "actions": nest.map_nest(Space.to_env, spec.action, steps["action"]),
-        "rewards": steps["reward"].astype(np.float64),
-        "terminations": steps["terminated"],
-        "truncations": truncated,
-        "infos": masks,
-    }

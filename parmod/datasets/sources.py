@@ -15,12 +15,12 @@ def findable(name: str) -> str:
     return str(path.absolute()) if path.exists() else name
 
 
-def open_source(name: str) -> Source:
+def open_source(name: str, *, is_strict: bool = True) -> Source:
     path = Path(findable(name))
     if path.is_file():
         if path.suffix.lower() not in SUFFIXES:
             raise UsageError(f"A dataset is a Minari folder, or a file that ends in {', '.join(SUFFIXES)}, not {path}.")
-        return FlatFile(path)
+        return FlatFile(path, is_strict=is_strict)
     folder = local_root() / path  # which is `path` itself if that is absolute
     for data in (folder / "data", folder):
         if (data / METADATA).is_file():

@@ -50,6 +50,16 @@ def test_a_time_limit_is_never_a_termination(caplog):
 
 
 @pytest.mark.parametrize("has_next", [True, False])
+def test_a_termination_on_the_last_allowed_step_stays_one(has_next):
+    columns = (
+        numbered((9, 9)) | {"timeouts": np.arange(18) % 9 == 8} | ({} if has_next else {"next_observations": None})
+    )
+    steps, _ = read(write_flat("a.npz", columns), Slide())
+    assert steps["reward"][steps["terminated"]].tolist() == [17]
+    assert steps["reward"][steps["truncated"]].tolist() == [8 if has_next else 7]
+
+
+@pytest.mark.parametrize("has_next", [True, False])
 def test_blocks_of_any_size_read_alike(has_next, monkeypatch):
     lengths = np.random.default_rng(0).integers(1, 6, 30)
     write_flat("a.h5", numbered(lengths, range(0, 30, 3)) | ({} if has_next else {"next_observations": None}))
@@ -147,9 +157,11 @@ def test_masks_belong_to_their_rows(has_next):
 
 def test_lost_rewards_jumps_and_scaled_pixels_are_named(caplog):
     columns = numbered()
-    read(write_flat("a.npz", columns | {"rewards": columns["timeouts"], "next_observations": None}))
+    with pytest.raises(pm.UsageError, match=r"100% of the reward in .* mark those rows in terminals"):
+        read(write_flat("a.npz", columns | {"rewards": columns["timeouts"], "next_observations": None}))
+    read(write_flat("a.npz", columns | {"rewards": np.ones(9), "next_observations": None}))
     read(write_flat("b.npz", columns | {"next_observations": columns["next_observations"] + 1e-3}))
-    assert "100% of the reward in" in caplog.text and "In 6 rows of" in caplog.text
+    assert "22% of the reward in" in caplog.text and "In 6 rows of" in caplog.text
     write_flat("c.npz", columns | {"observations": np.ones((9, 4, 4)), "next_observations": None})
     with pytest.raises(pm.UsageError, match="observations has pixels from 0 to 1"):
         read("c.npz", (spaces.Box(0, 255, (4, 4), np.uint8), Slide.action_space))

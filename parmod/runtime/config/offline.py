@@ -4,12 +4,16 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import gymnasium as gym
+
 from parmod.datasets.sources import Source, findable, open_source
+from parmod.envs.masks import has_mask_in_obs
 from parmod.runtime.config.eval_env import require_same_spaces
 from parmod.runtime.config.job_config import HELD_OUT_ACCURACY, HELD_OUT_LOSS, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.utils import caller, settings
 from parmod.utils.errors import UsageError
+from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec, convert_space
 from parmod.utils.update_rate import PER_ROUND, PER_STEP
 
@@ -41,10 +45,11 @@ def check_settings(config: JobConfig, given: Collection[str], *, has_env: bool) 
         return
     defaults = settings.defaults_of(JobConfig)
     changed = [name for name in given if getattr(config, name) != defaults[name]]
-    for name in (name for name in changed if name in _NEED_WORKERS):
-        raise UsageError(f"{name} is about collecting from envs, and this job learns from a dataset. Leave it out.")
-    for name in (name for name in changed if name in _NEED_AN_ENV and not has_env):
-        raise UsageError(f"{name} needs an env, and this job has only a dataset. Name the env beside the agent.")
+    for name in changed:
+        if name in _NEED_WORKERS:
+            raise UsageError(f"{name} is about collecting from envs, and this job learns from a dataset. Leave it out.")
+        if name in _NEED_AN_ENV and not has_env:
+            raise UsageError(f"{name} needs an env, and this job has only a dataset. Name the env beside the agent.")
     if config.best_by == HELD_OUT_LOSS and not config.held_out_share(has_env=has_env) and has_env:
         raise UsageError(
             f"best_by={HELD_OUT_LOSS} needs episodes that are held out. Add {caller.assignment('holdout', 0.1)}."
@@ -62,21 +67,47 @@ def completed(config: JobConfig, given: Collection[str], best_by_before: str | N
     return dataclasses.replace(config, dataset=findable(str(config.dataset)))
 
 
-def spec_of_data(source: Source, config: JobConfig) -> Spec:
+def _narrowed(space: gym.Space, wanted: Nest) -> gym.Space:
+    """Without the keys that an env has filtered out of its observations."""
+    if isinstance(space, gym.spaces.Dict) and isinstance(wanted, dict):
+        return gym.spaces.Dict([(key, _narrowed(part, wanted[key])) for key, part in space.items() if key in wanted])
+    return space
+
+
+def _refuse_text(source: Source, space: gym.Space, column: str) -> None:
+    if isinstance(space, (gym.spaces.Dict, gym.spaces.Tuple)):
+        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            _refuse_text(source, part, f"{column}/{key}")
+    elif isinstance(space, gym.spaces.Text):
+        advice = " Name an env that leaves it out, as gymnasium.wrappers.FilterObservation does."
+        can_be_left_out = column.startswith("observations/")
+        raise UsageError(f"{source.name}: the column {column} is text, which no agent reads.{advice * can_be_left_out}")
+
+
+def spec_of_data(source: Source, config: JobConfig, wanted_obs: Nest = None) -> Spec:
     obs, action = source.spaces()
+    obs = _narrowed(obs, wanted_obs)
+    _refuse_text(source, obs, "observations")
+    _refuse_text(source, action, "actions")
     encoding, num_envs = config.obs_encoding, config.workers * config.envs_per_worker
     return Spec(
         convert_space(obs, encoding=encoding), convert_space(action, keep_uint8=False, encoding=encoding), num_envs
     )
 
 
-def source_for(name: str, spec: Spec, config: JobConfig) -> Source:
+def spec_without_env(config: JobConfig, *, is_strict: bool) -> Spec:
+    spec = spec_of_data(open_source(str(config.dataset), is_strict=is_strict), config)
+    return dataclasses.replace(spec, _has_mask_in_obs=is_strict and has_mask_in_obs(spec))
+
+
+def source_for(name: str, spec: Spec, config: JobConfig, *, is_strict: bool = True) -> Source:
     """The dataset `name`, if any spaces that it states are those of `spec`."""
     if spec._roster:
         raise UsageError("A dataset holds the steps of one agent, and this env has several.")
-    source = open_source(name)
+    source = open_source(name, is_strict=is_strict)
     if source.states_its_spaces:
-        require_same_spaces(f"The dataset {source.name}", spec_of_data(source, config), spec, in_any_order=True)
+        stated = spec_of_data(source, config, spec.obs)
+        require_same_spaces(f"The dataset {source.name}", stated, spec, in_any_order=True)
     return source
 
 

@@ -1,7 +1,6 @@
 """Writes a trained job's experience as a dataset: new episodes of its policy, or what its replay buffer holds."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,20 +10,20 @@ import gymnasium as gym
 import numpy as np
 
 from parmod.buffers import ReplayBuffer
-from parmod.datasets import minari_folders
+from parmod.datasets import minari_writing
 from parmod.datasets.columns import Steps
 from parmod.envs.group import COLUMNS
+from parmod.envs.snapshots import Statistics
 from parmod.runtime.checkpoints.buffer_files import read_replay
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.trained.evaluating import Evaluation, open_for_evaluation
 from parmod.runtime.trained.loading import Trained
-from parmod.utils import caller, nest
+from parmod.utils import caller, nest, wrappers
 from parmod.utils.errors import UsageError
+from parmod.utils.seeding import GlobalStream
 from parmod.utils.settings import check_range, convert
-from parmod.utils.spaces import Spec
-
-logger = logging.getLogger(__name__)
+from parmod.utils.spaces import Spec, leaves_like
 
 
 def write_dataset(
@@ -38,21 +37,20 @@ def write_dataset(
     replay: bool,
 ) -> dict[str, Any]:
     folder, name = Path(out).expanduser().absolute(), caller.option("noise")
-    minari_folders.require_writable(folder)
+    minari_writing.require_writable(folder)
     if trained.resolved.team:
         raise UsageError("A dataset holds the steps of one agent, and this job's env has several.")
     if replay == (episodes is not None):
         raise UsageError(f"Give either {caller.option('episodes')} to play, or {caller.switch('replay')}.")
     if replay and (noise or env is not None or settings):
         raise UsageError("A replay buffer is written as it is, so it takes no noise, env or settings.")
-    if trained.env_statistics:
-        logger.warning("This job's env has a normalising wrapper, so the dataset holds normalised numbers.")
     agent = trained.resolved.modules[trained.resolved.acting_scope].name
     if replay:
         spec, env_spec, recorded = trained.spec, None, _replayed(trained)
         about = f"The replay buffer of {agent} on {trained.resolved.env_name} at {trained.env_steps} steps."
     else:
-        evaluation, noise = Evaluation(trained, episodes, env, settings), convert(name, noise or 0, float)
+        evaluation = Evaluation(trained, episodes, env, {**settings, ".returns": "task"})
+        noise = convert(name, noise or 0, float)
         playing, spec = evaluation.resolved.for_evaluation()
         has_choices = any(space.kind != "box" for space in nest.leaves(spec.action))
         check_range(name, noise, {"low": 0, "high": 1 if has_choices else None})
@@ -66,7 +64,7 @@ def write_dataset(
             lengths.append(len(steps["reward"]))
             yield steps
 
-    minari_folders.write(folder, counted(), spec, env_spec, {"algorithm_name": agent, "description": about})
+    minari_writing.write(folder, counted(), spec, env_spec, {"algorithm_name": agent, "description": about})
     return {
         "path": str(folder),
         "episodes": len(returns),
@@ -81,7 +79,7 @@ def _env_spec(playing: ResolvedJob) -> gym.envs.registration.EnvSpec | None:
     if isinstance(make.source, gym.envs.registration.EnvSpec) and not (make.wrappers or playing.config.vector):
         with contextlib.closing(make()) as env, contextlib.suppress(TypeError, ValueError):
             env.spec.to_json()
-            return env.spec
+            return None if Statistics(wrappers.layers(env)).statistics() else env.spec  # the data is not normalised
     return None
 
 
@@ -91,10 +89,44 @@ def _replayed(trained: Trained) -> Iterator[Steps]:
         raise UsageError(f"This job's buffer held the dataset {dataset}, of which it keeps no copy.")
     if len(buffers := read_replay(trained.checkpoint, scope)) != 1:
         raise UsageError(f"{scope} must have one ReplayBuffer with steps in it, and has {len(buffers)}.")
-    if getattr(trained.resolved.modules[scope].config, "clip_reward", False):
-        logger.warning("This job has clip_reward, so the dataset holds the signs of the rewards.")
     _require_plain_steps(buffers[0], trained.spec, scope)
+    if cause := _what_changed_the_steps(trained, next(_episodes_of(buffers[0]))):
+        raise UsageError(
+            f"This job {cause}, so its buffer holds other numbers than the env gave. "
+            f"Play new {caller.option('episodes')} instead."
+        )
     return _episodes_of(buffers[0])
+
+
+def _what_changed_the_steps(trained: Trained, episode: Steps) -> str | None:
+    from parmod.modules.base import ParallelModule
+
+    scope, modules = trained.resolved.acting_scope, trained.resolved.modules
+    if trained.env_statistics:
+        return "has an env with a normalising wrapper"
+    if getattr(modules[scope].config, "clip_reward", False):
+        return "has clip_reward"
+    if "view" in trained.checkpoint.manifest["settings"]["modules"][scope].get("functions", ()):
+        return f"gives {scope} a view"
+    for name, module in modules.items():
+        annotates = getattr(module.factory, "annotate", ParallelModule.annotate) is not ParallelModule.annotate
+        if annotates and (module.spec or _replaces_columns(trained.modules[name], episode)):
+            return f"lets {name} annotate its batches"
+    return None
+
+
+def _replaces_columns(annotator: Any, episode: Steps) -> bool:
+    """Tried with made-up rewards, since the stored ones may be such as it leaves alone."""
+    batch = nest.map_nest(lambda column: column[:, None], episode)
+    batch["reward"] = np.resize(np.float32([-1e3, 0, 1e3]), batch["reward"].shape)
+    annotated = nest.read_only(batch)
+    try:
+        with GlobalStream(0):
+            annotated |= annotator.annotate(annotated) or {}
+    except KeyError:  # it reads a column that no buffer keeps
+        return True
+    pairs = zip(nest.leaves(batch), leaves_like(batch, annotated), strict=True)
+    return not all(np.array_equal(*pair) for pair in pairs)
 
 
 def _require_plain_steps(buffer: ReplayBuffer, spec: Spec, scope: str) -> None:

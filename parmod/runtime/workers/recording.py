@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from parmod.envs.group import COLUMNS
+from parmod.envs.surplus import IS_REAL
 from parmod.modules.base import Batch
 from parmod.modules.distributions import centre_and_radius
 from parmod.modules.exploration import uniform_actions
@@ -14,12 +15,17 @@ from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space
 
 
+def normalises_rewards(statistics: list[dict[str, Any]]) -> bool:
+    return any("return_rms.var" in entry for entry in statistics)
+
+
 class RecordedEnvs:
     """Stands in for a group of envs."""
 
     def __init__(self, group: Any, actions: Nest, noise: float, rng: np.random.Generator) -> None:
         self._group, self._actions, self._noise, self._rng = group, actions, noise, rng
         self._steps: list[list[Batch]] = [[] for _ in range(group.count)]
+        self._takes_task_rewards = normalises_rewards(group.statistics())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._group, name)
@@ -39,10 +45,14 @@ class RecordedEnvs:
                 return (own + self._noise * radius * self._rng.standard_normal(own.shape)).astype(np.float32)
 
             action = nest.map_nest(disturbed, self._actions, action, others)
+        returns = self._group.returns.copy()
         outcome = self._group.step(action)
         columns = {name: own for name, own in outcome.items() if name in COLUMNS} | {"action": action}
-        for row, steps in enumerate(self._steps):
-            steps.append(nest.map_nest(lambda column, row=row: np.array(column[row]), columns))
+        if self._takes_task_rewards:  # statistics of another run would give the normalised ones another meaning
+            columns["reward"] = self._group.returns - returns
+        is_real = outcome.get(IS_REAL, np.ones(len(returns), bool))  # a vector env may spend a step on a reset
+        for row in np.flatnonzero(is_real):
+            self._steps[row].append(nest.map_nest(lambda column, row=row: np.array(column[row]), columns))
         return outcome
 
     def take_episode(self, row: int) -> Batch:

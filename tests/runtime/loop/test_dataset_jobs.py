@@ -3,13 +3,13 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
 import parmod as pm
 from parmod.buffers import ReplayBuffer
 from parmod.runtime.checkpoints.buffer_files import read_replay
+from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.trained.loading import Trained
 from parmod.utils import nest
 from tests.support.datasets import Slide, numbered, write_flat
@@ -197,8 +197,9 @@ def test_runs_are_grouped_by_the_data_and_not_by_its_place(cli):
     ],
 )
 def test_the_best_held_out_score_is_the_lowest_loss_or_the_highest_accuracy(env, settings, mode):
-    small_job(env, dataset="a.npz", steps=1, **settings).run("job")
-    assert small_job(env, steps=2).run("job").settings["job"]["best_mode"] == mode
+    job = small_job(env, dataset="a.npz", steps=1, eval_every=1, **settings)
+    job.run("job")
+    assert job.run("job", steps=2).settings["job"]["best_mode"] == mode
 
 
 def test_a_tune_trial_finds_the_data_from_its_own_folder_and_reports_its_score(monkeypatch):
@@ -211,14 +212,21 @@ def test_a_tune_trial_finds_the_data_from_its_own_folder_and_reports_its_score(m
     trial.cleanup()
 
 
-def test_normalising_wrappers_are_named(caplog):
-    def env():
-        return gym.wrappers.NormalizeObservation(Slide())
+@pytest.mark.parametrize("change", [{"terminals": np.arange(32) == 31}, {"rewards": np.arange(32) == 31}])
+def test_a_job_goes_on_with_the_reading_that_it_began_with(change, monkeypatch):
+    write_flat("a.npz", numbered(LENGTHS) | change | {"next_observations": None})
+    job = small_job(Slide, dataset="a.npz", eval_every=0)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(ResolvedJob, "is_strict", property(lambda _: False, lambda *_: None))
+        unbroken = job.run("unbroken", steps=20)
+        job.run("resumed", steps=10)
+    assert job.run("resumed", steps=20).digest == unbroken.digest
 
-    small_job(env, dataset="a.npz", steps=1, eval_every=1).run("offline")
-    small_job(env, Drawer, prefill="a.npz", steps=1).run("online")
-    pm.collect("online", "out", 1)
-    assert all(text in caplog.text for text in ("no statistics for it", "do not pass through it", "holds normalised"))
+
+def test_a_holdout_needs_two_episodes():
+    write_flat("a.npz", numbered([5]))
+    with pytest.raises(pm.UsageError, match="one episode, so none can be held out"):
+        small_job(None, dataset="a.npz", holdout=0.5).run("job")
 
 
 class Relabels(pm.ParallelModule):
@@ -236,7 +244,13 @@ def test_annotations_and_views_reach_the_buffer(caplog):
     agent = pm.module(Drawer, view=lambda batch: {"reward": batch["reward"] + 1})
     job = small_job(Slide, agent, {"labels": Relabels}, dataset="a.npz", steps=4)
     job.run("job")
-    assert pm.load("job", job=job).drawn.nonzero()[0].tolist() == [4] and "keep what labels annotates" in caplog.text
+    assert pm.load("job", job=job).drawn.nonzero()[0].tolist() == [4] and "WARNING" not in caplog.text
+
+
+def test_annotations_that_a_buffer_would_keep_from_before_training_are_refused():
+    model = pm.module("forward_model", hidden=[2], updates_per_round=1, bonus=1e-3)
+    with pytest.raises(pm.UsageError, match="The reward that model annotates changes as it learns"):
+        small_job(Slide, Drawer, {"model": model}, dataset="a.npz", steps=40).run("job")
 
 
 @pytest.mark.parametrize(
