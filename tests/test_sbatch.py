@@ -126,6 +126,12 @@ def test_arguments_stay_whole_and_get_the_index_in_an_array(sbatch, env, index):
     assert batch.finish() == (0, f"<a  b><><*><$HOME><{index}><my runs/{index}-{index}>")
 
 
+@pytest.mark.parametrize(("restarts", "middle"), [("0", "<--overwrite>"), ("1", ""), ("12", "")])
+def test_only_the_first_start_overwrites(sbatch, restarts, middle):
+    batch = sbatch("printf", "<%s>", "a  b", "--overwrite", "", SLURM_RESTART_COUNT=restarts)
+    assert batch.finish() == (0, f"<a  b>{middle}<>")
+
+
 def test_a_task_requeues_itself_and_not_its_array(sbatch):
     assert sbatch("sh", "-c", "exit 75", **IN_ARRAY).finish() == (75, "scontrol requeue Incomplete 7_0\n")
 

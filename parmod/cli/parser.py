@@ -115,9 +115,10 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.add_argument("--episodes", default="20", metavar="N", help="default: 20")
     evaluate.add_argument("--out", metavar="FILE", help="also write the episodes as .csv, .md or .json")
     evaluate.add_argument("--video", metavar="FILE", help="record the first env's episodes as .mp4 or .gif")
-    export = add("export", "results:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
+    export = add("export", "exporting:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
     export.add_argument("--out", metavar="FOLDER", help="default: DIR/export")
     export.add_argument("--policy", metavar="NAME", help="of several, the one with this scope or agent; default: each")
+    export.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as eval_search=false")
     collect = add(
         "collect", "collecting:collect", "write a policy's episodes, or its replay buffer, as a dataset", "DIR"
     )

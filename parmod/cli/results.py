@@ -1,4 +1,4 @@
-"""The verbs that read a job: inspect, eval and export."""
+"""The verbs that read a job: inspect and eval."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from parmod.cli import tables, video
 from parmod.cli.parser import assignments
 from parmod.runtime.checkpoints.backup_targets import summarise_store
-from parmod.runtime.checkpoints.folder import EXPORT, RECORD, JobFolder
+from parmod.runtime.checkpoints.folder import RECORD, JobFolder
 from parmod.runtime.config.spec import JobSpec
 from parmod.stores import DataStore
 from parmod.stores.backends import STORE_ROOT
@@ -141,17 +141,3 @@ def _require_rendering(resolved: "ResolvedJob") -> None:
         resolved.make_env(render_mode="rgb_array").close()
     except TypeError as error:
         raise UsageError(f"For --video, the env or its factory must take render_mode: {error}") from error
-
-
-def export(arguments: Namespace) -> None:
-    trained = open_trained(arguments)
-    policies, folder = trained.policies(arguments.policy), Path(arguments.out or Path(folder_of(arguments), EXPORT))
-    has_several = trained.resolved.team and len(trained.resolved.team.scopes) > 1
-
-    from parmod.runtime.trained.export import export, require_exportable
-
-    require_exportable(policies)
-    for policy in policies:
-        is_apart = has_several and not (arguments.out and arguments.policy)
-        for path in export(policy, folder / policy.resolved.acting_scope if is_apart else folder):
-            print(f"Wrote {path}")

@@ -1,6 +1,5 @@
 """DataStore: the protocol that all back ends share."""
 
-import logging
 import os
 import secrets
 import time
@@ -16,7 +15,6 @@ from parmod.stores.waiting import FIRST_CONTACT_SECONDS, USUAL_SECONDS, Patience
 from parmod.utils import archive, files
 from parmod.utils.errors import ParmodError, UsageError
 
-logger = logging.getLogger(__name__)
 _READ_SECONDS = 60.0
 FILES, POLICY, TARGET, SETUP = _BUNDLES = ("files", "policy", "target", "setup")
 
@@ -97,7 +95,6 @@ class DataStore:
     def acquire(self) -> Lease:
         """Become the run's trainer. Refuses a live run, and waits out the lease of a killed one."""
         if self.lease is None:
-            self._report_eviction()
             lease = Lease(self.backend, self.url, self._lease_seconds)
             try:
                 for bundle in self._bundles.values():
@@ -109,14 +106,9 @@ class DataStore:
         self.lease.leave_doubted_epoch()
         return self.lease
 
-    def _report_eviction(self) -> None:
-        if self.parameters.store_type in ("redis", "rediss") and (policy := self.backend.eviction_policy()):
-            logger.warning(
-                "The Redis at %s has maxmemory-policy %s, so when it is full it may drop this run, with all of its "
-                "checkpoints. Set the policy to noeviction.",
-                self.url,
-                policy,
-            )
+    def eviction_policy(self) -> str | None:
+        """That of a Redis which drops whole runs when it is full."""
+        return self.backend.eviction_policy() if self.parameters.store_type in ("redis", "rediss") else None
 
     def mark_ready(self) -> None:
         if not self._is_ready:

@@ -13,7 +13,7 @@ from parmod.runtime.config.job_config import JobConfig
 from parmod.stores import DataStore, LeaseLostError, StoreError
 from parmod.stores.mirror import Mirror
 from parmod.stores.waiting import POLL_SECONDS, USUAL_SECONDS, Patience, through_outages
-from parmod.utils.errors import ParmodError
+from parmod.utils.errors import ParmodError, UsageError
 
 logger = logging.getLogger(__name__)
 _ONLY_HERE = "The last checkpoint is only on this disk. Resume the job to upload it."
@@ -121,7 +121,16 @@ class Backups:
         """Prove that the store works, before anything slow. Returns what it says about the job that it holds."""
         store = DataStore(url, timeout=timeout)
         store.deploy()
-        return store.first_contact(store.about_files)
+        about = store.first_contact(store.about_files)
+        if policy := store.first_contact(store.eviction_policy):
+            danger = (
+                f"The Redis at {store.url} has maxmemory-policy {policy}, so when it is full it may drop this run, "
+                "with all of its checkpoints. Set the policy to noeviction"
+            )
+            if about is None:
+                raise UsageError(f"{danger}, or use it only as an async job's policy_store.")
+            logger.warning("%s.", danger)  # the job is there already, and must be able to come out
+        return about
 
     def open(self, config: JobConfig) -> None:
         """Take the leases, and fetch what the folder lacks."""

@@ -1,6 +1,7 @@
 """Tells a job's own folder from a copy of it, which must not write to the job's store, mirror or tracker."""
 
 import contextlib
+import os
 from typing import Any
 
 from parmod.runtime.checkpoints.folder import JobFolder
@@ -10,8 +11,8 @@ Record = dict[str, Any]
 
 
 def home_of(folder: JobFolder) -> dict[str, Any]:
-    """A move within a disk keeps the inode, and a copy gets another."""
-    return {"path": str(folder.path), "inode": folder.path.stat().st_ino}
+    """A move within a disk keeps the inode, and a copy gets another. The path is UTF-8 in any locale."""
+    return {"path": os.fsencode(folder.path).decode(errors="surrogateescape"), "inode": folder.path.stat().st_ino}
 
 
 def is_at_home(folder: JobFolder, record: Record) -> bool:
@@ -21,7 +22,7 @@ def is_at_home(folder: JobFolder, record: Record) -> bool:
 def is_beside_its_original(folder: JobFolder, record: Record) -> bool:
     if "home" in record and not is_at_home(folder, record):
         with contextlib.suppress(OSError, ParmodError):
-            original = JobFolder(record["home"]["path"])
+            original = JobFolder(os.fsdecode(record["home"]["path"].encode(errors="surrogateescape")))
             return not original.path.samefile(folder.path) and original.require_record()["id"] == record["id"]
     return False
 

@@ -11,11 +11,6 @@ from parmod.utils import findings, secrets
 _SAID_ONCE = reading.logger, findings.logger
 
 
-class _Scrubbing(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return secrets.scrubbed(super().format(record))
-
-
 class JobLog(logging.handlers.MemoryHandler):
     """Holds parmod's log until the job has proved valid, so that bad input writes nothing."""
 
@@ -47,7 +42,7 @@ class JobLog(logging.handlers.MemoryHandler):
     def write_to(self, folder: JobFolder) -> None:
         if self.target is None:
             self.target = logging.FileHandler(folder.path / LOG, encoding="utf-8", errors="backslashreplace")
-            self.target.setFormatter(_Scrubbing("%(asctime)s %(levelname)s %(message)s"))
+            self.target.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
             self.flush()
 
     def close(self) -> None:

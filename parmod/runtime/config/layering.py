@@ -11,7 +11,7 @@ from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe
 from parmod.runtime.config.stored_settings import Stored, completed, flatten
-from parmod.utils import findings, schedules, settings, withheld
+from parmod.utils import findings, registry, schedules, settings, withheld
 from parmod.utils.errors import UsageError
 from parmod.utils.sources import is_users
 
@@ -25,17 +25,18 @@ def config_class(factory: Any) -> Any:
 
 def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tuple[str, ...]) -> None:
     names = [env_name, f"ALE/{env_name}"] if is_atari(env_name) else [env_name]  # for Atari's classic ids
-    built_in = next(
-        (cls for cls in getattr(factory, "__mro__", ()) if not is_users(cls) and "presets" in vars(cls)), None
-    )
-    built_in_keys = {key for own in getattr(built_in, "presets", {}).values() for key in own}
     for pattern, preset in getattr(factory, "presets", {}).items():
         if any(fnmatch.fnmatchcase(name, pattern) for name in names):
-            skipped = layers.add(preset, owners, skip_unknown=True)  # a subclass may have a Config of its own
-            if unused := [
-                key for key in skipped if key not in built_in_keys and key not in settings.fields_of(JobConfig)
-            ]:
+            skipped = layers.add(preset, owners, skip_unknown=True)
+            if unused := [key for key in skipped if key not in settings.fields_of(JobConfig) and not _is_borrowed(key)]:
                 raise UsageError(f"The preset {pattern!r} of {owners[-1]} names {unused}, which it has no setting for.")
+
+
+def _is_borrowed(key: str) -> bool:
+    """A module with a Config of its own may inherit or copy a built-in's presets."""
+    factories = (registry.lookup("module", name) for name in registry.names("module"))
+    presets = (getattr(factory, "presets", {}) for factory in factories if not is_users(factory))
+    return any(key in preset for by_pattern in presets for preset in by_pattern.values())
 
 
 def layered(

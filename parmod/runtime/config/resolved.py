@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from parmod.datasets.sources import open_source
 from parmod.envs.making import EnvMaker
 from parmod.envs.stored_spaces import spec_from
 from parmod.runtime.config import offline, own_spaces, policy_modules
@@ -213,7 +212,7 @@ def resolve(
         make_env = EnvMaker(lambda **_: training_env(job, config).spare(vector=config.vector)(), {}, ())
         spec = spec_from(spaces, num_envs, make_env, config.obs_encoding)
     elif job.env is None:
-        make_env, spec = training_env(job, config), offline.spec_of_data(open_source(str(config.dataset)), config)
+        make_env, spec = training_env(job, config), offline.spec_without_env(config, is_strict=is_strict)
     else:
         make_env = training_env(job, config)
         spec = make_env.probe(
@@ -234,7 +233,7 @@ def resolve(
         raise UsageError(layers.deferred[0])
     if is_strict and not (spaces or config.eval_every) and {"best_by", "best_mode"} & {*layers.not_implied(JOB)}:
         raise UsageError("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
-    check_settings(team, config, layers.not_implied(JOB), env_name)
+    check_settings(team, config, layers.not_implied(JOB), env_name, is_strict=is_strict)
     config = dataclasses.replace(config, devices=layers.devices())
     modules = _modules(recipes, layers, config, spec, leads, team, is_strict=is_strict)
     if not (config.dataset or spaces or job._is_stand_in):

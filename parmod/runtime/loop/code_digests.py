@@ -61,7 +61,7 @@ def code_digests(resolved: ResolvedJob, callbacks: Sequence[Any], snapshots: lis
     parts = env_parts(resolved.env_name, resolved.make_env, vector=vector)
     for scope, module in resolved.modules.items():
         parts |= module_parts(resolved, scope) | {f"the view of {scope}": [module.view]}
-    if resolved.eval_env and resolved.eval_env.name != resolved.env_name:
+    if resolved.eval_env and resolved.config.eval_env:
         evaluation = env_parts(resolved.eval_env.name, resolved.eval_env.make, vector=vector)
         judged_on = "".join(digests_of(evaluation, snapshots)["parts"].values())
     else:

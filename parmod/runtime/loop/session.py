@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from secrets import token_hex
@@ -17,6 +18,7 @@ from parmod.runtime.checkpoints.job_log import JobLog
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop import code_digests
+from parmod.runtime.loop.inherited_settings import with_inputs_of
 from parmod.runtime.loop.resuming import (
     Found,
     edits_since,
@@ -140,6 +142,8 @@ class Session:
             )
         else:
             self.resolved = resolve(self._job)
+            if options.init_from:
+                self.resolved = with_inputs_of(os.fspath(options.init_from), self._job, self.resolved)
         self._code = code_digests.code_digests(self.resolved, self._job.callbacks, self._data_read)
         if edited := code_digests.edited(options.code, self._code):
             raise UsageError(
@@ -207,7 +211,7 @@ class Session:
         source = self._options.init_from
         if source and (not checkpoint or is_new_source(checkpoint.manifest, source)):
             record["exact"] &= not checkpoint
-            record["init_from"] = initialise_from(self.trainer.hosts, os.fspath(source))
+            record["init_from"] = initialise_from(self.trainer.hosts, os.fspath(source), self.trainer.collector)
         if notice := self.trainer.collector.inexact_notice or self.trainer.hosts.inexact_notice():
             record["exact"] = False
             logger.info("%s", notice)
@@ -317,10 +321,11 @@ class Session:
         is_failure = isinstance(error, Exception) and (self._record or not isinstance(error, UsageError))
         status = "failed" if is_failure and not isinstance(error, FolderMovedError) else self._status
         try:
-            if self._record and status == "failed":
-                logger.error("The job failed.", exc_info=error)
+            if self._record and error and status == "failed":
+                logger.error("The job failed.\n%s", "".join(traceback.format_exception(error)).rstrip())
+                cause = scrubbed(str(error))[-2000:]  # that of another process ends its traceback
                 with contextlib.suppress(OSError):  # a full disk may be the failure itself
-                    self._update_record(status=status, error=scrubbed(f"{type(error).__name__}: {error}")[:2000])
+                    self._update_record(status=status, error=f"{type(error).__name__}: {cause}")
             elif self._record:
                 self._update_record(status=status)
         finally:
@@ -328,9 +333,7 @@ class Session:
                 closing.callback(remove_abandoned_scratch)  # of this job's own children
                 closing.callback(self.folder.unlock)
                 if self.folder.is_locked and self.folder.is_in_place():
-                    closing.callback(
-                        overwriting.settle, self.folder, has_failed=status == "failed" and bool(self._record)
-                    )
+                    closing.callback(overwriting.settle, self.folder, has_failed=status == "failed")
                 closing.callback(note_state, self._data_read)
                 closing.callback(self._log.close)
                 closing.callback(self._followers.close, status)

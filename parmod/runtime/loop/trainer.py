@@ -147,6 +147,7 @@ class Trainer:
         self.env_failures = ["its settings have changed"]
         if not _DEFINE_ENVS & changes.keys():
             self.collector.set_env_statistics(state["env_statistics"])
+            self.collector.succeed(archive.read(checkpoint.folder / WORKERS_FILE))
 
     def _flaws_since(self, manifest: dict[str, Any], changes: dict[str, Any]) -> list[str]:
         flaws = [
@@ -187,6 +188,8 @@ class Trainer:
         """One round. In async mode there is none if the workers' batches have not come yet."""
         config, progress = self.resolved.config, self.progress
         self.is_between_rounds = False
+        if not progress.round:
+            self._prefills.normalise_like(self.collector)
         rollout = self.collector.next_rollout(self._weights, progress.round, progress.env_steps)
         if rollout is None:
             self.is_between_rounds = True
@@ -196,7 +199,7 @@ class Trainer:
         steps = self.resolved.updates_per_round if self._data else rollout.batch["reward"].size
         info = RoundInfo(steps_before + steps, progress.round + 1, rollout.weights_version, episodes)
         if not progress.round:
-            self._prefills.store(self.hosts, rollout.batch, self.collector.env_statistics)
+            self._prefills.store(self.hosts, rollout.batch)
         self._mask_size = rollout.batch["mask"].shape[-1] if "next_mask" in rollout.batch else 0
         if self._data and self.resolved.has_env:  # which may have masks that the data lacks
             self._mask_size = self._mask_size or None

@@ -92,7 +92,8 @@ class Evaluation:
     def _with_env(self, resolved: ResolvedJob, job: JobSpec, env: Any, given: Mapping[str, Any]) -> ResolvedJob:
         config = dataclasses.replace(resolved.config, seed=self._trained.resolved.config.seed)
         name, make = evaluation_env(job, config) if env is None else _given_env(env, job, config)
-        if name == resolved.env_name and (env is None or isinstance(env, str)) and not self._trained.allow_changes:
+        is_training_env = not config.eval_env if env is None else env == resolved.env_name
+        if is_training_env and not self._trained.allow_changes:
             self._require_trained_env(name, make, given)
         changes = config.eval_env_kwargs if env is None else {}
         for table in _ENV_ARGUMENTS:  # what is given now wins over both stored tables
@@ -103,7 +104,7 @@ class Evaluation:
     def _require_trained_env(self, name: str, make: EnvMaker, given: Mapping[str, Any]) -> None:
         """Unless the evaluation's own settings make it another."""
         checkpoint, vector = self._trained.checkpoint, self._trained.resolved.config.vector
-        if isinstance(make.source, Missing) or given.keys() & {"preprocessors", "vector"} or self._is_live:
+        if isinstance(make.source, Missing) or given.keys() & {"preprocessors", "vector"}:
             return
         code = code_digests.digests_of(code_digests.env_parts(name, make, vector=vector))
         if checkpoint.manifest.get("code", {}).get("tables") and "env_kwargs" not in given:

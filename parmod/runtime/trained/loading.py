@@ -1,7 +1,6 @@
 """Opens a trained job's modules, without reading their buffers."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from parmod.envs.making import canonical_env_name, is_registered
-from parmod.envs.snapshots import normalises_observations
 from parmod.runtime.checkpoints.folder import JobFolder, read_at, read_whole
 from parmod.runtime.checkpoints.format import JOB_FILE, Checkpoint
 from parmod.runtime.config import own_spaces
@@ -23,8 +21,6 @@ from parmod.utils.errors import UsageError
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.settings import convert
 from parmod.utils.spaces import Spec
-
-logger = logging.getLogger(__name__)
 
 
 class Missing:
@@ -142,7 +138,6 @@ class Trained:
     job: Any = None
     states: dict[str, bytes] = field(default_factory=dict, repr=False)
     allow_changes: bool = False
-    _noted: set[str] = field(default_factory=set)
 
     @classmethod
     def open(
@@ -261,20 +256,6 @@ class Trained:
     @property
     def env_statistics(self) -> list:
         return self.job_state["env_statistics"]
-
-    def note_query(self, *, has_mask: bool) -> None:
-        """Say once what the agent got in training, and does not get from a caller unless they see to it."""
-        notes = []
-        if self.mask_size and not has_mask:
-            notes.append("This agent was trained with action masks. Without mask=, it may pick a forbidden action.")
-        if normalises_observations(self.env_statistics):
-            notes.append(
-                "This agent's env had NormalizeObservation, so observations must be normalised with that job's "
-                "statistics. pm.evaluate does so, and an export's policy.json has them."
-            )
-        for note in set(notes) - self._noted:
-            self._noted.add(note)
-            logger.warning("%s", note)
 
     def evaluator(
         self, resolved: ResolvedJob, episodes: int, stream: str = "held-out evaluation", /, **env_kwargs: Any

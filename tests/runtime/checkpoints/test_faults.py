@@ -142,7 +142,7 @@ def test_changed_settings_are_refused_or_take_effect(cli):
     assert contents("job") == before
     assert cli(*change, "--allow-changes", job=job)[0] == 0
     assert (metrics("job")[-1]["agent/lr"], metrics("job")[-1]["agent/updates"]) == (0.25, 8)
-    assert cli("--steps", 80, "--set", "log_every=1", "--eval-every", 10, job=job)[0] == 0
+    assert cli("resume", "--steps", 80, "--set", "log_every=1", "--eval-every", 10, job=job)[0] == 0
     assert metrics("job")[-1]["agent/lr"] == 0.25 == pm.load("job", job=job).lr
 
 

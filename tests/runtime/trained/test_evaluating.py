@@ -190,13 +190,17 @@ def test_the_evaluation_env_takes_the_statistics_of_its_own_kind_of_wrapper(capl
     assert "differs from the training env in NormalizeObservation" in caplog.text
 
 
-def test_a_policy_needs_neither_its_env_nor_its_helpers(caplog, monkeypatch):
+def test_a_policy_needs_neither_its_env_nor_its_helpers(monkeypatch):
     pm.register_module("linear", Linear)
     small_job(lambda: Ledger(2), others={"helper": Replaying}).run("job")
     policy = pm.load("job")
-    assert policy.predict(np.zeros(2)) in (0, 1) and pay_of(pm.evaluate(policy)) == 2 and "without" not in caplog.text
+    assert policy.predict(np.zeros(2)) in (0, 1) and pay_of(pm.evaluate(policy)) == 2
     monkeypatch.setattr(evaluating, "_run_here", {})  # as in a later process
-    assert pay_of(pm.evaluate(policy, Ledger)) == 1 and "goes without Replaying" in caplog.text
+    with pytest.raises(pm.UsageError, match=r"'Replaying' is needed here.*job="):
+        pm.evaluate(policy, Ledger)
+    pm.register_module("Replaying", Replaying)
+    policy = pm.load("job")
+    assert pay_of(pm.evaluate(policy, Ledger)) == 1
     with pytest.raises(pm.UsageError, match=r"'lambda' is needed here.*job="):
         pm.evaluate(policy)
 

@@ -44,8 +44,10 @@ def test_the_verbs_read_a_job_that_prunes_a_checkpoint_every_round(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("best", [[], ["--best"]])
 def test_a_checkpoint_that_is_pruned_as_it_is_opened_gives_way_to_the_next(cli, monkeypatch, best):
-    job = small_job(agent="ppo", jobdir="job", keep_checkpoints=1, **TINY | {"eval_every": 8, "eval_max_steps": 1})
-    job.run(steps=8, lr=1e-9)
+    job = small_job(
+        agent="ppo", jobdir="job", keep_checkpoints=1, lr=1e-9, **TINY | {"eval_every": 8, "eval_max_steps": 1}
+    )
+    job.run(steps=8)
     read_states = Checkpoints.read_states
 
     def overtaken(self, checkpoint):
@@ -85,7 +87,7 @@ def test_load_and_then_resume_with_other_threads_than_the_default():
 import os, parmod as pm
 os.sched_getaffinity = lambda _: {0, 1, 2}
 pm.load("job")
-pm.Job("CartPole-v1", {"agent": "ppo"}).main(["--jobdir", "job", "--steps", "16"])""")
+pm.Job("CartPole-v1", {"agent": "ppo"}).main(["resume", "job", "--steps", "16"])""")
     assert done.returncode == 0 and "runs in children" in done.stderr, done.stderr
     assert job.run("job", steps=16).digest == job.run("unbroken", steps=16).digest
 

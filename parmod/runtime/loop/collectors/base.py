@@ -26,6 +26,9 @@ class Collector(Protocol):
     def set_env_statistics(self, statistics: list) -> None:
         """Called in place of `set_state` when a resume starts new episodes of the same env."""
 
+    def succeed(self, state: dict[str, Any]) -> None:
+        """Called after that: the new envs take over the attributes of those in this `get_state`."""
+
     def get_state(self) -> dict[str, Any]:
         """Plain data for a checkpoint. It is taken between rounds."""
 
