@@ -7,7 +7,7 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -84,7 +84,7 @@ def _package(value: Any) -> str:
     return str(type(value).__module__).partition(".")[0]
 
 
-_is_users_class = functools.lru_cache(1024)(is_users)
+_is_users_class: Callable[[type], bool] = functools.lru_cache(1024)(is_users)
 
 
 def _owners(env: Any) -> dict[str, Any]:
@@ -96,7 +96,9 @@ def _owners(env: Any) -> dict[str, Any]:
 
     def add(path: str, owner: Any, depth: int) -> None:
         owners[path] = owner
-        for name, value in _attributes_of(owner):
+        for name, value in vars(owner).items():
+            if name in _left_out(owner):
+                continue
             is_short = isinstance(value, (dict, list, tuple)) and len(value) <= _ITEMS // 10
             items = (value.values() if isinstance(value, dict) else value) if is_short else [value]
             for index, item in enumerate(items):
@@ -119,9 +121,8 @@ def _owners(env: Any) -> dict[str, Any]:
     return owners
 
 
-def _attributes_of(owner: Any) -> list[tuple[str, Any]]:
-    left_out = (*_NEVER_SAVED, *getattr(type(owner), "transient", ()))
-    return [pair for pair in list(vars(owner).items()) if pair[0] not in left_out]
+def _left_out(owner: Any) -> frozenset[str]:
+    return frozenset((*_NEVER_SAVED, *getattr(type(owner), "transient", ())))
 
 
 def _fill(target: Any, content: Any) -> bool:
@@ -149,6 +150,7 @@ class Attributes:
     def __init__(self, env: Any) -> None:
         self._owners = _owners(env)
         self._paths = {id(owner): path for path, owner in self._owners.items()}
+        self._names = [(f"{path}.", owner, _left_out(owner)) for path, owner in self._owners.items()]
         self._originals = self._values()
         self._uncopied: set[str] = set()  # too large to copy at every reset, or no plain data
         self._as_built = self._capture()
@@ -166,7 +168,10 @@ class Attributes:
 
     def _values(self) -> dict[str, Any]:
         return {
-            f"{path}.{name}": value for path, owner in self._owners.items() for name, value in _attributes_of(owner)
+            prefix + name: value
+            for prefix, owner, left_out in self._names
+            for name, value in vars(owner).copy().items()
+            if name not in left_out
         }
 
     def note_start(self) -> None:
@@ -277,7 +282,7 @@ class Attributes:
         values = self._values()
         for path, entry in (dict(self._built_entries(values, entries)) | entries).items():
             (owner, name), value = self._slot(path), values.get(path)
-            if owner is None or entry.kind == "checksum" or name in getattr(type(owner), "transient", ()):
+            if owner is None or entry.kind == "checksum" or name in _left_out(owner):
                 continue
             if path not in values or not self._holds(path, value, entry):
                 vars(owner)[name] = self._rebuilt(path, value, entry)

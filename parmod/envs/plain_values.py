@@ -24,8 +24,17 @@ class NotPlainError(Exception):
 
 def copied(value: Any, max_bytes: int) -> Any:
     """A deep copy. Only the outermost container may be of a subclass, such as a defaultdict, which it does not keep."""
-    left = max_bytes
+    kind = type(value)  # the usual ones take a short way, since this runs at every reset
+    if kind is np.ndarray and value.nbytes + _ARRAY_BYTES <= max_bytes and not value.dtype.hasobject:
+        return value.copy()
+    if kind in (dict, list) and len(value) * _ITEM_BYTES <= max_bytes:
+        items = (*value, *value.values()) if kind is dict else value
+        if SCALARS.issuperset(map(type, items)):
+            return value.copy()
+    return _copied_within(value, max_bytes)
 
+
+def _copied_within(value: Any, left: int) -> Any:
     def copy(value: Any, depth: int) -> Any:
         nonlocal left
         kind = type(value)

@@ -7,23 +7,11 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, TransformObservation, vector
 
 import parmod as pm
-from tests.support.envs import Walk
+from tests.support.envs import Ramp, Walk
 from tests.support.jobs import small_job
 from tests.support.modules import Linear
 
-SEEN = []
-
-
-class Steps(Walk):
-    """Shows 0 and then nine times 10: the mean is 9 and the deviation 3."""
-
-    def observe(self):
-        return np.full(2, 10 * (self.left < 9), np.float32)
-
-    def reset(self, **arguments):
-        super().reset(**arguments)
-        self.left = 9
-        return self.observe(), {}
+SEEN = []  # Ramp's observations have the mean 9 and the deviation 3
 
 
 class Watching(Linear):
@@ -33,15 +21,15 @@ class Watching(Linear):
 
 
 def normalised():
-    return NormalizeObservation(Steps())
+    return NormalizeObservation(Ramp())
 
 
 def clipped():
-    return TransformObservation(normalised(), lambda obs: obs.clip(-2, 2), Steps.observation_space)
+    return TransformObservation(normalised(), lambda obs: obs.clip(-2, 2), Ramp.observation_space)
 
 
 def many(num_envs):
-    return SyncVectorEnv([Steps] * num_envs)
+    return SyncVectorEnv([Ramp] * num_envs)
 
 
 def many_normalised(num_envs):
@@ -51,14 +39,14 @@ def many_normalised(num_envs):
 @pytest.mark.parametrize(
     ("trained", "played", "first_two"),
     [
-        (normalised, Steps, [-3, 1 / 3]),
+        (normalised, Ramp, [-3, 1 / 3]),
         (normalised, many, [-3, 1 / 3]),
         (many_normalised, normalised, [-3, 1 / 3]),
-        (many_normalised, Steps, [-3, 1 / 3]),
-        (clipped, Steps, [-2, 1 / 3]),
+        (many_normalised, Ramp, [-3, 1 / 3]),
+        (clipped, Ramp, [-2, 1 / 3]),
         (clipped, normalised, [-2, 1 / 3]),
-        (Steps, normalised, [0, 10]),
-        (Steps, many_normalised, [0, 10]),
+        (Ramp, normalised, [0, 10]),
+        (Ramp, many_normalised, [0, 10]),
     ],
 )
 def test_another_env_is_normalised_as_in_training(trained, played, first_two):
@@ -69,13 +57,13 @@ def test_another_env_is_normalised_as_in_training(trained, played, first_two):
 
 
 def test_a_wrapper_that_needs_the_bypassed_normaliser_is_refused():
-    small_job(Steps).run("job", steps=5)
+    small_job(Ramp).run("job", steps=5)
     with pytest.raises(pm.UsageError, match="TransformObservation would then get raw observations"):
         pm.evaluate("job", clipped)
 
 
 def test_a_live_env_keeps_its_statistics():
-    small_job(Steps).run("job", steps=5)
+    small_job(Ramp).run("job", steps=5)
     env = normalised()
     env.obs_rms.mean += 7
     pm.evaluate("job", env, 1)

@@ -104,6 +104,18 @@ class SelfSavingWalk(CountingWalk):
         self.left, self.position, self.episodes = state
 
 
+class Ramp(Walk):
+    """Its observations are 0 at first and then 10, nine times in ten."""
+
+    def observe(self):
+        return np.full(2, 10 * (self.left < 9), np.float32)
+
+    def reset(self, **arguments):
+        super().reset(**arguments)
+        self.left = 9
+        return self.observe(), {}
+
+
 class Endless(Walk):
     def step(self, action):
         self.left += 1

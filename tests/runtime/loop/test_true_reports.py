@@ -13,7 +13,7 @@ from gymnasium.wrappers import vector
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
-from tests.support.envs import SelfSavingWalk, Walk
+from tests.support.envs import Ramp, SelfSavingWalk, Walk
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear, recorder
 
@@ -59,18 +59,6 @@ def test_returns_are_the_tasks_own_and_modules_learn_from_the_wrapped_rewards(en
     assert line["episode_return"] == pytest.approx(reported * line["episode_length"])
     assert line["eval_return"] == pytest.approx(reported * line["eval_length"])
     assert all((batch["reward"] == 0.5).all() for batch, _ in seen) and JobFolder("job").summary().exact
-
-
-class Ramp(Walk):
-    """Its observations are 0 at first and then 10, nine times in ten."""
-
-    def observe(self):
-        return np.full(2, 10 * (self.left < 9), np.float32)
-
-    def reset(self, **arguments):
-        super().reset(**arguments)
-        self.left = 9
-        return self.observe(), {}
 
 
 @pytest.mark.parametrize(
