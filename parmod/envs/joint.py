@@ -46,6 +46,8 @@ class JointEnv:
         if list(map(str, self._places)) != self._names:
             raise EnvError(f"{reader.name} has the agents {list(self._places)} now, and had {self._names} at first.")
         self._info_keys, self._with_state = (*info_keys, *_SUCCESS), with_state and roster.state is not None
+        if self._asked_mask and not roster.masked:
+            reader.warn("has action_masks(), which is not used", "its actions are Boxes, or the job began without it.")
         self._state_reader = EnvReader(reader.name, roster.state if self._with_state else {})
         self._blanks = {name: _blank(own) for name, own in roster.obs.items()}
         self._mask_readers = {name: MaskReader(reader, roster.action[name]) for name in roster.masked}
@@ -217,7 +219,7 @@ class JointEnv:
     def _given_mask(self, agent: Any, obs: Any, info: Mapping[str, Any], *, is_last: bool) -> Any:
         is_in_obs = has_own_mask(self._roster.obs[str(agent)]) and isinstance(obs, Mapping)
         mask = obs.get(MASK) if is_in_obs else info.get(MASK)
-        if mask is None and self._asked_mask:
+        if mask is None and self._asked_mask and str(agent) in self._masks:
             with contextlib.suppress(Exception) if is_last else contextlib.nullcontext():  # it may have left already
                 return self._asked_mask(agent)
         return mask

@@ -41,7 +41,7 @@ class Roster:
     hides_state: bool = False  # it has a state(), whose spaces are unknown
 
     @classmethod
-    def of(cls, env: Any, name: str, encoding: Encoding) -> "Roster":
+    def of(cls, env: Any, name: str, encoding: Encoding, *, asks_for_masks: bool = True) -> "Roster":
         """It resets the env, to see its infos and its state."""
         ids = list(getattr(env, "possible_agents", None) or ())
         if not ids:
@@ -56,7 +56,7 @@ class Roster:
         takes_turns = team_wrappers.takes_turns(env)
         infos = _first_infos(env, EnvReader(name, {}), takes_turns)
         gives_masks = any(isinstance(info, Mapping) and info.get(MASK) is not None for info in infos)
-        gives_masks |= team_wrappers.method_by_agent(env, MASK_METHOD) is not None
+        gives_masks |= asks_for_masks and team_wrappers.method_by_agent(env, MASK_METHOD) is not None
         has_choices = {agent: any(space.kind != "box" for space in leaves(own)) for agent, own in action.items()}
         masked = tuple(agent for agent in obs if has_own_mask(obs[agent]) or (gives_masks and has_choices[agent]))
         state = _first_state(env)

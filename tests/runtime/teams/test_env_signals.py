@@ -65,6 +65,14 @@ def test_a_turn_based_envs_action_masks_are_the_movers():
         moves(lambda: aec_to_parallel(ForTheMover()))
 
 
+def test_an_env_may_gain_masks_in_a_resume(monkeypatch):
+    job = pm.Job(Hands, {"agent": Obedient}, **TINY)
+    job.run("run", steps=6)
+    monkeypatch.setattr(Hands, "action_masks", ByDict.action_masks, raising=False)
+    job.run("run", allow_changes=True)
+    assert set(Trained.open("run", job=job).modules["agent"].batches[-1]["action"].ravel()) == {2, 7}
+
+
 def changed(change, base=Hands):
     class Changed(base):
         def step(self, actions):
