@@ -207,5 +207,5 @@ def test_a_state_that_fails_while_all_play_is_the_envs_error():
 @pytest.mark.slow
 def test_mappo_learns_from_multiwalkers_falls(caplog):
     settings = {"steps": 256, "rollout_steps": 128, "envs_per_worker": 1, "hidden": [8], "eval_every": 0}
-    pm.Job("pettingzoo.sisl.multiwalker_v9:parallel_env", {"agent": "ppo"}, central_critic=True, **settings).run("run")
+    pm.Job("pettingzoo.sisl.multiwalker_v10:parallel_env", {"agent": "ppo"}, central_critic=True, **settings).run("run")
     assert metrics("run")[-1]["episode_return"] < -50 and "state()" not in caplog.text  # a fall costs 100
