@@ -162,17 +162,20 @@ def test_a_doubted_trainer_yields_to_one_that_has_taken_over():
 
 
 @pytest.mark.parametrize(
-    ("policy", "limit", "warns"),
+    ("policy", "limit", "evicts"),
     [("allkeys-lru", "9gb", True), ("allkeys-lru", 0, False), ("volatile-lru", "9gb", False)],
 )
-def test_a_redis_that_may_evict_is_reported(redis, caplog, policy, limit, warns):
-    client = DataStore(redis.url()).backend._backend._named
+def test_a_redis_that_may_evict_takes_no_new_job(cli, redis, policy, limit, evicts):
+    client, old = DataStore(redis.url()).backend._backend._named, redis.url(f"old-{policy}-{limit}")
+    small_job().run("old", store=old, steps=10)
     client.config_set("maxmemory-policy", policy, "maxmemory", limit)
     try:
-        small_job().run("job", store=redis.url())
+        new = cli("--store", redis.url(f"new-{policy}-{limit}"), job=small_job(jobdir="new"))
+        resumed = cli("--store", old, "--steps", 20, job=small_job(jobdir="old"))
     finally:
         client.config_set("maxmemory-policy", "noeviction", "maxmemory", 0)
-    assert caplog.text.count("Set the policy to noeviction") == warns
+    assert (new[0], resumed[0]) == (2 * evicts, 0)
+    assert [errors.count("Set the policy to noeviction") for _, _, errors in (new, resumed)] == [evicts] * 2
 
 
 def test_an_s3_urls_options_are_not_taken_as_text(s3):
