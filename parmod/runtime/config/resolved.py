@@ -13,6 +13,7 @@ from parmod.envs.making import EnvMaker
 from parmod.envs.stored_spaces import spec_from
 from parmod.runtime.config import offline, own_spaces, policy_modules
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
+from parmod.runtime.config.given_settings import Given
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.layering import layered, module_config
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
@@ -65,7 +66,7 @@ class ResolvedJob:
     team: Team | None = None  # where the env has several agents. `acting_scope` is then one of their policies.
     eval_team: Team | None = None
     is_strict: bool = True  # false for a job that began when what does not act only brought a warning
-    given: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)  # the author's settings, by owner
+    given: Given = dataclasses.field(default_factory=dict)  # the author's settings, by owner
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -231,8 +232,6 @@ def resolve(
         raise UsageError(f'A job needs one acting module. Give it the scope "agent"; the scopes are {list(recipes)}.')
     elif layers.deferred:
         raise UsageError(layers.deferred[0])
-    if is_strict and not (spaces or config.eval_every) and {"best_by", "best_mode"} & {*layers.not_implied(JOB)}:
-        raise UsageError("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
     check_settings(team, config, layers.not_implied(JOB), env_name, is_strict=is_strict)
     config = dataclasses.replace(config, devices=layers.devices())
     modules = _modules(recipes, layers, config, spec, leads, team, is_strict=is_strict)

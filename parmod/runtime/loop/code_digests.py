@@ -34,9 +34,10 @@ def env_parts(name: str, make: EnvMaker, *, vector: bool) -> Parts:
 def module_parts(resolved: ResolvedJob, scope: str) -> Parts:
     """One name may stand for several modules, as `lambda` does."""
     module = resolved.modules[scope]
-    parts = {module.name: [other.factory for other in resolved.modules.values() if other.name == module.name]}
+    parts: Parts = {module.name: [other.factory for other in resolved.modules.values() if other.name == module.name]}
     if isinstance(model := getattr(module.config, "model", None), str):
-        parts[f"the model {model}"] = [registry.user_entries()["model"].get(registry.canonical_name("model", model))]
+        name = registry.canonical_name("model", model) or model
+        parts[f"the model {model}"] = [registry.user_entries()["model"].get(name)]
     return parts
 
 

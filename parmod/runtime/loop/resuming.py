@@ -17,7 +17,6 @@ from parmod.runtime.config import given_settings
 from parmod.runtime.config.given_settings import Given
 from parmod.runtime.config.job_config import AFFECT_SCORES, first_store_timeout
 from parmod.runtime.config.resolved import ResolvedJob, resolve
-from parmod.runtime.config.setting_layers import JOB
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import Stored, learning_changes
 from parmod.runtime.loop import code_digests
@@ -99,8 +98,6 @@ def resolve_for_resume(
     if job._is_from_folder:
         resolved = dataclasses.replace(resolved, given=given_settings.joined(given, resolved.given))
     elif names := given_settings.taken_out(given, resolved.given):
-        if (JOB, "dataset") in names:
-            raise another_job("it learns from a dataset, and not from its env")
         resolved = resolve(job, given_settings.with_values_of(resolve(job).stored(), stored, names))
     if stored["job"].get("dataset") and not resolved.config.dataset:
         raise another_job("it learns from a dataset, and not from its env")

@@ -60,7 +60,7 @@ class Progress:
     @classmethod
     def of(cls, checkpoint: Checkpoint, code: code_digests.Digests | None = None) -> "Progress":
         """Given today's `code`, a job goes on if the callbacks that ended it have gone or changed."""
-        stored = checkpoint.manifest | {"former_bests": former_bests(checkpoint.manifest)}
+        stored: dict[str, Any] = checkpoint.manifest | {"former_bests": former_bests(checkpoint.manifest)}
         progress = cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
         if not has_score(progress.best):
             progress.best = None
@@ -169,6 +169,9 @@ class Trainer:
         self._writer = MetricsWriter(
             self.folder.path, self._log_sizes, steps, tensorboard=tensorboard, record=self.record
         )
+        config = self.resolved.config
+        if not config.eval_every and (config.best_by, config.best_mode) != ("eval_return", "max"):
+            logger.warning("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
         if team := self.resolved.team:
             logger.info("%s", team.described())
         self._weights = self.hosts.call_learners("weights")

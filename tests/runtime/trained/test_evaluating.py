@@ -186,8 +186,7 @@ def test_the_evaluation_env_takes_the_statistics_of_its_own_kind_of_wrapper(capl
 
     job = small_job(lambda: gym.wrappers.NormalizeReward(plain()), eval_every=100)
     assert job.run("other", eval_env=plain).best == job.run("same").best and "warning" not in caplog.text.lower()
-    pm.evaluate("same", Walk)
-    assert "differs from the training env in NormalizeObservation" in caplog.text
+    assert pm.evaluate("same", Walk)["returns"] == pm.evaluate("same")["returns"]
 
 
 def test_a_policy_needs_neither_its_env_nor_its_helpers(monkeypatch):
