@@ -125,10 +125,10 @@ def test_a_change_that_a_compiled_update_cannot_see_is_refused(change, message):
         changing(change).run("job")
 
 
-def test_a_change_to_what_init_used_is_reported_once(caplog):
-    changing(setting(max_grad_norm=9.0, lr=0.5)).run("job")
-    [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert "changed the setting max_grad_norm after __init__" in warning
+def test_a_change_to_what_init_used_is_refused():
+    with pytest.raises(pm.UsageError, match="changed the setting max_grad_norm after __init__"):
+        changing(setting(max_grad_norm=9.0)).run("refused")
+    changing(setting(lr=0.5)).run("job")
     assert [line["agent/lr"] for line in metrics("job")][1:] == pytest.approx([0.5, 0.5], rel=0.01)
 
 

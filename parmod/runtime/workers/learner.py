@@ -28,7 +28,7 @@ from parmod.state import live_settings, module_state
 from parmod.state.parts import require_same_standardising
 from parmod.state.replica import ReplicaLink
 from parmod.state.walker import StateTree
-from parmod.utils import archive, caller, devices, files, libraries, nest
+from parmod.utils import archive, caller, devices, files, findings, libraries, nest
 from parmod.utils.context import job_context
 from parmod.utils.errors import NonFiniteError, StateError, UsageError
 from parmod.utils.seeding import GlobalStream
@@ -164,10 +164,10 @@ class Learner:
         self._seen_config = config
         for name in sorted(set(live_settings.outdated(self.module)) - self._outdated):
             self._outdated.add(name)
-            logger.warning(
-                "%s changed the setting %s after __init__ had read it, so what was built from it keeps the old value.",
-                type(self.module).__name__,
-                name,
+            findings.refuse(
+                "constant",
+                f"{type(self.module).__name__} changed the setting {name} after __init__ had read it: what was built "
+                "from it keeps the old value. Change it before that, or change the part that was built.",
             )
 
     def gpu_model(self) -> str | None:
