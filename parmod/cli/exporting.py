@@ -10,7 +10,8 @@ from typing import Any
 from parmod.cli.parser import assignments
 from parmod.cli.results import folder_of, open_trained
 from parmod.graphs.baked import settings_read
-from parmod.runtime.checkpoints.folder import EXPORT
+from parmod.runtime.checkpoints.folder import EXPORT, JobFolder
+from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.trained.export import Export, checked_export, require_place, write_exports
 from parmod.runtime.trained.loading import Trained
 from parmod.utils.errors import UsageError, unknown
@@ -18,7 +19,7 @@ from parmod.utils.settings import convert, fields_of
 
 
 def export(arguments: Namespace) -> None:
-    trained, settings = open_trained(arguments), assignments(arguments.set)
+    trained, settings = _opened(arguments), assignments(arguments.set)
     folder, team = Path(arguments.out or Path(folder_of(arguments), EXPORT)), trained.resolved.team
     is_apart = team and len(team.scopes) > 1 and not (arguments.out and arguments.policy)
     policies = {
@@ -35,6 +36,13 @@ def export(arguments: Namespace) -> None:
             raise UsageError(f"{name}: {error} For the others, give --policy NAME.") from None
     for path in write_exports(folder, exports):
         print(f"Wrote {path}")
+
+
+def _opened(arguments: Namespace) -> Trained:
+    """An export needs no env, so a script may also export another job, whose agent is registered."""
+    stored = JobFolder.to_read(folder_of(arguments)).require_record()["settings"]
+    is_anothers = arguments.job and arguments.folder and arguments.job.identity != JobSpec.identity_of(stored)
+    return open_trained(Namespace(**vars(arguments) | {"job": None}) if is_anothers else arguments)
 
 
 def _with_settings(policy: Trained, settings: Mapping[str, Any]) -> Export:

@@ -110,7 +110,7 @@ def _clip_bounds(make_env: Callable[[], Any] | None, culprit: str) -> tuple[np.n
     with GlobalStream(0):
         try:
             env = make_env()
-        except UsageError as error:
+        except (UsageError, ImportError, gym.error.Error) as error:
             raise _NoEnvError(f"{doubt} {error}") from None
         with closing(env):
             chain = [*layers(env), *(layer for inner in sub_envs(env)[:1] for layer in layers(inner))]

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -17,6 +19,17 @@ from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, map_nest
 
 _INPUTS_KEY = "__trained_inputs__"
+_answering: ContextVar[Any] = ContextVar("answering", default=None)
+
+
+@contextmanager
+def _answered_by(agent: "Agent") -> Iterator[None]:
+    """An `act` may ask its own agent for values, with observations that have been normalised already."""
+    token = _answering.set(agent)
+    try:
+        yield
+    finally:
+        _answering.reset(token)
 
 
 @dataclass(slots=True)
@@ -117,7 +130,8 @@ class Agent(ParallelModule):
         query, ctx = self._query(obs, mask, ctx, first, reward, needs_mask=True)
         ctx.greedy, ctx._is_query = greedy, True
         try:
-            action = take_step(self, query.obs, ctx)["action"]
+            with _answered_by(self):
+                action = take_step(self, query.obs, ctx)["action"]
             if not is_kept and ctx._calls and ctx._calls.carries:
                 raise UsageError(f"{min(ctx._calls.carries)} has a carry. Pass ctx=, a new pm.Context() each episode.")
             return query.actions(action)
@@ -147,7 +161,8 @@ class Agent(ParallelModule):
         ctx.greedy, ctx._calls = True, copy.deepcopy(ctx._calls)
         if ctx._calls:
             ctx._calls.begin_step(ctx)
-        estimates = self.estimate(query.obs, ctx)
+        with _answered_by(self):
+            estimates = self.estimate(query.obs, ctx)
         if name not in estimates:
             others = f"only {' and '.join(estimates)}" if estimates else "and no other estimates"
             raise UsageError(f"{type(self).__name__} has no {name} on {query.spec.action_space}, {others}.")
@@ -158,7 +173,7 @@ class Agent(ParallelModule):
     ) -> tuple[Query, Context]:
         if not isinstance(given, Context | None):
             raise UsageError(f"ctx must be a pm.Context(), not a {type(given).__name__}.")
-        origin, inputs = self._loaded_from, self._trained_inputs
+        origin, inputs = self._loaded_from, None if _answering.get() is self else self._trained_inputs
         spec = origin.spec if origin else self.spec  # an __init__ need not pass it on
         query = Query.of(spec, obs, mask, inputs.normalization(spec) if inputs else None)
         if needs_mask and inputs and inputs.has_masks and query.mask is None:

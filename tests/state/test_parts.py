@@ -23,7 +23,7 @@ def test_a_frozen_encoder_carries_over_to_other_actions_and_agents():
     job = tiny_job("ppo", env=steered_walk, model="normed", freeze="encoder", weight_decay=0.1, seed=1)
     job.run("other", init_from="first:agent/encoder", steps=20)
     early = weights(job, "other")
-    job.run("other")
+    job.run("other", init_from="first:agent/encoder")
     late = weights(job, "other")
     for part in ("encoder/", "normalizer/"):
         assert are_equal(under(late, part), under(source, part))

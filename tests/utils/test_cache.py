@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from parmod.utils import archive, cache, libraries
+from tests.support.jobs import parmod_process
 
 
 @pytest.fixture
@@ -111,3 +113,18 @@ def test_a_second_process_compiles_and_converts_nothing_and_has_the_same_bits(fo
     *said, left = run("unloadable")
     assert said == [digest, False, None] and len(left) == 1
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.slow
+def test_a_job_goes_on_when_no_compiled_graph_can_be_written(folder):
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # a checkpoint's files fit, and XLA's code does not
+
+    sizes = ["--steps", 16, "--envs-per-worker", 1, "--eval-every", 0, "--set", "rollout_steps=8", "--set", "hidden=2"]
+    sizes += ["--set", "threads=1"]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    done = parmod_process(
+        "train", "ppo", "CartPole-v1", "--jobdir", "job", *sizes, preexec_fn=small_files, env=environment
+    )
+    assert done.returncode == 0 and "(File too large), so each start compiles them again" in done.stderr
+    assert json.loads(Path("job/job.json").read_text())["status"] == "finished"

@@ -43,7 +43,7 @@ def _pass_on_statistics(place: str, statistics: list, collector: Collector, *, i
         raise UsageError(f"{place} had NormalizeObservation around observations of another shape than this job's.")
 
 
-def initialise_from(hosts: HostGroup, init_from: str, collector: Any = None) -> dict[str, Any]:
+def initialise_from(hosts: HostGroup, init_from: str, collector: Collector) -> dict[str, Any]:
     """Returns what was taken."""
     resolved = hosts.placement.resolved
     source = Source.open(init_from, resolved)
@@ -54,7 +54,7 @@ def initialise_from(hosts: HostGroup, init_from: str, collector: Any = None) -> 
             raise UsageError(
                 f"{place} saw other inputs than this job would. Add {caller.assignment('obs_encoding', encoding)}."
             )
-        collector and _pass_on_statistics(place, job_state["env_statistics"], collector, is_whole=not parts)
+        _pass_on_statistics(place, job_state["env_statistics"], collector, is_whole=not parts)
     for scope, module in saved.items():
         if source.manifest.get("dataset") and not parts and scope == resolved.acting_scope:
             _require_same_spaces(place, job_state["spaces"], resolved.spec)

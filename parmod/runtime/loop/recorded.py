@@ -91,7 +91,7 @@ class Prefills:
             collector.set_env_statistics(stages)
         self._normalization = Normalization.of(stages, spec.obs, spec.make_env)
 
-    def store(self, hosts: HostGroup, like: Batch, *_: Any) -> None:
+    def store(self, hosts: HostGroup, like: Batch) -> None:
         def shaped(batch: Batch) -> Batch:
             for name in {"mask", "next_mask"} & like.keys() - batch.keys():  # all was allowed, for all that is known
                 batch[name] = np.ones((*batch["reward"].shape, like[name].shape[-1]), bool)

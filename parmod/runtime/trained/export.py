@@ -90,13 +90,3 @@ def _save_model(graph: PolicyGraph, path: Path) -> None:
         raise OSError(error.message.rpartition("; ")[2].partition("\n")[0]) from error
     finally:
         logging.root.removeHandler(placeholder)
-
-
-def require_exportable(policies: list[Trained]) -> None:
-    for policy in policies:
-        trace_policy(policy)
-
-
-def export(trained: Trained, folder: Path) -> list[Path]:
-    require_place(folder)
-    return write_exports(folder, {"": checked_export(trained)})
