@@ -1,6 +1,7 @@
 """The verb compare."""
 
 from argparse import Namespace
+from typing import Any
 
 from parmod.cli import tables
 from parmod.cli.results import runs_of
@@ -23,16 +24,26 @@ def compare(arguments: Namespace) -> None:
     result = comparing.compare(runs_of(arguments), *arguments.metric, **options)
     groups, metric = result["groups"], result["metric"]
     direction = "higher" if result["better"] == "max" else "lower"
-    shown = [["group", "runs", f"IQM of {metric}", "95% interval", f"P({direction} than baseline)", "95% interval"]]
+    shown: list[list[Any]] = [
+        ["group", "runs", f"IQM of {metric}", "95% interval", f"P({direction} than baseline)", "95% interval"]
+    ]
     for own in groups:
         chance = "baseline" if own["improvement"] is None else f"{own['improvement']:.2f}"
         spread = tables.interval(own["low"], own["high"]) if own["runs"] > 1 else ""
         odds = tables.interval(*(own[end] and round(own[end], 2) for end in ("improvement_low", "improvement_high")))
         shown.append([own["label"], own["runs"], own["iqm"], spread, chance, odds if own["runs"] > 1 else ""])
+    counts = {label: len(folders) for label, folders in result["failures"].items()}
+    labels = {group["label"] for group in groups}
+    lost = [{"label": label, "runs": 0, "failed": count} for label, count in counts.items() if label not in labels]
+    shown += [[group["label"], 0, "", "", "", ""] for group in lost]
+    if counts:
+        for row, count in zip(shown, ["failed", *(group["failed"] for group in groups + lost)], strict=True):
+            row.insert(2, count)
     if arguments.json:
         print(json_text(result), file=arguments.stdout)
     else:
         tables.print_table(shown)
     if arguments.out:
-        numbers = [[*_COLUMNS, "metric"], *([*(own[name] for name in _COLUMNS), metric] for own in groups)]
+        numbers = [[*_COLUMNS, "metric", "failed"]]
+        numbers += [[*map(group.get, _COLUMNS), metric, group["failed"]] for group in groups + lost]
         tables.write_table(arguments.out, numbers=numbers, shown=shown, data=result)

@@ -2,13 +2,15 @@
 
 import logging
 from argparse import Namespace
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from parmod.cli.results import runs_of
-from parmod.runtime.trained.runs import Group, group_runs, reductions_of, require_metric
+from parmod.runtime.trained.grouping import Group, group_runs
+from parmod.runtime.trained.runs import reductions_of, require_metric
 from parmod.runtime.trained.statistics import interquartile_mean, iqm_interval
 from parmod.utils.errors import UsageError
 from parmod.utils.files import atomic_file
@@ -77,22 +79,28 @@ def plot(arguments: Namespace) -> None:
     with matplotlib.rc_context(_STYLE):
         size = (7, 4) if len(metrics) == 1 else (4.5 * columns, 3.2 * rows)
         figure, lines = Figure((size[0], size[1] + 0.2 * len(groups)), dpi=120, layout="constrained"), {}
+        drawn = defaultdict[int, set[int]](set)  # how many runs of each group the panels show
         for place, metric in enumerate(metrics, 1):
             axes = figure.add_subplot(rows, columns, place)
             for index, group in enumerate(groups):
                 if curves := _curves(group, metric, axis, window):
                     lines[index] = _draw(axes, curves, index)
+                    drawn[index].add(len(curves))
             _label(axes, axis_label, metric)
-        counts = [len(group.runs) for group in groups]
-        labels = [f"{groups[index].label} ({counts[index]} run{'s' * (counts[index] > 1)})" for index in sorted(lines)]
+        labels = [f"{groups[index].label} ({_runs_in_words(drawn[index])})" for index in sorted(lines)]
         figure.legend([lines[index] for index in sorted(lines)], labels, loc="outside lower center", frameon=False)
-        notes = ["Interquartile mean over seeds, with a 95% bootstrap interval"] * (max(counts) > 1)
+        notes = ["Interquartile mean over seeds, with a 95% bootstrap interval"] * (max(map(max, drawn.values())) > 1)
         notes += [f"Each run is smoothed over {window} values"] * (window > 1)
         if notes:
             figure.suptitle(". ".join(notes), fontsize="medium", wrap=True)
         with atomic_file(out) as file:
             figure.savefig(file, format=out.suffix.lower()[1:])
     print(f"Wrote {out}")
+
+
+def _runs_in_words(counts: set[int]) -> str:
+    fewest, most = min(counts), max(counts)
+    return f"{fewest} to " * (fewest < most) + f"{most} run{'s' * (most > 1)}"
 
 
 def _draw(axes: Any, curves: list[Curve], index: int) -> Any:

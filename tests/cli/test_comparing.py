@@ -16,6 +16,8 @@ from tests.support.envs import Ledger
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear
 
+LOSS = "--metric", "agent/loss"
+
 
 def trimmed(values, axis=0):
     return stats.trim_mean(values, 0.25, axis)
@@ -109,12 +111,55 @@ def test_an_unfinished_run_is_left_out_and_named(cli):
         assert status == 2 and message in errors
 
 
-def test_unequal_steps_and_edited_code_are_named(cli):
-    small_job(lambda: Ledger(1), steps=20, eval_every=10).run("runs/0")
-    small_job(lambda: Ledger(2), steps=20, eval_every=15, seed=1).run("runs/1")
+def test_unequal_steps_are_named(cli):
+    small_job(Ledger, steps=20, eval_every=10).run("runs/0")
+    small_job(Ledger, steps=20, eval_every=15, seed=1).run("runs/1")
     _, output, errors = cli("compare", "runs", "--at", 15, "--json")
     assert json.loads(output)["groups"][0]["env_steps"] == [10, 15] and "unequal steps, 10 to 15" in errors
-    assert "not all trained with the same code of lambda" in errors and "unequal" not in cli("compare", "runs")[2]
+    assert "unequal" not in cli("compare", "runs")[2] and len(groups(cli, "runs", "--last", 2)) == 2
+
+
+def test_other_code_and_other_evaluations_are_other_groups(cli):
+    def paying(pay):
+        return lambda: Ledger(pay)
+
+    for seed, (pay, episodes) in enumerate([(1, 2), (2, 2), (1, 2), (1, 3)]):
+        small_job(paying(pay), steps=5, eval_every=5, eval_episodes=episodes, seed=seed).run(f"runs/{seed}")
+    found = groups(cli, "runs")
+    assert [[Path(folder).name for folder in group["folders"]] for group in found] == [["0", "2"], ["1"], ["3"]]
+    assert len({group["label"] for group in found}) == 3 and "code=" in found[0]["label"]
+
+
+def test_only_like_teachers_pool_and_also_once_they_are_gone(cli):
+    job = small_job(steps=5, log_every=5)
+    for seed, settings in enumerate([{}, {}, {"steps": 10}, {"lr": 0.5}]):
+        job.run(f"runs/{seed}", seed=seed, init_from=job.run(f"teachers/{seed}", seed=seed, **settings).jobdir)
+    expected = [["0", "1"], ["2"], ["3"]]
+    Path("teachers").rename("moved")
+    assert [[Path(folder).name for folder in group["folders"]] for group in groups(cli, "runs", *LOSS)] == expected
+    Path("moved").rename("teachers")
+    for path in Path("runs").glob("*/job.json"):  # as runs were before they noted it
+        path.write_text(path.read_text().replace('"teacher"', '"unknown"'))
+    assert [[Path(folder).name for folder in group["folders"]] for group in groups(cli, "runs", *LOSS)] == expected
+
+
+def test_a_copy_of_a_run_counts_once(cli):
+    fake("runs", [1, 2])
+    shutil.copytree("runs/1", "runs/copy")
+    assert [group["scores"] for group in groups(cli, "runs")] == [[1, 2]]
+
+
+def test_failed_runs_are_counted_in_every_form(cli):
+    fake("runs/a", [1, 2, 90], lr=0.1)
+    fake("runs/b", [5], lr=0.2)
+    for record in map(Path, ["runs/a/2/job.json", "runs/b/0/job.json"]):
+        record.write_text(record.read_text().replace('"finished"', '"failed"'))
+    result = json.loads(cli("compare", "runs", "--json")[1])
+    assert [(group["runs"], group["failed"]) for group in result["groups"]] == [(2, 1)] and result["failed"] == 2
+    assert result["failures"]["Linear on Ledger, lr=0.2"] == [str(Path("runs/b/0").absolute())]
+    header, first, second = map(str.split, cli("compare", "runs", "--out", "a.csv")[1].splitlines())
+    assert (header[1:3], first[4:6], second[3:]) == (["runs", "failed"], ["2", "1"], ["lr=0.2", "0", "1"])
+    assert [row["failed"] for row in csv.DictReader(Path("a.csv").read_text().splitlines())] == ["1", "1"]
 
 
 def test_a_run_that_diverged_is_not_scored_by_its_past(cli):
@@ -123,6 +168,7 @@ def test_a_run_that_diverged_is_not_scored_by_its_past(cli):
     job.run("runs/diverged", steps=10, seed=1)
     job.run("runs/diverged", seed=1, eval_env_kwargs={"pay": float("nan")})
     _, output, errors = cli("compare", "runs", "--json")
+    assert json.loads(output)["failed"] == 1
     assert (
         len(json.loads(output)["groups"]) == 1 and "no finite eval_return in their last evaluation: diverged" in errors
     )
@@ -165,6 +211,24 @@ def test_plot_draws_each_metric_smoothed_and_as_pdf(cli):
     assert cli("plot", "job", *flags, "--out", "a.svg")[0] == cli("plot", "job", "--out", "a.pdf")[0] == 0
     assert all(text in Path("a.svg").read_text() for text in ("info/paid", "agent/loss", "episode length", "over 3"))
     assert Path("a.pdf").read_bytes().startswith(b"%PDF") and cli("plot", "job", "--smooth", 0.9)[0] == 2
+
+
+def test_a_legend_counts_only_the_runs_that_are_drawn(cli):
+    for seed, every in enumerate([5, 0]):
+        small_job(steps=10, seed=seed, eval_every=every).run(f"runs/{seed}")
+    for metric, words in [("eval_return", "(1 run)"), ("eval_return,agent/loss", "(1 to 2 runs)")]:
+        assert cli("plot", "runs", "--metric", metric, "--out", "a.svg")[0] == 0 and words in Path("a.svg").read_text()
+
+
+@pytest.mark.parametrize(("length", "count"), [(500, 1), (3000, 2)])
+def test_the_old_default_limit_of_evaluations_parts_groups_only_if_it_may_have_cut_one(cli, length, count):
+    fake("runs/old", [1], eval_max_steps=30_000)
+    fake("runs/new", [2, 3])
+    shutil.rmtree("runs/new/0")
+    Path("runs/old/0/metrics.jsonl").write_text(
+        json.dumps({"env_steps": 10, "eval_return": 1, "eval_length": length}) + "\n"
+    )
+    assert len(groups(cli, "runs")) == count
 
 
 def test_results_needs_no_tensorflow():

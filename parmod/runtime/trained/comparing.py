@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from parmod.runtime.trained.runs import Group, Run, group_runs, reductions_of, require_metric
+from parmod.runtime.trained.grouping import Group, group_runs
+from parmod.runtime.trained.runs import Run, Runs, reductions_of, require_metric
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
 from parmod.utils.errors import UsageError, unknown
 
@@ -16,7 +18,7 @@ _FEW_RUNS, _ALIKE_STEPS = 5, 0.9
 
 
 def compare(
-    runs: list[Run],
+    found: Runs,
     metric: str | None = None,
     *,
     at: int | None = None,
@@ -25,7 +27,7 @@ def compare(
     baseline: str | None = None,
 ) -> dict[str, Any]:
     """A run's score is the mean of its `last` values of the metric, by its end or by `at` steps."""
-    runs = _far_enough(runs, at)
+    runs = _far_enough(found, at)
     usual = (name for name in ("eval_return", "heldout_loss") if all(run.curve(name) for run in runs))
     metric = metric or next(usual, "eval_return" if any(run.data for run in runs) else "episode_return")
     require_metric(runs, metric)
@@ -37,18 +39,25 @@ def compare(
     is_least_best = criteria == {(metric.removeprefix("eval_").removeprefix("episode_"), "min")}
     is_held_out_loss = "heldout_" in metric and metric.endswith("loss")
     better = better or ("min" if is_least_best or is_held_out_loss else "max")
-    groups = group_runs(runs, reductions_of([metric]) + (["steps"] if at is None else []))
-    scores = {id(group): np.array([np.mean([y for _, y in values[run]]) for run in group.runs]) for group in groups}
+    scored = set(runs)
+    failed = {run for run in found if run.has_failed or (run in values and _lines_of(run, metric, at))} - scored
+    also = reductions_of([metric]) + ["steps"] * (at is None)
+    also += ["eval_every" if "eval_" in metric or "heldout_" in metric else "log_every"] * (last > 1)
+    attempted = group_runs([run for run in found if run in scored or run in failed], also)
+    failures = _failures(attempted, failed, found)
+    groups = [Group(group.label, kept) for group in attempted if (kept := [run for run in group.runs if run in scored])]
+    scores = {group: np.array([np.mean([y for _, y in values[run]]) for run in group.runs]) for group in groups}
     chosen = [_find_group(groups, baseline)] if baseline else []
-    rows = []
+    rivals = {_task(group, metric): group for group in reversed(chosen + groups)}
+    rows, sign = [], 1 if better == "max" else -1
     for group in groups:
-        own, sign = scores[id(group)], 1 if better == "max" else -1
-        rival = next(other for other in chosen + groups if _task(other, metric) == _task(group, metric))
-        low, high = iqm_interval(own).tolist()
-        chances = (None,) * 3 if rival is group else improvement(sign * own, sign * scores[id(rival)])
-        row = {"label": group.label, "runs": len(own), "iqm": float(interquartile_mean(own)), "low": low, "high": high}
+        sample, rival = scores[group], rivals[_task(group, metric)]
+        low, high = iqm_interval(sample).tolist()
+        chances = (None,) * 3 if rival is group else improvement(sign * sample, sign * scores[rival])
+        row = {"label": group.label, "runs": len(sample), "failed": len(failures.get(group.label, ()))}
+        row |= {"iqm": float(interquartile_mean(sample)), "low": low, "high": high}
         row |= dict(zip(("improvement", "improvement_low", "improvement_high"), chances, strict=True))
-        row |= {"baseline": rival.label, "scores": own.tolist(), "folders": [str(run.place) for run in group.runs]}
+        row |= {"baseline": rival.label, "scores": sample.tolist(), "folders": [str(run.place) for run in group.runs]}
         rows.append(row | {"env_steps": [values[run][-1][0] for run in group.runs]})
     steps = [own[-1][0] for own in values.values() if own]
     if (at or len({run.settings["steps"] for run in runs}) == 1) and min(steps) < _ALIKE_STEPS * max(steps):
@@ -57,14 +66,34 @@ def compare(
         )
     if (fewest := min(len(group.runs) for group in groups)) < _FEW_RUNS:
         logger.info("With only %d run%s in a group, its interval is too narrow.", fewest, "s" * (fewest > 1))
-    return {"metric": metric, "better": better, "groups": rows}
+    counts = {"failed": sum(map(len, failures.values())), "failures": failures}
+    return {"metric": metric, "better": better, "groups": rows} | counts
+
+
+def _failures(groups: list[Group], failed: set[Run], found: Runs) -> dict[str, list[str]]:
+    """The folders of the runs that failed, by their group's label. One without a job goes with its other seeds."""
+    failures = defaultdict[str, list[str]](list)
+    labels = {(run.place.parent, run.setup): group.label for group in groups for run in group.runs}
+    for group in groups:
+        for run in group.runs:
+            if run in failed:
+                failures[group.label].append(str(run.place))
+    for attempt in found.unstarted:
+        label = labels.get((attempt.place.parent, attempt.setup), attempt.setup or attempt.place.parent.name)
+        failures[label].append(str(attempt.place))
+    return dict(failures)
+
+
+def _lines_of(run: Run, metric: str, at: int | None) -> list[dict[str, Any]]:
+    """Those that measured the metric, with or without a finite result."""
+    marks = {metric, "eval_length"} if "eval_" in metric else {metric}
+    until = math.inf if at is None else _round_up(run, at)
+    return [line for line in run.lines if marks & line.keys() and line["env_steps"] <= until]
 
 
 def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple[int, float]]:
     """With their steps. An evaluation that lacks the metric, as after a NaN, does not give way to an earlier one."""
-    marks = {metric, "eval_length"} if metric.startswith("eval_") else {metric}
-    until = math.inf if at is None else _round_up(run, at)
-    lines = [line for line in run.lines if marks & line.keys() and line["env_steps"] <= until]
+    lines = _lines_of(run, metric, at)
     if not lines or lines[-1].get(metric) is None:
         return []
     return [(line["env_steps"], line[metric]) for line in lines[-last:] if line.get(metric) is not None]
@@ -97,7 +126,8 @@ def _far_enough(runs: list[Run], at: int | None) -> list[Run]:
 def _keep(runs: list[Run], kept: list[Run], cause: str, advice: str = "") -> list[Run]:
     if not kept:
         raise UsageError(f"There is nothing to compare: the runs have {cause}.{advice}")
-    if left_out := [run.place.name for run in runs if run not in kept]:
+    stays = set(kept)
+    if left_out := [run.place.name for run in runs if run not in stays]:
         names = ", ".join(left_out[:5]) + (", ..." if left_out[5:] else "")
         logger.warning("Left out %d of %d runs, which have %s: %s.%s", len(left_out), len(runs), cause, names, advice)
     return kept

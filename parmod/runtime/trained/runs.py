@@ -1,35 +1,42 @@
-"""Finds jobs under folders, and sorts them into groups that differ only in their seed."""
+"""Finds the jobs under folders, and the runs of studies and searches that failed before they had one."""
 
 import functools
 import logging
 import os
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from parmod.runtime.checkpoints.folder import RECORD, JobFolder, Summary
-from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import flat_settings
-from parmod.runtime.loop import code_digests
+from parmod.runtime.trained.layouts import SEARCH, TRIAL, TRIALS, StudyRecord, is_trial_of, read_object
 from parmod.utils.errors import UsageError, unknown
-from parmod.utils.settings import fields_of
+from parmod.utils.secrets import hidden
 
 logger = logging.getLogger(__name__)
-_DEFINE_EVALUATION = {"eval_env", "eval_env_kwargs", "eval_max_steps"}
-_NOT_OF_A_GROUP = fields_of(JobConfig).keys() - (AFFECT_LEARNING - {"seed", "threads"}) - _DEFINE_EVALUATION
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A run by its place alone. The seeds of one combination in a study or a search have the same `setup`."""
+
+    place: Path
+    setup: str
+    has_failed: bool = False
 
 
 class Run:
-    """`place` is where it was found, which for a Tune trial lies above its folder."""
+    """`place` is where it was found, which for a trial lies above its folder."""
 
-    def __init__(self, place: Path, folder: JobFolder) -> None:
-        self.place, self.folder = place, folder
+    def __init__(self, attempt: Attempt, folder: JobFolder) -> None:
+        self.place, self.setup, self.folder = attempt.place, attempt.setup, folder
         self.summary: Summary = folder.summary()
+        self.has_failed = self.summary.status == "failed" or (attempt.has_failed and self.summary.status == "stopped")
         self.identity = JobSpec.identity_of(self.summary.settings)
-        self.settings = flat_settings(self.summary.settings)
+        self.settings = flat_settings(hidden(self.summary.settings))
         self.data: str = (self.summary.dataset or {}).get("sha256", "")
 
     @functools.cached_property
@@ -46,31 +53,65 @@ class Run:
         return [(line[axis], line[metric]) for line in self.lines if line.get(metric) is not None]
 
 
-@dataclass
-class Group:
-    label: str
-    runs: list[Run]
+class Runs(list[Run]):
+    """`unstarted` has those that failed without leaving a job."""
+
+    def __init__(self, found: Collection[Run | Attempt]) -> None:
+        super().__init__(run for run in found if isinstance(run, Run))
+        self.unstarted = [attempt for attempt in found if isinstance(attempt, Attempt)]
 
 
-def find_runs(places: Iterable[str | os.PathLike]) -> list[Run]:
-    """Each place is a job, a Tune trial, or a folder with such at any depth."""
-    found: dict[Path, Run] = {}
+def find_runs(places: Iterable[str | os.PathLike]) -> Runs:
+    """Each place is a job, a trial, or a folder with such at any depth."""
+    found: dict[Path, Run | Attempt] = {}
+    studies = functools.cache(_failed_and_outdated)
     for place in places:
-        if not (runs := _runs_in(JobFolder(place).path, set())):
+        path = JobFolder(place).path
+        runs = list(_runs_in(_attempt(path, studies(path.parent)[0]), set(), studies))
+        if not runs:
             raise UsageError(f"There is no job in {os.fspath(place)}, or under it.")
         for run in runs:
-            found.setdefault(run.folder.path.resolve(), run)
-    return list(found.values())
+            found.setdefault((run.folder.path if isinstance(run, Run) else run.place).resolve(), run)
+    if not (result := Runs(found.values())):
+        raise UsageError(f"There is no job there: all {len(found)} runs failed before they had one.")
+    return result
 
 
-def _runs_in(place: Path, visited: set[Path]) -> list[Run]:
-    if not place.is_dir() or place.resolve() in visited:
-        return []
-    visited.add(place.resolve())
+def _failed_and_outdated(folder: Path) -> tuple[set[str], set[str]]:
+    study = StudyRecord.read(folder)
+    return set(study.failed), study.outdated()
+
+
+def _attempt(place: Path, failed: Collection[str]) -> Attempt:
+    if place.parent.name == TRIALS and (trial := read_object(place / TRIAL)):
+        setup = ",".join(f"{key}={value}" for key, value in trial.get("values", {}).items())
+        return Attempt(place, setup, trial.get("status") == "failed")
+    return Attempt(place, re.sub(r"(^|,)seed=\d+$", "", place.name), place.name in failed)
+
+
+def _runs_in(
+    attempt: Attempt, visited: set[Path], studies: Callable[[Path], tuple[set[str], set[str]]]
+) -> Iterator[Run | Attempt]:
+    place = attempt.place
+    if (real := place.resolve()) in visited:
+        return
+    visited.add(real)
     if ((folder := JobFolder.to_read(place)).path / RECORD).is_file() and folder.read_record():
-        return [Run(place, folder)]
-    inner = place / "trials" if (place / "trials").is_dir() else place  # a search's `best` is a copy of a trial
-    return [run for path in sorted(inner.glob("[!.]*")) for run in _runs_in(path, visited)]
+        yield Run(attempt, folder)
+    elif attempt.has_failed:
+        yield attempt
+    elif (place / TRIALS).is_dir():  # a search's `best` is a copy of a trial
+        yield from _runs_in(Attempt(place / TRIALS, ""), visited, studies)
+    elif place.is_dir():
+        names = {path.name for path in place.glob("[!.]*") if path.is_dir()}
+        if place.name == TRIALS and (search := read_object(place.parent / SEARCH)):
+            names = {name for name in names if is_trial_of(search.get("id", ""), name)}
+        failed, outdated = studies(place)
+        if waiting := sorted(outdated - failed):
+            logger.warning("Left out %d old runs that are yet to be overwritten, such as %s.", len(waiting), waiting[0])
+        for name in sorted((names - outdated) | failed):
+            inner = _attempt(place / name, failed)
+            yield from [inner] if name in outdated else _runs_in(inner, visited, studies)
 
 
 def reductions_of(metrics: Iterable[str]) -> list[str]:
@@ -87,77 +128,6 @@ def require_metric(runs: list[Run], metric: str) -> None:
         raise UsageError(unknown("metric", metric, {name for run in runs for line in run.lines for name in line}))
 
 
-def differing(tables: list[Mapping[str, Any]]) -> list[str]:
+def differing(tables: Sequence[Mapping[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for table in tables for key in table)
     return [key for key in keys if len({repr(table.get(key)) for table in tables}) > 1]
-
-
-def group_runs(runs: list[Run], also: Collection[str] = ()) -> list[Group]:
-    """By what they learn and what they are evaluated on, and `also` by those job settings."""
-
-    names = _names_of_data(runs)
-
-    def describe(run: Run) -> dict[str, Any]:
-        own = {
-            key: value
-            for key, value in run.settings.items()
-            if key in also or key.partition(".")[0] not in _NOT_OF_A_GROUP
-        }
-        own |= {"dataset": names[run.data]} if run.data else {}
-        return own | ({"init_from": True} if run.summary.init_from else {})
-
-    alike = _gathered((describe(run), run) for run in runs)
-    parts = [part for own, members in alike for part in _split_repeats(own, members)]
-    groups = []
-    for own, members in parts:
-        kin = [other for other, theirs in parts if theirs[0].identity == members[0].identity]
-        shown = {key: own[key] for key in differing([own, *kin]) if key in own}
-        label = ", ".join([members[0].identity, *(f"{key}={_shown(value)}" for key, value in shown.items())])
-        groups.append(Group(label, members))
-        codes = [run.code for run in members if run.code]
-        if edited := sorted({name for code in codes for name in code_digests.edited(codes[0], code)}):
-            logger.warning("The runs of %s were not all trained with the same code of %s.", label, " and ".join(edited))
-    return groups
-
-
-def _names_of_data(runs: list[Run]) -> dict[str, str]:
-    """By hash, since a file may have moved or been written anew."""
-    names = {run.data: Path(run.settings["dataset"]).name for run in runs if run.data}
-    uses = Counter(names.values())
-    return {digest: name if uses[name] == 1 else f"{name} ({digest[:8]})" for digest, name in names.items()}
-
-
-def _repeats_a_seed(runs: list[Run]) -> bool:
-    return len({run.settings["seed"] for run in runs}) < len(runs)
-
-
-def _split_repeats(own: dict[str, Any], runs: list[Run]) -> list[tuple[dict[str, Any], list[Run]]]:
-    """Runs with one seed are no samples of one thing. What differs is another setting, or else their code."""
-    if not _repeats_a_seed(runs):
-        return [(own, runs)]
-    keys = [key for key in differing([run.settings for run in runs]) if key not in ("seed", "store", "policy_store")]
-    common = os.path.commonpath([run.place.parent for run in runs])
-    by_settings = [{key: run.settings.get(key) for key in keys} for run in runs]
-    by_folder: list[dict[str, Any]] = [{"folder": os.path.relpath(run.place.parent, common)} for run in runs]
-    for marks in (by_settings, by_folder):
-        parts = _gathered((own | mark, run) for mark, run in zip(marks, runs, strict=True))
-        if not any(_repeats_a_seed(members) for _, members in parts):
-            return parts
-    names = ", ".join(run.place.name for run in runs[:5])
-    logger.warning("Runs with the same settings repeat a seed, so they may not be independent: %s.", names)
-    return [(own, runs)]
-
-
-def _gathered(described: Iterable[tuple[dict[str, Any], Run]]) -> list[tuple[dict[str, Any], list[Run]]]:
-    alike: dict[str, tuple[dict[str, Any], list[Run]]] = {}
-    for own, run in described:
-        alike.setdefault(repr(sorted(own.items(), key=str)), (own, []))[1].append(run)
-    return list(alike.values())
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, tuple):
-        return f"[{','.join(map(_shown, value))}]"
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

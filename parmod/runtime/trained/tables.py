@@ -1,7 +1,8 @@
 """The metrics of many jobs as one pandas table."""
 
 import os
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
 
 from parmod.runtime.trained.runs import differing, find_runs
 from parmod.utils.errors import UsageError
@@ -22,8 +23,11 @@ def results(*dirs: str | os.PathLike) -> "pandas.DataFrame":
         raise UsageError('results needs at least one folder, as in pm.results("runs").')
     runs = find_runs([one for own in dirs for one in (own if isinstance(own, (list, tuple)) else [own])])
     keys: list[str] = [key for key in ("agent", "env") if key in differing([run.settings for run in runs])]
-    for identity in dict.fromkeys(run.identity for run in runs):  # one agent's settings are no variation of another's
-        keys += differing([run.settings for run in runs if run.identity == identity])
+    by_identity = defaultdict[str, list[dict[str, Any]]](list)
+    for run in runs:
+        by_identity[run.identity].append(run.settings)
+    for tables in by_identity.values():  # one agent's settings are no variation of another's
+        keys += differing(tables)
     shared = [key for key in runs[0].settings if all(key in run.settings for run in runs)]
     keys += differing([{key: run.settings[key] for key in shared} for run in runs])
     taken = {"run", *(name for run in runs for line in run.lines for name in line)}
