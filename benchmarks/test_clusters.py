@@ -1,4 +1,4 @@
-"""Signals to every process of a job, lost nodes and racing trials, on real Rays. With -s it prints the times.
+"""Signals to every process of a job, lost nodes and moved folders, on real Rays. With -s it prints the times.
 
 pytest benchmarks/test_clusters.py
 """
@@ -12,20 +12,17 @@ import time
 from pathlib import Path
 
 import fsspec
-import gymnasium as gym
-import numpy as np
 import psutil
 import pytest
 import ray
 from ray.cluster_utils import Cluster
 
 from parmod.runtime.checkpoints.folder import JobFolder
-from tests.conftest import _one_thread, _own_folder_and_registry, cli, local_ray, s3  # noqa: F401
+from tests.conftest import _one_thread, _own_folder_and_registry, s3  # noqa: F401
 from tests.support.chaos import logged_steps
-from tests.support.envs import Walk
 from tests.support.forking import exit_status, launch, signal_every_process, start, wait_until
 from tests.support.jobs import small_job
-from tests.support.modules import Linear, Messy, Replaying
+from tests.support.modules import Messy, Replaying
 from tests.support.servers import PASSWORD
 
 GRACE = 20
@@ -168,54 +165,6 @@ def test_losing_the_node_of_a_trial(tmp_path):
     assert_trials_are_unbroken(job)
 
 
-def test_a_pbt_donors_checkpoint_is_still_there_after_the_donor_has_moved_on(cli, local_ray, tmp_path):  # noqa: F811
-    log = tmp_path / "rounds"
-
-    class PaysTheAction(Walk):
-        action_space = gym.spaces.Box(0, 99, (1,))
-
-        def step(self, action):
-            return self.observe(), action[0], True, False, {}
-
-    class Paced(Linear):
-        """Of two trials, the first to train stays weak. It exploits the other's round 10 when that is in round 19.
-
-        Each waits for the other's rounds, and no two scores tie, so that Tune has only one way to go.
-        """
-
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            self.strength, self.rounds = 0, 0
-
-        def act(self, obs, ctx):
-            return {"action": np.full((len(obs), 1), self.strength * self.rounds)}
-
-        def train(self):
-            self.rounds += 1
-            if self.rounds == 1:
-                try:
-                    log.touch(exist_ok=False)
-                except FileExistsError:
-                    self.strength = 1
-            place = f"{'strong' if self.strength else 'weak'} {self.rounds}"
-            is_first = place not in log.read_text().splitlines()
-            with log.open("a") as file:
-                print(place, file=file)
-            waits = {"strong 10": "weak 11", "weak 20": "strong 19", "strong 19": "strong 25"}
-            if is_first and place in waits:
-                wait_until(lambda: waits[place] in log.read_text().splitlines(), 300, 0.05)
-                self.strength *= 2 if place == "strong 19" else 1
-
-    Path("s.toml").write_text(
-        'method = "pbt"\nsamples = 2\nreport_every = 10\nperturb_every = 100\n[space]\nlr = [0.1]'
-    )
-    status, _, errors = cli("tune", "s.toml", job=small_job(PaysTheAction, Paced, rollout_steps=10, steps=250))
-    assert status == 0 and "warning" not in errors, errors
-    rounds = log.read_text().splitlines()
-    assert [rounds.count(line) for line in ("weak 21", "strong 10", "strong 11", "strong 25")] == [0, 1, 2, 2]
-    assert len(list(Path("runs/s/trials").glob("*/checkpoint_*"))) <= 10  # at most 2 an interval, and the last
-
-
 def test_a_killed_search_resumes_from_minio_and_repeats_no_finished_trial(s3, tmp_path):  # noqa: F811
     log, resumed = tmp_path / "rounds", tmp_path / "resumed"
 
@@ -229,12 +178,8 @@ def test_a_killed_search_resumes_from_minio_and_repeats_no_finished_trial(s3, tm
         files = fsspec.filesystem(
             "s3", key="tester", secret=PASSWORD, endpoint_url=f"http://127.0.0.1:{s3.port}", use_listings_cache=False
         )
-        states = [json.loads(files.cat_file(path)) for path in files.glob("bucket/killed/trials/experiment_state*")]
-        return [
-            (json.loads(trial)["status"], b"checkpoint_000000".hex() in run)
-            for state in states
-            for trial, run in state["trial_data"]
-        ]
+        trials = [json.loads(files.cat_file(path)) for path in files.glob("bucket/killed/trials/*/trial.json")]
+        return [(trial["status"], trial["env_steps"]) for trial in trials]
 
     job = small_job(callbacks=[note])
     Path("search.toml").write_text("parallel = 1\nreport_every = 50\n[space]\nlr = [0.1, 0.2]")
@@ -242,7 +187,7 @@ def test_a_killed_search_resumes_from_minio_and_repeats_no_finished_trial(s3, tm
     process = launch(job, *argv)
     wait_until(lambda: not process.is_alive() or (log.exists() and "0.2 90" in log.read_text()), 300, 0.05)
     assert process.is_alive(), Path("output.txt").read_text()
-    wait_until(lambda: saved_trials() == [("TERMINATED", True), ("RUNNING", True)], 120, 0.2)
+    wait_until(lambda: saved_trials() == [("finished", 100), ("unfinished", 50)], 120, 0.2)
     os.kill(process.pid, signal.SIGKILL)
     process.join()
     resumed.touch()

@@ -69,7 +69,7 @@ def ends(process, status, name, since=None, limit=2 * TIMEOUT):
     seconds = time.time() - (since or Path("stepped").stat().st_mtime)
     print(f"{name}: status {status} after {seconds:.1f} s")
     assert seconds < limit, Path("output.txt").read_text()
-    assert name.startswith("tune") or "Traceback" not in Path("output.txt").read_text()  # Tune prints its own
+    assert "Traceback" not in Path("output.txt").read_text()
 
 
 def test_train(places, fault, tmp_path):

@@ -37,7 +37,7 @@ MOVED = {
     "runtime.stopping": "utils.signals",
     "runtime.team": "runtime.loop.hosts",
     "runtime.tune": "tuning",
-    **_moved("runtime.tune", "tuning", "search space trainable"),  # Tune's experiments hold these paths
+    **_moved("runtime.tune", "tuning", "search space trainable"),
     **_moved("utils", "envs", "preprocessors toy_envs"),
     **_moved("utils", "graphs", "adam canonical compiled fast onnx_graph tracing weights"),
     "utils.hdf5": "buffers.hdf5",
@@ -89,6 +89,5 @@ RENAMED = {
     "runtime.trained.loading": {"Trained.plan": "resolved"},
     "runtime.workers.async_worker": {"FreeWorker": "AsyncWorker"},
     "state.walker": {"in_scopes": "is_under"},
-    "tuning.trainable": {"JobTrial.shipment": "bundle"},
     "utils.files": _now_in("utils.temporary", "TEMPORARY"),
 }

@@ -16,6 +16,7 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.session import StartOptions
 from parmod.utils import limits
 from parmod.utils.errors import UsageError
+from parmod.utils.secrets import hidden
 from parmod.utils.settings import Untyped, convert
 from parmod.utils.signals import EXIT_STOPPED
 
@@ -58,7 +59,8 @@ def _split(key: str, text: str) -> list[Any]:
         else:
             values[-1] += piece
     if depth or not all(value.strip() for value in values):
-        raise UsageError(f"--vary {key} needs values between commas, as in 1,2 or [64,64],[256], not {str(text)!r}.")
+        shown = hidden(str(text), key)
+        raise UsageError(f"--vary {key} needs values between commas, as in 1,2 or [64,64],[256], not {shown!r}.")
     return [Untyped(value.strip()) for value in values]
 
 
@@ -78,6 +80,11 @@ def _seeds(text: str) -> list[int]:
     return seeds
 
 
+def how_to_go_on(options: StartOptions) -> str:
+    """Another --overwrite would start afresh."""
+    return f"Run it again{' without --overwrite' * options.overwrite} to go on."
+
+
 def run(job: JobSpec, varied: dict[str, list[Any]], options: StartOptions, arguments: Namespace) -> int:
     from parmod.tuning.study import Study
     from parmod.tuning.study_pool import Pool
@@ -87,7 +94,7 @@ def run(job: JobSpec, varied: dict[str, list[Any]], options: StartOptions, argum
         raise UsageError(f"--parallel must be at least 1 and at most {limits.WORKERS:,}, not {parallel}.")
     study = Study(job, varied, options)
     runs = study.runs
-    with progress_display(quiet=arguments.quiet) as meter:
+    with study.recorded(), progress_display(quiet=arguments.quiet) as meter:
 
         def show(is_last: bool = False) -> None:
             ended = sum(own.status is not None for own in runs)
@@ -104,7 +111,9 @@ def run(job: JobSpec, varied: dict[str, list[Any]], options: StartOptions, argum
         print(f"{', '.join(f'{count} {status}' for status, count in sorted(counts.items()))}, in {study.folder}")
         if counts["finished"] == len(runs):
             print(f"Next: parmod compare {shlex.quote(str(study.folder))}")
+        elif study.kept_old_runs:
+            print("No new run has trained, so the old ones stay.")
         else:
-            print("The same command again runs what has not finished.")
+            print(how_to_go_on(options))
     # A scheduler requeues on 75, and the runs that have work left need that even if another has failed.
     return EXIT_STOPPED if counts["stopped"] else int(counts["failed"] > 0)

@@ -1,7 +1,7 @@
 """The CPUs and GPUs that a trial asks Ray for."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from parmod.runtime.config.resolved import ResolvedJob, resolve
@@ -23,12 +23,21 @@ def trial_resources(resolved: ResolvedJob) -> dict[str, float]:
     return {"cpu": max(config.threads, cpus), "gpu": gpus if gpus <= 1 else math.ceil(gpus)}
 
 
-def search_resources(job: JobSpec, space: Space) -> dict[str, float]:
+def search_resources(
+    job: JobSpec, space: Space, needs_of: Callable[[ResolvedJob], dict[str, float]] = trial_resources
+) -> dict[str, float]:
     """The most that any trial needs."""
-    varied = [key for key in space if _names([key]) & {"cpus", "gpus", *_DEVICE_SETTINGS}]
+    varied = [key for key in space if _names([key]) & {"cpus", "gpus", "workers", "placement", *_DEVICE_SETTINGS}]
     jobs = [job, *(job.with_settings(**{key: value}) for key in varied for value in _extremes(space[key]))]
-    needs = [trial_resources(resolve(own)) for own in jobs]
+    needs = [needs_of(resolve(variant)) for variant in jobs]
     return {kind: max(own[kind] for own in needs) for kind in needs[0]}
+
+
+def placed_resources(resolved: ResolvedJob) -> dict[str, float]:
+    """The most that a trial's modules and workers ask for beside it, which they do under the ray placement."""
+    config, requests = resolved.config, ray_requests(resolved)
+    counts = {name: (config.all_workers if name == WORKERS else 1) * (config.placement == "ray") for name in requests}
+    return {kind: sum(counts[name] * requests[name][f"num_{kind}s"] for name in requests) for kind in ("cpu", "gpu")}
 
 
 def default_bundle(job: JobSpec) -> dict[str, float] | None:

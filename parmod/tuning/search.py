@@ -1,33 +1,42 @@
-"""Runs or resumes a search with Tune's own searchers and schedulers, and ranks its trials."""
+"""Runs or resumes a search, and ranks its trials."""
 
+import atexit
 import contextlib
-import copy
+import faulthandler
 import json
 import logging
 import math
 import os
 import statistics
 import time
-import traceback
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.config.stored_settings import learning_settings
+from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.placements.ray_actors import require_gpus
-from parmod.runtime.placements.ray_cluster import connected, import_ray
-from parmod.tuning.resources import search_resources
-from parmod.tuning.space import Range, SearchConfig, Space
-from parmod.tuning.storage import EXPERIMENT, SearchStorage
-from parmod.tuning.supervising import Supervisor
-from parmod.tuning.trainable import as_trainable, report_interval
+from parmod.runtime.placements.ray_cluster import connected
+from parmod.runtime.placements.rpc import CodeBundle
+from parmod.stores import StoreError
+from parmod.stores.waiting import FIRST_CONTACT_SECONDS
+from parmod.tuning.expected_code import common_to_trials, expected_elsewhere
+from parmod.tuning.resources import placed_resources, search_resources
+from parmod.tuning.schedulers import Asha, Pbt, Scheduler
+from parmod.tuning.search_definition import AFRESH, claim
+from parmod.tuning.search_state import SearchState
+from parmod.tuning.space import SearchConfig, Space, draw_points, values_at
+from parmod.tuning.storage import SearchStorage
+from parmod.tuning.trial_actor import TrialSetup
+from parmod.tuning.trial_pool import TrialPool
+from parmod.tuning.trials import Criterion, Trial
+from parmod.tuning.tune_trials import TuneTrials
 from parmod.utils import libraries
 from parmod.utils.errors import ParmodError, UsageError
-from parmod.utils.settings import as_strict_json
 from parmod.utils.signals import Stopper
 
 logger = logging.getLogger(__name__)
@@ -36,249 +45,165 @@ _PROGRESS_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Candidate:
-    """One point of the space, over its seeds. `results` are Tune's, the best first."""
+    """One point of the space, with a trial for each seed, the best first."""
 
     values: dict[str, Any]
-    results: list[Any]
+    trials: list[Trial]
 
-    def mean(self, metric: str) -> float:
-        return statistics.fmean(result.metrics[metric] for result in self.results)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    ranking: list[Candidate]
-    failures: list[tuple[dict[str, Any], str]]
-    is_complete: bool
-    storage: SearchStorage | None = None
+    @property
+    def score(self) -> float | None:
+        """The mean over its seeds. It has none if one of them has none, or has failed."""
+        scores = [trial.score for trial in self.trials if trial.score is not None and trial.status != "failed"]
+        return statistics.fmean(scores) if len(scores) == len(self.trials) else None
 
 
-def _definition(job: JobSpec, search: SearchConfig, resolved: ResolvedJob) -> dict[str, Any]:
-    described = as_strict_json({key: value for key, value in vars(search).items() if key != "parallel"})
-    own = {"job": job.identity, "steps": resolved.config.steps, "seed": resolved.config.seed}
-    if resolved.config.dataset:
-        from parmod.runtime.loop.recorded import open_dataset
+class Search:
+    """Use it within `opened`."""
 
-        with contextlib.closing(open_dataset(resolved, resolved.config.dataset)) as dataset:
-            own["dataset"] = dataset.digest
-    return described | own | {"settings": learning_settings(resolved.stored())}
+    def __init__(self, job: JobSpec, config: SearchConfig, space: Space, show: Callable[[str], None]) -> None:
+        self.job, self._config, self._space, self._show = job, config, space, show
+        self._resolved = resolve(job)
+        self._resolved.require_room()
+        self._points = draw_points(config, space, self._resolved.config.seed)
+        self.criterion = Criterion.of(self._resolved.config)
+        self._shown_at = time.monotonic()
 
+    @contextlib.contextmanager
+    def opened(self, place: str | Path, options: StartOptions) -> Iterator[None]:
+        seconds = self._resolved.config.store_timeout
+        self.storage = SearchStorage(place, min(seconds, FIRST_CONTACT_SECONDS))
+        self._folder = JobFolder(self.storage.root) if self.storage.is_local else None
+        with contextlib.ExitStack() as closing:
+            if self._folder:
+                self._folder.lock()
+                closing.callback(self._folder.unlock)
+            try:
+                self._state = SearchState(self.storage, self._space)
+            except StoreError as error:
+                raise UsageError(f"Cannot use {self.storage.root} for the search: {error}") from None
+            self.storage = self._state.storage = SearchStorage(place, seconds)
+            try:
+                self._load(options)
+                yield
+            except StoreError as error:
+                self._require_in_place()
+                if not self.storage.is_local:
+                    atexit.register(_limit_pythons_exit)
+                raise ParmodError(f"{str(error).rstrip('.')}. The trials keep what they last saved there.") from None
 
-def _claim(storage: SearchStorage, job: JobSpec, search: SearchConfig) -> tuple[JobSpec, ResolvedJob]:
-    """Refuse a place that holds another search. One begun with fewer settings keeps the values that it had."""
-    resolved = resolve(job)
-    definition = _definition(job, search, resolved)
-    stored = storage.definition(definition)
-    if stored.get("job") == job.identity and stored["settings"].keys() < definition["settings"].keys():
-        job, flat = job.with_settings(), stored["settings"].items()
-        modules = {
-            scope: {"config": {key.partition(".")[2]: value for key, value in flat if key.startswith(f"{scope}.")}}
-            for scope in resolved.modules
-        }
-        job._earlier = {"job": {key: value for key, value in flat if "." not in key}, "modules": modules}
-        resolved = resolve(job)
-        definition = _definition(job, search, resolved)
-        stored["settings"] = learning_settings(resolved.completed(job._earlier))
-    if differing := [key for key, value in definition.items() if stored.get(key) != value]:
-        raise UsageError(
-            f"{storage.root} holds another search, which differs in {', '.join(differing)}. Choose another place."
-        )
-    return job, resolved
-
-
-def _domain(tune: Any, dimension: list[Any] | Range) -> Any:
-    if isinstance(dimension, list):
-        return tune.choice(dimension)
-    if dimension.whole:
-        return (tune.lograndint if dimension.log else tune.randint)(int(dimension.low), int(dimension.high) + 1)
-    return (tune.loguniform if dimension.log else tune.uniform)(dimension.low, dimension.high)
-
-
-def _perturb_interval(search: SearchConfig, steps: int) -> int:
-    return search.perturb_every or max(steps // 5, 1)
-
-
-def _scheduler(tune: Any, search: SearchConfig, space: Space, steps: int) -> Any:
-    if search.method == "asha":
-        rungs = {"grace_period": search.grace_steps or max(steps // 8, 1), "reduction_factor": search.reduction}
-        return tune.schedulers.ASHAScheduler(time_attr="env_steps", max_t=steps, **rungs)
-    if search.method == "pbt":
-
-        def stay_in_range(config: dict[str, Any]) -> dict[str, Any]:
-            ranges = {key: own for key, own in space.items() if isinstance(own, Range)}
-            return config | {key: type(config[key])(min(max(config[key], r.low), r.high)) for key, r in ranges.items()}
-
-        return tune.schedulers.PopulationBasedTraining(
-            time_attr="env_steps",
-            perturbation_interval=_perturb_interval(search, steps),
-            hyperparam_mutations={
-                key: own if isinstance(own, list) else _domain(tune, own) for key, own in space.items()
-            },
-            custom_explore_fn=stay_in_range,
-        )
-    return None
-
-
-def _checkpointing(tune: Any, search: SearchConfig, resolved: ResolvedJob) -> Any:
-    if search.method != "pbt":
-        return tune.CheckpointConfig(num_to_keep=4, checkpoint_frequency=1, checkpoint_at_end=True)
-    # Tune prunes a donor's checkpoint even if another trial has yet to load it. So keep all, and write fewer.
-    steps_per_result = max(report_interval(search.report_every, resolved.config.steps), resolved.steps_per_round)
-    frequency = max(_perturb_interval(search, resolved.config.steps) // steps_per_result, 1)
-    return tune.CheckpointConfig(num_to_keep=None, checkpoint_frequency=frequency, checkpoint_at_end=True)
-
-
-def _progress(tune: Any, show: Callable[[str], None]) -> Any:
-    class Progress(tune.Callback):
-        shown_at = 0.0
-
-        def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-            if time.monotonic() - self.shown_at >= _PROGRESS_SECONDS and trials:
-                self.shown_at = time.monotonic()
-                counts = {
-                    state: sum(trial.status == state for trial in trials)
-                    for state in ("TERMINATED", "RUNNING", "ERROR")
-                }
-                scores = [
-                    trial.last_result["episode_return"] for trial in trials if "episode_return" in trial.last_result
-                ]
-                best = f", best return {max(scores):.1f}" if scores else ""
-                show("{TERMINATED} trials done, {RUNNING} running, {ERROR} failed".format(**counts) + best)
-
-    return Progress()
-
-
-def _variants_in(tune: Any, root: str) -> Any:
-    """In a search that has been moved, Tune would send the trials that it has yet to begin to the old place."""
-
-    class Variants(tune.search.BasicVariantGenerator):
-        def next_trial(self) -> Any:
-            if trial := super().next_trial():
-                storage = copy.copy(trial.storage)
-                storage.storage_fs_path = root
-                trial.set_storage(storage)
-            return trial
-
-    return Variants
-
-
-def run_search(
-    job: JobSpec, search: SearchConfig, space: Space, place: str | Path, show: Callable[[str], None]
-) -> Outcome:
-    resolved = resolve(job)
-    resolved.require_room()
-    with Stopper(None, owns_process=True) as stopper:
-        stopper.grace_seconds = resolved.config.grace_seconds
-        storage = SearchStorage(place, resolved.config.store_timeout)
-        job, resolved = _claim(storage, job, search)
-        try:
-            return _search(job, resolved, search, space, Supervisor(stopper, storage, resolved.config), show)
-        except Exception:
-            if stopper.was_signalled():  # it has ended Ray too
-                return Outcome([], [], is_complete=False)
-            raise
-
-
-def _search(
-    job: JobSpec,
-    resolved: ResolvedJob,
-    search: SearchConfig,
-    space: Space,
-    supervisor: Supervisor,
-    show: Callable[[str], None],
-) -> Outcome:
-    tune, config = import_ray("ray.tune"), resolved.config
-    filesystem, root = supervisor.storage.filesystem, supervisor.storage.root
-    if resolved.team and len(resolved.team.sides) > 1 and not config.best_by.endswith("/eval_return"):
-        logger.info(
-            "Trials are ranked by the mean return of all agents. If those compete, set best_by=%s/eval_return.",
-            resolved.team.scopes[0],
-        )
-
-    is_grid = search.method in ("grid", "asha")
-    param_space = {
-        k: tune.grid_search(v) if is_grid and isinstance(v, list) else _domain(tune, v) for k, v in space.items()
-    }
-    param_space["seed"] = tune.grid_search(list(range(config.seed, config.seed + search.seeds)))
-    only_grid = is_grid and all(isinstance(dimension, list) for dimension in space.values())
-    resources = search_resources(job, space)
-    trainable = tune.with_resources(as_trainable(job, report_every=search.report_every), resources)
-    # Tune saves its own state every 10 s or more, and a resumed search repeats what ended after that.
-    os.environ.setdefault("TUNE_GLOBAL_CHECKPOINT_S", "1")
-    os.environ.setdefault("TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S", "0")
-    os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")  # each trial has parmod's own logs
-    samples = search.samples or (1 if only_grid else 8)
-    grids = [len(dimension) for dimension in space.values() if is_grid and isinstance(dimension, list)]
-    trials = samples * search.seeds * math.prod(grids)
-    draws = {"constant_grid_search": True, "random_state": config.seed, "max_concurrent": search.parallel or 0}
-    cpus = max(libraries.usable_cores(), math.ceil(resources["cpu"] * (search.parallel or 1)))
-    with connected(config.ray_cluster, cpus) as ray, supervisor:
-        require_gpus(ray, resources["gpu"], is_local=config.ray_cluster is None)
-        experiment = f"{root}/{EXPERIMENT}"
-        if _has_state(tune, filesystem, experiment):
-            show(f"Resuming the search in {root}.")
-            tuner = tune.Tuner.restore(experiment, trainable, storage_filesystem=filesystem)
-            tuner._local_tuner._tune_config.search_alg = _variants_in(tune, root)(**draws)
-        else:
-            tuner = tune.Tuner(
-                trainable,
-                param_space=param_space,
-                tune_config=tune.TuneConfig(
-                    metric="episode_return",
-                    mode="max",
-                    scheduler=_scheduler(tune, search, space, config.steps),
-                    search_alg=tune.search.BasicVariantGenerator(**draws),
-                    num_samples=samples,
-                    reuse_actors=True,  # or every trial would import TensorFlow anew
-                    trial_dirname_creator=lambda trial: trial.trial_id,
-                ),
-                run_config=tune.RunConfig(
-                    name=EXPERIMENT,
-                    storage_path=root,
-                    storage_filesystem=filesystem,
-                    checkpoint_config=_checkpointing(tune, search, resolved),
-                    callbacks=[_progress(tune, show)],
-                    verbose=0,
-                ),
+    def _load(self, options: StartOptions) -> None:
+        claimed = claim(self._state, self.job, self._config, self._space, options)
+        self.job, self._resolved = claimed.job, claimed.resolved
+        self._code = expected_elsewhere(common_to_trials(claimed.definition["code"], self._space), self._resolved)
+        of_tune = TuneTrials(self.storage, self.job, self._config, self._space, self.criterion)
+        self._state.load(self._points, of_tune.completed)
+        if claimed.changes and all(trial.status in ("finished", "pruned") for trial in self.trials):
+            raise UsageError(
+                f"The search in {self.storage.root} has finished, so its results know nothing of this change: "
+                f"{', '.join(claimed.changes)}. Choose {AFRESH}."
             )
-        try:
-            outcome = _rank(supervisor.fit(tuner), space, trials)
-        except tune.TuneError as error:
-            raise ParmodError(f"The search failed: {error}") from error
-    return Outcome(
-        outcome.ranking, outcome.failures, outcome.is_complete and not supervisor.has_cut, supervisor.storage
-    )
+        self._state.go_on(claimed.definition)
+        if any(trial.env_steps for trial in self.trials):
+            self._show(f"Resuming the search in {self.storage.root}.")
+        for trial in self.trials:
+            if trial.status == "failed" and options.allow_changes:  # the change may be its remedy
+                trial.status, trial.error = "unfinished", ""
+                self._state.save(trial)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return self._state.trials
+
+    @property
+    def is_complete(self) -> bool:
+        return all(trial.status != "unfinished" for trial in self.trials)
+
+    def run(self) -> None:
+        """Until it is complete, or is stopped."""
+        team, config = self._resolved.team, self._resolved.config
+        if team and len(team.sides) > 1 and config.best_by == "eval_return":
+            logger.info(
+                "Trials are ranked by the mean return of all agents. If those compete, set best_by=%s/eval_return.",
+                team.scopes[0],
+            )
+        with Stopper(None, owns_process=True) as stopper:
+            stopper.grace_seconds = config.grace_seconds
+            try:
+                if not self.is_complete:
+                    self._run_trials(self._resolved, stopper)
+            except Exception:
+                if not stopper.was_signalled():  # which may have ended Ray too
+                    raise
+        if self.is_complete:  # if no trial has trained, a search that was to be overwritten stays
+            self._state.drop_successor()
+
+    def _run_trials(self, resolved: ResolvedJob, stopper: Stopper) -> None:
+        config, parallel = resolved.config, self._config.parallel
+        resources = search_resources(self.job, self._space)
+        placed = search_resources(self.job, self._space, placed_resources)
+        needs = {kind.upper(): count + placed[kind] for kind, count in resources.items() if count + placed[kind]}
+        options = StartOptions(allow_changes=True, code=self._code)
+        setup = TrialSetup(CodeBundle.pack(self.job), options, self._config.report_every, self.criterion, self.storage)
+        cpus = max(libraries.usable_cores(), math.ceil(needs["CPU"] * (parallel or 1)))
+        with connected(config.ray_cluster, cpus) as ray:
+            require_gpus(ray, needs.get("GPU", 0), is_local=config.ray_cluster is None)
+
+            def capacity() -> int:
+                if parallel and not any(placed.values()):
+                    return parallel
+                found = ray.cluster_resources()
+                fitting = int(min(found.get(kind, 0) / count for kind, count in needs.items()))
+                if any(placed.values()):  # more trials would leave no room for their modules and workers
+                    return max(min(fitting, parallel or fitting), 1)
+                return max(fitting + bool(config.ray_cluster), 1)  # one that waits makes a cluster grow
+
+            scheduler = self._scheduler(config.steps, config.seed)
+            pool = TrialPool(ray, self._state, self._space, scheduler, setup, config, resources, capacity, stopper)
+            with contextlib.closing(pool):
+                pool.run(self._watch)
+
+    def _scheduler(self, steps: int, seed: int) -> Scheduler:
+        if self._config.method == "asha":
+            return Asha(self._state, self.criterion, self._config, steps)
+        if self._config.method == "pbt":
+            return Pbt(self._state, self.criterion, self._config, steps, self._space, seed)
+        return Scheduler(self._state)
+
+    def _require_in_place(self) -> None:
+        if self._folder and not self._folder.is_in_place():
+            raise ParmodError(
+                f"{self._folder.path} was moved or deleted while its search was running. In a new place, the search "
+                "goes on from its trials' last results."
+            ) from None
+
+    def _watch(self) -> None:
+        self._require_in_place()
+        if time.monotonic() - self._shown_at >= _PROGRESS_SECONDS:
+            self._shown_at, counts = time.monotonic(), Counter(trial.status for trial in self.trials)
+            best = max((trial.score for trial in self.trials), key=self.criterion.merit)
+            self._show(
+                f"{counts['finished'] + counts['pruned']} of {len(self.trials)} trials done, {counts['failed']} failed"
+                + ("" if best is None else f", best {self.criterion.metric} {best:.4g}")
+            )
+
+    def ranking(self) -> list[Candidate]:
+        """Those that trained to the end come first, since a score from part of the way may be luck."""
+        by_point, merit = defaultdict[str, list[Trial]](list), self.criterion.merit
+        for trial in sorted(self.trials, key=lambda trial: (trial.status != "finished", -merit(trial.score))):
+            by_point[json.dumps(trial.point, sort_keys=True)].append(trial)
+        candidates = [
+            Candidate(values_at(self._space, trials[0].point), trials)
+            for trials in by_point.values()
+            if any(trial.env_steps and trial.status != "failed" for trial in trials)
+        ]
+
+        def order(candidate: Candidate) -> tuple[bool, bool, float]:
+            is_cut_short = any(trial.status != "finished" for trial in candidate.trials)
+            return candidate.score is None, is_cut_short, -merit(candidate.score)
+
+        return sorted(candidates, key=order)
 
 
-def _has_state(tune: Any, filesystem: Any, experiment: str) -> bool:
-    """Tune calls a search restorable from its first moment, before there is any state to restore."""
-    if not tune.Tuner.can_restore(experiment, storage_filesystem=filesystem):
-        return False
-    listing = filesystem.get_file_info(import_ray("pyarrow.fs").FileSelector(experiment))
-    return any(info.base_name.startswith("experiment_state") for info in listing)
-
-
-def _describe(error: BaseException) -> str:
-    """What the trial raised, with its notes, and without the tracebacks that Ray wraps around it."""
-    while isinstance(cause := getattr(error, "cause", None), BaseException):
-        error = cause
-    return "".join(traceback.format_exception_only(error)).strip()
-
-
-def _rank(grid: Any, space: Space, trials: int) -> Outcome:
-    groups, failures = defaultdict(list), []
-    begun = grid._experiment_analysis.trials
-    for result, trial in zip(grid, begun, strict=True):
-        values = {key: (result.config or {}).get(key) for key in space}
-        if trial.status == trial.ERROR:
-            failures.append((values, _describe(result.error) if result.error else f"see {result.path}/error.txt"))
-        elif "episode_return" in (result.metrics or {}):
-            groups[json.dumps(values, default=float)].append(result)
-    candidates = [
-        Candidate(json.loads(values), sorted(results, key=lambda result: -result.metrics["episode_return"]))
-        for values, results in groups.items()
-    ]
-    ranking = sorted(candidates, key=lambda candidate: -candidate.mean("episode_return"))
-    # Tune counts an interrupted trial as terminated, and leaves out those that it has not begun.
-    ended = sum(trial.is_finished() for trial in begun)
-    return Outcome(ranking, failures, ended >= trials)
+def _limit_pythons_exit() -> None:
+    """There PyArrow waits for every request that is on its way, and lets no thread run. This exits with status 1."""
+    faulthandler.dump_traceback_later(1, exit=True, file=os.open(os.devnull, os.O_WRONLY))

@@ -1,8 +1,12 @@
 """What a search file adds to a job file: the method, and the space of settings."""
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import numpy as np
 
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
@@ -25,10 +29,6 @@ class SearchConfig:
     perturb_every: int | None = setting(None, "pbt: env steps between exploits; none is a fifth", low=1)
     parallel: int | None = setting(None, "trials at a time; none fills the CPUs", low=1, high=limits.WORKERS)
 
-    def __post_init__(self) -> None:
-        if self.method == "pbt" and self.parallel:
-            raise ValueError("With pbt, parallel would shrink the population: Tune counts paused trials too.")
-
 
 @dataclass(frozen=True)
 class Range:
@@ -41,8 +41,45 @@ class Range:
         if self.low >= self.high or (self.log and self.low <= 0):
             raise ValueError(f"A range needs low below high, and above 0 if it is logarithmic: {self}.")
 
+    def draw(self, rng: np.random.Generator) -> float:
+        low, high = self.low, self.high + self.whole
+        if self.log:
+            return self.clip(np.exp(rng.uniform(np.log(low), np.log(high))))
+        return self.clip(int(rng.integers(int(low), int(high))) if self.whole else rng.uniform(low, high))
+
+    def clip(self, value: float) -> float:
+        return (int if self.whole else float)(min(max(value, self.low), self.high))
+
 
 Space = dict[str, list[Any] | Range]
+Point = dict[str, Any]  # a number from each range, and an index into each list, whose values may be secrets
+_DEFAULT_SAMPLES = 8
+
+
+def values_at(space: Space, point: Point) -> dict[str, Any]:
+    return {key: axis[point[key]] if isinstance(axis, list) else point[key] for key, axis in space.items()}
+
+
+def draw(dimension: list[Any] | Range, rng: np.random.Generator) -> float:
+    return int(rng.integers(len(dimension))) if isinstance(dimension, list) else dimension.draw(rng)
+
+
+def draw_points(search: SearchConfig, space: Space, first_seed: int) -> list[tuple[Point, int]]:
+    """Each trial's point and seed. A stored search counts on the same draws, in the same order."""
+    grid = {"seed": range(first_seed, first_seed + search.seeds)}
+    if search.method in ("grid", "asha"):
+        grid |= {key: range(len(axis)) for key, axis in space.items() if isinstance(axis, list)}
+    drawn = [key for key in space if key not in grid]
+    samples = search.samples or (_DEFAULT_SAMPLES if drawn else 1)
+    if (count := samples * math.prod(map(len, grid.values()))) > limits.TRIALS:
+        raise UsageError(f"A search may have {limits.TRIALS:,} trials, not {count:,}.")
+    rng, keys, points = np.random.default_rng(first_seed), sorted(grid, reverse=True), []
+    for _ in range(samples):
+        sample = {key: draw(space[key], rng) for key in drawn}
+        for indices in itertools.product(*(grid[key] for key in keys)):
+            point = sample | dict(zip(keys, indices, strict=True))
+            points.append(({key: point[key] for key in space}, int(point["seed"])))
+    return points
 
 
 def _dimensions(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any] | Range]]:
@@ -65,6 +102,8 @@ def checked_space(search: SearchConfig, job: JobSpec) -> Space:
     for key, dimension in space.items():
         if key in ("seed", "steps", "threads"):
             raise UsageError(f"{key} cannot be searched. For several seeds, set seeds = N.")
+        if key in (".best_by", ".best_mode", "best_by", "best_mode"):
+            raise UsageError(f"{key} cannot be searched, since the trials are ranked by it.")
         if isinstance(dimension, Range) and search.method == "grid":
             raise UsageError(
                 f'space.{key} is a range, which a grid cannot cover. List values, or use method = "random".'

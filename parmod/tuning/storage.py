@@ -1,95 +1,168 @@
-"""The folder or bucket that holds a search. Tune reaches it through PyArrow, and not as a DataStore."""
+"""The folder or bucket that holds a search, as files by their paths within it. PyArrow reaches both."""
 
 import contextlib
-import json
+import functools
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
+from parmod.runtime.checkpoints.folder import RECORD
+from parmod.runtime.checkpoints.format import SEGMENTS
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.stores import DataStoreParameters, StoreError
 from parmod.stores.s3_options import s3_options
-from parmod.stores.waiting import FIRST_CONTACT_SECONDS, Patience, through_outages, within
+from parmod.stores.waiting import Patience, through_outages, within
 from parmod.utils import files
 from parmod.utils.errors import UsageError
-from parmod.utils.settings import as_strict_json
 
 T = TypeVar("T")
-EXPERIMENT, _DEFINITION = "trials", "search.json"
-# Credentials go through the environment, because Tune writes the file system object into the store.
-_VARIABLES = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
-_VARIABLES |= {"profile": "AWS_PROFILE"}
 _ARGUMENTS = {"endpoint_url": "endpoint_override", "region": "region", "anon": "anonymous"}
+_ARGUMENTS |= {"key": "access_key", "secret": "secret_key", "token": "session_token"}
 
 
 def _s3(parameters: DataStoreParameters, seconds: float) -> Any:
-    known = dict.fromkeys([*_VARIABLES, *_ARGUMENTS], "") | {"anon": False}
-    filesystems, options = import_ray("pyarrow.fs"), s3_options(parameters, known)
-    os.environ.update({variable: options[name] for name, variable in _VARIABLES.items() if options.get(name)})
-    own = {"endpoint_override": os.environ.get("AWS_ENDPOINT_URL")}
-    own |= {argument: options[name] for name, argument in _ARGUMENTS.items() if name in options}
-    return filesystems.S3FileSystem(request_timeout=min(seconds, 30), **own)
+    options = s3_options(parameters, dict.fromkeys([*_ARGUMENTS, "profile"], "") | {"anon": False})
+    if options.get("profile"):  # PyArrow has no argument for it
+        os.environ["AWS_PROFILE"] = options["profile"]
+    arguments = {"endpoint_override": os.environ.get("AWS_ENDPOINT_URL")}
+    arguments |= {argument: options[name] for name, argument in _ARGUMENTS.items() if name in options}
+    try:
+        return import_ray("pyarrow.fs").S3FileSystem(request_timeout=min(seconds, 30), **arguments)
+    except ValueError as error:
+        raise UsageError(f"Cannot use {parameters.url} for the search: {error}") from None
+
+
+def sizes_under(folder: Path) -> dict[str, int]:
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
 
 
 class SearchStorage:
+    """A file appears whole or not at all. Requests to a bucket are repeated for `seconds`."""
+
     def __init__(self, place: str | Path, seconds: float) -> None:
         parameters, self.seconds = DataStoreParameters.from_url(place), seconds
-        self._identity: os.stat_result | None = None
-        if parameters.store_type == "folder":
-            Path(parameters.url).mkdir(parents=True, exist_ok=True)
+        self.is_local = parameters.store_type == "folder"
+        if self.is_local:
             self.filesystem, self.root = import_ray("pyarrow.fs").LocalFileSystem(), parameters.url
-            self._identity = Path(self.root).stat()
         elif parameters.store_type == "s3":
             parts = urlsplit(parameters.url)
             self.filesystem, self.root = _s3(parameters, seconds), f"{parts.hostname}{unquote(parts.path)}".rstrip("/")
         else:
             raise UsageError(f"A search's store is a folder or an s3:// URL, not {parameters.url}.")
 
-    def definition(self, new: dict[str, Any]) -> dict[str, Any]:
-        """What the search in this place is. If there is none yet, it is `new`."""
+    def read(self, name: str) -> bytes | None:
+        def read() -> bytes | None:
+            try:
+                with self.filesystem.open_input_stream(self._path(name)) as file:
+                    return file.read()
+            except FileNotFoundError:
+                return None
 
-        def read() -> bytes:
-            if not self.has_definition():
-                with self.filesystem.open_output_stream(f"{self.root}/{_DEFINITION}") as file:
-                    file.write(json.dumps(new, indent=1).encode())
-            with self.filesystem.open_input_stream(f"{self.root}/{_DEFINITION}") as file:
-                return file.read()
+        return self._attempt(read)
 
+    def write(self, name: str, data: bytes) -> None:
+        def write() -> None:
+            path = self._path(name)
+            writing = functools.partial(files.atomic_file, Path(path), below=Path(self.root))
+            with writing() if self.is_local else self.filesystem.open_output_stream(path) as file:
+                file.write(data)
+
+        self._attempt(write)
+
+    def names_in(self, folder: str) -> list[str]:
+        return sorted(info.base_name for info in self._attempt(lambda: self._list(folder, recursive=False)))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of the files at any depth, by their paths within the folder."""
+        listing = self._attempt(lambda: self._list(folder, recursive=True))
+        return {info.path.removeprefix(f"{self._path(folder)}/"): info.size for info in listing if info.is_file}
+
+    def delete(self, name: str) -> None:
+        """A file or a folder, if it is there."""
+
+        def delete() -> None:
+            info = self.filesystem.get_file_info(path := self._path(name))
+            if info.type.name != "NotFound":
+                (self.filesystem.delete_file if info.is_file else self.filesystem.delete_dir)(path)
+
+        self._attempt(lambda: files.remove(Path(self._path(name))) if self.is_local else delete())
+
+    def send_job(self, source: Path, name: str, previous: str | None) -> None:
+        """The buffer segments that the job folder `previous` has come from there, and are not sent again."""
+        sizes, known = sizes_under(source), self.sizes(f"{previous}/{SEGMENTS}") if previous else {}
+        shared = {f"{SEGMENTS}/{segment}": size for segment, size in known.items()}
+
+        def put(file: str) -> None:
+            if shared.get(file) == sizes[file]:
+                self._share(f"{previous}/{file}", f"{name}/{file}")
+            else:
+                self._upload(source / file, f"{name}/{file}")
+
+        self._put_job(name, sizes, put)
+
+    def copy_job(self, source: str, name: str) -> None:
+        self._put_job(name, self.sizes(source), lambda file: self._share(f"{source}/{file}", f"{name}/{file}"))
+
+    def fetch_job(self, name: str, target: Path) -> None:
+        sizes = self.sizes(name)
+        if RECORD not in sizes:
+            raise StoreError(f"The checkpoint {self._path(name)} is missing.")
+
+        def fetch() -> None:
+            for file in sizes:
+                (path := files.inside(target, file)).parent.mkdir(parents=True, exist_ok=True)
+                stored = self.filesystem.open_input_stream(self._path(f"{name}/{file}"), compression=None)
+                with stored, path.open("wb") as copy:
+                    shutil.copyfileobj(stored, copy, files.CHUNK_BYTES)
+
+        self._attempt(fetch, sum(sizes.values()))
+
+    def _put_job(self, name: str, sizes: dict[str, int], put: Callable[[str], None]) -> None:
+        """Its record comes last, since readers take a folder with one for whole."""
+
+        def put_all() -> None:
+            for file in sorted(sizes, key=lambda file: file == RECORD):
+                put(file)
+
+        self.delete(name)  # what a kill has left
+        self._attempt(put_all, sum(sizes.values()))
+
+    def _upload(self, source: Path, name: str) -> None:
+        if self.is_local:
+            with files.atomic_path(Path(self._path(name)), below=Path(self.root)) as temporary:
+                shutil.copyfile(source, temporary)
+        else:
+            with source.open("rb") as file, self.filesystem.open_output_stream(self._path(name), None) as stored:
+                shutil.copyfileobj(file, stored, files.CHUNK_BYTES)
+
+    def _share(self, source: str, name: str) -> None:
+        """By a copy inside the server, or by a hard link if it is a segment, which never changes."""
+        if not self.is_local:
+            return self.filesystem.copy_file(self._path(source), self._path(name))
+        original, copy = Path(self._path(source)), Path(self._path(name))
+        if original.parent.name == SEGMENTS:
+            files.make_folders(copy.parent, below=Path(self.root))
+            with contextlib.suppress(OSError):  # not every file system has links
+                return copy.hardlink_to(original)
+        self._upload(original, name)
+
+    def _path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def _list(self, folder: str, *, recursive: bool) -> list[Any]:
+        selector = import_ray("pyarrow.fs").FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
+        return self.filesystem.get_file_info(selector)
+
+    def _attempt(self, call: Callable[[], T], size: int = 0) -> T:
+        if not self.is_local:
+            return with_retries(call, Patience.for_transfer(self.seconds, size), self.root)
         try:
-            return as_strict_json(json.loads(within(min(FIRST_CONTACT_SECONDS, self.seconds), read, self.root)))
-        except (OSError, StoreError) as error:
-            raise UsageError(f"Cannot use {self.root} for the search: {error}") from None
-
-    def has_definition(self) -> bool:
-        return self.filesystem.get_file_info(f"{self.root}/{_DEFINITION}").is_file
-
-    def has_moved(self) -> bool:
-        try:
-            return self._identity is not None and not os.path.samestat(Path(self.root).stat(), self._identity)
-        except FileNotFoundError:
-            return True
-
-    def remove_stub(self) -> None:
-        """Tune makes a moved folder anew, to save its state there."""
-        if self.has_moved() and not self.has_definition():
-            files.remove(Path(self.root, EXPERIMENT))
-            with contextlib.suppress(OSError):
-                Path(self.root).rmdir()
-
-    def fetch(self, checkpoint: Any, target: Path) -> None:
-        files.remove(target)
-        download(checkpoint, lambda: checkpoint.to_directory(str(target)), self.seconds)
-
-
-def download(checkpoint: Any, call: Callable[[], Any], seconds: float) -> None:
-    """`call` reads all of one of Tune's checkpoints."""
-    if checkpoint.filesystem.type_name == "local":
-        return call()
-    selector = import_ray("pyarrow.fs").FileSelector(checkpoint.path, allow_not_found=True, recursive=True)
-    listing = with_retries(lambda: checkpoint.filesystem.get_file_info(selector), Patience(seconds), checkpoint.path)
-    with_retries(call, Patience.for_transfer(seconds, sum(info.size or 0 for info in listing)), checkpoint.path)
+            return call()
+        except OSError as error:
+            raise StoreError(f"The search's folder {self.root} failed: {error}") from None
 
 
 def with_retries(call: Callable[[], T], patience: Patience, place: str) -> T:

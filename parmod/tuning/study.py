@@ -7,10 +7,9 @@ import hashlib
 import itertools
 import json
 import logging
-import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -21,22 +20,32 @@ from parmod.runtime.checkpoints.folder import RECORD, JobFolder
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec, module
+from parmod.runtime.config.stored_settings import learning_settings
 from parmod.runtime.loop.code_digests import Digests, code_digests
-from parmod.runtime.loop.resuming import job_to_overwrite, resolve_for_resume
+from parmod.runtime.loop.resuming import (
+    FinishedJobError,
+    edits_since,
+    job_to_overwrite,
+    require_allowed,
+    require_same_results,
+    resolve_for_resume,
+)
 from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.loop.tracking import require_trackers
 from parmod.runtime.placements.fork_server import ForkServer
 from parmod.runtime.placements.rpc import CodeBundle
+from parmod.runtime.trained.layouts import StudyRecord, standing_job
 from parmod.stores import StoreError
 from parmod.stores.mirror import Mirror
 from parmod.stores.parameters import is_url
+from parmod.tuning.expected_code import expected_elsewhere
+from parmod.tuning.run_names import labels_of, run_name
 from parmod.utils import devices, libraries
 from parmod.utils.errors import UsageError
-from parmod.utils.settings import guess_value
+from parmod.utils.secrets import hidden
 from parmod.utils.temporary import temporary_name
 
 logger = logging.getLogger(__name__)
-_LONGEST_NAME = 120  # bytes, of the 255 that a file system allows
 
 
 @dataclass
@@ -46,9 +55,12 @@ class StudyRun:
     job: JobSpec
     config: JobConfig | None = None  # None if it cannot even be resolved, which running it will report
     code: Digests | None = None
+    digest: str = ""  # of all that the command asks of it
     env_steps: int = 0
     status: str | None = None
     error: str = ""
+    overwrites: bool = False  # the job in its folder
+    misses_changes: bool = False  # it had finished before they were allowed, and stays as it is
 
     @property
     def steps(self) -> int:
@@ -62,6 +74,8 @@ class StudyRun:
 class Study:
     """Refuses bad input in any combination before a run starts."""
 
+    kept_old_runs = False  # since an overwrite failed before any new run had trained
+
     def __init__(self, job: JobSpec, varied: Mapping[str, list[Any]], options: StartOptions) -> None:
         if job.jobdir is None and varied.keys() & {"agent", "env"}:
             raise UsageError("With --vary agent or env, name the study's folder with --jobdir.")
@@ -73,40 +87,103 @@ class Study:
         job = job.with_settings(jobdir=self.folder)
         # Seeds vary slowest, so that a study which is cut short has some of every group.
         varied = {"seed": [job.given("seed", int, 0)]} | dict(varied)
-        combinations = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
-        self.runs = [StudyRun(run_name(values), values, job_of(job, values)) for values in combinations]
+        labels = [labels_of(key, values) for key, values in varied.items()]
+        self.runs = []
+        for values, shown in zip(itertools.product(*varied.values()), itertools.product(*labels), strict=True):
+            combination, name = dict(zip(varied, values, strict=True)), run_name(dict(zip(varied, shown, strict=True)))
+            if (self.folder / run_name(combination)).exists():  # an earlier release put secrets in names too
+                name = run_name(combination)
+            self.runs.append(StudyRun(name, combination, job_of(job, name, combination)))
         name, count = Counter(run.name for run in self.runs).most_common(1)[0]
         if count > 1:
             raise UsageError(f"A value is given twice, so two runs would be {name}.")
-        records = [None if options.overwrite else run.folder.read_record() for run in self.runs]
+        self._record = StudyRecord.read(self.folder)
+        for name in self._record.outdated():
+            self._record.overwrites[name]["for"] = None
+        for run in self.runs:
+            run.overwrites = options.overwrite or self._record.holds_old_job(run.name)
+        records = [None if run.overwrites else run.folder.read_record() for run in self.runs]
         libraries.use_onednn(next((record.get("onednn", "") for record in records if record), ""))
         ForkServer.shared()  # it imports TensorFlow while this process does
         self.bundle = _pack(job)  # before any env is built here, which may change the script's globals
-        self._check(records)
-        if options.overwrite:
-            self._check_overwrite()
+        self._resolved: dict[str, tuple[ResolvedJob, Digests] | None] = {}  # building an env may be slow
+        for run, record in zip(self.runs, records, strict=True):
+            self._check(run, record)
+        self._plan_overwrites()
+        if missing := [run for run in self.runs if run.misses_changes]:
+            if all(run.status == "finished" for run in self.runs):
+                raise UsageError(missing[0].error)
+            logger.info("%d runs had finished before the change, and stay as they are.", len(missing))
         if job.mirror:
             self._create(job.mirror)
 
-    def _check(self, records: list[Any]) -> None:
-        known: dict[str, tuple] = {}  # seeds resolve alike, and building an env may be slow
-        for run, record in zip(self.runs, records, strict=True):
-            stored = record and record["settings"] | {"job": record["settings"]["job"] | {"seed": 0, "store": None}}
-            if (key := json.dumps([run.values | {"seed": 0}, stored])) not in known:
-                resolved = _resolved(run, record, self.options)
-                known[key] = (resolved.config, code_digests(resolved, ())) if resolved else (None, None)
-            run.config, run.code = known[key]
-            if run.config and record:
-                run.env_steps = run.folder.summary().env_steps
-                run.status = "finished" if record["status"] == "finished" and run.env_steps >= run.steps else None
-            if run.config and run.config.placement != "ray" and run.status != "finished":
-                for scope, device in run.config.devices.items():
-                    devices.require(device, scope)
-
-    def _check_overwrite(self) -> None:
+    @contextlib.contextmanager
+    def recorded(self) -> Iterator[None]:
+        """Around its running. An overwrite is written down first, so that it goes on after a stop or a kill."""
+        record, names = self._record, {run.name for run in self.runs}
+        record.failed = [name for name in record.failed if name not in names]
+        record.write()
+        yield
+        outdated = record.outdated()
         for run in self.runs:
-            if job_to_overwrite(run.job, run.folder) and run.folder.is_in_use():
+            has_result = run.folder.read_record() and run.folder.summary().status == "finished"
+            if run.status == "failed" and (run.name in outdated or not has_result):
+                record.failed.append(run.name)
+        if not outdated and all(run.status in ("finished", "failed") for run in self.runs):
+            self.kept_old_runs = any(map(record.holds_old_job, names))
+            record.overwrites = {}
+        record.write()
+
+    def _check(self, run: StudyRun, record: Any) -> None:
+        stored = record and record["settings"] | {"job": record["settings"]["job"] | {"seed": 0, "store": None}}
+        if (key := json.dumps([run.values | {"seed": 0}, stored])) not in self._resolved:  # seeds resolve alike
+            resolved = _resolved(run, record, self.options)
+            self._resolved[key] = (resolved, code_digests(resolved, ())) if resolved else None
+        if (known := self._resolved[key]) is None:
+            return
+        resolved, code = known
+        run.config, run.code = resolved.config, expected_elsewhere(code, resolved)
+        wanted = [learning_settings(resolved.stored()), run.steps, code, hidden(self.options.init_from)]
+        run.digest = hashlib.sha256(json.dumps(wanted, default=str).encode()).hexdigest()[:16]
+        if record:
+            run.env_steps = run.folder.summary().env_steps
+            run.status = "finished" if record["status"] == "finished" and run.env_steps >= run.steps else None
+            self._check_resume(run, resolved, code)
+        if run.config.placement != "ray" and run.status != "finished":
+            for scope, device in run.config.devices.items():
+                devices.require(device, scope)
+
+    def _check_resume(self, run: StudyRun, resolved: ResolvedJob, code: Digests) -> None:
+        newest, options = next(run.folder.checkpoints.newest_first(), None), self.options
+        if newest is None or not newest.manifest:
+            return
+        if not options.allow_changes:
+            edits = edits_since(newest.manifest, code, options.init_from)
+            require_allowed(edits, str(run.folder.path), allow_changes=False)
+        if run.status == "finished":
+            config = dataclasses.replace(resolved.config, seed=run.values["seed"])
+            resolved = dataclasses.replace(resolved, config=config, jobdir=run.folder.path)
+            try:
+                require_same_results(resolved, newest, code, options.init_from)
+            except FinishedJobError as error:
+                if not options.allow_changes:
+                    raise
+                run.misses_changes, run.error = True, str(error)
+
+    def _plan_overwrites(self) -> None:
+        overwrites = self._record.overwrites
+        for run in self.runs:
+            if run.overwrites and not self.options.overwrite and overwrites[run.name]["for"] not in (None, run.digest):
+                del overwrites[run.name]  # nothing has been replaced yet, and this command asks for something else
+                run.overwrites = False
+                self._check(run, run.folder.read_record())
+            if run.overwrites and job_to_overwrite(run.job, run.folder) and run.folder.is_in_use():
                 raise UsageError(f"A job is running in {run.folder.path}. Stop it first.")
+        if not self.options.overwrite:
+            return
+        self._record.overwrites = {name: overwrites[name] for name in self._record.outdated()}
+        for run in self.runs:
+            self._record.overwrites.setdefault(run.name, {"id": standing_job(run.folder), "for": run.digest})
         names = {run.name for run in self.runs}
         if others := sorted(path.name for path in JobFolder(self.folder).study_runs() if path.name not in names):
             logger.warning(
@@ -124,19 +201,8 @@ class Study:
             empty.rmdir()
 
 
-def clear_runs(runs: Iterable[StudyRun]) -> None:
-    """Delete the old jobs of runs that have yet to start, or an interrupted study would keep them among the new."""
-    for run in runs:
-        if run.config and (folder := run.folder).read_record():
-            folder.lock()
-            with contextlib.ExitStack() as closing:
-                closing.callback(folder.unlock)
-                folder.clear()
-                (folder.path / RECORD).unlink(missing_ok=True)
-
-
-def job_of(study: JobSpec, combination: Mapping[str, Any]) -> JobSpec:
-    name, values, job = run_name(combination), dict(combination), copy.copy(study)
+def job_of(study: JobSpec, name: str, combination: Mapping[str, Any]) -> JobSpec:
+    values, job = dict(combination), copy.copy(study)
     job.env = str(values.pop("env")) if "env" in values else job.env
     job.modules = {"agent": module(str(values.pop("agent")))} if "agent" in values else job.modules
     for key in ("store", "policy_store"):
@@ -155,8 +221,9 @@ def _pack(job: JobSpec) -> CodeBundle:
 def _resolved(run: StudyRun, record: Any, options: StartOptions) -> ResolvedJob | None:
     try:
         if record:
+            place, given = str(run.job.folder), record.get("given")
             resolved = resolve_for_resume(
-                run.job, record["settings"], str(run.job.folder), allow_changes=options.allow_changes
+                run.job, record["settings"], place, allow_changes=options.allow_changes, given=given
             )
         else:
             resolved = resolve(run.job)
@@ -166,27 +233,6 @@ def _resolved(run: StudyRun, record: Any, options: StartOptions) -> ResolvedJob 
         return None
     require_trackers(resolved.config)
     return resolved
-
-
-def run_name(values: Mapping[str, Any]) -> str:
-    """Such as "lr=0.001,seed=0", whatever the order of the flags and however a number is spelled."""
-    pairs = [
-        (key, _spelled(guess_value(str(values[key])))) for key in sorted(values, key=lambda key: (key == "seed", key))
-    ]
-    exact = ",".join(f"{key}={text}" for key, text in pairs)
-    safe = ",".join("=".join(re.sub(r"[^\w.+-]", "_", part) for part in pair) for pair in pairs).lstrip(".-")
-    if safe == exact and len(safe.encode()) <= _LONGEST_NAME:
-        return safe
-    head = safe.rpartition(",")[0].encode()[:_LONGEST_NAME].decode(errors="ignore")
-    return f"{head}~{hashlib.sha256(repr(pairs[:-1]).encode()).hexdigest()[:8]},seed={values['seed']}"
-
-
-def _spelled(value: Any) -> str:
-    if isinstance(value, list) and value and all(type(item) is int for item in value):
-        return "x".join(map(str, value))
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return value if isinstance(value, str) else "none" if value is None else json.dumps(value)
 
 
 def _beneath(url: str, name: str) -> str:

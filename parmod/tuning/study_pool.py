@@ -14,7 +14,7 @@ import psutil
 
 from parmod.runtime.placements.process import ProcessHost
 from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
-from parmod.tuning.study import Study, StudyRun, clear_runs
+from parmod.tuning.study import Study, StudyRun
 from parmod.tuning.study_runner import Runner
 from parmod.utils import libraries
 from parmod.utils.errors import HostLostError, ParmodError
@@ -53,8 +53,9 @@ class Pool:
         memory = min(psutil.virtual_memory().available, memory_limit())
         fitting = min(libraries.usable_cores() // max(map(_cores_of, runs)), memory // _RUN_BYTES)
         self._size, self._options = parallel or max(fitting, 1), options
-        self._bundle, self._has_old_runs = study.bundle, options.overwrite
+        self._bundle = study.bundle
         # A finished run is opened too, since it may have something to say or to send, but last.
+        runs = [run for run in runs if not run.misses_changes]
         self._waiting, self._slots = deque(sorted(runs, key=lambda run: run.status == "finished")), list[_Slot]()
         self._said: set[str] = set()
 
@@ -105,8 +106,8 @@ class Pool:
             slot.is_built, slot.host.name = True, run.name
             if self._stopper.reason:
                 return self._retire(slot)
-            options = dataclasses.replace(self._options, max_minutes=None)
-            slot.host.send("run", self._bundle, run.values, options, slot.threads, run.code)
+            options = dataclasses.replace(self._options, max_minutes=None, overwrite=run.overwrites, code=run.code)
+            slot.host.send("run", self._bundle, run.name, run.values, options, slot.threads)
         except ParmodError as error:
             is_lost = isinstance(error, HostLostError)
             run.status = "stopped" if is_lost and self._stopper.reason else "failed"
@@ -117,9 +118,6 @@ class Pool:
     def _note(self, run: StudyRun, note: Note) -> None:
         if isinstance(note.content, int):
             run.env_steps = note.content
-            if self._has_old_runs:  # only now has the new job proved valid
-                self._has_old_runs = False
-                clear_runs(self._waiting)
         elif (kind := note.content.partition(": ")[0]) not in self._said:  # most warnings come from every run
             self._said.add(kind)
             logger.warning("%s: %s", run.name, note.content)

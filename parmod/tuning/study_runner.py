@@ -9,16 +9,15 @@ from typing import Any
 
 import gymnasium as gym
 
-from parmod.runtime.loop import code_digests
 from parmod.runtime.loop.running import run_job
 from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.placements.rpc import CodeBundle, DriverLine
 from parmod.tuning.study import job_of
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError
+from parmod.utils.secrets import scrubbed
 from parmod.utils.sources import is_users
 
-logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 0.5
 
 
@@ -27,7 +26,7 @@ class _Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING:
-            DriverLine.note(record.getMessage())
+            DriverLine.note(scrubbed(record.getMessage()))
 
 
 class Runner:
@@ -40,37 +39,28 @@ class Runner:
         gc.freeze()  # so that a collection passes over the libraries
 
     def run(
-        self, bundle: CodeBundle, values: dict[str, Any], options: StartOptions, threads: int, code: Any
+        self, bundle: CodeBundle, name: str, values: dict[str, Any], options: StartOptions, threads: int
     ) -> tuple[str, int, str]:
-        """Returns the job's status, its steps and any error. `code` holds the digests that the driver found."""
+        """Returns the job's status, its steps and any error."""
         self._forget_last_job()
         job, ids, _ = bundle.unpack()
         gym.registry.update(ids)
         self._env_ids = list({*ids, *(bundle.gym_ids or ())} - self._gyms_own)
-        self._code, self._steps, self._told_at = code, 0, 0.0
+        self._steps, self._told_at = 0, 0.0
         try:
             with caller.command_line():
-                summary = run_job(job_of(job, values).with_settings(threads=threads), options, self._observe)
+                summary = run_job(job_of(job, name, values).with_settings(threads=threads), options, self._observe)
         except KeyboardInterrupt:  # its round outlasted the grace time
             return "stopped", self._steps, ""
         except Exception as error:
-            return (
-                "failed",
-                self._steps,
-                str(error) if isinstance(error, ParmodError) else f"\n{traceback.format_exc()}",
-            )
+            text = str(error) if isinstance(error, ParmodError) else f"\n{traceback.format_exc()}"
+            return "failed", self._steps, scrubbed(text)
         finally:
             sys.stdout.flush()
         return summary.status, summary.env_steps, ""
 
     def _observe(self, trainer: Any) -> None:
-        if edited := self._code and code_digests.edited(self._code, trainer.code):
-            logger.warning(
-                "The code of %s is not what the study began with. Its file has been edited, or the script changes a "
-                "value in an imported module, which does not reach other processes.",
-                " and ".join(edited),
-            )
-        self._code, self._steps = None, trainer.progress.env_steps
+        self._steps = trainer.progress.env_steps
         if time.monotonic() - self._told_at > _PROGRESS_SECONDS:
             self._told_at = time.monotonic()
             DriverLine.note(self._steps)

@@ -1,152 +1,22 @@
 """Turns a Job into a tune.Trainable. Each Tune checkpoint is a job folder of its own."""
 
 import inspect
-import json
 import logging
-import shutil
-import tempfile
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from parmod.runtime.checkpoints.backup_targets import export_job
-from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.job_config import first_store_timeout
-from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.loop.scores import in_place_of_a_return, ranked_returns
-from parmod.runtime.loop.session import Session, StartOptions
+from parmod.runtime.loop.session import Session
 from parmod.runtime.placements.ray_cluster import import_ray, is_in_an_actor
 from parmod.runtime.placements.rpc import CodeBundle
-from parmod.tuning import stop_request
+from parmod.tuning.job_trial import JobSource, JobTrial
 from parmod.tuning.resources import default_bundle, trial_resources
 from parmod.tuning.trial_checkpoints import SharedSegments
-from parmod.utils import devices, files
-from parmod.utils.errors import UsageError
+from parmod.utils import devices
 from parmod.utils.signals import take_signals_from_ray
-from parmod.utils.temporary import scratch_prefix
 
 logger = logging.getLogger(__name__)
-JobSource = JobSpec | Callable[..., JobSpec]
-_DEFAULT_REPORTS = 20
-_STRETCH = "stretch.json"  # in a checkpoint between two results: what the next one has gathered so far
-_LISTEN_SECONDS = 0.5
-
-
-def report_interval(report_every: int | None, steps: int) -> int:
-    return report_every or max(steps // _DEFAULT_REPORTS, 1)
-
-
-def refuse_trackers(job: JobSpec) -> None:
-    if any(key.lstrip(".") == "tracker" for layer in job._layers for key in layer) and resolve(job).config.tracker:
-        raise UsageError("A search's trials cannot have a tracker, since they move, and copy each other's ids.")
-
-
-class JobTrial:
-    """The methods of a Trainable, kept apart from Ray's base class so that importing this needs no Ray."""
-
-    bundle: CodeBundle
-    report_every: int | None
-    trial_id: str
-
-    def setup(self, config: dict[str, Any]) -> None:
-        self.bundle.enter_folder()  # Tune has moved to one of its own
-        source = self.bundle.unpack()
-        if not isinstance(source, JobSpec) and inspect.signature(source).parameters:
-            self._job = source(dict(config))
-        else:
-            self._job = (source if isinstance(source, JobSpec) else source()).with_settings(**config)
-        self._folder = Path(tempfile.mkdtemp(prefix=scratch_prefix()))
-        self._session: Session | None = None
-        self._return: float | None = None
-        self._stretch: tuple[list[float], float] = [], 0.0  # returns and reward since the last result
-        self._has_unsaved_steps = False
-
-    def _opened(self) -> Session:
-        """On first use, because Tune may load a checkpoint right after `setup`."""
-        if self._session is None:
-            job = self._job.with_settings(jobdir=self._folder, store=None)
-            job.mirror = None
-            refuse_trackers(job)
-            if record := JobFolder(self._folder).read_record():  # after a PBT exploit, the donor's
-                job = job.with_settings(seed=record["settings"]["job"]["seed"])
-            self._session = Session(job, StartOptions(allow_changes=True))
-            self._session.open()
-        return self._session
-
-    def step(self) -> dict[str, Any]:
-        if stop_request.is_made() and not self._has_unsaved_steps:
-            stop_request.heed(self.trial_id)
-            return {}
-        session = self._opened()
-        if session.trainer is None:  # restored at its very end
-            manifest = next(session.folder.checkpoints.newest_first()).manifest
-            return {
-                "episode_return": manifest["episode_return"] or 0.0,
-                "env_steps": manifest["env_steps"],
-                "done": True,
-            }
-        interval = report_interval(self.report_every, session.resolved.config.steps)
-        until = (session.trainer.progress.env_steps // interval + 1) * interval
-        self._has_unsaved_steps = True
-        return session.recovering(lambda trainer: self._train(trainer, until - interval, until))
-
-    def _train(self, trainer: Any, since: int, until: int) -> dict[str, Any]:
-        returns, reward, listen_at = [*self._stretch[0]], self._stretch[1], 0.0
-        while trainer.progress.env_steps < until and not trainer.is_finished:
-            if time.monotonic() > listen_at:
-                listen_at = time.monotonic() + _LISTEN_SECONDS
-                if stop_request.is_made():  # only a result leads to a save, so this one tells a scheduler nothing new
-                    self._stretch = returns, reward
-                    return {"episode_return": self._score(trainer), "env_steps": since, "should_checkpoint": True}
-            if rollout := trainer.advance():
-                returns += ranked_returns(trainer.resolved.team, trainer.resolved.config, rollout.episodes)
-                reward += float(rollout.batch["reward"].sum(0).mean())
-        if trainer.resolved.config.dataset:
-            if (score := in_place_of_a_return(trainer.judge()[0])) is None:
-                raise UsageError("This job has neither an env nor a heldout_loss to rank its trials by.")
-            returns = [score]
-        self._return, self._stretch = float(np.mean(returns)) if returns else self._return, ([], 0.0)
-        score = self._score(trainer, reward)
-        has_return = trainer.progress.best and trainer.resolved.has_env
-        best = {"best_eval_return": trainer.progress.best["mean_return"]} if has_return else {}
-        return {"episode_return": score, "env_steps": trainer.progress.env_steps, "done": trainer.is_finished} | best
-
-    def _score(self, trainer: Any, reward: float = 0.0) -> float:
-        """Never NaN, which ASHA would not stop: before any episode has ended, the reward of this stretch stands in."""
-        return next(value for value in (self._return, trainer.progress.episode_return, reward) if value is not None)
-
-    def save_checkpoint(self, checkpoint_dir: str) -> None:
-        session = self._opened()
-        if session.trainer:
-            session.trainer.checkpoint()
-        status = "stopped" if session.trainer and not session.trainer.is_finished else "finished"
-        record = session.folder.require_record() | {"status": status}
-        export_job(self._folder, session.folder.checkpoints.prune(1), record, Path(checkpoint_dir))
-        if any(self._stretch):
-            files.write_json(Path(checkpoint_dir, _STRETCH), self._stretch)
-        self._has_unsaved_steps = False
-
-    def load_checkpoint(self, checkpoint: str) -> None:
-        """The trial's settings win over the checkpoint's, since PBT has changed them by now."""
-        self.cleanup()
-        shutil.copytree(checkpoint, self._folder)
-        saved = self._folder / _STRETCH
-        self._stretch = tuple(json.loads(saved.read_bytes())) if saved.exists() else ([], 0.0)
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.cleanup()
-        self.setup(new_config)
-        return True
-
-    def cleanup(self) -> None:
-        session, self._session, self._return = self._session, None, None
-        if session:
-            session.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class _InAnActor(SharedSegments, JobTrial):

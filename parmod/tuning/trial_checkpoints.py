@@ -3,13 +3,14 @@
 import functools
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from parmod.runtime.checkpoints.format import SEGMENTS
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.stores.waiting import Patience
-from parmod.tuning.storage import download, with_retries
+from parmod.tuning.storage import with_retries
 from parmod.utils import files
 from parmod.utils.temporary import scratch_prefix
 
@@ -26,7 +27,7 @@ class SharedSegments:
     def restore(self, checkpoint: Any) -> None:
         load = functools.partial(super().restore, checkpoint)  # type: ignore[misc]
         self._previous = getattr(checkpoint, "checkpoint", None)  # a user may give a path instead
-        download(self._previous, load, self.store_seconds()) if self._previous else load()
+        _download(self._previous, load, self.store_seconds()) if self._previous else load()
 
     def reset(self, *arguments: Any, **keywords: Any) -> bool:
         self._previous = None
@@ -63,6 +64,15 @@ class SharedSegments:
         selector = import_ray("pyarrow.fs").FileSelector(f"{self._previous.path}/{SEGMENTS}", allow_not_found=True)
         sizes = {info.base_name: info.size for info in filesystem.get_file_info(selector)}  # a kill may have torn one
         return {path.name for path in Path(folder).glob(f"{SEGMENTS}/*") if sizes.get(path.name) == path.stat().st_size}
+
+
+def _download(checkpoint: Any, call: Callable[[], Any], seconds: float) -> None:
+    """`call` reads all of one of Tune's checkpoints."""
+    if checkpoint.filesystem.type_name == "local":
+        return call()
+    selector = import_ray("pyarrow.fs").FileSelector(checkpoint.path, allow_not_found=True, recursive=True)
+    listing = with_retries(lambda: checkpoint.filesystem.get_file_info(selector), Patience(seconds), checkpoint.path)
+    with_retries(call, Patience.for_transfer(seconds, sum(info.size or 0 for info in listing)), checkpoint.path)
 
 
 def _link_all_but(source: Path, target: Path, segments: set[str]) -> None:

@@ -78,10 +78,10 @@ def test_weights_that_saw_bytes_over_255_are_not_passed_on_in_silence(cli, caplo
     config = DQN.Config(hidden=(8,), buffer_size=10)
     DQN("agent", pm.Spec.from_env(Codes(), obs_encoding="bytes"), config).load_params(".")
     assert not caplog.records
-    with pytest.raises(pm.UsageError):  # its stack of frames was flat
+    with pytest.raises(pm.UsageError, match="was trained with obs_encoding=bytes"):
         DQN("agent", pm.Spec.from_env(Codes()), config).load_params(".")
-    assert "was trained with obs_encoding=bytes" in caplog.text
-    assert "--set obs_encoding=bytes" in cli("--jobdir", "new", "--init-from", "codes", job=UNCHANGED["codes"])[2]
+    assert cli("--jobdir", "new", "--init-from", "codes", job=UNCHANGED["codes"])[0] == 0
+    assert json.loads(Path("new/job.json").read_text())["settings"]["job"]["obs_encoding"] == "bytes"
 
 
 def test_the_verbs_open_evaluate_and_resume(cli):

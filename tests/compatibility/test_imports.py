@@ -1,7 +1,6 @@
 """imports_1.txt has each module of the first release, and the names that its docs, jobs, tests and benchmarks used."""
 
 import importlib
-import pickle
 import pkgutil
 import subprocess
 import sys
@@ -13,7 +12,6 @@ import pytest
 import parmod as pm
 from parmod._released.names import MOVED, RENAMED
 from parmod.agents import SAC
-from parmod.tuning.space import Range
 
 RELEASED = [line.split() for line in Path(__file__).with_name("imports_1.txt").read_text().splitlines()]
 
@@ -39,10 +37,6 @@ def test_an_old_path_gives_the_very_same_module():
 def test_every_old_name_leads_somewhere():
     for path, names in RENAMED.items():
         assert all(pkgutil.resolve_name(f"parmod.{path}:{name}") is not None for name in names)
-
-
-def test_tunes_pickles_hold_old_paths():
-    assert pickle.loads(b"cparmod.runtime.tune.space\nRange\n.") is Range
 
 
 def test_a_subclass_of_the_base_that_sac_had_builds_its_own_critics():

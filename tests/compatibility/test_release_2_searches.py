@@ -73,7 +73,7 @@ def test_a_pbt_search_goes_on_to_its_end(cli, local_ray):
     assert status == 0 and "failed:" not in errors, errors
     trials = sorted(path for path in Path("pbt/trials").iterdir() if path.is_dir())
     assert [trial.name for trial in trials] == [DONOR, EXPLOITER]
-    # Who exploits whom from here on depends on timing, but each must go on from one of the two kept histories.
+    # Whoever exploits whom from here on, each must go on from one of the two kept histories.
     histories = [logged_returns(KEPT / trial) for trial in trials]
     for folder in [*trials, Path("pbt/best")]:
         summary = JobFolder.to_read(folder).summary()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.tuning.study import run_name
+from parmod.tuning.run_names import run_name
 from tests.support.envs import Ledger, Walk
 from tests.support.forking import exit_status, start, wait_until
 from tests.support.jobs import contents, metrics, small_job
@@ -110,10 +110,12 @@ def test_one_runs_failure_stops_no_other(cli):
     job = small_job(Fragile, jobdir="study", log_info="paiid")
     status, output, errors = cli("--vary", "env_kwargs.fault=build,crash,step,a,b", "--parallel", 1, job=job)
     Path("over").touch()
-    assert status == 1 and "3 failed, 2 finished" in output and "the step broke" in errors
+    assert status == 1 and "3 failed, 2 finished" in output and "the step broke" in errors, errors
     assert "fault=crash,seed=0 failed: Its process died" in errors and errors.count("did you mean 'paid'") == 1
     statuses = {name[17:-7]: own.status for name, own in summaries("study").items() if "crash" not in name}
     assert statuses == {"a": "finished", "b": "finished", "step": "failed"}
+    compared = json.loads(cli("compare", "study", "--json")[1])
+    assert (compared["failed"], len(compared["failures"]), len(compared["groups"])) == (3, 3, 2)
 
 
 @pytest.mark.slow
@@ -125,8 +127,8 @@ def test_a_scripts_globals_stay_fresh_and_finished_runs_stay_finished(cli):
     assert summaries("study")["lr=0.2,seed=0"].digest == job.run("alone", lr=0.2).digest
     before = contents("study")
     assert cli("--vary", "lr=0.1,0.2", "--max-minutes", 1e-9, job=job)[0] == 0
-    assert cli("--vary", "lr=0.1,0.2", "--overwrite", "--init-from", "typo", job=job)[0] == 1
-    assert contents("study") == before
+    status, output, _ = cli("--vary", "lr=0.1,0.2", "--overwrite", "--init-from", "typo", job=job)
+    assert status == 1 and "the old ones stay" in output and contents("study") == before
 
 
 USERS_FILE = """

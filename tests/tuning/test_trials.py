@@ -1,5 +1,6 @@
 """A trial's own side, without a cluster."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -10,11 +11,14 @@ from ray.tune import Checkpoint
 import parmod as pm
 from parmod.buffers import ReplayBuffer
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.tuning import stop_request
+from parmod.runtime.loop.session import StartOptions
+from parmod.runtime.placements.rpc import CodeBundle
 from parmod.tuning.resources import search_resources
 from parmod.tuning.storage import SearchStorage
+from parmod.tuning.trial_actor import SearchTrial, TrialSetup
+from parmod.tuning.trials import Criterion, Trial
 from tests.support.envs import images
-from tests.support.jobs import small_job
+from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear
 
 
@@ -30,8 +34,6 @@ class Hoarding(Linear):
 @pytest.fixture(autouse=True)
 def _leave_no_trace(monkeypatch, tmp_path):
     monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: str(tmp_path))
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, "")  # so that they are taken out again
 
 
 def trial_of(job, place, report_every):
@@ -42,7 +44,7 @@ def trial_of(job, place, report_every):
 
 @pytest.mark.parametrize("store_url", ["folder", "s3"], indirect=True)
 def test_a_segment_is_sent_once_and_each_checkpoint_is_whole(store_url, monkeypatch):
-    trial, storage = trial_of(small_job(lambda: images((4, 4, 1)), Hoarding), store_url(), 10)
+    trial, _ = trial_of(small_job(lambda: images((4, 4, 1)), Hoarding), store_url(), 10)
     sent, persist = [], StorageContext.persist_current_checkpoint
 
     def noting(context, checkpoint):
@@ -55,7 +57,7 @@ def test_a_segment_is_sent_once_and_each_checkpoint_is_whole(store_url, monkeypa
         saved = trial.save()
     trial.stop()
     assert list(map(len, sent)) == [4, 2, 2]  # a buffer has two kinds
-    storage.fetch(saved.checkpoint, Path("fetched").absolute())
+    saved.checkpoint.to_directory("fetched")
     checkpoints = JobFolder("fetched").checkpoints
     [whole] = map(checkpoints.verify, checkpoints.newest_first())
     assert not whole.problems and len(whole.manifest["segments"]) == 4
@@ -64,28 +66,69 @@ def test_a_segment_is_sent_once_and_each_checkpoint_is_whole(store_url, monkeypa
 def test_a_search_on_s3_needs_only_the_ray_extra(s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     storage = SearchStorage(f"{s3.url()}&region=eu-west-1&anon=false", 60)
-    assert (storage.filesystem.region, storage.definition({"a": 1})) == ("eu-west-1", {"a": 1})
+    storage.write("a", b"1")
+    assert (storage.filesystem.region, storage.read("a"), storage.read("b")) == ("eu-west-1", b"1", None)
     with pytest.raises(pm.UsageError, match="Unknown option of an S3 URL: 'use_ssl'"):
         SearchStorage(f"{s3.url()}&use_ssl=false", 60)
 
 
-def test_a_stop_between_two_reports_changes_no_result(monkeypatch):
-    unbroken, _ = trial_of(small_job(), "unbroken", 100)
-    expected = unbroken.step()
-    unbroken.stop()
+def search_trial(job, storage, report_every, metric="episode_return"):
+    options = StartOptions(allow_changes=True)
+    return SearchTrial(TrialSetup(CodeBundle.pack(job), options, report_every, Criterion(metric, "max"), storage))
 
-    answers = iter([False] * 15 + [True])
-    monkeypatch.setattr("parmod.tuning.trainable._LISTEN_SECONDS", -1)
-    monkeypatch.setattr(stop_request, "is_made", lambda: next(answers, False))
-    first, _ = trial_of(small_job(), "stopped", 100)
-    early = first.step()
-    saved = first.save()
-    first.stop()
-    assert (early["env_steps"], early["should_checkpoint"]) == (0, True)
-    second, _ = trial_of(small_job(), "stopped", 100)
-    second.restore(saved)
-    assert second.step() == expected and JobFolder(saved.checkpoint.path).summary().env_steps == 70
-    second.stop()
+
+def to_next_checkpoint(runner, trial, rung=math.inf):
+    while (reply := runner.take_turn(trial, {}, rung)) == trial:
+        pass
+    return reply
+
+
+@pytest.mark.parametrize("store_url", ["folder", "s3"], indirect=True)
+def test_a_searchs_trial_sends_a_segment_once_and_a_copy_is_whole(store_url, monkeypatch):
+    storage, sent, upload = SearchStorage(store_url(), 60), [], SearchStorage._upload
+    if storage.is_local:
+        Path(storage.root).mkdir(parents=True)
+    monkeypatch.setattr(SearchStorage, "_upload", lambda *given: (sent.append(given[2]), upload(*given)))
+    runner, trial = search_trial(small_job(lambda: images((4, 4, 1)), Hoarding), storage, 10), Trial("a_00000", {}, 0)
+    for _ in range(3):
+        trial = to_next_checkpoint(runner, trial)
+    runner.close()
+    assert [sum(f"checkpoint_00000{number}/segments" in name for name in sent) for number in range(3)] == [4, 2, 2]
+    storage.copy_job(trial.saved_at, "copy")
+    storage.delete("trials")
+    storage.fetch_job("copy", Path("fetched"))
+    checkpoints = JobFolder("fetched").checkpoints
+    [whole] = map(checkpoints.verify, checkpoints.newest_first())
+    assert not whole.problems and len(whole.manifest["segments"]) == 4 and not storage.names_in("trials")
+
+
+def test_a_stop_between_two_reports_changes_no_result(monkeypatch):
+    storage = SearchStorage(".", 60)
+    monkeypatch.setattr("parmod.tuning.trial_actor._TURN_SECONDS", -1)  # so a turn is one round
+    runner, trial = search_trial(small_job(), storage, 100), Trial("stopped_00000", {}, 0)
+    expected = to_next_checkpoint(runner, Trial("unbroken_00000", {}, 0))
+    for _ in range(14):
+        assert runner.take_turn(trial, {}, math.inf) == trial
+    early = runner.take_turn(trial, {}, math.inf, is_last=True)
+    runner.close()
+    assert (early.env_steps, early.score, JobFolder(early.saved_at).summary().env_steps) == (70, None, 70)
+    resumed = to_next_checkpoint(runner, early)
+    runner.close()
+    assert (resumed.status, resumed.score) == ("finished", expected.score)
+    assert JobFolder(resumed.saved_at).summary().digest == JobFolder(expected.saved_at).summary().digest
+
+
+def test_at_a_rung_a_trial_is_evaluated_and_its_digest_stays():
+    job = small_job(eval_every=40, threads=1)
+    runner = search_trial(job, SearchStorage(".", 60), 100, "eval_return")
+    at_rung = to_next_checkpoint(runner, Trial("a_00000", {}, 0), rung=55)
+    at_end = to_next_checkpoint(runner, at_rung)
+    runner.close()
+    scores = {line["env_steps"]: line["eval_return"] for line in metrics(job.run("often", eval_every=5))}
+    assert (at_rung.env_steps, at_rung.score, at_end.score) == (55, scores[55], scores[100]) and scores[55] != scores[
+        40
+    ]
+    assert JobFolder(at_end.saved_at).summary().digest == job.run("plain").digest
 
 
 def test_a_store_that_fails_for_a_moment_costs_no_checkpoint_and_no_number(s3, monkeypatch):

@@ -147,6 +147,8 @@ def test_the_verb_ranks_reports_a_failure_and_writes_the_best_job(cli, local_ray
         ("[space]\nlr = 0.1", "must be a list"),
         ('method = "ashaa"', "Did you mean 'asha'"),
         ("", "needs a [space]"),
+        ('[space]\nbest_mode = ["max", "min"]', "ranked by it"),
+        ("seeds = 100000\n[space]\nlr = [0.1, 0.2]", "not 200,000"),
     ],
 )
 def test_a_bad_search_is_refused_before_any_trial(cli, text, message):
@@ -163,7 +165,7 @@ def test_register_trainable_refuses_other_things(value):
 
 def test_a_result_has_a_return_before_any_episode_has_ended():
     from parmod.runtime.placements.rpc import CodeBundle
-    from parmod.tuning.trainable import JobTrial
+    from parmod.tuning.job_trial import JobTrial
 
     trial = JobTrial()
     trial.bundle, trial.report_every = CodeBundle.pack(lambda config: small_job(Endless, Climber, lr=config["x"])), 10

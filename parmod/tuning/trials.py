@@ -1,0 +1,70 @@
+"""A trial as plain data, and the score that trials are ranked by."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.trained.layouts import TRIALS
+from parmod.tuning.space import Point
+
+
+@dataclass
+class Trial:
+    """Its trial.json. All of it is as of `checkpoint`, which was whole before this was written."""
+
+    name: str
+    point: Point
+    seed: int
+    status: Literal["unfinished", "finished", "pruned", "failed"] = "unfinished"
+    checkpoint: int | None = None
+    env_steps: int = 0
+    score: float | None = None
+    rungs: dict[str, float | None] = field(default_factory=dict)  # its score at each that it has reached, by env steps
+    exploited_at: int = 0  # the last rung at which it took a donor's checkpoint
+    error: str = ""
+
+    @property
+    def index(self) -> int:
+        return int(self.name.rpartition("_")[2])
+
+    @property
+    def next_checkpoint(self) -> int:
+        return 0 if self.checkpoint is None else self.checkpoint + 1
+
+    @property
+    def saved_at(self) -> str | None:
+        return None if self.checkpoint is None else self.place_of(self.checkpoint)
+
+    def place_of(self, checkpoint: int) -> str:
+        return f"{TRIALS}/{self.name}/checkpoint_{checkpoint:06d}"
+
+
+@dataclass(frozen=True)
+class Criterion:
+    metric: str
+    mode: str
+
+    @classmethod
+    def of(cls, config: JobConfig) -> "Criterion":
+        """`best_by`. In a job that never evaluates, the training return stands in for an evaluation's."""
+        if config.best_by.endswith("eval_return") and not (config.eval_every or config.dataset):
+            return cls(config.best_by.removesuffix("eval_return") + "episode_return", config.best_mode)
+        return cls(config.best_by, config.best_mode)
+
+    @property
+    def needs_evaluation(self) -> bool:
+        return not self.metric.endswith("episode_return")
+
+    def merit(self, score: float | None) -> float:
+        """Higher is better, and no score is the worst."""
+        return -math.inf if score is None else score if self.mode == "max" else -score
+
+    def last_evaluation(self, lines: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        """Among lines of metrics. One that lacks the metric, as after a NaN, does not give way to an earlier one."""
+        return next((line for line in reversed(lines) if line.keys() & {self.metric, "eval_length"}), {})
+
+
+def as_score(value: Any) -> float | None:
+    return float(value) if isinstance(value, (int, float)) and math.isfinite(value) else None
