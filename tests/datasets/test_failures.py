@@ -1,6 +1,7 @@
 """Through the command line: writes that fail, kills, and files that claim more than they hold."""
 
 import errno
+import functools
 import io
 import itertools
 import json
@@ -74,7 +75,10 @@ def test_a_disk_that_fills_at_any_write_leaves_nothing(job, cli, monkeypatch):
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_leaves_no_dataset_and_the_next_collect_tidies_up(job, cli, monkeypatch, kill):
     command = [sys.executable, "-m", "parmod", *collecting(100_000), "--set", "eval_max_steps=2"]
-    with subprocess.Popen(command, env=IMPORTS_TESTS, stderr=subprocess.PIPE, text=True) as process:
+    heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores them
+    with subprocess.Popen(
+        command, env=IMPORTS_TESTS, stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts
+    ) as process:
         while process.poll() is None and not any(path.stat().st_size for path in Path().glob("out/.*/data/*.hdf5")):
             time.sleep(0.01)
         process.send_signal(kill)

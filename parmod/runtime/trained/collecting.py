@@ -118,7 +118,7 @@ def _what_changed_the_steps(trained: Trained, episode: Steps) -> str | None:
 def _replaces_columns(annotator: Any, episode: Steps) -> bool:
     """Tried with made-up rewards, since the stored ones may be such as it leaves alone."""
     batch = nest.map_nest(lambda column: column[:, None], episode)
-    batch["reward"] = np.resize(np.float32([-1e3, 0, 1e3]), batch["reward"].shape)
+    batch["reward"] = np.resize(np.array([-1e3, 0, 1e3], np.float32), batch["reward"].shape)
     annotated = nest.read_only(batch)
     try:
         with GlobalStream(0):
