@@ -1,6 +1,6 @@
 """What an env's NormalizeObservation wrappers did to its observations, repeated from their stored statistics."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -118,14 +118,15 @@ def _clip_bounds(make_env: Callable[[], Any] | None, culprit: str) -> tuple[np.n
             if normalizer is None:
                 raise UsageError("The policy was trained under NormalizeObservation, which its env no longer has.")
             marks = np.random.default_rng(0).normal(size=(_PROBE_STEPS, *normalizer.obs_rms.mean.shape))
-            marks = np.float32([np.full_like(marks[0], -_FAR), np.full_like(marks[0], _FAR), *marks, *marks * 20])
+            far = np.full_like(marks[0], _FAR)
+            marks = np.array([-far, far, *marks, *marks * 20], np.float32)
             seen = _outputs_for(marks, env, normalizer)
     if not np.array_equal(seen, np.clip(marks, seen[0], seen[1])):
         raise _changed_by(culprit)
     return np.where(seen[0] > -_FAR, seen[0], -np.inf), np.where(seen[1] < _FAR, seen[1], np.inf)
 
 
-def _outputs_for(marks: Sequence[np.ndarray] | np.ndarray, env: Any, normalizer: Any) -> np.ndarray:
+def _outputs_for(marks: np.ndarray, env: Any, normalizer: Any) -> np.ndarray:
     env.action_space.seed(0)
     seen, has_ended = [], True
     for mark in marks:

@@ -114,7 +114,8 @@ def _outside(runs: list[Arrays], actual: Arrays, rows: int) -> np.ndarray:
 
 
 def _for_each_row(holds: np.ndarray, rows: int) -> np.ndarray:
-    return holds.all(tuple(range(1, holds.ndim))) if holds.shape[:1] == (rows,) else np.full(rows, holds.all())
+    within_rows = tuple(range(1, holds.ndim)) if holds.shape[:1] == (rows,) else None
+    return np.broadcast_to(holds.all(within_rows), rows)
 
 
 def _jittered(concrete: Any, inputs: Arrays, expected: Arrays) -> Iterator[Arrays]:

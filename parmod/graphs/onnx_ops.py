@@ -115,4 +115,5 @@ def _one_hot(graph: Any, node: Any, _name: str, _arguments: list) -> None:
 
 _FORMULAS: dict[str, Callable[..., str]] = {"Erfc": _erfc, "Log1p": _log1p, "Expm1": _expm1, "Lgamma": _lgamma}
 _FORMULAS |= {"FloorMod": _floor_mod, "FloorDiv": _floor_div}
-HANDLERS = {op: _handler(formula) for op, formula in _FORMULAS.items()} | {"OneHot": (_one_hot, [])}
+HANDLERS = {op: _handler(formula) for op, formula in _FORMULAS.items()}
+HANDLERS["OneHot"] = _one_hot, []

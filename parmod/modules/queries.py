@@ -49,11 +49,12 @@ class Query(NamedTuple):
         [count] = set(counts.values())
         arrays = normalization(arrays) if normalization else arrays
         batch = nest.map_nest(lambda space, x: space.from_env(x.reshape(-1, *space.shape)), spec.obs, arrays)
-        if mask is None and spec._has_mask_in_obs:
-            rows = [arrays[MASK]] if count is None else _rows_of_parts(arrays[MASK], count)
-        else:
-            rows = None if mask is None else [mask] if count is None else _mask_rows(mask, count)
-        return cls(spec, batch, rows and _flat_masks(spec, rows), count or 1, count is None)
+        masks = None
+        if mask is not None:
+            masks = _flat_masks(spec, [mask] if count is None else _mask_rows(mask, count))
+        elif spec._has_mask_in_obs:
+            masks = _flat_masks(spec, [arrays[MASK]] if count is None else _rows_of_parts(arrays[MASK], count))
+        return cls(spec, batch, masks, count or 1, count is None)
 
     def one_each(self, name: str, values: Any) -> np.ndarray:
         """A number for each observation. A single one stands for all."""
