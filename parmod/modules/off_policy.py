@@ -126,10 +126,11 @@ class OffPolicyAgent(Agent):
         hindsight = self._buffer.hindsight = self._buffer.hindsight or self._hindsight()  # a loaded agent has none yet
         with preserved_globals():  # a resumed job checks again
             if hindsight and not hindsight.explains(batch):
-                findings.refuse_setting(
-                    "hindsight",
+                findings.refuse(
+                    "hook",
                     f"The rewards that {self._scope} gets differ from the env's compute_reward, by which hindsight "
-                    "pays the steps that it relabels. Put any shaping or bonus in compute_reward or a RewardWrapper.",
+                    "pays the steps that it relabels. Put any shaping or bonus in compute_reward or a RewardWrapper, "
+                    "or set hindsight=off.",
                 )
 
     def train(self) -> Metrics:

@@ -33,7 +33,8 @@ class LearnerGroup:
         if chosen := [scope for scope in scopes if resolved.config.device_of(scope) == devices.AUTO]:
             first = self.learners[chosen[0]]
             model = first.gpu_model() or "TensorFlow sees no GPU"
-            logger.info("device=auto chose %s for %s (%s).", first.device, ", ".join(chosen), model)
+            names = ", ".join(chosen[:3]) + (f" and {len(chosen) - 3} more" if len(chosen) > 3 else "")
+            logger.info("device=auto chose %s for %s (%s).", first.device, names, model)
 
     @contextlib.contextmanager
     def _working_for(self, scope: str) -> Iterator[None]:
