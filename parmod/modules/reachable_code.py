@@ -89,7 +89,7 @@ def _is_generated(function: types.FunctionType) -> bool:
 
 def _mentions(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
     """The globals and the attributes of other objects that it loads, the attributes of `self`, and its strings."""
-    attributes, of_self, texts = set(), set(), set()
+    attributes, of_self, texts = set[str](), set[str](), set[str]()
     for inner in with_nested(code):
         steps = [step for step in dis.get_instructions(inner) if step.opname not in ("EXTENDED_ARG", "COPY")]
         for before, step in itertools.pairwise(steps):
