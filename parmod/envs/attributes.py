@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from parmod.envs.plain_values import CONTAINERS, SCALARS, NotPlainError, concealed, copied, fingerprint, revealed
+from parmod.envs.plain_values import (
+    CONTAINERS,
+    SCALARS,
+    NotPlainError,
+    concealed,
+    copied,
+    fingerprint,
+    is_concealed,
+    revealed,
+)
 from parmod.utils import secrets, wrappers
 from parmod.utils.seeding import pack_python_rng, unpack_python_rng
 from parmod.utils.sources import is_users
@@ -285,7 +294,9 @@ class Attributes:
             if owner is None or entry.kind == "checksum" or name in _left_out(owner):
                 continue
             if path not in values or not self._holds(path, value, entry):
-                vars(owner)[name] = self._rebuilt(path, value, entry)
+                rebuilt = self._rebuilt(path, value, entry)
+                if rebuilt is not value or entry.content is None:
+                    vars(owner)[name] = rebuilt
 
     def _built_entries(self, values: dict[str, Any], changed: Entries) -> Iterator[tuple[str, Entry]]:
         """What the checkpoint had not changed, but the restore's own resets and steps may have."""
@@ -298,14 +309,15 @@ class Attributes:
                 yield path, Entry("value", original)
 
     def _rebuilt(self, path: str, value: Any, entry: Entry) -> Any:
-        """What the attribute is to be, or `value` where the entry no longer fits the env's code."""
+        """What the attribute is to be, or `value` where the entry no longer fits, or lacks a secret."""
         if entry.kind == "rng":
             return _with_rng_state(value, entry.content)
         if entry.kind == "owner":
             return self._owners.get(entry.content, value)
         if entry.kind == "enum":
             return getattr(type(value), "__members__", {}).get(entry.content, value)
-        content = revealed(copy.deepcopy(entry.content), value)
+        if is_concealed(content := revealed(copy.deepcopy(entry.content), value)):
+            return value
         if entry.kind == "mutated" and _fill(self._originals.get(path), content):
             return self._originals[path]
         is_subclass = isinstance(value, (dict, list)) and type(value) not in CONTAINERS

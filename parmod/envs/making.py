@@ -168,7 +168,7 @@ class EnvMaker:
         if not hasattr(env, "step"):
             raise UsageError(f"{name} must return a Gymnasium or PettingZoo env, not {env!r}.")
         if has_agents(env):
-            return self._probe_agents(env, num_envs, vector, obs_encoding)
+            return self._probe_agents(env, num_envs, vector, obs_encoding, heeds_obs_mask)
         for space in ("observation_space", "action_space"):
             if getattr(env, space, None) is None:
                 raise EnvError(f"{name} has no {space}. Set it in __init__.")
@@ -181,9 +181,11 @@ class EnvMaker:
         finally:
             env.close()
 
-    def _probe_agents(self, env: Any, num_envs: int, vector: bool, obs_encoding: Encoding) -> Spec:
+    def _probe_agents(
+        self, env: Any, num_envs: int, vector: bool, obs_encoding: Encoding, asks_for_masks: bool
+    ) -> Spec:
         if vector:
             raise UsageError(f"{self._name} has several agents, so parmod steps its copies itself. Set vector=false.")
         sharing.note_probed(env)
         with contextlib.closing(env), GlobalStream(0):
-            return Roster.of(env, self._name, obs_encoding).spec(num_envs, self)
+            return Roster.of(env, self._name, obs_encoding, asks_for_masks=asks_for_masks).spec(num_envs, self)

@@ -15,7 +15,6 @@ CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _ITEM_BYTES, _ARRAY_BYTES = 32, 1024  # what each weighs beside its data, in time and in a checkpoint
 _LONGEST_COMPARED = 10_000  # a longer list of containers is compared by its length
 _DEEPEST = 16
-_MISSING = object()
 
 
 class NotPlainError(Exception):
@@ -91,21 +90,20 @@ def _texts(value: Any) -> list[Any]:
 
 
 def concealed(value: Any, name: str = "") -> Any:
-    """Plain data with HIDDEN in the place of each text that holds a secret, by its name, its form or its content."""
+    """Plain data with HIDDEN in the place of each text that holds a noted secret, or has the form or name of one.
 
-    def conceal(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {conceal(key): conceal(item) for key, item in value.items()}
-        if isinstance(value, CONTAINERS):
-            return _like(value, map(conceal, value))
-        if isinstance(value, np.ndarray) and value.dtype.kind in "SU":
-            return value if conceal(value.tolist()) == value.tolist() else secrets.HIDDEN
-        if not isinstance(value, (str, bytes)):
-            return value
-        text = value.decode("latin-1") if isinstance(value, bytes) else value
-        return secrets.HIDDEN if secrets.HIDDEN in secrets.hidden(secrets.scrubbed(text)) else value
-
-    return conceal(secrets.hidden(value, name) if _texts(value) else value)
+    A list's name says nothing of its items: `tokens` may be words.
+    """
+    if isinstance(value, dict):
+        return {concealed(key): concealed(item, key if isinstance(key, str) else "") for key, item in value.items()}
+    if isinstance(value, CONTAINERS):
+        return _like(value, map(concealed, value))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SU":
+        return value if concealed(value.tolist()) == value.tolist() else secrets.HIDDEN
+    if not isinstance(value, (str, bytes)):
+        return value
+    text = value.decode("latin-1") if isinstance(value, bytes) else value
+    return secrets.HIDDEN if secrets.HIDDEN in secrets.hidden(secrets.scrubbed(text), name) else value
 
 
 def is_concealed(value: Any) -> bool:
@@ -113,11 +111,11 @@ def is_concealed(value: Any) -> bool:
 
 
 def revealed(stored: Any, live: Any) -> Any:
-    """`stored`, with each secret taken from the same place in what the env holds now."""
-    if isinstance(stored, str) and stored == secrets.HIDDEN and live is not _MISSING:
+    """`stored`, with each secret taken from the same place in what the env holds now, if there is one."""
+    if isinstance(stored, str) and stored == secrets.HIDDEN and isinstance(live, (str, bytes, np.ndarray)):
         return live
     if isinstance(stored, dict) and isinstance(live, dict):
-        return {key: revealed(item, live.get(key, _MISSING)) for key, item in stored.items()}
+        return {key: revealed(item, live.get(key)) for key, item in stored.items()}
     if isinstance(stored, (list, tuple, deque)) and isinstance(live, (list, tuple, deque)):
-        return _like(stored, map(revealed, stored, [*live, *[_MISSING] * len(stored)]))
+        return _like(stored, map(revealed, stored, [*live, *[None] * len(stored)]))
     return stored

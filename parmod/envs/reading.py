@@ -51,8 +51,10 @@ class EnvReader:
         """For whatever a call of the env raised. Its own exceptions go on as they are."""
         if isinstance(error, SystemExit):
             raise EnvError(f"{self.name} called sys.exit({error.code!r}) in {method}().") from None
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        is_library = frame.f_globals.get("__name__", "").startswith(("gymnasium.", "parmod.envs."))
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        is_library = modules[-1].startswith(("gymnasium.", "parmod.envs."))
+        if "gymnasium.vector.utils.space_utils" in modules and str(error).startswith("Cannot cast"):
+            raise EnvError(f"{self.name} returned obs that does not fit its space's dtype: {error}.") from None
         if is_library and isinstance(error, TypeError) and re.search("keyword argument '(seed|options)'", str(error)):
             raise EnvError(f"{self.name}'s reset() must take seed and options. {_OLD_API}") from None
         if is_library and isinstance(error, (TypeError, ValueError)) and "unpack" in str(error):

@@ -61,10 +61,13 @@ def _takes(layer: Any, method: str, *arguments: Any) -> bool:
         return True
 
 
-def load_state(env: Any, state: Any) -> None:
-    """Secrets are not stored, so the env keeps those that it has."""
+def load_state(env: Any, state: Any) -> bool:
+    """Secrets are not stored, so the env keeps those that it has. Returns False, loading nothing, if it lacks one."""
     state = copy_plain(state)
-    env.set_state(revealed(state, copy_plain(env.get_state())) if is_concealed(state) else state)
+    if is_concealed(state) and is_concealed(state := revealed(state, copy_plain(env.get_state()))):
+        return False
+    env.set_state(state)
+    return True
 
 
 def _read(layer: Any, names: list[str]) -> dict[str, Any]:
@@ -113,10 +116,6 @@ class Statistics:
             _write(layer, values, list(values))
 
 
-def normalises_observations(statistics: list[dict[str, Any]]) -> bool:
-    return any("obs_rms.mean" in own for own in statistics)
-
-
 class EnvSnapshots(Statistics):
     def __init__(self, env: Any) -> None:
         *self._wrappers, self._core = _layers(env)
@@ -129,17 +128,19 @@ class EnvSnapshots(Statistics):
         state = copy_plain(self._core.get_state(), "The env's get_state()")
         return {"state": state, "rng": self._core.np_random.bit_generator.state}
 
-    def set_own_state(self, own: Any) -> None:
+    def set_own_state(self, own: Any) -> bool:
         self._core.np_random.bit_generator.state = own["rng"]
-        load_state(self._core, own["state"])
+        return load_state(self._core, own["state"])
 
     def complete(self) -> dict[str, Any]:
         return {"own": self.own_state(), "wrappers": [_read(layer, names) for layer, names in self._stateful()]}
 
-    def set_complete(self, state: dict[str, Any]) -> None:
-        self.set_own_state(state["own"])
+    def set_complete(self, state: dict[str, Any]) -> bool:
+        if not self.set_own_state(state["own"]):
+            return False
         for (layer, names), values in zip(self._stateful(), filter(None, state["wrappers"]), strict=True):
             _write(layer, values, names)
+        return True
 
     def _stateful(self) -> list[tuple[Any, list[str]]]:
         """The other wrappers may come and go between versions."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from parmod.envs.rewards import TaskRewards
 from parmod.envs.snapshots import Statistics
 from parmod.utils import wrappers
 from parmod.utils.errors import EnvError
-from parmod.utils.nest import Nest, leaves
+from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.spaces import convert_space
 
 _HANDLE = "_parmod_sub_env"
@@ -44,7 +45,8 @@ class SubEnv:
         return float(reward)
 
     def watch_observations(self, name: str) -> None:
-        reader = EnvReader(name, convert_space(self._env.observation_space))
+        spaces = convert_space(self._env.observation_space)
+        reader = EnvReader(name, map_nest(lambda space: replace(space, dtype=space.source.dtype), spaces))
 
         def watched(method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
             result = method(*arguments, **keywords)
@@ -130,7 +132,7 @@ class SubEnvs:
     def watch_observations(self, name: str, spaces: Nest) -> None:
         """Shared memory casts them to whole numbers before parmod sees them, so they are read where they are made."""
         is_as_given = self._remote is not None and not self._outer_wrappers
-        self._is_watching = is_as_given and any(space.dtype.kind != "f" for space in leaves(spaces))
+        self._is_watching = is_as_given and any(space.source.dtype.kind != "f" for space in leaves(spaces))
         if self._is_watching:
             self.each("watch_observations", name)
 

@@ -92,12 +92,14 @@ class TrackedEnv:
         self._checksums, self._recorded = state["checksums"], state["recorded"]
         self._actions = None if state["actions"] is None else [state["actions"]]
         if not self.episodes:
+            self.snapshots.set_statistics(state["statistics"])  # which init_from may have given
             return None
         attributes = self.attributes
         attributes.set_state(state.get("attributes", {}))
         complete = state["complete"] if self.snapshots.is_complete else None
+        if complete is not None and not self._set_complete(complete):
+            complete = None
         if complete is not None:
-            self._set_complete(complete)
             if self._is_as_saved(complete) and not attributes.differing():
                 attributes.restore()
                 return None
@@ -126,9 +128,9 @@ class TrackedEnv:
     def _reset_again(self) -> Nest:
         return self._reset(self._start["seed"], copy_plain(self.options))[0]
 
-    def _set_complete(self, complete: dict[str, Any]) -> None:
+    def _set_complete(self, complete: dict[str, Any]) -> bool:
         self._reset_again()
-        self.snapshots.set_complete(complete)
+        return self.snapshots.set_complete(complete)
 
     def _is_as_saved(self, complete: Any) -> bool:
         return digest(concealed(self.snapshots.own_state())) == digest(concealed(complete["own"]))

@@ -353,10 +353,9 @@ class VectorEnvGroup(EnvGroup):
         self._sub_envs.each("rewind")
         self._start()
         if has_own_state:
-            load_state(self.env, state["own"])
-        elif self._replay(state["actions"]) != state["checksums"]:
-            return "repeating its steps gave other results"
-        return None
+            return None if load_state(self.env, state["own"]) else "its get_state() held a secret that it now lacks"
+        is_same = self._replay(state["actions"]) == state["checksums"]
+        return None if is_same else "repeating its steps gave other results"
 
     def _replay(self, actions: Nest) -> list[int]:
         for time in range(len(nest.leaves(actions)[0])):

@@ -155,3 +155,12 @@ def test_secrets_stay_out_of_checkpoints_and_in_the_env(env):
     assert_resumes_exactly(small_job(lambda: env("opensesame")), [50], 100)
     written = b"".join(contents("resumed").values())
     assert b"opensesame" not in written and b"issued-" not in written
+
+
+def test_words_are_no_secrets_and_a_secret_that_is_gone_leaves_no_placeholder():
+    old, new = Walk(), Walk()
+    attributes, restoring = Attributes(old), Attributes(new)
+    old.tokens, old.password = ["ab", "cd"], "opensesame"
+    restoring.set_state(attributes.get_state())
+    assert restoring.restore() == ["Walk.password"]
+    assert vars(new) == {"tokens": ["ab", "cd"]}

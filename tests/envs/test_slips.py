@@ -106,10 +106,11 @@ def test_a_slip_in_a_vector_env_is_one_line_too(cli, name):
     assert status == 2 and "step()" in errors and len(errors.splitlines()) == 1
 
 
-def test_a_fraction_that_shared_memory_would_drop_is_refused(cli):
-    env, message = ERRORS["fraction"]
-    status, _, errors = cli(job=small_job(lambda num_envs: AsyncVectorEnv([env] * num_envs), Still, vector=True))
-    assert status == 2 and message in errors
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_a_fraction_that_a_vector_env_cannot_hold_is_refused(cli, kind):
+    env = observing(spaces.Box(0, 9, (1,), np.int64), np.array([0.5]))
+    status, _, errors = cli(job=small_job(lambda num_envs: kind([env] * num_envs), Still, vector=True))
+    assert status == 2 and "obs that does not fit" in errors
 
 
 WARNINGS = {

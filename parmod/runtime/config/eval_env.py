@@ -60,7 +60,7 @@ def inherited(kwargs: Mapping[str, Any], make: EnvMaker) -> dict[str, Any]:
 def probe_eval_env(name: str, make: EnvMaker, changes: Mapping[str, Any], config: JobConfig, trained: Spec) -> EvalEnv:
     """`changes` are laid over the maker's arguments. Builds one env, to see that the policy can play it."""
     make = dataclasses.replace(make, kwargs=laid_over(make.kwargs, changes))
-    heeds_mask = trained._has_mask_in_obs or bool(config.dataset)
+    heeds_mask = trained._has_mask_in_obs or bool(config.dataset or trained._roster)
     spec = make.probe(
         1, vector=config.vector, obs_encoding=config.obs_encoding, heeds_obs_mask=heeds_mask, of_evaluation=True
     )
