@@ -165,6 +165,13 @@ def test_losing_the_node_of_a_trial(tmp_path):
     assert_trials_are_unbroken(job)
 
 
+def test_trials_leave_room_for_their_own_actors():
+    job = small_job(agent=Replaying, threads=1)
+    Path("s.toml").write_text('placement = "ray"\n[space]\nlr = [0.1, 0.2]')
+    assert exit_status(launch(job, "tune", "s.toml"), 300) == 0, Path("output.txt").read_text()
+    assert_trials_are_unbroken(job)
+
+
 def test_a_killed_search_resumes_from_minio_and_repeats_no_finished_trial(s3, tmp_path):  # noqa: F811
     log, resumed = tmp_path / "rounds", tmp_path / "resumed"
 

@@ -161,3 +161,20 @@ def test_a_damaged_or_newer_definition_is_one_line(cli, text):
     Path("s").mkdir(), Path("s/search.json").write_text(text)
     status, _, errors = cli("tune", "s.toml", "--jobdir", "s", job=small_job())
     assert status == 2 and errors.count("\n") == 1 and "search.json" in errors
+
+
+@pytest.mark.slow
+def test_a_failed_write_ends_the_search_in_one_line_and_fails_no_trial(cli, local_ray, tmp_path):
+    def block_the_next_checkpoint(line):
+        if line["env_steps"] == 60 and (tmp_path / "armed").exists():
+            (tmp_path / "armed").unlink()
+            (tmp_path / "runs/s/trials").rename(tmp_path / "kept")
+            (tmp_path / "runs/s/trials").touch()
+
+    Path("armed").touch()
+    Path("s.toml").write_text("report_every = 50\n[space]\nlr = [0.1]")
+    job = small_job(callbacks=[block_the_next_checkpoint])
+    status, _, errors = cli("tune", "s.toml", job=job)
+    assert status == 1 and "keep what they last saved" in errors.splitlines()[-1] and "Traceback" not in errors, errors
+    Path("runs/s/trials").unlink(), Path("kept").rename("runs/s/trials")
+    assert [(trial["status"], trial["env_steps"]) for trial in trials()] == [("unfinished", 50)]
