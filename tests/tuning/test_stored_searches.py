@@ -110,6 +110,8 @@ def test_asha_ranks_by_best_by_and_no_secret_is_written_down(cli, local_ray):
     assert JobFolder("runs/s/best").summary().settings["job"]["env_kwargs"]["pay"] == 1
     assert "hunter2" not in repr([printed, contents("runs")])
     assert cli("tune", "s.toml", job=job)[1] == printed[0]
+    status, _, errors = cli("--config", "runs/s/best.toml", "--jobdir", "again", job=job)
+    assert status == 2 and "api_key" in errors
     trained = cli("resume", "runs/s/best", "--steps", 150, "--set", "env_kwargs.api_key=hunter2-key", job=job)
     assert trained[0] == cli("tune", "s.toml", job=job)[0] == 0 and JobFolder("runs/s/best").summary().env_steps == 150
 

@@ -17,8 +17,8 @@ from parmod.tuning.resources import search_resources
 from parmod.tuning.storage import SearchStorage
 from parmod.tuning.trial_actor import SearchTrial, TrialSetup
 from parmod.tuning.trials import Criterion, Trial
-from tests.support.envs import images
-from tests.support.jobs import metrics, small_job
+from tests.support.envs import Walk, images
+from tests.support.jobs import contents, metrics, small_job
 from tests.support.modules import Linear
 
 
@@ -116,6 +116,22 @@ def test_a_stop_between_two_reports_changes_no_result(monkeypatch):
     runner.close()
     assert (resumed.status, resumed.score) == ("finished", expected.score)
     assert JobFolder(resumed.saved_at).summary().digest == JobFolder(expected.saved_at).summary().digest
+
+
+def test_a_trial_goes_on_with_its_secret_and_its_error_hides_it():
+    def env(api_key):
+        assert api_key == "hunter2-key" and not Path("expired").exists(), f"{api_key} has expired"
+        return Walk()
+
+    runner = search_trial(small_job(env, env_kwargs={"api_key": "hunter2-key"}), SearchStorage(".", 60), 10)
+    trial = Trial("a_00000", {}, 0)
+    for _ in range(2):
+        trial = to_next_checkpoint(runner, trial)
+        runner.close()
+    Path("expired").touch()
+    failed = to_next_checkpoint(runner, trial)
+    assert (trial.env_steps, failed.status) == (20, "failed") and "<secret> has expired" in failed.error
+    assert "hunter2" not in repr([failed, contents("trials")])
 
 
 def test_at_a_rung_a_trial_is_evaluated_and_its_digest_stays():
