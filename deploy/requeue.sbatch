@@ -31,13 +31,12 @@ if [[ $SLURM_ARRAY_TASK_ID ]]; then
     set -- "${@//%a/$SLURM_ARRAY_TASK_ID}"
 fi
 
-# A later start goes on with the job that the first one began.
-if ((${SLURM_RESTART_COUNT:-0} > 0)); then
-    for argument; do
-        shift
-        [[ $argument == --overwrite ]] || set -- "$@" "$argument"
-    done
-fi
+# A later start goes on with the job that the first one began. The variable tells parmod whether it did begin.
+for argument; do
+    shift
+    [[ $argument == --overwrite ]] && export PARMOD_OVERWRITE_ONCE=$job
+    [[ $argument == --overwrite && ${SLURM_RESTART_COUNT:-0} -gt 0 ]] || set -- "$@" "$argument"
+done
 
 "$@" &  # bash runs no trap while a command is in the foreground
 pid=$!

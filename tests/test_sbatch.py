@@ -132,6 +132,12 @@ def test_only_the_first_start_overwrites(sbatch, restarts, middle):
     assert batch.finish() == (0, f"<a  b>{middle}<>")
 
 
+@pytest.mark.parametrize(("flag", "value"), [("--overwrite", "7"), ("--quiet", "")])
+def test_a_later_start_knows_that_the_first_was_to_overwrite(sbatch, flag, value):
+    batch = sbatch("sh", "-c", 'printf %s "$PARMOD_OVERWRITE_ONCE"', "-", flag, SLURM_RESTART_COUNT="1")
+    assert batch.finish() == (0, value)
+
+
 def test_a_task_requeues_itself_and_not_its_array(sbatch):
     assert sbatch("sh", "-c", "exit 75", **IN_ARRAY).finish() == (75, "scontrol requeue Incomplete 7_0\n")
 

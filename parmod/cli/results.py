@@ -22,7 +22,7 @@ from parmod.utils.files import json_text
 if TYPE_CHECKING:  # these load Gymnasium, which `inspect` does without
     from parmod.runtime.config.resolved import ResolvedJob
     from parmod.runtime.trained.loading import Trained
-    from parmod.runtime.trained.runs import Run
+    from parmod.runtime.trained.runs import Runs
 
 
 def folder_of(arguments: Namespace) -> Path | str:
@@ -30,7 +30,7 @@ def folder_of(arguments: Namespace) -> Path | str:
     return arguments.folder or arguments.job.folder
 
 
-def runs_of(arguments: Namespace) -> list["Run"]:
+def runs_of(arguments: Namespace) -> "Runs":
     """A job script may leave the folders out, for its study or else its one job."""
     from parmod.runtime.trained.runs import find_runs
 

@@ -1,5 +1,7 @@
 """The verbs train and resume."""
 
+import dataclasses
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -118,6 +120,10 @@ def _start_options(job: JobSpec, arguments: Namespace) -> StartOptions:
 
 def _run(job: JobSpec, arguments: Namespace) -> int:
     options = _start_options(job, arguments)
+    if submission := os.environ.get("PARMOD_OVERWRITE_ONCE"):  # its first start may have ended before it began
+        record = JobFolder(job.folder).read_record()
+        is_due = record is not None and record.get("submission") != submission
+        options = dataclasses.replace(options, overwrite=options.overwrite or is_due, submission=submission)
     with progress_display(quiet=arguments.quiet) as show:
         summary = run_job(job, options, show)
     if not arguments.quiet:

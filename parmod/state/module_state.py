@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from parmod.graphs import freezing
-from parmod.state import live_settings, parts
+from parmod.state import live_settings, parts, secret_values
 from parmod.state.leaves import DataLeaf, Kind, VariableLeaf
 from parmod.state.snapshot import read_leaves, write_state
 from parmod.state.walker import StateTree, holds_weights, is_under
-from parmod.utils import archive, secrets
+from parmod.utils import archive
 from parmod.utils.errors import NonFiniteError, StateError
 
 
@@ -32,22 +32,13 @@ def check_finite(tree: StateTree, scope: str, env_steps: int) -> None:
 def capture(module: Any, tree: StateTree, as_built: dict[str, str]) -> dict[str, Any]:
     own = {name: getattr(module, name)()[1] for name in ("get_params", "get_global_params") if module._overrides(name)}
     changed = live_settings.changed(module)
-    untouched = [path for path, digest in constants(tree).items() if as_built.get(path) == digest]
-    state = read_leaves(tree.leaves)
-    withheld = [path for path in untouched if _holds_secret(path, state[path])]  # __init__ makes them again
     return {
         "version": module.state_version,
-        "state": {path: value for path, value in state.items() if path not in withheld},
+        "state": secret_values.concealed(module, read_leaves(tree.leaves)),
         "own": own,
         "settings": {name: pair for name, pair in changed.items() if name not in module._set_by_schedules()},
-        "as_built": untouched,
-    } | ({"withheld": withheld} if withheld else {})
-
-
-def _holds_secret(path: str, value: Any) -> bool:
-    if not isinstance(value, (str, dict, list, tuple)) or _has_arrays(value):
-        return False
-    return secrets.HIDDEN in secrets.scrubbed(repr(secrets.hidden(value, path.rpartition("/")[2])))
+        "as_built": [path for path, digest in constants(tree).items() if as_built.get(path) == digest],
+    }
 
 
 def _unchanged_since_built(saved: Mapping[str, Any], tree: StateTree) -> list[str]:
@@ -84,9 +75,9 @@ def _without_slots_of_frozen(state: dict[str, Any], tree: StateTree) -> dict[str
 
 
 def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = False) -> None:
-    state = module._upgraded(dict(saved["state"]), saved["version"])
+    state = module._upgraded(dict(secret_values.revealed(module, saved["state"])), saved["version"])
     tree = StateTree(module)
-    keep = _unchanged_since_built(saved, tree) if settings_changed else saved.get("withheld", [])
+    keep = _unchanged_since_built(saved, tree) if settings_changed else []
     kept = read_leaves({path: tree.leaves[path] for path in keep if path in tree.leaves})
     # The module's own setters go first, because they may create what the walker then fills.
     for getter, value in saved["own"].items():
@@ -107,7 +98,7 @@ def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = F
 
 def take_weights(module: Any, saved: Mapping[str, Any], only: Sequence[str] = ()) -> None:
     """Take weights and statistics from another job's module, and leave optimizers, counters and RNGs fresh."""
-    state = module._upgraded(dict(saved["state"]), saved["version"])
+    state = module._upgraded(dict(secret_values.revealed(module, saved["state"])), saved["version"])
     if only:
         parts.take(module, state, only)
         return

@@ -30,7 +30,8 @@ _STATELESS = (
     *(gym.Space, tf.DType, tf.TensorShape, tf.TypeSpec, tf.types.experimental.Callable),
     *(keras.losses.Loss, keras.Initializer, keras.Regularizer, keras.optimizers.schedules.LearningRateSchedule),
 )
-_NOT_STATE = {"_scope", "_logger", "_jobdir", "_seed", "_config_as_built", "_loaded_from", FROZEN}
+SECRETS = "_secrets_as_built"
+_NOT_STATE = {SECRETS, "_scope", "_logger", "_jobdir", "_seed", "_config_as_built", "_loaded_from", FROZEN}
 _TF_MODULE_INTERNALS = ("_self_", "_tf_api_", "_name_scope", "_scope_name")
 
 

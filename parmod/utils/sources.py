@@ -1,5 +1,7 @@
 """Keeps the source text of the user's script, which AutoGraph reads when the file may be gone, edited or far away."""
 
+import functools
+import inspect
 import linecache
 import sys
 from collections.abc import Iterator
@@ -19,6 +21,16 @@ def is_users(value: Any) -> bool:
     return not {"site-packages", "dist-packages"} & set(
         Path(getattr(sys.modules.get(name), "__file__", "") or "").parts
     )
+
+
+def named_arguments(partial: functools.partial) -> list[tuple[str, Any]]:
+    """A positional one has its parameter's name, or none."""
+    try:
+        parameters = list(inspect.signature(partial.func).parameters.values())
+    except ValueError:  # it is written in C
+        parameters = []
+    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    return [*zip([*names, *[""] * len(partial.args)], partial.args, strict=False), *partial.keywords.items()]
 
 
 def pin(name: str, lines: list[str]) -> None:

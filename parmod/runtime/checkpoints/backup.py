@@ -117,6 +117,11 @@ class Backups:
     def pull_mirror(self, may_take: Callable[[Record], bool]) -> Record | None:
         return self._mirror.pull(may_take) if self._mirror else None
 
+    @property
+    def is_mirror_ahead(self) -> bool:
+        """After a pull, whether it is further on and was not taken."""
+        return bool(self._mirror and self._mirror.is_ahead)
+
     def look_at_store(self, url: str, timeout: float) -> Any:
         """Prove that the store works, before anything slow. Returns what it says about the job that it holds."""
         store = DataStore(url, timeout=timeout)

@@ -141,6 +141,7 @@ class MirrorCopy:
         self._mirror, self._jobdir = mirror, jobdir
         self._staging = jobdir / ".mirror"  # a still picture of the job, for a tool that cannot cope with changes
         self._sent: set[str] = set()
+        self.is_ahead = False
 
     @staticmethod
     def _prunable(folder: Path) -> set[str]:
@@ -173,7 +174,9 @@ class MirrorCopy:
             theirs, self._sent = fetched.read_record(), self._prunable(self._staging)
             if ours and theirs:
                 refuse_another_job(ours, theirs, redact(self._mirror.target))
-            if theirs and may_take(theirs) and not (ours and local.summary().round >= fetched.summary().round):
+            self.is_ahead = bool(theirs) and not (ours and local.summary().round >= fetched.summary().round)
+            if theirs and self.is_ahead and may_take(theirs):
+                self.is_ahead = False
                 paths = [path for path in self._staging.rglob("*") if path.is_file()]
                 for path in sorted(paths, key=lambda path: path.name != RECORD):
                     target = self._jobdir / path.relative_to(self._staging)

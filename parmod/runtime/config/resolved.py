@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from parmod.envs.making import EnvMaker
 from parmod.envs.stored_spaces import spec_from
 from parmod.runtime.config import offline, own_spaces, policy_modules
+from parmod.runtime.config.code_reader import changes_as_state
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
 from parmod.runtime.config.given_settings import Given
 from parmod.runtime.config.job_config import JobConfig
@@ -143,6 +144,7 @@ class ResolvedJob:
         """Seeds the global RNGs first, because initializers draw from them. Call it inside a GlobalStream."""
         from parmod.modules.base import ParallelModule
         from parmod.modules.unheeded import report_uncalled_hooks
+        from parmod.state import secret_values
         from parmod.state.live_settings import building
         from parmod.state.walker import StateTree
 
@@ -169,7 +171,8 @@ class ResolvedJob:
         note_built(built)
         report_uncalled_hooks(type(built))
         with job_context(self.jobdir, replica=not learns):
-            for part in [part for part in StateTree(built).owners.values() if isinstance(part, ParallelModule)]:
+            secret_values.remember(built, tree := StateTree(built), recipe.config)
+            for part in [part for part in tree.owners.values() if isinstance(part, ParallelModule)]:
                 part._finish_building()
         return built
 
@@ -216,9 +219,10 @@ def resolve(
         make_env, spec = training_env(job, config), offline.spec_without_env(config, is_strict=is_strict)
     else:
         make_env = training_env(job, config)
-        spec = make_env.probe(
-            num_envs, vector=config.vector, obs_encoding=config.obs_encoding, heeds_obs_mask=is_strict
-        )
+        with changes_as_state([getattr(make_env.source, "entry_point", make_env.source), *make_env.wrappers]):
+            spec = make_env.probe(
+                num_envs, vector=config.vector, obs_encoding=config.obs_encoding, heeds_obs_mask=is_strict
+            )
         if config.dataset:
             offline.source_for(config.dataset, spec, config)
 

@@ -41,9 +41,12 @@ def eval_label(factory: Callable[..., Any]) -> str:
 
     if name := registry.name_of("env", factory):
         return name
-    is_partial = isinstance(factory, functools.partial)
-    given = [*(("", value) for value in factory.args), *factory.keywords.items()] if is_partial else []  # type: ignore[attr-defined]
-    shown = [f"{key}={secrets.hidden(value, key) if is_plain(value) else '...'}".lstrip("=") for key, value in given]
+    shown = []
+    for index, (name, value) in enumerate(
+        sources.named_arguments(factory) if isinstance(factory, functools.partial) else ()
+    ):
+        text = secrets.hidden(value, name) if is_plain(value) else "..."
+        shown.append(f"{text}" if index < len(factory.args) else f"{name}={text}")  # type: ignore[attr-defined]
     return f"{_label(factory)}({', '.join(shown)})" if shown or is_registered(_label(factory)) else _label(factory)
 
 

@@ -1,6 +1,7 @@
 """Digests of the user's own code and data in a job, which tell it from a job with other ones."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,14 +10,15 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from parmod.envs.making import EnvMaker
+from parmod.runtime.config.code_reader import CodeAndDataReader, CodeReader, changes_as_state
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.loop.code_reader import CodeAndDataReader, CodeReader
-from parmod.runtime.loop.value_digests import Snapshot, snapshot
+from parmod.runtime.config.value_digests import Snapshot, fields_of, is_record, snapshot
 from parmod.utils import registry, wrappers
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.sources import is_users
 
-# `parts` and `tables` map names to digests. `version_1` has the parts as that version read them.
+# `parts`, `classes` and `tables` map names to digests, and `values` has those of each part's variables. `version_1`
+# has the parts as that version read them.
 Digests = dict[str, Any]
 Parts = dict[str, list[Any]]
 _PYTHON = sys.implementation.cache_tag  # bytecode differs between versions
@@ -41,65 +43,98 @@ def module_parts(resolved: ResolvedJob, scope: str) -> Parts:
     return parts
 
 
-def digests_of(parts: Parts, snapshots: list[Snapshot] | None = None) -> Digests:
-    """`snapshots` gets the data that was read."""
+def digests_of(parts: Parts) -> Digests:
     readers = {name: CodeAndDataReader() for name in parts}
     # parmod's own classes may be renamed, and the job's settings name them anyway.
     users = {name: [value for value in values if not _is_built_in(value)] for name, values in parts.items()}
     digests = {name: reader.digest(users[name]) for name, reader in readers.items()}
-    if snapshots is not None:
-        snapshots += [taken for reader in readers.values() for taken in reader.snapshots]
+    values = {name: found for name, reader in readers.items() if (found := reader.digests_by_name())}
     first = {name: CodeReader().digest(values) for name, values in parts.items()}
-    return {"python": _PYTHON, "version": 2, "parts": digests, "version_1": first}
+    return {"python": _PYTHON, "version": 2, "parts": digests, "values": values, "version_1": first}
 
 
 def _is_built_in(value: Any) -> bool:
     return value is None or str(getattr(value, "__module__", "")).startswith("parmod.")
 
 
-def code_digests(resolved: ResolvedJob, callbacks: Sequence[Any], snapshots: list[Snapshot] | None = None) -> Digests:
-    vector = resolved.config.vector
-    parts = env_parts(resolved.env_name, resolved.make_env, vector=vector)
+def _parts(resolved: ResolvedJob) -> Parts:
+    parts = env_parts(resolved.env_name, resolved.make_env, vector=resolved.config.vector)
     for scope, module in resolved.modules.items():
         parts |= module_parts(resolved, scope) | {f"the view of {scope}": [module.view]}
-    if resolved.eval_env and resolved.config.eval_env:
-        evaluation = env_parts(resolved.eval_env.name, resolved.eval_env.make, vector=vector)
-        judged_on = "".join(digests_of(evaluation, snapshots)["parts"].values())
-    else:
-        judged_on = None
-    return digests_of(parts, snapshots) | {
-        "tables": env_tables(resolved.env_name, resolved.make_env, vector=vector) if resolved.has_env else {},
-        "eval_env": judged_on,
+    return parts
+
+
+def _eval_parts(resolved: ResolvedJob) -> Parts:
+    env = resolved.eval_env
+    return env_parts(env.name, env.make, vector=resolved.config.vector) if env else {}
+
+
+def running(resolved: ResolvedJob) -> contextlib.AbstractContextManager:
+    """Surrounds a run of the job's code."""
+    parts = [*_parts(resolved).values(), *_eval_parts(resolved).values()]
+    return changes_as_state([value for values in parts for value in values])
+
+
+def code_digests(resolved: ResolvedJob, callbacks: Sequence[Any]) -> Digests:
+    judged_on = digests_of(_eval_parts(resolved))["parts"] if resolved.config.eval_env else {}
+    digests = digests_of(_parts(resolved)) | {
+        "eval_env": "".join(judged_on.values()) or None,
         "callbacks": CodeReader().digest(callbacks) if callbacks else None,
+    }
+    return digests | (
+        as_built(resolved.env_name, resolved.make_env, vector=resolved.config.vector) if resolved.has_env else {}
+    )
+
+
+def as_built(name: str, make: EnvMaker, *, vector: bool) -> Digests:
+    """What only a user's env itself can show: tables from files, and classes that its factory finds by name."""
+    factories = env_parts(name, make, vector=vector)[name]
+    if not (is_users(factories[0]) or isinstance(factories[0], functools.partial)):
+        return {}
+    (reader := CodeAndDataReader()).digest(factories)
+    with changes_as_state(factories):
+        classes, tables = _look_inside(make, vector, reader, seed=0)
+        classes_again, tables_again = _look_inside(make, vector, reader, seed=1) if classes or tables else ({}, {})
+    return {
+        "classes": {f"the class {key} of {name}": one for key, one in classes.items() if classes_again.get(key) == one},
+        "tables": {
+            f"the table {key} of {name}": table.digest
+            for key, table in tables.items()
+            if key in tables_again and tables_again[key].digest == table.digest
+        },
     }
 
 
-def env_tables(name: str, make: EnvMaker, *, vector: bool) -> dict[str, str]:
-    """Of the numbers that a user's env holds once it is built, and may have read from a file."""
-    factory = env_parts(name, make, vector=vector)[name][0]
-    if not (is_users(getattr(factory, "func", factory)) and (first := _tables(make, vector, seed=0))):
-        return {}
-    second = _tables(make, vector, seed=1)
-    same = [key for key, table in first.items() if key in second and table.digest == second[key].digest]
-    return {f"the table {key} of {name}": first[key].digest for key in same}
-
-
-def _tables(make: EnvMaker, vector: bool, seed: int) -> dict[str, Snapshot]:
+def _look_inside(
+    make: EnvMaker, vector: bool, reader: CodeAndDataReader, seed: int
+) -> tuple[dict[str, str], dict[str, Snapshot]]:
     with GlobalStream(seed), contextlib.closing(make.vector(1, seed) if vector else make()) as env:
-        core = wrappers.core(next(iter(wrappers.sub_envs(env) or [env])))
-        attributes = getattr(core, "__dict__", {}) if is_users(type(core)) else {}
-        return {key: snapshot(value, key) for key, value in attributes.items() if _is_table(value)}
+        layers = [layer for one in [env, *wrappers.sub_envs(env)[:1]] for layer in wrappers.layers(one)]
+        layers = [layer for layer in layers if is_users(type(layer))]
+        unread = {type(layer).__name__: type(layer) for layer in layers if not reader.has_read(type(layer))}
+        attributes = {key: value for layer in layers for key, value in fields_of(layer).items()}
+        for key, helper in list(attributes.items()):
+            attributes |= (
+                {f"{key}.{inner}": one for inner, one in fields_of(helper).items()} if is_record(helper) else {}
+            )
+        tables = {key: snapshot(value, key) for key, value in attributes.items() if _is_table(value)}
+        return {key: CodeAndDataReader().digest([cls]) for key, cls in unread.items()}, tables
 
 
 def _is_table(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)):
-        is_numbers = len(value) >= _SMALLEST_TABLE and all(isinstance(item, (int, float)) for item in value)
-        return len(set(value)) > 1 if is_numbers else any(map(_is_table, value[:1]))
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        return value.size >= _SMALLEST_TABLE and value.min() != value.max()
-    return type(value).__name__ in ("DataFrame", "Series")
+    if type(value).__name__ in ("DataFrame", "Series"):
+        return True
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf" and value.size >= _SMALLEST_TABLE and value.min() != value.max()
+    rows = _entries(value)
+    numbers = [one for row in rows for one in _entries(row) or [row] if isinstance(one, (int, float, np.number))]
+    return (len(numbers) >= _SMALLEST_TABLE and len(set(numbers)) > 1) or any(
+        _is_table(row) for row in rows[:1] if not _entries(row)
+    )
+
+
+def _entries(value: Any) -> list[Any]:
+    return list(value.values() if isinstance(value, dict) else value) if isinstance(value, (dict, list, tuple)) else []
 
 
 def edited(before: Digests | None, now: Digests) -> list[str]:
@@ -110,12 +145,22 @@ def edited(before: Digests | None, now: Digests) -> list[str]:
     if before["python"] == now["python"]:
         are_alike = before.get("version") == now.get("version")
         old, new = (code["parts"] if are_alike else code.get("version_1", code["parts"]) for code in (before, now))
-        pairs.insert(0, (old, new))
+        pairs = [(old, new), (before.get("classes", {}), now.get("classes", {})), *pairs]
     return [name for old, new in pairs for name, digest in new.items() if old.get(name, digest) != digest]
 
 
+def explained(before: Digests | None, now: Digests) -> list[str]:
+    """Each edited part for a message, with any variables of it that have other values."""
+    edits = []
+    for part in edited(before, now):
+        old, new = ((code or {}).get("values", {}).get(part, {}) for code in (before, now))
+        changed = [name for name, digest in new.items() if old.get(name, digest) != digest]
+        edits.append(described(part) + (f" (the value of {', '.join(changed)})" if changed else ""))
+    return edits
+
+
 def described(name: str) -> str:
-    return name if name.startswith(("the table ", "the registration ")) else f"the code or data of {name}"
+    return name if name.startswith(("the class ", "the table ", "the registration ")) else f"the code or data of {name}"
 
 
 def has_other_eval_env(before: Digests | None, now: Digests) -> bool:
@@ -128,7 +173,8 @@ def likeness(code: Digests | None) -> Hashable:
     """Equal for runs of the same code and data."""
     if code is None:
         return None
-    return code["python"], code.get("eval_env"), tuple(sorted((code["parts"] | code.get("tables", {})).items()))
+    digests = code["parts"] | code.get("classes", {}) | code.get("tables", {})
+    return code["python"], code.get("eval_env"), tuple(sorted(digests.items()))
 
 
 def has_same_callbacks(before: Digests | None, now: Digests) -> bool:

@@ -11,7 +11,7 @@ from parmod.envs.attributes import Doubt
 from parmod.runtime.checkpoints import copies
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.backup_targets import record_from, refuse_another_job
-from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.checkpoints.folder import REPLACED, JobFolder
 from parmod.runtime.checkpoints.format import Checkpoint, Manifest
 from parmod.runtime.config import given_settings
 from parmod.runtime.config.given_settings import Given
@@ -20,7 +20,7 @@ from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import Stored, learning_changes
 from parmod.runtime.loop import code_digests
-from parmod.stores.parameters import redact
+from parmod.stores.parameters import is_url, redact
 from parmod.utils import caller, secrets
 from parmod.utils.errors import UsageError
 
@@ -43,17 +43,19 @@ class Found(NamedTuple):
 
 
 def find_job(job: JobSpec, folder: JobFolder, backups: Backups) -> Found:
+    if folder.path.name == REPLACED:
+        raise UsageError(f"{folder.path} is deleted once its successor has trained. Move it out of there first.")
     if (local := folder.read_record()) is None:
         folder.refuse_foreign_files()
     is_away = local is not None and not copies.is_at_home(folder, local)
     is_copy = local is not None and copies.is_beside_its_original(folder, local)
 
     def has_parted(theirs: dict[str, Any]) -> bool:
-        return is_copy or bool(is_away and local and learning_changes(local["settings"], theirs["settings"]))
+        return is_copy or bool(local and learning_changes(local["settings"], theirs["settings"]))
 
     mirrored = backups.pull_mirror(lambda theirs: not has_parted(theirs))
     old = folder.read_record()
-    found = Found(old, str(folder.path), is_away, has_parted(mirrored) if mirrored else is_copy)
+    found = Found(old, str(folder.path), is_away, is_copy or backups.is_mirror_ahead)
     if mirrored and job.mirror:
         found = found._replace(shared=redact(job.mirror.target))
     stored = old["settings"]["job"] if old else {}
@@ -73,10 +75,14 @@ def find_job(job: JobSpec, folder: JobFolder, backups: Backups) -> Found:
 def refuse_shared_place(found: Found) -> None:
     """For a copy that goes its own way, whose uploads would replace the original's checkpoints."""
     if found.shared:
-        advice = "" if found.is_another_job else " If it is the original, first run it once without the changes."
+        advice = (
+            f"To go on with that one, give an empty {caller.option('jobdir')}."
+            if found.is_another_job
+            else "If this is the original, first run it once without the changes."
+        )
         raise UsageError(
-            f"{found.place} is a copy that goes its own way, and {found.shared} holds the original. Give it a store or "
-            f"mirror of its own, or none with {caller.assignment('store', 'none')}.{advice}"
+            f"{found.place} and the job in {found.shared} are copies that go their own ways. Give this one a store or "
+            f"mirror of its own, or none with {caller.assignment('store', 'none')}. {advice}"
         )
 
 
@@ -120,18 +126,20 @@ def require_allowed(changes: list[str], place: str, *, allow_changes: bool) -> N
 
 def edits_since(manifest: Manifest, code: code_digests.Digests, init_from: str | None) -> list[str]:
     """What differs from a checkpoint, settings aside."""
-    edits = list(map(code_digests.described, code_digests.edited(manifest.get("code"), code)))
+    edits = code_digests.explained(manifest.get("code"), code)
     return edits + [f"init_from {redact(str(init_from))}"] * is_new_source(manifest, init_from)
 
 
 def is_new_source(manifest: Manifest, init_from: str | None) -> bool:
-    """The same job in another place is none."""
-    origin = manifest.get("init_from") or {}
-    if not init_from or secrets.hidden(os.fspath(init_from)) == secrets.hidden(origin.get("source")):
-        return False
+    """The same job in another place is none, and another job in the same place is."""
+    origin = manifest.get("init_from")
+    if not (init_from and origin):
+        return bool(init_from)
     folder, _, parts = os.fspath(init_from).partition(":")
-    record = JobFolder.to_read(folder).read_record()
-    return not (record and record["id"] == origin.get("id") and parts == origin["source"].partition(":")[2])
+    record = None if is_url(os.fspath(init_from)) else JobFolder.to_read(folder).read_record()
+    if record is None or record["id"] == manifest["id"]:  # it has gone, or this job has overwritten it
+        return secrets.hidden(os.fspath(init_from)) != secrets.hidden(origin["source"])
+    return origin["id"] not in (record["id"], record.get("copied_from")) or parts != origin["source"].partition(":")[2]
 
 
 def job_to_overwrite(job: JobSpec, folder: JobFolder) -> bool:

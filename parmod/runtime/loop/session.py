@@ -33,7 +33,6 @@ from parmod.runtime.loop.resuming import (
     resolve_for_resume,
 )
 from parmod.runtime.loop.tracking import Followers, require_trackers
-from parmod.runtime.loop.value_digests import Snapshot, note_state
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
 from parmod.stores import StoreError
@@ -61,6 +60,7 @@ class StartOptions:
     skip_lost_segments: bool = False
     owns_process: bool = False  # it may then end the process when a stop takes too long
     overwrite: bool = False
+    submission: str | None = None  # names a scheduler's job, which overwrites only once however often it starts
     code: code_digests.Digests | None = None  # what a study or a search began with
 
 
@@ -79,7 +79,7 @@ class Session:
         self._status = "stopped"
         self._followers = Followers(self.folder)
         self._replaces_a_job = False
-        self._data_read: list[Snapshot] = []
+        self._running = contextlib.ExitStack()
         self.backups = Backups(self.folder.path, job.mirror, lambda: self._stopper.reason)
 
     def open(self) -> None:
@@ -105,6 +105,7 @@ class Session:
         record |= {"settings": self.resolved.stored(), "onednn": libraries.describe_machine()["onednn"]}
         record |= {"status": "running", "error": None, "has_checkpoint": resumes}
         record |= {} if self._job._is_from_folder else {"asks_for_init_from": bool(options.init_from)}
+        record |= {"submission": options.submission} if options.submission else {}
         if not resumes:
             record["init_from"] = None
 
@@ -144,7 +145,8 @@ class Session:
             self.resolved = resolve(self._job)
             if options.init_from:
                 self.resolved = with_inputs_of(os.fspath(options.init_from), self._job, self.resolved)
-        self._code = code_digests.code_digests(self.resolved, self._job.callbacks, self._data_read)
+        self._code = code_digests.code_digests(self.resolved, self._job.callbacks)
+        self._running.enter_context(code_digests.running(self.resolved))
         if edited := code_digests.edited(options.code, self._code):
             raise UsageError(
                 f"The code of {' and '.join(edited)} is not what the command began with. Its file has been edited, or "
@@ -334,7 +336,7 @@ class Session:
                 closing.callback(self.folder.unlock)
                 if self.folder.is_locked and self.folder.is_in_place():
                     closing.callback(overwriting.settle, self.folder, has_failed=status == "failed")
-                closing.callback(note_state, self._data_read)
+                closing.callback(self._running.close)
                 closing.callback(self._log.close)
                 closing.callback(self._followers.close, status)
                 closing.callback(self.backups.close, status)

@@ -15,6 +15,7 @@ from parmod.envs.episode_info import warn_of_missing_key
 from parmod.envs.making import EnvMaker, canonical_env_name
 from parmod.envs.stored_spaces import store_spaces
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.config.code_reader import changes_as_state
 from parmod.runtime.config.eval_env import probe_eval_env
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, evaluation_env, other_env, resolve
@@ -98,7 +99,8 @@ class Evaluation:
         changes = config.eval_env_kwargs if env is None else {}
         for table in _ENV_ARGUMENTS:  # what is given now wins over both stored tables
             changes = laid_over(changes, convert(table, given.get(table), dict))
-        eval_env = probe_eval_env(name, make, changes, config, resolved.spec)
+        with changes_as_state([make.source] if callable(make.source) else []):
+            eval_env = probe_eval_env(name, make, changes, config, resolved.spec)
         return dataclasses.replace(resolved, config=config, eval_env=eval_env)
 
     def _require_trained_env(self, name: str, make: EnvMaker, given: Mapping[str, Any]) -> None:
@@ -107,8 +109,9 @@ class Evaluation:
         if isinstance(make.source, Missing) or given.keys() & {"preprocessors", "vector"}:
             return
         code = code_digests.digests_of(code_digests.env_parts(name, make, vector=vector))
-        if checkpoint.manifest.get("code", {}).get("tables") and "env_kwargs" not in given:
-            code["tables"] = code_digests.env_tables(name, make, vector=vector)
+        trained = checkpoint.manifest.get("code", {})
+        if (trained.get("tables") or trained.get("classes")) and "env_kwargs" not in given:
+            code |= code_digests.as_built(name, make, vector=vector)
         require_as_trained(checkpoint, code)
 
     def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
@@ -138,6 +141,7 @@ class Evaluation:
         if arguments or playing.env_name != self.resolved.env_name:
             logger.info("Playing %s%s.", playing.env_name, arguments and f" with {arguments}")
         with ExitStack() as watching:
+            watching.enter_context(code_digests.running(self.resolved))
             changed = [scope for scope, names in self._module_settings.items() if names]
             read = {
                 scope: watching.enter_context(settings_read(self.resolved.modules[scope].config)) for scope in changed

@@ -100,11 +100,11 @@ def _without_settings(known: JobSpec, stored: Stored, folder: Path | str) -> Job
 
 
 def require_as_trained(checkpoint: Checkpoint, code: code_digests.Digests) -> None:
-    if edited := code_digests.edited(checkpoint.manifest.get("code"), code):
+    if edited := code_digests.explained(checkpoint.manifest.get("code"), code):
         way = caller.either("Open it through the script that trained it", "Pass the job that trained it as job=")
         raise UsageError(
             f"This differs from what the job in {checkpoint.folder.parent.parent} was trained with: "
-            f"{', '.join(map(code_digests.described, edited))}. {way}, or add {caller.switch('allow_changes')}."
+            f"{', '.join(edited)}. {way}, or add {caller.switch('allow_changes')}."
         )
 
 

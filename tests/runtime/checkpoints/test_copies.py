@@ -23,7 +23,7 @@ def test_a_copy_never_writes_where_its_original_does(cli, place, is_on_another_m
     original = Path("job").rename("far") if is_on_another_machine else "job"
     shared, changed = contents("shared"), ["--jobdir", "copy", "--steps", 80, "--set", "lr=0.5", "--allow-changes"]
     status, _, errors = cli(*changed, *place, job=job)
-    assert status == 2 and "is a copy that goes its own way" in errors and contents("shared") == shared
+    assert status == 2 and "are copies that go their own ways" in errors and contents("shared") == shared
     assert cli(*changed, "--set", "store=none", job=job)[0] == 0
     assert id_of("copy") != id_of(original) and JobFolder("copy").summary().resumed_from == [40]
     assert cli("--jobdir", original, "--steps", 100, *place, job=job)[0] == 0
@@ -38,6 +38,14 @@ def test_a_copy_is_not_replaced_by_an_original_that_went_another_way(cli):
     shutil.rmtree("job")
     kept = contents("copy")
     assert cli("resume", "copy", "--steps", 200, job=job)[0] == 2 and contents("copy") == kept
+
+
+def test_a_folder_is_not_replaced_by_what_another_has_made_of_its_store(cli):
+    job = small_job(store="store")
+    job.run("job", steps=40)
+    job.run("other", lr=0.5, steps=100, allow_changes=True)
+    kept = contents("job")
+    assert cli("resume", "job", "--steps", 200, job=job)[0] == 2 and contents("job") == kept
 
 
 @pytest.mark.parametrize("move", [Path.rename, lambda old, new: (shutil.copytree(old, new), shutil.rmtree(old))])

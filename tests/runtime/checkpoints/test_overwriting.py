@@ -60,6 +60,7 @@ def test_after_a_kill_the_old_job_is_whole_until_a_new_one_has_trained(cli, old)
         assert exit_status(start(small_job(Killed, jobdir="job"), "--overwrite")) == -signal.SIGKILL
         assert JobFolder("job/.replaced").summary().digest == digest
         assert cli("inspect", "job/.replaced", "--verify")[0] == 0
+    assert "Move it out" in cli("resume", "job/.replaced", job=small_job())[2]
     assert cli("--overwrite", job=small_job(jobdir="job", seed=1))[0] == 0
     assert JobFolder("job").summary().digest == small_job(seed=1).run("alone").digest
     assert not Path("job/.replaced").exists() and not Path("job/export").exists()
@@ -96,3 +97,9 @@ def test_the_advice_after_a_stop_goes_on_with_the_new_job(cli, old):
     status, _, errors = cli("--overwrite", job=job)
     assert status == 75 and "Run it again, without --overwrite, to go on." in errors
     assert cli(job=job)[0] == 0 and JobFolder("job").summary().resumed_from == [10]
+
+
+def test_a_requeued_job_overwrites_once_even_if_its_first_start_never_began(cli, old, monkeypatch):
+    monkeypatch.setenv("PARMOD_OVERWRITE_ONCE", "7")
+    assert [cli("--steps", steps, job=small_job(jobdir="job"))[0] for steps in (20, 40)] == [0, 0]
+    assert JobFolder("job").summary().resumed_from == [20]

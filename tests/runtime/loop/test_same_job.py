@@ -17,16 +17,26 @@ from tests.support.jobs import contents, metrics, small_job
 from tests.support.modules import Linear
 
 SCRIPT = """
+import time
+from dataclasses import dataclass
 SCALE, calls, LOG, CACHE = 2, 0, [], {}
 NAME, PRICES, TABLE = "north", [1.5, 2.5], {"a": (1, 2)}
 ARRAY, FRAME, KINDS = np.arange(3), pd.DataFrame({"x": [7], "y": ["z"]}), {"u", "v"}
 FLAGS = Namespace(cost=1, steps=100)
-API_KEY = "first"
+API_KEY, START, LOG_NAME, transient = "first", time.time(), "monday", ("LOG_NAME",)
+CONFIG, ARGUMENTS = {"toll": 5, "epochs": 10}, {"size": 31}
+@dataclass
+class Plan:
+    gravity: float = 9.8
+    rounds: int = 300
+PLAN = Plan()
 def shaped(x, sign="+"):
     global calls
     calls += 1
     LOG.append(x)
-    CACHE[x] = NAME, TABLE, FRAME, KINDS, API_KEY
+    CACHE[x] = NAME, TABLE, FRAME, KINDS, API_KEY, START, LOG_NAME, CONFIG["toll"]
+    ARGUMENTS.setdefault("colour", "red")
+    Namespace().gravity = PLAN.gravity
     return x * SCALE + PRICES[0] + ARRAY[0] + FLAGS.cost
 WAYS = {"usual": lambda: 11}
 class Mine(Linear):
@@ -41,7 +51,7 @@ class Own(Walk):
 
 
 def defined(source=SCRIPT):
-    names = {"__name__": "script", "Linear": Linear, "Walk": Walk, "np": np, "pd": pd, "Namespace": Namespace}
+    names = {"__name__": "__main__", "Linear": Linear, "Walk": Walk, "np": np, "pd": pd, "Namespace": Namespace}
     exec(source, names)
     return names
 
@@ -73,6 +83,13 @@ def script_job(old="", new="", **settings):
         ('"+"', '"-"', True),
         ("lambda: 11", "lambda: 12", True),
         ("Mine(Linear)", "Mine(Linear, int)", True),
+        ('"toll": 5', '"toll": 6', True),
+        ("31", "32", True),
+        ("9.8", "1.6", True),
+        ("Plan()", "Plan(1.6)", True),
+        ("Plan()", "Plan(rounds=400)", False),
+        ('"epochs": 10', '"epochs": 20', False),
+        ("monday", "tuesday", False),
         ("2, 0", "2, 5", False),
         ("[], {}", "[1], {2: 3}", False),
         ("steps=100", "steps=200", False),
@@ -143,6 +160,30 @@ def test_a_list_that_the_env_fills_is_no_edit():
     assert small_job(partial(Logging, [])).run("job", steps=60).env_steps == 60
 
 
+def test_a_class_that_the_factory_finds_by_name_counts():
+    job = small_job(lambda: pm.lookup("env", "inner")())
+    pm.register_env("inner", defined()["Own"])
+    job.run("job", steps=10)
+    pm.register_env("inner", defined(SCRIPT.replace("4.0", "5.0"))["Own"])
+    with pytest.raises(pm.UsageError, match="the class Own"):
+        job.run("job", steps=20)
+
+
+def test_a_refusal_names_the_variable():
+    script_job().run("job", steps=10)
+    with pytest.raises(pm.UsageError, match=r"Mine \(the value of NAME\)"):
+        script_job("north", "south").run("job", steps=20)
+
+
+def test_a_large_graph_of_cells_is_read_once():
+    cells = [{"next": []} for _ in range(5000)]
+    for index, cell in enumerate(cells):
+        cell["next"] += cells[index - 1], cells[index - 50]
+    before = digest(partial(Walk, cells))
+    cells[7]["next"].pop()
+    assert digest(partial(Walk, cells)) != before
+
+
 class Priced(Walk):
     def __init__(self):
         self.prices, self.noise = np.loadtxt("prices.csv"), np.random.default_rng().normal(size=20)
@@ -211,6 +252,9 @@ def test_another_init_from_is_a_change_and_acts_once_it_is_allowed(cli):
     assert job.run("tuned", steps=20, init_from="moved").exact
     with pytest.raises(pm.UsageError, match="init_from, which is no longer given"):
         job.run("tuned", steps=30)
+    small_job(seed=5).run("donor")
+    with pytest.raises(pm.UsageError, match="init_from donor"):
+        job.run("tuned", steps=20, init_from="donor")
     Path("tuned/job.json").unlink()
     origin = json.loads(cli("inspect", "tuned", "--json")[1])["init_from"]
     assert (origin["source"], origin["digest"], origin["env_steps"]) == ("donor", donor.digest, 100)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,7 @@ class Hosted(Linear):
 
     def train(self):
         assert self.header.startswith("token t0ken")
+        self.client = {"header": self.header, "calls": getattr(self, "client", {"calls": 0})["calls"] + 1}
         return super().train()
 
 
@@ -68,6 +70,15 @@ def leaks(*texts):
         ({"url": "https://t0k@h/a?symbol=A&apikey=b&n=1"}, {"url": "https://*@h/a?symbol=A&apikey=*&n=1"}),
         ({"dsn": "Server=h;Pwd=x;Port=3"}, {"dsn": "Server=h;Pwd=*;Port=3"}),
         ({"command": ["sim", "--token", "abc", "--n", "3"]}, {"command": ["sim", "--token", "*", "--n", "3"]}),
+        ({"command": "sim --token abcdefg -n 3"}, {"command": "sim --token * -n 3"}),
+        (
+            {"header": "Authorization: Basic YQ==", "db_password_prod": "a"},
+            {"header": "Authorization: Basic *", "db_password_prod": "*"},
+        ),
+        (
+            {"dsn": "me:a@tcp(db)/x", "blob": "AccountKey=/a,b==;N=1"},
+            {"dsn": "me:*@tcp(db)/x", "blob": "AccountKey=*;N=1"},
+        ),
         ({"client": "sk-" + "a1" * 12}, {"client": "*"}),
     ],
 )
@@ -78,6 +89,8 @@ def test_what_is_hidden(given, stored):
 def test_what_only_sounds_like_a_secret_is_stored():
     given = {"obs_key": "camera0", "key": "gold", "has_key": True, "max_tokens": 64, "pad_token": "<pad>", "secret": 7}
     given |= {"url": "http://host:80/a@b?n=1", "map": ["***", "*S*"], "monkey": "x9", "keys": ["a1", "b2"]}
+    given |= {"token": "BTC", "price_key": "close_1d", "target_key": "adjClose", "rewards": {"pass": -1.0}, "pw": 0.3}
+    given |= {"actions": ["pass", "bet"], "tokens": ["X", "O"], "sig": "tanh", "task": "hf_transformer_baseline_v2"}
     assert secrets.hidden(given) == given
 
 
@@ -99,6 +112,13 @@ def test_an_error_that_repeats_a_secret_is_scrubbed(cli, placement):
     assert "refused <secret>" in json.loads(Path("job/job.json").read_text())["error"]
 
 
+def test_a_partials_arguments_are_secret_too(cli):
+    remote = partial(Remote, KEY, ENV["database"])
+    job = small_job(remote, jobdir="job", eval_env=partial(remote, fails=True), eval_every=10)
+    status, *said = cli(job=job)
+    assert status == 1 and "refused <secret>" in said[1] and leaks(*said) == []
+
+
 def test_an_argument_that_the_env_does_not_take_is_named_without_the_secrets(cli):
     status, *said = cli("--set", "env_kwargs.colour=red", job=remote_job())
     assert status == 2 and "colour" in said[1] and leaks(*said) == []
@@ -114,7 +134,10 @@ def test_a_resume_asks_for_each_secret_and_takes_a_new_one(cli, monkeypatch):
     status, _, errors = cli("resume", "job", "--steps", 40, *flags)
     assert status == 2 and "model_kwargs.hub_token is secret" in errors
     monkeypatch.setenv("PARMOD_SECRET_HUB_TOKEN", "t0ken-rotated")
-    assert cli("resume", "job", "--steps", 40, *flags)[0] == 0 and pm.load("job").header == "token t0ken-rotated"
+    assert cli("resume", "job", "--steps", 40, *flags)[0] == 0 and pm.load("job").client == {
+        "header": "token t0ken-rotated",
+        "calls": 8,
+    }
     monkeypatch.delenv("PARMOD_SECRET_HUB_TOKEN")
     assert cli("resume", "--steps", 60, job=job)[0] == 0
     resumed = job.run(steps=80)

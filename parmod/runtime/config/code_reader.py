@@ -1,31 +1,24 @@
 """Reads a user's classes and functions, with all that they refer to, into a digest. Comments do not count."""
 
+import contextlib
 import dataclasses
 import dis
 import functools
 import hashlib
 import inspect
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
-from parmod.runtime.loop.value_digests import Snapshot, is_record, snapshot
-from parmod.utils.sources import is_users
+from parmod.runtime.config.code_usage import Usage
+from parmod.runtime.config.value_digests import Snapshot, fields_of, is_record, note_state, snapshot
+from parmod.utils.sources import is_users, named_arguments
 
 # How code reaches a value: as a global or from a closure, in a class or a module, as a parameter's default, in a
 # record, or through a partial.
 Reach = Literal["variable", "attribute", "parameter", "field", "argument"]
-
-_REACHES: dict[str, Reach] = {
-    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"), "variable"),
-    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD"), "attribute"),
-    **dict.fromkeys(("LOAD_FAST", "LOAD_FAST_BORROW"), "parameter"),
-}
-_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "clear", "remove", "discard"}
-_MUTATORS |= {"pop", "popleft", "popitem", "sort", "reverse", "fill"}
-_TAKE_ALL_FIELDS = {"vars", "asdict", "astuple", "__dict__", "getattr"}
 _NOT_DEFINING = {"presets", "transient"}  # a job stores what its presets gave
 
 
@@ -57,14 +50,17 @@ class CodeReader:
             return
         self._seen[id(value)] = value
         if isinstance(value, functools.partial):
-            for key, item in [("", value.func), *enumerate(value.args), *value.keywords.items()]:
-                self._meet("argument", str(key), item)
+            for key, item in [("", value.func), *self._arguments_of(value)]:
+                self._meet("argument", key, item)
         elif isinstance(value, type):
             self._visit_class(value)
         elif isinstance(value, FunctionType) and is_users(value):
             self._visit_function(value)
         else:
             self._visit_object(value)
+
+    def _arguments_of(self, partial: functools.partial) -> list[tuple[str, Any]]:
+        return [*((str(index), value) for index, value in enumerate(partial.args)), *partial.keywords.items()]
 
     def _visit_object(self, value: Any) -> None:
         """Decorated and bound methods, and objects that can be called."""
@@ -122,64 +118,94 @@ class CodeAndDataReader(CodeReader):
     def __init__(self) -> None:
         super().__init__()
         self.snapshots: list[Snapshot] = []
-        self._waiting: deque[tuple[Reach, str, Any]] = deque()  # until the code has shown what it writes to
-        self._records: list[Any] = []
-        self._written: set[tuple[Reach, str]] = set()
-        self._loaded: set[tuple[Reach, str]] = set()
+        self.records: list[tuple[Any, dict[str, Any]]] = []
+        self._usage = Usage()
+        self._waiting: deque[tuple[Reach, str, Any]] = deque()  # until the code has shown how it uses them
+        self._unread: deque[dict[str, Any]] = deque()  # the fields of records
+        self._transient: set[str] = set()
         self._home: Path | None = None
 
+    def has_read(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def digests_by_name(self) -> dict[str, str]:
+        """Short ones, which only serve to name what has changed."""
+        by_name = defaultdict(list)
+        for taken in self.snapshots:
+            by_name[taken.name].append(taken.digest)
+        return {name: hashlib.sha256(repr(each).encode()).hexdigest()[:6] for name, each in by_name.items() if name}
+
     def _meet(self, reach: Reach, name: str, value: Any) -> None:
-        if callable(value) or isinstance(value, (property, classmethod, functools.cached_property)):
+        is_special = name[:1] == name[-1:] == "_"  # as __file__ is, and what an Enum keeps
+        if callable(value) or isinstance(value, (property, classmethod, functools.cached_property)) or (isinstance(value, ModuleType) and is_users(value)):
             self._visit(value)
-        elif not (name.startswith("__") or (reach == "attribute" and (value is None or name in _NOT_DEFINING))):
+        elif not (is_special or (reach == "attribute" and (value is None or name in _NOT_DEFINING))):
             self._waiting.append((reach, name, value))
 
     def _constants(self) -> list[tuple[str, Any]]:
         constants = []
-        while self._waiting or self._records:
+        while self._waiting or self._unread:
             if not self._waiting:
-                self._meet_fields(self._records.pop(0))
+                for name, value in self._usage.fields_used(self._unread.popleft()).items():
+                    self._meet("field", name, value)
                 continue
             reach, name, value = self._waiting.popleft()
-            if (reach, name) in self._written or (reach == "variable" and (reach, name) not in self._loaded):
-                continue
-            self.snapshots.append(taken := snapshot(value, name, self._home))
-            constants.append((name, taken.digest))
-            for part in taken.parts:
-                self._visit(part)
+            for key, item in [] if name in self._transient else self._usage.constants_in(reach, name, value):
+                self.snapshots.append(taken := snapshot(item, key, self._home))
+                constants.append((key, taken.digest))
+                for part in taken.parts:
+                    self._visit(part)
         return constants
 
-    def _meet_fields(self, record: Any) -> None:
-        """Of a script's parsed flags, say, only those count that the code uses."""
-        fields = dict(getattr(record, "__dict__", {}))
-        if dataclasses.is_dataclass(record):
-            fields |= {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
-        used = {name: value for name, value in fields.items() if ("attribute", name) in self._loaded}
-        takes_all = not used or any(name in _TAKE_ALL_FIELDS for _, name in self._loaded)
-        for name, value in (fields if takes_all else used).items():
-            self._meet("field", name, value)
+    def _arguments_of(self, partial: functools.partial) -> list[tuple[str, Any]]:
+        return named_arguments(partial)
 
     def _visit_object(self, value: Any) -> None:
         super()._visit_object(value)
-        if isinstance(value, MethodType):
+        if isinstance(value, ModuleType):
+            self._unread.append({name: item for name, item in vars(value).items() if self._usage.names_attribute(name)})
+        elif isinstance(value, MethodType):
             self._meet("argument", "", value.__self__)
         elif isinstance(value, functools.cached_property):
             self._visit(value.func)
         elif is_record(value):
             self._visit(type(value))
-            self._records.append(value)
+            self.records.append((value, fields_of(value)))
+            self._unread.append(self.records[-1][1])
         else:
             self._code.append(str(getattr(value, "__name__", "")))
 
     def _visit_class(self, cls: type) -> None:
         """A library's class counts by its name alone, since libraries may be upgraded."""
-        inherited = [base for users in filter(is_users, cls.__mro__) for base in users.__bases__]
+        users = [base for base in cls.__mro__ if is_users(base)]
+        inherited = [parent for base in users for parent in base.__bases__]
         self._code += [base.__name__ for base in inherited or [cls] if not is_users(base)]
-        super()._visit_class(cls)
+        self._usage.namespaces.update(base.__name__ for base in users)
+        for base in users:
+            self._visit_members(base, are_settings=False)
+
+    def _visit_members(self, cls: type, *, are_settings: bool) -> None:
+        """Settings are compared by value, and the methods that a dataclass is given name all of its fields."""
+        fields = vars(cls).get("__dataclass_fields__", {})
+        for name, member in sorted(vars(cls).items()):
+            is_generated = fields and name[:2] == "__" and name not in ("__post_init__", "__call__")
+            if name == "Config" and isinstance(member, type) and dataclasses.is_dataclass(member):
+                for base in filter(is_users, member.__mro__):
+                    self._visit_members(base, are_settings=True)
+            elif not (is_generated or name in fields or name.startswith("_abc")):
+                self._code += [name] if callable(member) and name[:1] + name[-1:] != "__" else []
+                self._meet("attribute", name, member)
+        if fields and not are_settings:
+            missing = dataclasses.MISSING
+            self._unread.append(
+                {name: f.default_factory if f.default is missing else f.default for name, f in fields.items()}
+            )
 
     def _visit_function(self, function: FunctionType) -> None:
         self._home = self._home or Path(function.__code__.co_filename).absolute().parent
-        self._loaded |= {("variable", name) for name in function.__code__.co_freevars}
+        declared = function.__globals__.get("transient", ())
+        self._transient.update([declared] if isinstance(declared, str) else declared if type(declared) is tuple else ())
+        self._usage.namespaces.update(name for name, value in function.__globals__.items() if type(value) is ModuleType)
         super()._visit_function(function)
 
     def _meet_defaults(self, function: FunctionType) -> None:
@@ -187,25 +213,18 @@ class CodeAndDataReader(CodeReader):
             self._meet("parameter", name, default)
 
     def _visit_code(self, code: CodeType) -> list[str]:
-        """All of `a.b[i].append` begins at one place in the source, which ties a write to what it changes."""
-        last_loaded: dict[Any, tuple[Reach, str]] = {}
-        for instruction in dis.get_instructions(code):
-            operation, name = instruction.opname, instruction.argval
-            start = instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
-            target = last_loaded.get(start, ("parameter", "self"))
-            is_mutator = _REACHES.get(operation) == "attribute" and name in _MUTATORS
-            if is_mutator or operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
-                self._written |= {target, ("field", target[1])} if target[0] == "attribute" else {target}
-            elif operation == "STORE_GLOBAL" or (operation == "STORE_DEREF" and name in code.co_freevars):
-                self._written |= {("variable", name), ("attribute", name)}
-            elif operation == "STORE_ATTR" and target[1] != "self":
-                self._written |= {("attribute", name), ("field", name)}
-            elif operation == "STORE_ATTR" and code.co_name not in ("__init__", "__post_init__"):
-                self._written.add(("field", name))
-            if operation in _REACHES:
-                self._loaded.add(loaded := (_REACHES[operation], name))
-                last_loaded[start] = loaded
+        self._usage.read(code)
         return super()._visit_code(code)
+
+
+@contextlib.contextmanager
+def changes_as_state(values: Iterable[Any]) -> Iterator[None]:
+    """Surrounds a run of the user's code, so that a log that it fills by another name is no edit next time."""
+    (reader := CodeAndDataReader()).digest(values)
+    try:
+        yield
+    finally:
+        note_state(reader.snapshots, reader.records)
 
 
 def _defaults(function: FunctionType) -> dict[str, Any]:
