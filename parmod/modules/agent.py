@@ -82,7 +82,6 @@ class Agent(ParallelModule):
     """The scopes, or patterns such as `expert_*`, that `act` may reach with `ctx.call`."""
     _has_memory = False  # a built-in agent's
     _wants_env_reward = False  # as a column that `annotate` leaves alone
-    transient: ClassVar[tuple[str, ...]] = ("_trained_inputs",)
     _trained_inputs: TrainedInputs | None = None  # of a loaded agent
     _mask_free_estimates: ClassVar[tuple[str, ...]] = ("q_values",)  # those that are true without a mask
 

@@ -31,7 +31,17 @@ _STATELESS = (
     *(keras.losses.Loss, keras.Initializer, keras.Regularizer, keras.optimizers.schedules.LearningRateSchedule),
 )
 SECRETS = "_secrets_as_built"
-_NOT_STATE = {SECRETS, "_scope", "_logger", "_jobdir", "_seed", "_config_as_built", "_loaded_from", FROZEN}
+_NOT_STATE = {
+    SECRETS,
+    "_trained_inputs",
+    "_scope",
+    "_logger",
+    "_jobdir",
+    "_seed",
+    "_config_as_built",
+    "_loaded_from",
+    FROZEN,
+}
 _TF_MODULE_INTERNALS = ("_self_", "_tf_api_", "_name_scope", "_scope_name")
 
 

@@ -106,7 +106,7 @@ def _replaced(value: Any, name: str, replace: Callable[[Any], str]) -> Any:
         }
     if isinstance(value, (list, tuple)):
         return (list if isinstance(value, list) else tuple)(
-            _replaced(item, before if _names_the_next(before) else name, replace)
+            _replaced(item, str(before) if _names_the_next(before) else name, replace)
             for before, item in zip([None, *value], value, strict=False)
         )
     if is_secret(name, value):

@@ -137,7 +137,11 @@ class CodeAndDataReader(CodeReader):
 
     def _meet(self, reach: Reach, name: str, value: Any) -> None:
         is_special = name[:1] == name[-1:] == "_"  # as __file__ is, and what an Enum keeps
-        if callable(value) or isinstance(value, (property, classmethod, functools.cached_property)) or (isinstance(value, ModuleType) and is_users(value)):
+        if (
+            callable(value)
+            or isinstance(value, (property, classmethod, functools.cached_property))
+            or (isinstance(value, ModuleType) and is_users(value))
+        ):
             self._visit(value)
         elif not (is_special or (reach == "attribute" and (value is None or name in _NOT_DEFINING))):
             self._waiting.append((reach, name, value))

@@ -72,7 +72,7 @@ class Usage:
         ):
             return []
         if key not in self._mutated:
-            keys = self._keys[key] if reach == "variable" and isinstance(value, dict) else {None}
+            keys: set[Any] = self._keys[key] if reach == "variable" and isinstance(value, dict) else {None}
             return [(name, value)] if None in keys else [(one, value.get(one)) for one in sorted(keys)]
         # A table of arguments that gets one more still defines the job, and a cache or a log does not.
         is_arguments = isinstance(value, dict) and all(str(one).isidentifier() for one in value) and bool(value)

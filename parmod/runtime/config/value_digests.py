@@ -104,7 +104,7 @@ class _Walk:
         if value is os.environ or value is sys.argv or _is_now(value):
             return "of this process"
         if isinstance(value, enum.Enum):
-            return f"{value.name}={value.value if isinstance(value.value, (str, tuple, *_SHOWN)) else ''}"
+            return f"{value.name}={value.value if isinstance(value.value, (str, tuple, *_SHOWN)) else ''!r}"
         if isinstance(value, (str, PurePath)):
             secrets.note(str(value), name)
             return repr(secrets.hidden(_portable(str(value), self._home), name))

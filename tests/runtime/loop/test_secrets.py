@@ -69,7 +69,7 @@ def leaks(*texts):
         ({"url": "redis://:p/w@h:1/0"}, {"url": "redis://:*@h:1/0"}),
         ({"url": "https://t0k@h/a?symbol=A&apikey=b&n=1"}, {"url": "https://*@h/a?symbol=A&apikey=*&n=1"}),
         ({"dsn": "Server=h;Pwd=x;Port=3"}, {"dsn": "Server=h;Pwd=*;Port=3"}),
-        ({"command": ["sim", "--token", "abc", "--n", "3"]}, {"command": ["sim", "--token", "*", "--n", "3"]}),
+        ({"command": ["sim", "--token", "abcdef", "--n", "3"]}, {"command": ["sim", "--token", "*", "--n", "3"]}),
         ({"command": "sim --token abcdefg -n 3"}, {"command": "sim --token * -n 3"}),
         (
             {"header": "Authorization: Basic YQ==", "db_password_prod": "a"},
