@@ -13,7 +13,8 @@ from parmod.runtime.placements.rpc import CodeBundle
 from parmod.tuning.job_trial import JobSource, JobTrial
 from parmod.tuning.resources import default_bundle, trial_resources
 from parmod.tuning.trial_checkpoints import SharedSegments
-from parmod.utils import devices
+from parmod.utils import devices, secrets
+from parmod.utils.errors import UsageError
 from parmod.utils.signals import take_signals_from_ray
 
 logger = logging.getLogger(__name__)
@@ -52,9 +53,20 @@ def as_trainable(job: JobSource, *, report_every: int | None = None) -> type:
     `job` may be a factory. One with an argument gets the config and applies it itself. A trial reports every
     `report_every` env steps, or 20 times in all. What is registered by now is known in every trial.
     """
+    if isinstance(job, JobSpec):
+        _refuse_secrets(job)
     members: dict[str, Any] = {"bundle": CodeBundle.pack(job), "report_every": report_every, "resources": None}
     members |= {"resources": default_bundle(job)} if isinstance(job, JobSpec) else {}
     return type("parmod", (_InAnActor, import_ray("ray.tune").Trainable), members)
+
+
+def _refuse_secrets(job: JobSpec) -> None:
+    for settings in [*job._layers, *(recipe.settings for recipe in job.modules.values())]:
+        if path := next(secrets.lacking(secrets.hidden(settings)), None):
+            raise UsageError(
+                f"{path} is secret, and Tune would write it into its folder. Give a function that builds the job and "
+                "reads it from the environment, or use `parmod tune`."
+            )
 
 
 def register_trainable(name: str, trainable: Any) -> None:

@@ -186,3 +186,8 @@ def test_with_tunes_own_api_a_device_asks_for_its_gpu():
     jobs = small_job(device="gpu", gpus={"agent": 0.5}), small_job(gpus={"agent": 1})
     asked, left_to_tune = (pm.as_trainable(job).default_resource_request({}) for job in jobs)
     assert (asked.required_resources, left_to_tune) == ({"CPU": 1, "GPU": 0.5}, None)
+
+
+def test_tunes_own_api_is_not_given_a_secret_to_pickle():
+    with pytest.raises(pm.UsageError, match=r"env_kwargs\.api_key is secret"):
+        pm.as_trainable(small_job(env_kwargs={"api_key": "made-up"}))
