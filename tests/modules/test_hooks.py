@@ -57,7 +57,9 @@ class Extra:
 def test_the_hooks_act(name, caplog):
     unclipped = {"max_grad_norm": 0} if name in ("ppo", "pqn", "dqn") else {}
     settings = {"model": "dense", "model_kwargs": {"width": 5}, "lr": 0.01, "info_keys": ["left"]} | unclipped
-    job = tiny_job(name, OwnNetworks, Extra, others={"doubler": Doubler}, **settings)
+    job = tiny_job(
+        name, OwnNetworks, Extra, others={"doubler": Doubler}, without=("hidden", "critic_hidden"), **settings
+    )
     if name in ("ppo", "dqn", "td3"):
         assert_resumes_exactly(job, [20], 60)
     else:

@@ -29,11 +29,12 @@ AGENTS = {
 }
 
 
-def tiny_job(name, *mixins, env=None, others=None, **settings):
+def tiny_job(name, *mixins, env=None, others=None, without=(), **settings):
     """The agent of that name, or its subclass with these mixins."""
     pm.register("model", "dense", lambda obs, width=3: MLP(obs.size, [], width))
     agent = type("Mine", (*mixins, pm.lookup("module", name)), {}) if mixins else name
-    return small_job(env or AGENTS[name][0], agent, others, **TINY | AGENTS[name][1] | settings)
+    settings = {key: value for key, value in (TINY | AGENTS[name][1] | settings).items() if key not in without}
+    return small_job(env or AGENTS[name][0], agent, others, **settings)
 
 
 def weights(job, folder):
