@@ -134,16 +134,18 @@ def test_a_change_to_what_init_used_is_refused():
 
 def test_a_changed_setting_reaches_replicas_and_checkpoints():
     class Halving(Linear):
+        Config = dataclasses.make_dataclass("Config", [("rate", float, 8.0)], bases=(Linear.Config,), frozen=True)
+
         def act(self, obs, ctx):
-            return super().act(obs, ctx) | {"lr": np.full(len(obs), self.config.lr)}
+            return super().act(obs, ctx) | {"rate": np.full(len(obs), self.config.rate)}
 
         def train(self):
-            self.config = dataclasses.replace(self.config, lr=self.config.lr / 2)
+            self.config = dataclasses.replace(self.config, rate=self.config.rate / 2)
 
     seen = []
-    job = small_job(agent=Halving, others={"log": recorder(seen)}, lr=8)
+    job = small_job(agent=Halving, others={"log": recorder(seen)})
     job.run("job", steps=10), job.run("job", steps=20)
-    assert [batch["lr"][0, 0] for batch, _ in seen] == [8, 4, 2, 1]
+    assert [batch["rate"][0, 0] for batch, _ in seen] == [8, 4, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,8 @@ def test_a_stack_of_colour_frames_is_one_image_with_all_their_channels(channels_
 
 @pytest.mark.parametrize("agent", ["ppo", "dqn", "muzero"])
 def test_greedy_action_takes_a_mask_by_name(agent):
-    built = pm.lookup("module", agent)("agent", pm.Spec.from_env(AnySpaces(spaces.Box(0, 1, (2,)), spaces.Discrete(3))))
+    cls, spec = pm.lookup("module", agent), pm.Spec.from_env(AnySpaces(spaces.Box(0, 1, (2,)), spaces.Discrete(3)))
+    built = cls("agent", spec, cls.Config(eval_search=False) if agent == "muzero" else cls.Config())
     for dtype in (bool, np.int8):
         assert np.array(built.greedy_action(np.ones((3, 2), np.float32), mask=np.eye(3, dtype=dtype))).tolist() == [
             0,
