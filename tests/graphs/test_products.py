@@ -89,7 +89,7 @@ def test_packed_slots_hold_what_plain_ones_do_with_frozen_and_added_variables():
 
 
 @pytest.mark.slow
-def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(caplog, monkeypatch):
+def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(cli, caplog, monkeypatch):
     job = tiny_job("dqn", hidden=[32, 32], batch_size=32)
     monkeypatch.setattr(libraries, "has_bfloat16", lambda device: True)
     assert_resumes_exactly(job.with_settings(precision="bfloat16"), [20], 60)
@@ -97,7 +97,9 @@ def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(cap
     monkeypatch.setattr(libraries, "has_bfloat16", lambda device: False)
     job.run("untold", precision="bfloat16", steps=20)
     assert "no bfloat16 instructions" in caplog.text
-    assert job.run("untold").digest == job.run("unbroken").digest != job.run("float32").digest
+    assert cli("resume", "untold", "--steps", 60, job=job)[0] == 0
+    untold, unbroken = (job.run(folder, precision="bfloat16") for folder in ("untold", "unbroken"))
+    assert untold.digest == unbroken.digest != job.run("float32").digest
     with pytest.raises(pm.UsageError, match="precision from bfloat16 to float32"):
         job.run("untold", precision="float32", steps=80)
 

@@ -114,6 +114,7 @@ def test_one_runs_failure_stops_no_other(cli):
     assert "fault=crash,seed=0 failed: Its process died" in errors and errors.count("did you mean 'paid'") == 1
     statuses = {name[17:-7]: own.status for name, own in summaries("study").items() if "crash" not in name}
     assert statuses == {"a": "finished", "b": "finished", "step": "failed"}
+    wait_until(lambda: not JobFolder("study/env_kwargs.fault=crash,seed=0").is_in_use())  # by its simulator
     compared = json.loads(cli("compare", "study", "--json")[1])
     assert (compared["failed"], len(compared["failures"]), len(compared["groups"])) == (3, 3, 2)
 

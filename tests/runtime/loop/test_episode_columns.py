@@ -73,11 +73,12 @@ def test_an_agents_own_columns_keep_those_names():
     assert (batch["first"] == 7).all() and (batch["carry"] == 8).all()
 
 
-def test_a_job_from_before_the_columns_goes_on_without_them():
+def test_a_job_from_before_the_columns_goes_on_without_them(cli):
     job = small_job(agent=Counting, **SHAPE)
     job.run("job", steps=15, episode_columns=False)
     assert settings.completed(JobConfig, {})["episode_columns"] is False
-    batches = batches_of(job)
+    assert cli("resume", "job", "--steps", SHAPE["steps"], job=job)[0] == 0
+    batches = pm.load("job", job=job).batches
     assert len(batches) == 10 and not any({"first", "carry"} & batch.keys() for batch in batches)
 
 
@@ -109,7 +110,7 @@ def test_an_off_policy_agent_chooses_its_columns_and_its_samples():
     small_job(agent=Misspelt, **SHAPE).run("edited")
     Misspelt.replayed_columns = ("carry",)
     with pytest.raises(pm.UsageError, match="which the restored buffer lacks"):
-        small_job(agent=Misspelt, **SHAPE).run("edited", steps=300)
+        small_job(agent=Misspelt, **SHAPE).run("edited", steps=300, allow_changes=True)
 
 
 def test_act_cannot_change_a_batchs_rewards_through_its_context():

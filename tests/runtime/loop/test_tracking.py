@@ -87,9 +87,9 @@ def test_a_tracker_that_is_down_or_hangs_fails_no_job_and_catches_up_later(monke
     job = small_job(jobdir="job", tracker="mlflow")
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{ours.getsockname()[1]}")
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{ours.getsockname()[1]}")
         assert job.run(steps=20).status == "finished" and "The tracker mlflow failed" in caplog.text
-        assert "secret" not in caplog.text + Path("job/trackers/mlflow.log").read_text()
+        assert "hunter2" not in caplog.text + Path("job/trackers/mlflow.log").read_text()
         ours.listen()  # and never answers
         caplog.clear()
         began = time.monotonic()
