@@ -143,7 +143,7 @@ def found(value: Any, name: str = "") -> list[str]:
 
 
 def note(value: Any, name: str = "") -> None:
-    """Remember them, so that `scrubbed` finds them under any name."""
+    """Remember the secrets in a nest of settings, so that `scrubbed` finds them under any name."""
     for text in found(value, name):
         in_urls = (encode(text, errors="replace") for encode in (unquote, quote, quote_plus))
         forms = text, *in_urls, repr(text)[1:-1], re.sub(r"^(Bearer|Basic|Token) ", "", text)

@@ -118,6 +118,6 @@ def test_every_hint_leads_to_a_real_setting():
     assert {name for name, _ in COUNTERPARTS.values()} <= ours | {None} and ours.isdisjoint(COUNTERPARTS)
 
 
-def test_a_slip_in_a_users_preset_is_named(caplog):
-    small_job(agent=type("Mine", (Linear,), {"presets": {"*": {"steps": 5, "rl": 0.5}}})).run("job")
-    assert "names ['rl']" in caplog.text
+def test_a_slip_in_a_users_preset_is_refused():
+    with pytest.raises(pm.UsageError, match=r"names \['rl'\]"):
+        small_job(agent=type("Mine", (Linear,), {"presets": {"*": {"steps": 5, "rl": 0.5}}})).run("job")
