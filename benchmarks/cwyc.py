@@ -19,10 +19,10 @@ import numpy as np
 import psutil
 
 import parmod as pm
-from parmod.envs.boxes import TASKS
+from parmod.envs.builtin.boxes import TASKS
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.loop.session import Session, StartOptions
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from tests.support.hierarchies import cwyc_job
 
 SEEDS, HELD_OUT_EPISODES = range(3), 1_000

@@ -29,7 +29,7 @@ def task_shares(seed):
     with tempfile.TemporaryDirectory() as folder:
         job = pm.Job("ThreeTasks", modules)
         job.run(folder, steps=40_000, seed=seed, eval_every=0, threads=1)
-        from parmod.runtime.trained.loading import Trained
+        from parmod.runtime.trained.trained_job import Trained
 
         episodes = Trained.open(folder).modules["tasks"].episodes
     return "/".join(f"{share:.0%}" for share in episodes / episodes.sum())

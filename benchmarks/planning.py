@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import parmod as pm
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 
 
 def search(folder="runs/learning"):

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 import parmod as pm
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.stores import DataStore
 from tests.support.chaos import logged_steps
 from tests.support.forking import exit_status, launch, start, wait_until

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import parmod as pm
-from parmod.envs.making import EnvMaker, canonical_env_name
+from parmod.envs.factory import EnvMaker, canonical_env_name
 
 SPREAD, LISTENER = "mpe2.simple_spread_v3:parallel_env", "mpe2.simple_speaker_listener_v4:parallel_env"
 TICTACTOE = "pettingzoo.classic.tictactoe_v3:env"

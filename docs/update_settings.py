@@ -5,7 +5,7 @@ from pathlib import Path
 
 import parmod as pm
 from parmod.agents import cwyc
-from parmod.cli.listing import as_typed, describe_module, describe_settings
+from parmod.cli.catalog import as_typed, describe_module, describe_settings
 from parmod.modules.open_agent import OpenConfig
 from parmod.modules.sequence_replay import ReplayMemoryConfig
 from parmod.runtime.config.foreign_names import COUNTERPARTS

@@ -3,11 +3,10 @@
 import atexit
 from typing import TYPE_CHECKING, Any
 
-from parmod import _released
-from parmod.utils.importing import import_quickly
-from parmod.utils.leaving import skip_needless_collections
-from parmod.utils.libraries import quiet_defaults
-from parmod.utils.system import require_posix
+from parmod.system.fast_exit import skip_needless_collections
+from parmod.system.imports import import_quickly
+from parmod.system.libraries import quiet_defaults
+from parmod.system.posix import require_posix
 
 if TYPE_CHECKING:
     from parmod.graphs.adam import Adam
@@ -18,10 +17,10 @@ if TYPE_CHECKING:
     from parmod.modules.base import Episode, ParallelModule, RoundInfo
     from parmod.modules.off_policy import OffPolicyAgent
     from parmod.runtime.config.spec import module
-    from parmod.runtime.trained.collecting import collect
-    from parmod.runtime.trained.evaluating import evaluate
-    from parmod.runtime.trained.loading import load
+    from parmod.runtime.trained.collection import collect
+    from parmod.runtime.trained.evaluation import evaluate
     from parmod.runtime.trained.tables import results
+    from parmod.runtime.trained.trained_job import load
     from parmod.stores.shared_storage import SharedStorage
     from parmod.tuning.trainable import as_trainable, register_trainable
     from parmod.utils.errors import ParmodError, UsageError
@@ -67,9 +66,9 @@ _HOMES = {
     "modules.base": ("Episode", "ParallelModule", "RoundInfo"),
     "modules.off_policy": ("OffPolicyAgent",),
     "runtime.config.spec": ("module",),
-    "runtime.trained.collecting": ("collect",),
-    "runtime.trained.evaluating": ("evaluate",),
-    "runtime.trained.loading": ("load",),
+    "runtime.trained.collection": ("collect",),
+    "runtime.trained.evaluation": ("evaluate",),
+    "runtime.trained.trained_job": ("load",),
     "runtime.trained.tables": ("results",),
     "stores.shared_storage": ("SharedStorage",),
     "tuning.trainable": ("as_trainable", "register_trainable"),
@@ -80,7 +79,6 @@ _HOMES = {
 }
 
 quiet_defaults()
-_released.install()
 atexit.register(skip_needless_collections)  # early, so that it runs after the handlers that come later
 
 

@@ -36,9 +36,9 @@ class Job(JobSpec):
         is "finished" or "stopped", and its `metrics` are a pandas table. It can stand for the job's folder.
         """
         from parmod.cli.progress import progress_display
-        from parmod.runtime.loop.running import run_job
+        from parmod.runtime.loop.interruptions import run_job
         from parmod.runtime.loop.session import StartOptions
-        from parmod.runtime.trained.evaluating import remember
+        from parmod.runtime.trained.evaluation import remember
 
         job = self.with_settings(jobdir=jobdir or self.jobdir, **settings)
         options = StartOptions(

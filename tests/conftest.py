@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _one_thread():
-    from parmod.utils.libraries import set_threads
+    from parmod.system.libraries import set_threads
 
     set_threads(1)
 

@@ -9,10 +9,10 @@ import pandas as pd
 import parmod as pm
 from benchmarks.results.suite import GREEDY, LINES, TRAINING, Case
 from benchmarks.results.training import PARMOD, commits_file, folders
-from parmod.cli.listing import as_typed
-from parmod.envs.making import canonical_env_name
+from parmod.cli.catalog import as_typed
+from parmod.envs.factory import canonical_env_name
 from parmod.runtime.config.job_config import JobConfig
-from parmod.runtime.config.views import preset_settings
+from parmod.runtime.config.summaries import preset_settings
 from parmod.runtime.trained.runs import Run, find_runs
 from parmod.utils.settings import defaults_of
 

@@ -12,9 +12,9 @@ from parmod.buffers.priorities import SumTree
 from parmod.buffers.ring import Ring
 from parmod.buffers.runs import Runs, run_around
 from parmod.buffers.table import Segment
+from parmod.system.ram import require_memory
 from parmod.utils import context, nest
 from parmod.utils.errors import UsageError
-from parmod.utils.memory import require_memory
 from parmod.utils.nest import Nest
 
 _RESERVED = {"discount", "index", "weight", "valid"}

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from parmod.buffers.table import Segment, Table
+from parmod.system.ram import require_memory
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
-from parmod.utils.memory import require_memory
 from parmod.utils.nest import Nest
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 
 from parmod.buffers import hdf5
+from parmod.system.files import atomic_path
 from parmod.utils import archive
 from parmod.utils.errors import StateError
-from parmod.utils.files import atomic_path
 
 FORMAT = 1
 

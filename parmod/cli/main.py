@@ -11,9 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
-from parmod.utils import caller, streams, system
+from parmod.system import posix, streams
+from parmod.system.imports import import_named, named
+from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError
-from parmod.utils.importing import import_named, named
 from parmod.utils.secrets import scrubbed
 
 if TYPE_CHECKING:  # the runtime is imported late, so that a system which cannot import it gets one line
@@ -63,7 +64,7 @@ def run(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> int:
     log, console = logging.getLogger("parmod"), _Console()
     old_level = log.level
     try:
-        system.require_posix()
+        posix.require_posix()
         from parmod.cli.parser import parse
 
         arguments = parse(sys.argv[1:] if argv is None else argv, is_script=job is not None)
@@ -75,7 +76,7 @@ def run(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> int:
         print(f"error: {scrubbed(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        from parmod.utils.signals import EXIT_STOPPED
+        from parmod.system.signals import EXIT_STOPPED
 
         print("Left at once. The last checkpoint is whole.", file=sys.stderr)
         return EXIT_STOPPED
@@ -92,6 +93,6 @@ def run(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> int:
 
 def main(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> NoReturn:
     if argv is None and job is None:  # the parmod command, before which none of the user's code has run
-        system.restart_if_ascii()
+        posix.restart_if_ascii()
     streams.make_forgiving()
     sys.exit(run(argv, job))

@@ -99,7 +99,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
         )
         return verb
 
-    train = add("train", "training:train", "train an agent, or go on with the same job")
+    train = add("train", "train:train", "train an agent, or go on with the same job")
     if not is_script:
         train.add_argument("agent", metavar="AGENT", nargs="?", help="a registered agent, such as ppo")
         train.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, a registered env, or MODULE:FACTORY")
@@ -109,19 +109,17 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     study.add_argument("--seeds", action="append", default=[], metavar="LIST", help="such as 0,1,2 or 0-4")
     study.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="values of a setting; it repeats")
     study.add_argument("--parallel", metavar="N", help="runs at a time (default: as many as fill the cores)")
-    _add_start_flags(add("resume", "training:resume", "go on with a job, using its stored settings", "DIR|URL"))
+    _add_start_flags(add("resume", "train:resume", "go on with a job, using its stored settings", "DIR|URL"))
 
     evaluate = add("eval", "results:evaluate", "play greedy episodes with a trained agent", "DIR")
     evaluate.add_argument("--episodes", default="20", metavar="N", help="default: 20")
     evaluate.add_argument("--out", metavar="FILE", help="also write the episodes as .csv, .md or .json")
     evaluate.add_argument("--video", metavar="FILE", help="record the first env's episodes as .mp4 or .gif")
-    export = add("export", "exporting:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
+    export = add("export", "export:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
     export.add_argument("--out", metavar="FOLDER", help="default: DIR/export")
     export.add_argument("--policy", metavar="NAME", help="of several, the one with this scope or agent; default: each")
     export.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as eval_search=false")
-    collect = add(
-        "collect", "collecting:collect", "write a policy's episodes, or its replay buffer, as a dataset", "DIR"
-    )
+    collect = add("collect", "collect:collect", "write a policy's episodes, or its replay buffer, as a dataset", "DIR")
     collect.add_argument("--out", metavar="FOLDER", required=True, help="a new folder, in Minari's format")
     collect.add_argument("--episodes", metavar="N", help="how many to play")
     collect.add_argument("--noise", metavar="X", help="a Box's deviation in radii, or the share of random choices")
@@ -137,8 +135,8 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     inspect = add("inspect", "results:inspect", "show a job's status, steps and digest", "DIR|URL")
     inspect.add_argument("--verify", action="store_true", help="check every file of every checkpoint")
 
-    plot = add("plot", "plotting:plot", "draw learning curves, with runs grouped by their settings")
-    compare = add("compare", "comparing:compare", "tabulate the scores of groups of runs, with their uncertainty")
+    plot = add("plot", "plot:plot", "draw learning curves, with runs grouped by their settings")
+    compare = add("compare", "compare:compare", "tabulate the scores of groups of runs, with their uncertainty")
     for verb in (plot, compare):
         verb.add_argument("folders", metavar="DIR", nargs="*" if is_script else "+", help="jobs, or folders of jobs")
     plot.add_argument("--out", default="curves.png", metavar="FILE", help=".png, .svg or .pdf (default: curves.png)")
@@ -156,7 +154,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     for verb in (evaluate, inspect, compare):
         verb.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
-    check = add("check", "checking:check", "try a module in a tiny job, and say what is wrong with it")
+    check = add("check", "check:check", "try a module in a tiny job, and say what is wrong with it")
     if not is_script:
         check.add_argument(
             "agent", metavar="AGENT", nargs="?", help="a module, or a class of --import; default: all those"
@@ -168,7 +166,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     check.add_argument("--no-probes", action="store_true", help="leave out the tasks that test learning")
     check.set_defaults(quiet=True)  # the progress of its scratch jobs is no finding
 
-    tune = add("tune", "tuning:tune", "search for the best settings with Ray Tune, or go on with the same search")
+    tune = add("tune", "tune:tune", "search for the best settings with Ray Tune, or go on with the same search")
     tune.add_argument("file", metavar="FILE", help="a job file with a method and a [space] table")
     tune.add_argument("--jobdir", metavar="DIR", help="for the trials and best.toml (default: runs/ and FILE's name)")
     tune.add_argument("--store", metavar="URL", help="keep the trials in this folder or s3:// URL instead")
@@ -176,12 +174,12 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     tune.add_argument("--allow-changes", action="store_true", help="go on although the job's settings or code differ")
     tune.add_argument("--overwrite", action="store_true", help="replace the search in that place with this one")
 
-    worker = add("worker", "joining:join", "collect for an async job through its store, until the job ends")
+    worker = add("worker", "worker:join", "collect for an async job through its store, until the job ends")
     worker.add_argument("url", metavar="URL", help="the job's store, or its policy_store")
     worker.add_argument("--helper", action="store_true", help="run side tasks, such as reanalyse, instead")
     worker.add_argument("--wait", default="300", metavar="SECONDS", help="for the trainer to start (default: 300)")
 
-    listing = add("list", "listing:show", "list what is registered, or the settings of the job or of an agent")
+    listing = add("list", "catalog:show", "list what is registered, or the settings of the job or of an agent")
     listing.add_argument("topic", nargs="?", metavar="CATEGORY|job|AGENT")
     listing.add_argument("env", nargs="?", metavar="ENV", help="show the values that the agent's presets give there")
     return parser, verbs.choices

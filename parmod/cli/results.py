@@ -14,15 +14,15 @@ from parmod.runtime.checkpoints.folder import RECORD, JobFolder
 from parmod.runtime.config.spec import JobSpec
 from parmod.stores import DataStore
 from parmod.stores.backends import STORE_ROOT
+from parmod.stores.deadlines import USUAL_SECONDS
 from parmod.stores.parameters import is_url
-from parmod.stores.waiting import USUAL_SECONDS
+from parmod.system.files import json_text
 from parmod.utils.errors import UsageError
-from parmod.utils.files import json_text
 
 if TYPE_CHECKING:  # these load Gymnasium, which `inspect` does without
     from parmod.runtime.config.resolved import ResolvedJob
-    from parmod.runtime.trained.loading import Trained
     from parmod.runtime.trained.runs import Runs
+    from parmod.runtime.trained.trained_job import Trained
 
 
 def folder_of(arguments: Namespace) -> Path | str:
@@ -52,7 +52,7 @@ def known_job(arguments: Namespace, stored: dict[str, Any]) -> JobSpec | None:
 
 
 def open_trained(arguments: Namespace) -> "Trained":
-    from parmod.runtime.trained.loading import Trained
+    from parmod.runtime.trained.trained_job import Trained
 
     folder = JobFolder.to_read(folder_of(arguments))
     job = known_job(arguments, folder.require_record()["settings"])
@@ -95,7 +95,7 @@ def inspect(arguments: Namespace) -> int:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from parmod.runtime.trained.evaluating import Evaluation, checked_episodes
+    from parmod.runtime.trained.evaluation import Evaluation, checked_episodes
 
     tables.check_suffix(arguments.out)
     episodes, settings = checked_episodes(arguments.episodes), assignments(arguments.set)

@@ -14,11 +14,11 @@ from parmod.cli.parser import assignments
 from parmod.cli.progress import progress_display
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.session import StartOptions
+from parmod.system.signals import EXIT_STOPPED
 from parmod.utils import limits
 from parmod.utils.errors import UsageError
 from parmod.utils.secrets import hidden
 from parmod.utils.settings import Untyped, convert
-from parmod.utils.signals import EXIT_STOPPED
 
 logger = logging.getLogger(__name__)
 _PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|.""", re.S)

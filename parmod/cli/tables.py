@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from parmod.system.files import atomic_file, json_text
 from parmod.utils.errors import UsageError
-from parmod.utils.files import atomic_file, json_text
 
 Rows = Sequence[Sequence[Any]]  # the first is the header
 

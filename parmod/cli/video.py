@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from parmod.system.files import atomic_path
 from parmod.utils.errors import UsageError, import_extra
-from parmod.utils.files import atomic_path
 
 _MAX_GIF_FRAMES = 2_000  # a GIF is built in memory
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from parmod.datasets.columns import Steps, observed_masks
 from parmod.datasets.sources import Source
+from parmod.system.files import naming_failures
 from parmod.utils import archive, nest
 from parmod.utils.errors import UsageError
-from parmod.utils.files import naming_failures
 from parmod.utils.spaces import Spec, has_only_choices
 
 _FOLLOWING = {"obs": "next_obs", "mask": "next_mask"}

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from parmod.system.imports import import_named, named
 from parmod.utils.errors import UsageError, missing_extra, unknown
-from parmod.utils.importing import import_named, named
 
 _USUAL_FACTORIES = {"env", "parallel_env", "raw_env"}
 _OF_THE_EXTRA = re.compile(r"(mpe2|pettingzoo\.(atari|butterfly|classic|sisl))\.[a-z_]+_v\d+")

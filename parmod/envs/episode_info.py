@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from parmod.envs.reading import EnvReader, as_numbers
+from parmod.envs.validation import EnvReader, as_numbers
 from parmod.utils.errors import EnvError
 
 logger = logging.getLogger(__name__)

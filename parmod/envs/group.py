@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parmod.envs import sharing
-from parmod.envs.attributes import Doubt, for_another_env
+from parmod.envs import shared_instances
 from parmod.envs.episode_info import InfoTotals
 from parmod.envs.masks import LATE_MASK, LATE_MASK_ADVICE, MASK, MASK_METHOD, MaskReader, with_obs_masks
-from parmod.envs.reading import EnvReader
+from parmod.envs.restore.attributes import Doubt, for_another_env
+from parmod.envs.restore.tracked_env import TrackedEnv
 from parmod.envs.rewards import TaskRewards
-from parmod.envs.tracked import TrackedEnv
+from parmod.envs.validation import EnvReader
 from parmod.utils import wrappers
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.nest import Nest, concatenate, map_nest, stack
@@ -289,7 +289,7 @@ class EnvGroup:
         return [env.set_state(state) for env, state in zip(self.envs, states, strict=True)]
 
     def close(self) -> None:
-        sharing.release(self)
+        shared_instances.release(self)
         for tracked in self.envs:
             tracked.snapshots.thaw()
             tracked.env.close()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parmod.envs.reading import EnvReader
+from parmod.envs.validation import EnvReader
 from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.spaces import Space, Spec

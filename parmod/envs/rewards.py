@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from parmod.envs.reading import as_numbers
+from parmod.envs.validation import as_numbers
 from parmod.utils import wrappers
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from parmod.envs.roster import Roster
+from parmod.envs.multi_agent.roster import Roster
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Encoding, Space, Spec, convert_space
 

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
 from parmod.envs import normalization
-from parmod.envs.attributes import Attributes
-from parmod.envs.reading import EnvReader
+from parmod.envs.restore.attributes import Attributes
+from parmod.envs.restore.snapshots import Statistics
 from parmod.envs.rewards import TaskRewards
-from parmod.envs.snapshots import Statistics
+from parmod.envs.validation import EnvReader
 from parmod.utils import wrappers
 from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest, leaves, map_nest

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from parmod.envs import atari_vector, sharing
-from parmod.envs.attributes import Attributes, Doubt
+from parmod.envs import atari_vector, shared_instances
 from parmod.envs.group import USUAL, EnvGroup, Reading, with_rows
 from parmod.envs.masks import MASK, MASK_METHOD
-from parmod.envs.plain_values import concealed
-from parmod.envs.reading import EnvReader
+from parmod.envs.restore.attributes import Attributes, Doubt
+from parmod.envs.restore.plain_values import concealed
+from parmod.envs.restore.snapshots import Statistics, load_state, saves_itself
+from parmod.envs.restore.tracked_env import extend_checksums
 from parmod.envs.rewards import TaskRewards
-from parmod.envs.snapshots import Statistics, load_state, saves_itself
 from parmod.envs.sub_envs import SubEnvs
-from parmod.envs.surplus import IS_REAL, Surplus, is_episode, unreported_end
-from parmod.envs.tracked import extend_checksums
+from parmod.envs.surplus_steps import IS_REAL, Surplus, is_episode, unreported_end
+from parmod.envs.validation import EnvReader
 from parmod.utils import nest, wrappers
 from parmod.utils.archive import copy_plain, digest
 from parmod.utils.errors import EnvError, UsageError
@@ -106,7 +106,7 @@ class VectorEnvGroup(EnvGroup):
     def _build_for(self, start: int) -> None:
         if self._rebuild and self._built_for != (self._restart, start):
             self._built_for = self._restart, start
-            sharing.release(self)
+            shared_instances.release(self)
             self.env.close()
             self._attach(self._rebuild(self._seed("building", start)))
 

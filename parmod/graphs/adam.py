@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import baked, freezing
+from parmod.graphs import freezing, frozen_values
 
 Number = float | Callable[[], Any]
 Move = tuple[tf.Variable, Any, Any, tf.Tensor]  # a variable, its two slots and its gradient
@@ -53,7 +53,7 @@ class Adam:
 
     def minimize(self, tape: tf.GradientTape, loss: tf.Tensor, lr: float | tf.Tensor) -> None:
         """One step down the gradient of `loss`, which `tape` recorded."""
-        baked.note(id(self), "The list of variables with trainable=False", self._frozen)
+        frozen_values.note(id(self), "The list of variables with trainable=False", self._frozen)
         slots = zip(self.targets, self.momentums, self.velocities, strict=True)
         moving = [slot for slot in slots if not freezing.is_frozen(slot[0])]
         targets = [target for target, _, _ in moving]

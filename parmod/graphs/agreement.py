@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import onnx_graph
-from parmod.graphs.calling import DirectCall
+from parmod.graphs.direct_call import DirectCall
 
 Arrays = list[np.ndarray]
 _MOST_ROWS, _FEWEST_ROWS, _MOST_NUMBERS = 128, 8, 1 << 20

@@ -9,8 +9,9 @@ import tensorflow as tf
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from parmod.graphs import tracing
-from parmod.graphs.calling import DirectCall
-from parmod.utils import arithmetic, devices
+from parmod.graphs.direct_call import DirectCall
+from parmod.system import devices
+from parmod.utils import arithmetic
 from parmod.utils.nest import Nest, leaves, pack_as, stack
 
 _LARGE_CONVOLUTIONS = 200_000_000  # multiplications in a pass; just above it, the gain is about a tenth

@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import canonical, onnx_graph
-from parmod.utils import archive, cache
+from parmod.system import graph_cache
+from parmod.utils import archive
 
 
 class Conversion(NamedTuple):
@@ -30,12 +31,12 @@ def conversion_of(concrete: Any, check: Callable[[Conversion], None]) -> Convers
     """`check` raises if a new conversion is wrong. Only those that have passed are kept."""
     key = _key_of(concrete)
     if key not in _checked:
-        entry = cache.read(key)
+        entry = graph_cache.read(key)
         parts = archive.from_bytes(entry) if entry else _converted(concrete)
         conversion = Conversion(onnx_graph.open_session(parts["model"].tobytes()), *parts["names"])
         if not entry:
             check(conversion)
-            cache.write(key, archive.to_bytes(parts))
+            graph_cache.write(key, archive.to_bytes(parts))
         _checked[key] = conversion
     return _checked[key]
 

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import agreement, onnx_graph, tracing
-from parmod.graphs.calling import DirectCall
 from parmod.graphs.conversions import Conversion, conversion_of
+from parmod.graphs.direct_call import DirectCall
 from parmod.graphs.weights import VariableViews, mirror_of, still_span
 from parmod.utils import context, findings
 from parmod.utils.errors import UsageError

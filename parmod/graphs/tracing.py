@@ -11,12 +11,12 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from tensorflow.python.autograph.pyct import loader as autograph_loader
 
-from parmod.graphs.baked import Baked, Body, label_of
+from parmod.graphs.frozen_values import Baked, Body, label_of
+from parmod.system.sources import pins_held
+from parmod.system.temporary import process_scratch
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, map_nest
 from parmod.utils.seeding import preserved_globals
-from parmod.utils.sources import pins_held
-from parmod.utils.temporary import process_scratch
 
 SCHEDULED = "scheduled settings"  # the keyword under which their values enter a trace
 

@@ -10,7 +10,7 @@ from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.framework.ops import EagerTensor
 
-from parmod.graphs.calling import HOST
+from parmod.graphs.direct_call import HOST
 
 _MIRROR = "_parmod_mirror"
 _ALIGNMENT = 64  # TensorFlow copies an array that is not aligned like its own

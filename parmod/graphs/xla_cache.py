@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from parmod.utils import archive, cache, libraries
+from parmod.system import graph_cache, libraries
+from parmod.utils import archive
 
 _compiled: set[str] = set()
 
@@ -28,18 +29,18 @@ def first_call(name: str) -> Iterator[None]:
         yield
         return
     key = f"xla {name} {libraries.default_threads()} {libraries.visible_cores()}"
-    entry = cache.read(key)
+    entry = graph_cache.read(key)
     known = archive.from_bytes(entry) if entry else {}
     _offer(folder, known)
     try:
         yield
         _compiled.add(name)
         if new := {file: _read(f"{folder}/{file}") for file in _files(folder) if file not in known}:
-            cache.write(key, archive.to_bytes(new))
+            graph_cache.write(key, archive.to_bytes(new))
     except tf.errors.OpError as error:
         if not known:
             raise
-        cache.forget(key)
+        graph_cache.forget(key)
         raise UnusableEntryError from error
     finally:
         _offer(folder, {})

@@ -1,5 +1,5 @@
 """What agents are made of: ParallelModule, Agent, networks, distributions and returns."""
 
-from parmod.utils.importing import import_tensorflow
+from parmod.system.imports import import_tensorflow
 
 import_tensorflow()

@@ -15,9 +15,9 @@ from parmod.state import params as flat
 from parmod.state.leaves import Kind
 from parmod.state.legacy import read_legacy_params
 from parmod.state.walker import StateTree
+from parmod.system.files import atomic_file
 from parmod.utils import archive, context, findings
 from parmod.utils.errors import StateError, UsageError
-from parmod.utils.files import atomic_file
 from parmod.utils.seeding import seed_globals
 from parmod.utils.spaces import Spec
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from parmod.utils.memory import require_memory
+from parmod.system.ram import require_memory
 
 Tensors = tuple[tf.Tensor, ...]
 

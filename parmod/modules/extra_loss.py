@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from parmod.graphs import baked, freezing
+from parmod.graphs import freezing, frozen_values
 from parmod.modules.added_variables import report_outside_variables
 from parmod.modules.base import Batch
 from parmod.modules.networks import trainable
@@ -72,7 +72,7 @@ class MainPass(TrainingPass):
     def _call_hook(self, columns: Batch, features: tf.Tensor) -> Any:
         self._agent._has_called_extra_loss = True
         try:
-            with baked.UsersCode(self._label), tf.variable_creator_scope(self._refuse_variable):
+            with frozen_values.UsersCode(self._label), tf.variable_creator_scope(self._refuse_variable):
                 return self._agent.extra_loss(columns, features)
         except KeyError as error:
             names = ", ".join(columns)

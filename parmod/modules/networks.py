@@ -18,9 +18,9 @@ from parmod.modules.normalizer import STANDARDISED
 from parmod.modules.training import encode
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, is_under
+from parmod.system.ram import require_memory
 from parmod.utils import registry
 from parmod.utils.errors import UsageError, unknown
-from parmod.utils.memory import require_memory
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Space, Spec, leaves_like

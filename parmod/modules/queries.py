@@ -8,7 +8,7 @@ import numpy as np
 
 from parmod.envs.masks import MASK, MaskReader
 from parmod.envs.normalization import Normalization
-from parmod.envs.reading import EnvReader, as_numbers
+from parmod.envs.validation import EnvReader, as_numbers
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest

@@ -13,7 +13,7 @@ from typing import Any
 from parmod.modules.agent import Agent
 from parmod.modules.subclass_code import function_of, is_built_in, with_nested
 from parmod.state.walker import StateTree
-from parmod.utils.sources import is_users
+from parmod.system.sources import is_users
 
 _READ_EVERY_FIELD = {"vars", "__dict__", "asdict", "astuple"}
 _COLLECTIONS = (tuple, list, set, frozenset, dict)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.layers.layer import CallContext
 
-from parmod.graphs import baked, freezing
+from parmod.graphs import freezing, frozen_values
 from parmod.state.walker import StateTree
 from parmod.utils.nest import Nest
 
@@ -38,7 +38,7 @@ def encode(network: Any, obs: Nest) -> tf.Tensor:
     options = {"training": _is_training.get() and not is_frozen} if takes_training_flag(network) else {}
     results, token = _results.get(), _results.set(None)
     try:
-        with baked.UsersCode(getattr(network, "__name__", type(network).__name__)):
+        with frozen_values.UsersCode(getattr(network, "__name__", type(network).__name__)):
             features = tf.cast(network(obs, **options), tf.float32)
     finally:
         _results.reset(token)

@@ -1,5 +1,5 @@
 """Runs jobs. From the top: trained, loop, placements, workers, checkpoints, config."""
 
-from parmod.utils.system import require_posix
+from parmod.system.posix import require_posix
 
 require_posix()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from parmod.graphs.baked import is_same, settings_read
+from parmod.graphs.frozen_values import is_same, settings_read
 from parmod.utils.archive import is_plain
 
 

@@ -14,10 +14,10 @@ from urllib.parse import unquote, urlsplit
 
 from parmod.stores.parameters import DataStoreParameters
 from parmod.stores.s3_options import s3_options, s3fs_defaults
-from parmod.utils import files
+from parmod.system import files
+from parmod.system.temporary import temporary_name
 from parmod.utils.errors import UsageError, import_extra, unknown
 from parmod.utils.settings import convert
-from parmod.utils.temporary import temporary_name
 
 # Everything of a run lies under this name, so a run whose URL is inside another's is still apart from it.
 STORE_ROOT = "parmod-store"

@@ -10,9 +10,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from parmod.stores.deadlines import StoreError
 from parmod.stores.guard import GuardedBackend
 from parmod.stores.lease import Lease, epoch_key, newest_epoch
-from parmod.stores.waiting import StoreError
 from parmod.utils.errors import ParmodError
 
 BLOB_BYTES = 4 << 20

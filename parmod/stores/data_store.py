@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from parmod.stores.bundles import BLOB_BYTES, BlobGoneError, Bundle, pieces_of
+from parmod.stores.deadlines import FIRST_CONTACT_SECONDS, USUAL_SECONDS, Patience, StoreError, attempts
 from parmod.stores.guard import GuardedBackend
 from parmod.stores.lease import Lease, Watcher
 from parmod.stores.parameters import DataStoreParameters
-from parmod.stores.waiting import FIRST_CONTACT_SECONDS, USUAL_SECONDS, Patience, StoreError, attempts
-from parmod.utils import archive, files
+from parmod.system import files
+from parmod.utils import archive
 from parmod.utils.errors import ParmodError, UsageError
 
 _READ_SECONDS = 60.0

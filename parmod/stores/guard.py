@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from parmod.stores.backends import ActorBackend, FolderBackend, FsspecBackend, MemoryBackend, RedisBackend
+from parmod.stores.deadlines import USUAL_SECONDS, Patience, StoreError, shared_patience, within
 from parmod.stores.parameters import DataStoreParameters
-from parmod.stores.waiting import USUAL_SECONDS, Patience, StoreError, shared_patience, within
 
 _TRIES = 3
 _KINDS = {"memory": MemoryBackend, "folder": FolderBackend, "actor": ActorBackend, "s3": FsspecBackend}

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from parmod.stores.backends import Backend
-from parmod.stores.waiting import StoreError, attempts, holding
+from parmod.stores.deadlines import StoreError, attempts, holding
 from parmod.utils.errors import ParmodError, UsageError
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import shlex
 import subprocess
 from dataclasses import dataclass
 
+from parmod.stores.deadlines import StoreError
 from parmod.stores.parameters import redact
-from parmod.stores.waiting import StoreError
 from parmod.utils.errors import UsageError
 
 

@@ -17,6 +17,7 @@ from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
 from parmod.runtime.loop.trainer import Trainer
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
+from parmod.system.temporary import scratch_prefix
 from parmod.testing.carries import check_actor, check_greedy_step, check_learner, check_training, columns_replayed
 from parmod.testing.constants import frozen_values
 from parmod.testing.probes import PROBES, ProbeEnv
@@ -41,7 +42,6 @@ from parmod.testing.whole_job import check_together
 from parmod.utils import archive, caller
 from parmod.utils.errors import StateError, UsageError
 from parmod.utils.findings import Finding, collected
-from parmod.utils.temporary import scratch_prefix
 
 Result = TypeVar("Result")
 _PROBE_STEPS, _PROBE_STREAK = 30_000, 10

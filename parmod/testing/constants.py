@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 import parmod
-from parmod.graphs.baked import WHAT_VARIES, label_of
+from parmod.graphs.frozen_values import WHAT_VARIES, label_of
 from parmod.state.walker import StateTree
 from parmod.utils.findings import Finding
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from parmod.envs.attributes import Doubt
+from parmod.envs.restore.attributes import Doubt
 from parmod.graphs.fast import Fast
 from parmod.modules.agent import Context
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.loop.trainer import Trainer
-from parmod.runtime.workers.viewing import View
+from parmod.runtime.workers.module_view import View
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
 from parmod.testing.constants import tf_functions

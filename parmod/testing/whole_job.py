@@ -9,6 +9,7 @@ from typing import Any
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.trainer import Trainer
+from parmod.system.temporary import scratch_prefix
 from parmod.testing import trial
 from parmod.testing.constants import frozen_values
 from parmod.testing.policies import check_policy, latest_batches
@@ -16,7 +17,6 @@ from parmod.testing.stand_in import SMALL_JOB
 from parmod.utils.errors import StateError, UsageError
 from parmod.utils.findings import Finding, collected
 from parmod.utils.settings import fields_of
-from parmod.utils.temporary import scratch_prefix
 
 _MOST_ROUNDS = 100
 _SMALL_MODULE = {"batch_size": 32, "buffer_size": 20_000, "warmup_steps": 32, "updates_per_round": 4}

@@ -7,9 +7,9 @@ import logging
 from pathlib import Path
 
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.system import files
+from parmod.system.temporary import remove_abandoned, temporary_name
 from parmod.tuning.storage import SearchStorage, sizes_under
-from parmod.utils import files
-from parmod.utils.temporary import remove_abandoned, temporary_name
 
 logger = logging.getLogger(__name__)
 _ORIGIN = ".origin.json"  # the checkpoint that the folder is a copy of, and the files that it came with

@@ -6,7 +6,7 @@ from importlib.machinery import SourceFileLoader
 
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.code_digests import Digests, env_parts
-from parmod.utils.sources import is_users
+from parmod.system.sources import is_users
 
 
 def expected_elsewhere(code: Digests | None, resolved: ResolvedJob) -> Digests | None:

@@ -17,12 +17,12 @@ from parmod.runtime.checkpoints.backup_targets import export_job
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.loop.resuming import FinishedJobError
+from parmod.runtime.loop.resume_checks import FinishedJobError
 from parmod.runtime.loop.scores import in_place_of_a_return, ranked_returns
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.placements.rpc import CodeBundle
+from parmod.system.temporary import scratch_prefix
 from parmod.utils.errors import UsageError
-from parmod.utils.temporary import scratch_prefix
 
 if TYPE_CHECKING:
     from parmod.runtime.loop.trainer import Trainer

@@ -8,8 +8,8 @@ from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import flatten
 from parmod.runtime.placements.ray_actors import WORKERS, ray_requests
+from parmod.system import devices
 from parmod.tuning.space import Space
-from parmod.utils import devices
 
 _DEVICE_SETTINGS = {"device", "devices"}
 

@@ -23,7 +23,9 @@ from parmod.runtime.placements.ray_actors import require_gpus
 from parmod.runtime.placements.ray_cluster import connected
 from parmod.runtime.placements.rpc import CodeBundle
 from parmod.stores import StoreError
-from parmod.stores.waiting import FIRST_CONTACT_SECONDS
+from parmod.stores.deadlines import FIRST_CONTACT_SECONDS
+from parmod.system import libraries
+from parmod.system.signals import Stopper
 from parmod.tuning.expected_code import common_to_trials, expected_elsewhere
 from parmod.tuning.resources import placed_resources, search_resources
 from parmod.tuning.schedulers import Asha, Pbt, Scheduler
@@ -35,9 +37,7 @@ from parmod.tuning.trial_actor import TrialSetup
 from parmod.tuning.trial_pool import TrialPool
 from parmod.tuning.trials import Criterion, Trial
 from parmod.tuning.tune_trials import TuneTrials
-from parmod.utils import libraries
 from parmod.utils.errors import ParmodError, UsageError
-from parmod.utils.signals import Stopper
 
 logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 10.0

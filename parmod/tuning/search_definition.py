@@ -28,7 +28,7 @@ def _definition(job: JobSpec, search: SearchConfig, resolved: ResolvedJob) -> De
     described = hidden(as_strict_json({key: value for key, value in vars(search).items() if key != "parallel"}))
     described |= {"job": job.identity, "steps": config.steps, "seed": config.seed}
     if config.dataset:
-        from parmod.runtime.loop.recorded import open_dataset
+        from parmod.runtime.loop.job_datasets import open_dataset
 
         with contextlib.closing(open_dataset(resolved, config.dataset)) as dataset:
             described["dataset"] = dataset.digest

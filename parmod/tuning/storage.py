@@ -13,9 +13,9 @@ from parmod.runtime.checkpoints.folder import RECORD
 from parmod.runtime.checkpoints.format import SEGMENTS
 from parmod.runtime.placements.ray_cluster import import_ray
 from parmod.stores import DataStoreParameters, StoreError
+from parmod.stores.deadlines import Patience, through_outages, within
 from parmod.stores.s3_options import s3_options
-from parmod.stores.waiting import Patience, through_outages, within
-from parmod.utils import files
+from parmod.system import files
 from parmod.utils.errors import UsageError
 
 T = TypeVar("T")

@@ -22,7 +22,7 @@ from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec, module
 from parmod.runtime.config.stored_settings import learning_settings
 from parmod.runtime.loop.code_digests import Digests, code_digests
-from parmod.runtime.loop.resuming import (
+from parmod.runtime.loop.resume_checks import (
     FinishedJobError,
     edits_since,
     job_to_overwrite,
@@ -31,19 +31,19 @@ from parmod.runtime.loop.resuming import (
     resolve_for_resume,
 )
 from parmod.runtime.loop.session import StartOptions
-from parmod.runtime.loop.tracking import require_trackers
+from parmod.runtime.loop.tracker_processes import require_trackers
 from parmod.runtime.placements.fork_server import ForkServer
 from parmod.runtime.placements.rpc import CodeBundle
 from parmod.runtime.trained.layouts import StudyRecord, standing_job
 from parmod.stores import StoreError
 from parmod.stores.mirror import Mirror
 from parmod.stores.parameters import is_url
+from parmod.system import devices, libraries
+from parmod.system.temporary import temporary_name
 from parmod.tuning.expected_code import expected_elsewhere
 from parmod.tuning.run_names import labels_of, run_name
-from parmod.utils import devices, libraries
 from parmod.utils.errors import UsageError
 from parmod.utils.secrets import hidden
-from parmod.utils.temporary import temporary_name
 
 logger = logging.getLogger(__name__)
 

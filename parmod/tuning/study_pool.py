@@ -14,12 +14,12 @@ import psutil
 
 from parmod.runtime.placements.process import ProcessHost
 from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
+from parmod.system import libraries
+from parmod.system.ram import memory_limit
+from parmod.system.signals import Stopper
 from parmod.tuning.study import Study, StudyRun
 from parmod.tuning.study_runner import Runner
-from parmod.utils import libraries
 from parmod.utils.errors import HostLostError, ParmodError
-from parmod.utils.memory import memory_limit
-from parmod.utils.signals import Stopper
 
 logger = logging.getLogger(__name__)
 _RUN_BYTES = 1_000_000_000  # about what TensorFlow and a small job take

@@ -9,14 +9,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from parmod.runtime.loop.running import run_job
+from parmod.runtime.loop.interruptions import run_job
 from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.placements.rpc import CodeBundle, DriverLine
+from parmod.system.sources import is_users
 from parmod.tuning.study import job_of
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError
 from parmod.utils.secrets import scrubbed
-from parmod.utils.sources import is_users
 
 _PROGRESS_SECONDS = 0.5
 

@@ -10,12 +10,13 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.session import Session
 from parmod.runtime.placements.ray_cluster import import_ray, is_in_an_actor
 from parmod.runtime.placements.rpc import CodeBundle
+from parmod.system import devices
+from parmod.system.signals import take_signals_from_ray
 from parmod.tuning.job_trial import JobSource, JobTrial
 from parmod.tuning.resources import default_bundle, trial_resources
 from parmod.tuning.trial_checkpoints import SharedSegments
-from parmod.utils import devices, secrets
+from parmod.utils import secrets
 from parmod.utils.errors import UsageError
-from parmod.utils.signals import take_signals_from_ray
 
 logger = logging.getLogger(__name__)
 

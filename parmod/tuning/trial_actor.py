@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from parmod.runtime.loop.session import StartOptions
 from parmod.runtime.placements.rpc import CodeBundle
 from parmod.stores import StoreError
+from parmod.system import devices
+from parmod.system.signals import take_signals_from_ray
+from parmod.system.temporary import scratch_prefix
 from parmod.tuning.job_trial import JobTrial
 from parmod.tuning.storage import SearchStorage
 from parmod.tuning.trials import Criterion, Trial, as_score
-from parmod.utils import devices, secrets
-from parmod.utils.signals import take_signals_from_ray
-from parmod.utils.temporary import scratch_prefix
+from parmod.utils import secrets
 
 if TYPE_CHECKING:
     from parmod.runtime.loop.trainer import Trainer

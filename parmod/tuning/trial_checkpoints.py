@@ -9,10 +9,10 @@ from typing import Any
 
 from parmod.runtime.checkpoints.format import SEGMENTS
 from parmod.runtime.placements.ray_cluster import import_ray
-from parmod.stores.waiting import Patience
+from parmod.stores.deadlines import Patience
+from parmod.system import files
+from parmod.system.temporary import scratch_prefix
 from parmod.tuning.storage import with_retries
-from parmod.utils import files
-from parmod.utils.temporary import scratch_prefix
 
 
 class SharedSegments:

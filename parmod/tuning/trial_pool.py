@@ -9,14 +9,14 @@ from typing import Any
 
 from parmod.runtime.config.job_config import JobConfig
 from parmod.stores import StoreError
-from parmod.stores.waiting import POLL_SECONDS
+from parmod.stores.deadlines import POLL_SECONDS
+from parmod.system.signals import EXIT_STOPPED, Stopper
 from parmod.tuning.schedulers import Scheduler
 from parmod.tuning.search_state import SearchState
 from parmod.tuning.space import Space, values_at
 from parmod.tuning.trial_actor import TrialActor, TrialSetup
 from parmod.tuning.trials import Trial
 from parmod.utils.errors import ParmodError
-from parmod.utils.signals import EXIT_STOPPED, Stopper
 
 logger = logging.getLogger(__name__)
 _CLOSE_SECONDS = 3.0

@@ -1,15 +1,15 @@
 """Names for modules, envs, models and preprocessors."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from parmod.utils.errors import UsageError, unknown
-from parmod.utils.importing import import_quickly
 
 # Built-ins are "module:attribute" strings, so that listing them imports nothing.
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "module": {
-        "bc": "parmod.agents.bc:BC",
+        "bc": "parmod.agents.offline.bc:BC",
         "crossq": "parmod.agents.crossq:CrossQ",
         "cwyc_coordinator": "parmod.agents.cwyc.coordinator:Coordinator",
         "cwyc_planner": "parmod.agents.cwyc.planner:Planner",
@@ -18,7 +18,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "cwyc_surprise": "parmod.agents.cwyc.surprise:Surprise",
         "dqn": "parmod.agents.dqn:DQN",
         "forward_model": "parmod.agents.forward_model:ForwardModel",
-        "iql": "parmod.agents.iql:IQL",
+        "iql": "parmod.agents.offline.iql:IQL",
         "lean_crossq": "parmod.agents.lean_crossq:LeanCrossQ",
         "muzero": "parmod.agents.muzero.agent:MuZero",
         "ppo": "parmod.agents.ppo:PPO",
@@ -26,25 +26,25 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "sac": "parmod.agents.sac:SAC",
         "task_selector": "parmod.agents.task_selector:TaskSelector",
         "td3": "parmod.agents.td3:TD3",
-        "td3bc": "parmod.agents.td3bc:TD3BC",
+        "td3bc": "parmod.agents.offline.td3bc:TD3BC",
         "tqc": "parmod.agents.tqc:TQC",
     },
     "env": {
-        "BitFlip": "parmod.envs.toy_envs:BitFlip",
-        "parmod/Boxes": "parmod.envs.boxes:Boxes",
-        "parmod/CartPoleNoVelocity": "parmod.envs.toy_envs:cartpole_without_velocity",
-        "Lock": "parmod.envs.toy_envs:Lock",
-        "parmod/PendulumNoVelocity": "parmod.envs.toy_envs:pendulum_without_velocity",
-        "ThreeTasks": "parmod.envs.toy_envs:ThreeTasks",
+        "BitFlip": "parmod.envs.builtin.toy_envs:BitFlip",
+        "parmod/Boxes": "parmod.envs.builtin.boxes:Boxes",
+        "parmod/CartPoleNoVelocity": "parmod.envs.builtin.toy_envs:cartpole_without_velocity",
+        "Lock": "parmod.envs.builtin.toy_envs:Lock",
+        "parmod/PendulumNoVelocity": "parmod.envs.builtin.toy_envs:pendulum_without_velocity",
+        "ThreeTasks": "parmod.envs.builtin.toy_envs:ThreeTasks",
     },
     "model": {
         "auto": "parmod.modules.networks:Encoder",
         "grid": "parmod.modules.grid_encoder:GridEncoder",
     },
     "preprocessor": {
-        "atari": "parmod.envs.preprocessors:atari",
+        "atari": "parmod.envs.builtin.preprocessors:atari",
         "flatten": "gymnasium.wrappers:FlattenObservation",
-        "minatar": "parmod.envs.preprocessors:minatar",
+        "minatar": "parmod.envs.builtin.preprocessors:minatar",
     },
 }
 _EXPECTED = {
@@ -110,7 +110,7 @@ def lookup(category: str, name: str) -> Any:
     value = _entries(category)[known]
     if isinstance(value, str):
         module, attribute = value.split(":")
-        return getattr(import_quickly(module), attribute)
+        return getattr(importlib.import_module(module), attribute)
     return value
 
 

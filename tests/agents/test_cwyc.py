@@ -7,7 +7,7 @@ import pytest
 import parmod as pm
 from parmod.agents import cwyc
 from parmod.agents.cwyc.subgoals import so_far
-from parmod.envs.boxes import Boxes
+from parmod.envs.builtin.boxes import Boxes
 from parmod.graphs import canonical
 from parmod.modules.base import Episode
 from tests.support.hierarchies import Idle, small_cwyc_job

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.agents.crossq import BatchRenorm
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from tests.support.envs import AnySpaces, Masked
 from tests.support.jobs import assert_resumes_exactly, small_job
 

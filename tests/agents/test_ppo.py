@@ -8,7 +8,7 @@ from gymnasium import spaces
 import parmod as pm
 from parmod.agents.ppo import PPO
 from parmod.modules.minibatches import values_before_and_after
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.utils.arithmetic import Arithmetic
 from tests.support.envs import EVERY_KIND, AnySpaces, Masked
 from tests.support.jobs import small_job

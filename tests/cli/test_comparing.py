@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import parmod as pm
-from parmod.cli.plotting import smoothed
+from parmod.cli.plot import smoothed
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
 from tests.support.envs import Ledger
 from tests.support.jobs import metrics, small_job

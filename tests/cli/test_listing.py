@@ -1,7 +1,7 @@
 import pytest
 
 import parmod as pm
-from parmod.cli.listing import describe_settings
+from parmod.cli.catalog import describe_settings
 from parmod.runtime.config.resolved import resolve
 from tests.support.envs import Walk
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.cli import video
-from parmod.cli.plotting import aggregate, interquartile_mean
+from parmod.cli.plot import aggregate, interquartile_mean
 from parmod.utils import nest
 from parmod.utils.spaces import join_observations, split_actions
 from tests.support.envs import AnySpaces, Masked

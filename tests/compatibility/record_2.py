@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 
 import parmod as pm
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.utils import archive
 from tests.compatibility.jobs_2 import DATASET, JOBS, RESUMED_TO
 from tests.compatibility.searches_2 import PBT, PBT_FILE, STUDY

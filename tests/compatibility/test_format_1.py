@@ -10,9 +10,10 @@ import pytest
 import parmod as pm
 from parmod.agents.dqn import DQN
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.stores import DataStore
-from parmod.utils import archive, libraries, nest
+from parmod.system import libraries
+from parmod.utils import archive, nest
 from tests.compatibility.jobs import CHANGED, KEPT_AT, RESUMED_TO, UNCHANGED, Codes
 from tests.compatibility.record import weights
 from tests.support.jobs import metrics

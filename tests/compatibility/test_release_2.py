@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.utils import libraries
+from parmod.system import libraries
 from tests.compatibility.jobs_2 import DATASET, JOBS, KEPT_AT, LICENSED_ENV, RESUMED_TO
 from tests.compatibility.kept_2 import KEPT, assert_moved_alike, assert_same_weights, copy_of
 from tests.compatibility.record_2 import estimates, greedy_actions, returns, weights

@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.datasets import hdf5_output, minari_writing
+from parmod.datasets import hdf5_output, minari_writer
 from tests.support.datasets import Slide, numbered, random_episodes, read, write_flat, write_minari
 from tests.support.jobs import parmod_process, small_job
 from tests.support.modules import Linear
@@ -52,7 +52,7 @@ def test_a_write_past_the_limit_of_a_files_size_is_one_line(job):
 
 
 def test_a_disk_that_fills_at_any_write_leaves_nothing(job, cli, monkeypatch):
-    monkeypatch.setattr(minari_writing, "_EPISODES_AT_ONCE", 2)
+    monkeypatch.setattr(minari_writer, "_EPISODES_AT_ONCE", 2)
     write = os.pwrite
     for good_writes in itertools.count(step=13):
         calls = itertools.count()

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from ale_py.env import AtariEnv
 
-from parmod.envs.attributes import Attributes
-from parmod.envs.making import EnvMaker
-from parmod.envs.preprocessors import atari
+from parmod.envs.builtin.preprocessors import atari
+from parmod.envs.factory import EnvMaker
+from parmod.envs.restore.attributes import Attributes
 from parmod.utils.archive import digest
 
 
@@ -97,7 +97,7 @@ def test_a_subclass_with_its_own_way_is_left_alone(method):
 
 def test_other_envs_do_not_import_ale():
     code = (
-        "import sys; from parmod.envs.making import EnvMaker; "
+        "import sys; from parmod.envs.factory import EnvMaker; "
         "EnvMaker.create('CartPole-v1', {}, ())(); sys.exit('ale_py' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from parmod.envs.attributes import Attributes
+from parmod.envs.restore.attributes import Attributes
 from parmod.utils import archive
 from tests.support.envs import CountingWalk, Walk
 from tests.support.jobs import assert_resumes_exactly, contents, metrics, small_job

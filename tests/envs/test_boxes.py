@@ -3,7 +3,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import parmod as pm
-from parmod.envs.boxes import TASKS, Boxes
+from parmod.envs.builtin.boxes import TASKS, Boxes
 
 CHAINS = [[], [1], [1, 2], [3], [4]]
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.envs.making import EnvMaker, canonical_env_name
-from parmod.envs.preprocessors import minatar
+from parmod.envs.builtin.preprocessors import minatar
+from parmod.envs.factory import EnvMaker, canonical_env_name
 from parmod.utils.errors import UsageError
 from tests.support.jobs import assert_resumes_exactly, metrics
 

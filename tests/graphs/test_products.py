@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 import parmod as pm
-from parmod.graphs import canonical, products
+from parmod.graphs import canonical, matmuls
 from parmod.graphs.adam import Adam, PackedAdam
-from parmod.utils import libraries
+from parmod.system import libraries
 from parmod.utils.arithmetic import Arithmetic, in_force
 from tests.support.jobs import assert_resumes_exactly, small_job
 from tests.support.modules import Linear
@@ -54,7 +54,7 @@ def test_a_gradient_inside_a_loop_is_rewritten_unless_the_kernels_are_plain(kern
 
     loop = tf.function(lambda x: tf.while_loop(lambda index, _: index < 2, step, (0, x)), autograph=False)
     concrete = loop.get_concrete_function(tf.TensorSpec((8, 20)))
-    _, functions = canonical.definitions(concrete, lambda own: products.rewrite(own, Arithmetic(kernels=kernels)))
+    _, functions = canonical.definitions(concrete, lambda own: matmuls.rewrite(own, Arithmetic(kernels=kernels)))
     assert sum(node.op == "Transpose" for own in functions.values() for node in own.node_def) == transposes
 
 

@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 import parmod as pm
 from parmod.agents.dqn import DQN
 from parmod.buffers import ReplayBuffer
-from parmod.envs.toy_envs import BitFlip
+from parmod.envs.builtin.toy_envs import BitFlip
 from parmod.runtime.config.resolved import resolve
 from tests.support.envs import Walk
 from tests.support.jobs import small_job

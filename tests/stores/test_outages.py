@@ -9,7 +9,7 @@ import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.stores import DataStore, LeaseLostError, StoreError
 from parmod.stores.backends import MemoryBackend
-from parmod.stores.waiting import Patience
+from parmod.stores.deadlines import Patience
 from tests.support.jobs import small_job
 from tests.support.modules import Linear
 from tests.support.proxy import Proxy

@@ -13,7 +13,7 @@ import pytest
 import parmod as pm
 from parmod.stores import DataStore
 from parmod.stores.parameters import redact
-from parmod.utils.files import sha256_of
+from parmod.system.files import sha256_of
 from tests.support.forking import wait_until
 from tests.support.jobs import small_job
 from tests.support.servers import PASSWORD

@@ -132,7 +132,7 @@ def test_edits_are_refused_and_an_overwrite_keeps_the_old_search_until_it_has_tr
     assert cli("tune", "s.toml", "--overwrite", job=small_job(Broken))[0] == 1 and contents("runs") == before
 
     with monkeypatch.context() as patch:
-        patch.setattr("parmod.utils.signals.Stopper.reason", "SIGTERM")
+        patch.setattr("parmod.system.signals.Stopper.reason", "SIGTERM")
         status, _, errors = cli("tune", "s.toml", "--overwrite", job=edited)
     assert status == 75 and "again without --overwrite" in errors and trials() == old
     assert cli("tune", "s.toml", job=edited)[0] == 0

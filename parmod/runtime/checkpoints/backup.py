@@ -11,8 +11,8 @@ from parmod.runtime.checkpoints.backup_targets import BackupTarget, MirrorCopy, 
 from parmod.runtime.checkpoints.format import Checkpoint, Checkpoints
 from parmod.runtime.config.job_config import JobConfig
 from parmod.stores import DataStore, LeaseLostError, StoreError
+from parmod.stores.deadlines import POLL_SECONDS, USUAL_SECONDS, Patience, through_outages
 from parmod.stores.mirror import Mirror
-from parmod.stores.waiting import POLL_SECONDS, USUAL_SECONDS, Patience, through_outages
 from parmod.utils.errors import ParmodError, UsageError
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,8 @@ from parmod.runtime.config.stored_settings import without_folders
 from parmod.stores import DataStore, StoreError
 from parmod.stores.mirror import Mirror
 from parmod.stores.parameters import redact
-from parmod.utils import caller, files
+from parmod.system import files
+from parmod.utils import caller
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import as_strict_json
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from parmod.buffers import ReplayBuffer, hdf5
 from parmod.runtime.checkpoints.format import SEGMENTS, Checkpoint, Piece
-from parmod.utils import archive, files
+from parmod.system import files
+from parmod.system.temporary import scratch_prefix
+from parmod.utils import archive
 from parmod.utils.errors import StateError
-from parmod.utils.temporary import scratch_prefix
 
 
 def is_plain_replay(buffer: Any) -> bool:

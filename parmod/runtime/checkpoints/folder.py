@@ -24,9 +24,10 @@ from parmod.runtime.checkpoints.format import (
 )
 from parmod.runtime.config.stored_settings import without_secrets
 from parmod.stores.parameters import is_url, redact
-from parmod.utils import caller, files, secrets
+from parmod.system import files
+from parmod.system.temporary import temporary_name
+from parmod.utils import caller, secrets
 from parmod.utils.errors import ParmodError, UsageError
-from parmod.utils.temporary import temporary_name
 
 if TYPE_CHECKING:
     import pandas

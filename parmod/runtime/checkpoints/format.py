@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parmod.utils import caller, files
+from parmod.system import files
+from parmod.system.temporary import TEMPORARY, temporary_name
+from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError
-from parmod.utils.temporary import TEMPORARY, temporary_name
 
 FORMAT = 1
 CHECKPOINTS, SEGMENTS, DAMAGED, MANIFEST = "checkpoints", "segments", "damaged", "manifest.json"

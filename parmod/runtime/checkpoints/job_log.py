@@ -4,11 +4,11 @@ import contextlib
 import logging
 import logging.handlers
 
-from parmod.envs import reading
+from parmod.envs import validation
 from parmod.runtime.checkpoints.folder import LOG, JobFolder
 from parmod.utils import findings, secrets
 
-_SAID_ONCE = reading.logger, findings.logger
+_SAID_ONCE = validation.logger, findings.logger
 
 
 class JobLog(logging.handlers.MemoryHandler):

@@ -12,7 +12,7 @@ import numpy as np
 from parmod.runtime.checkpoints.folder import METRICS, TENSORBOARD
 from parmod.runtime.trackers.base import Histograms, Line, Tracker
 from parmod.runtime.trackers.tensorboard_events import EVENT_FILES, TensorBoardTracker
-from parmod.utils.files import json_text, naming_failures
+from parmod.system.files import json_text, naming_failures
 from parmod.utils.schedules import InForce
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from parmod.runtime.config.code_usage import Usage
 from parmod.runtime.config.value_digests import Snapshot, fields_of, is_record, note_state, snapshot
-from parmod.utils.sources import is_users, named_arguments
+from parmod.system.sources import is_users, named_arguments
 
 # How code reaches a value: as a global or from a closure, in a class or a module, as a parameter's default, in a
 # record, or through a partial.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parmod.envs.making import EnvMaker, canonical_env_name, is_registered
+from parmod.envs.factory import EnvMaker, canonical_env_name, is_registered
 from parmod.runtime.config import clone_spaces
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.setting_layers import laid_over

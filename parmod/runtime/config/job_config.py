@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from parmod.utils import caller, devices, limits, withheld
+from parmod.system import devices
+from parmod.utils import caller, limits, missing_secrets
 from parmod.utils.errors import unknown
 from parmod.utils.settings import build, setting
 
@@ -147,7 +148,7 @@ class JobConfig:
     @property
     def ray_cluster(self) -> str | None:
         """The address to join. One from the environment holds for this start only, so it is not stored."""
-        withheld.require(self.ray_address, "ray_address")
+        missing_secrets.require(self.ray_address, "ray_address")
         address = self.ray_address or os.environ.get("RAY_ADDRESS", "").strip()
         return None if address in ("", "local") else address
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from parmod.runtime.config import own_spaces
+from parmod.runtime.config import module_spaces
 from parmod.runtime.config.spec import ModuleRecipe
 from parmod.runtime.config.stored_settings import Stored
 from parmod.runtime.config.team import Team, template_of
@@ -30,7 +30,7 @@ def with_copies(
 
 def refuse_unfit(recipes: Mapping[str, ModuleRecipe], team: Team) -> None:
     for scope, recipe in recipes.items():
-        if own_spaces.patterns_of(recipe.factory):
+        if module_spaces.patterns_of(recipe.factory):
             raise UsageError(f"{scope} has a delegates_to, but ctx.call does not work in an env with several agents.")
         if scope in team.scopes and recipe.spec:
             raise UsageError(f"{scope} is a policy, so it has its agents' spaces. Change those with a wrapper.")

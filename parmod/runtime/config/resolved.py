@@ -9,24 +9,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from parmod.envs.making import EnvMaker
+from parmod.envs.factory import EnvMaker
 from parmod.envs.stored_spaces import spec_from
-from parmod.runtime.config import offline, own_spaces, policy_modules
+from parmod.runtime.config import module_spaces, offline, policy_modules
 from parmod.runtime.config.code_reader import changes_as_state
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
 from parmod.runtime.config.given_settings import Given
 from parmod.runtime.config.job_config import JobConfig
-from parmod.runtime.config.layering import layered, module_config
+from parmod.runtime.config.module_configs import layered, module_config
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import NO_ENV, JobSpec, ModuleRecipe, eval_label
 from parmod.runtime.config.stored_settings import Stored, completed, learning_changes, without_secrets
 from parmod.runtime.config.team import Team, check_settings, team_of, with_namesakes
 from parmod.stores.parameters import DataStoreParameters
-from parmod.utils import caller, devices, findings, libraries, nest, registry, secrets, settings, withheld
+from parmod.system import devices, libraries
+from parmod.system.ram import require_memory
+from parmod.utils import caller, findings, missing_secrets, nest, registry, secrets, settings
 from parmod.utils.arithmetic import Arithmetic
 from parmod.utils.context import job_context
 from parmod.utils.errors import UsageError
-from parmod.utils.memory import require_memory
 from parmod.utils.seeding import derive_seed, seed_globals
 from parmod.utils.spaces import Spec
 from parmod.utils.update_rate import PER_ROUND
@@ -49,7 +50,7 @@ class ResolvedModule:
     def stored(self) -> dict[str, Any]:
         functions = [name for name in ("spec", "view")[bool(self.agents) :] if getattr(self, name)]
         own = {"name": self.name, "config": settings.to_json(self.config)}
-        parts: dict[str, Any] = {"functions": functions, "delegates_to": list(own_spaces.patterns_of(self.factory))}
+        parts: dict[str, Any] = {"functions": functions, "delegates_to": list(module_spaces.patterns_of(self.factory))}
         parts |= {"agents": list(self.agents), "copy_of": self.copy_of}
         return own | {name: part for name, part in parts.items() if part}
 
@@ -112,7 +113,7 @@ class ResolvedJob:
 
     def stored_module_spaces(self) -> dict[str, Any]:
         return {
-            scope: own_spaces.stored(own.spec) for scope, own in self.modules.items() if own.spec and not own.agents
+            scope: module_spaces.stored(own.spec) for scope, own in self.modules.items() if own.spec and not own.agents
         }
 
     def new_layers(self) -> tuple[SettingLayers, tuple[str, ...]]:
@@ -149,7 +150,7 @@ class ResolvedJob:
         from parmod.state.walker import StateTree
 
         recipe, seed = self.modules[scope], derive_seed(self.config.seed, "module", scope)
-        withheld.require(getattr(recipe.config, "__dict__", {}), "" if scope == "agent" else scope)
+        missing_secrets.require(getattr(recipe.config, "__dict__", {}), "" if scope == "agent" else scope)
         seed_globals(seed)
         in_job = job_context(self.jobdir, seed, replica=not learns)
         determinism = contextlib.nullcontext() if learns else devices.OpDeterminism()  # which __init__ may turn on
@@ -165,7 +166,7 @@ class ResolvedJob:
         if scope == self.acting_scope and self.has_env and not hasattr(built, "act"):
             raise UsageError(f"{recipe.name} cannot be the acting module: it does not subclass Agent.")
         if recipe.is_called:
-            own_spaces.ready_for_calls(built, arguments[1])
+            module_spaces.ready_for_calls(built, arguments[1])
         if self.team and built._overrides("annotate"):
             raise UsageError(f"{scope} annotates the whole env's batch, which no policy sees. Give those a view.")
         note_built(built)
@@ -190,7 +191,7 @@ def _accepted(factory: Callable[..., Any], arguments: tuple) -> tuple:
 def _able_to_act(factories: Mapping[str, Any]) -> list[str]:
     """A function can hardly be told from outside, but under the scope "agent" it must build an agent."""
     able = [scope for scope, factory in factories.items() if hasattr(factory, "act") or scope == "agent"]
-    return [scope for scope in able if scope == "agent" or not own_spaces.is_delegate(scope, factories)]
+    return [scope for scope in able if scope == "agent" or not module_spaces.is_delegate(scope, factories)]
 
 
 def resolve(
@@ -265,17 +266,17 @@ def _modules(
     if team:
         policy_modules.refuse_unfit(recipes, team)
     factories = {scope: recipe.factory for scope, recipe in recipes.items()}
-    called = team.scopes if team else own_spaces.called_scopes(factories, leads[0], vector=config.vector)
+    called = team.scopes if team else module_spaces.called_scopes(factories, leads[0], vector=config.vector)
     modules = {}
     for scope, recipe in recipes.items():
         agents = tuple(team.agents_of(scope)) if team else ()
-        spec = own_spaces.spec_of(scope, recipe.spec, env, is_acting=scope in leads, is_called=scope in called)
+        spec = module_spaces.spec_of(scope, recipe.spec, env, is_acting=scope in leads, is_called=scope in called)
         columns = (spec or env).num_envs * max(len(agents), 1)
         given, prefix = layers.not_implied(scope), "" if [scope] == leads else f"{scope}."
         with findings.refusing(is_strict, given):
             own = module_config(layers, scope, recipe.factory, config, columns, prefix)
             if scope in called:
-                own_spaces.report_short_runs(scope, own, config.rollout_steps)
+                module_spaces.report_short_runs(scope, own, config.rollout_steps)
         if team and agents:
             spec = team.spec_of(scope, env, with_state=bool(getattr(own, "central_critic", False)))
         if config.dataset:

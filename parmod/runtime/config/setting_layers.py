@@ -10,7 +10,8 @@ from parmod.runtime.config.foreign_names import COUNTERPARTS, foreign_hint
 from parmod.runtime.config.job_config import YIELD_TO_MODULES
 from parmod.runtime.config.log_info import with_log_info
 from parmod.runtime.config.stored_settings import flatten
-from parmod.utils import devices, findings, limits, secrets, settings
+from parmod.system import devices
+from parmod.utils import findings, limits, secrets, settings
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.update_rate import PER_ROUND, PER_STEP, planned_rate
 

@@ -9,8 +9,8 @@ from typing import Any
 import tomli_w
 import yaml
 
+from parmod.system.files import atomic_file
 from parmod.utils.errors import UsageError
-from parmod.utils.files import atomic_file
 from parmod.utils.limits import NESTING
 from parmod.utils.nest import map_nest
 from parmod.utils.settings import NONE, EmptyTable, Untyped, guess_value, require_shallow, scalar

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from parmod.utils import registry, secrets, sources
+from parmod.system import sources
+from parmod.utils import registry, secrets
 from parmod.utils.archive import is_plain
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import convert, is_table, require_shallow
@@ -37,7 +38,7 @@ def env_label(factory: Callable[..., Any]) -> str:
 
 def eval_label(factory: Callable[..., Any]) -> str:
     """One that changes with a partial's arguments, and that is a registered name only if it means this factory."""
-    from parmod.envs.making import is_registered
+    from parmod.envs.factory import is_registered
 
     if name := registry.name_of("env", factory):
         return name
@@ -151,7 +152,7 @@ class JobSpec:
 
     @property
     def env_name(self) -> str:
-        from parmod.envs.making import canonical_env_name
+        from parmod.envs.factory import canonical_env_name
 
         if self.env is None:
             return NO_ENV

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from parmod.envs.roster import Roster, has_own_mask
+from parmod.envs.multi_agent.roster import Roster, has_own_mask
 from parmod.envs.stored_spaces import store_spaces
 from parmod.runtime.config.job_config import EVAL_INFO, TEAM_SETTINGS, JobConfig, unknown_best_by
 from parmod.utils import archive, caller, registry, settings

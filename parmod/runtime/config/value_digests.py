@@ -21,8 +21,8 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
+from parmod.system.sources import is_users
 from parmod.utils import secrets
-from parmod.utils.sources import is_users
 
 _SHOWN = (numbers.Number, np.generic, bytes, range, slice, datetime.date, datetime.timedelta, np.dtype, gym.Space)
 _TEMPORARY = re.compile(r"(?<=/tmp)[a-z\d_]{8}\b")  # as tempfile names them

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from parmod.envs.making import EnvMaker
+from parmod.envs.factory import EnvMaker
 from parmod.runtime.config.code_reader import CodeAndDataReader, CodeReader, changes_as_state
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.value_digests import Snapshot, fields_of, is_record, snapshot
+from parmod.system.sources import is_users
 from parmod.utils import registry, wrappers
 from parmod.utils.seeding import GlobalStream
-from parmod.utils.sources import is_users
 
 # `parts`, `classes` and `tables` map names to digests, and `values` has those of each part's variables. `version_1`
 # has the parts as that version read them.

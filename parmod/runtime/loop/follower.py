@@ -22,8 +22,8 @@ from parmod.runtime.trackers.base import Line, Tracker
 from parmod.runtime.trackers.mlflow_runs import MlflowTracker
 from parmod.runtime.trackers.wandb_runs import WandbTracker
 from parmod.stores.parameters import redact
+from parmod.system.signals import leave_stops_to_the_driver
 from parmod.utils import secrets
-from parmod.utils.signals import leave_stops_to_the_driver
 
 _TRACKERS: dict[str, Any] = {"mlflow": MlflowTracker, "wandb": WandbTracker}
 _POLL_SECONDS, _LONGEST_PAUSE = 1.0, 60.0

@@ -13,7 +13,8 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.workers.learner_group import LearnerGroup
 from parmod.runtime.workers.replicas import Weights
-from parmod.utils import archive, files
+from parmod.system import files
+from parmod.utils import archive
 
 _START_SECONDS = 600.0
 

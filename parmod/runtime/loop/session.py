@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from parmod.runtime.checkpoints import copies, overwriting
+from parmod.runtime.checkpoints import copies, overwritten_job
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import FolderMovedError, JobFolder
 from parmod.runtime.checkpoints.format import FORMAT, Checkpoint, choose_checkpoint
@@ -19,7 +19,7 @@ from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop import code_digests
 from parmod.runtime.loop.inherited_settings import with_inputs_of
-from parmod.runtime.loop.resuming import (
+from parmod.runtime.loop.resume_checks import (
     Found,
     edits_since,
     find_job,
@@ -32,16 +32,17 @@ from parmod.runtime.loop.resuming import (
     require_same_results,
     resolve_for_resume,
 )
-from parmod.runtime.loop.tracking import Followers, require_trackers
+from parmod.runtime.loop.tracker_processes import Followers, require_trackers
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
 from parmod.stores import StoreError
-from parmod.utils import caller, libraries
+from parmod.system import libraries
+from parmod.system.signals import Stopper
+from parmod.system.temporary import remove_abandoned, remove_abandoned_scratch
+from parmod.utils import caller
 from parmod.utils.errors import HostLostError, ParmodError, UsageError
 from parmod.utils.secrets import scrubbed
 from parmod.utils.settings import as_strict_json
-from parmod.utils.signals import Stopper
-from parmod.utils.temporary import remove_abandoned, remove_abandoned_scratch
 
 if TYPE_CHECKING:
     from parmod.runtime.loop.trainer import Trainer
@@ -86,7 +87,7 @@ class Session:
         """Afterwards `trainer` is ready to advance, or is None if the job had already finished."""
         options = self._options
         self.folder.lock()
-        overwriting.settle(self.folder)
+        overwritten_job.settle(self.folder)
         self._replaces_a_job = options.overwrite and job_to_overwrite(self._job, self.folder)
         found = Found(None, "") if options.overwrite else find_job(self._job, self.folder, self.backups)
         self._resolve(found)
@@ -218,7 +219,7 @@ class Session:
             record["exact"] = False
             logger.info("%s", notice)
         if self._replaces_a_job:
-            overwriting.set_aside(self.folder)
+            overwritten_job.set_aside(self.folder)
             self._replaces_a_job = False
         self.folder.write_record(record)
         self._record = record
@@ -335,7 +336,7 @@ class Session:
                 closing.callback(remove_abandoned_scratch)  # of this job's own children
                 closing.callback(self.folder.unlock)
                 if self.folder.is_locked and self.folder.is_in_place():
-                    closing.callback(overwriting.settle, self.folder, has_failed=status == "failed")
+                    closing.callback(overwritten_job.settle, self.folder, has_failed=status == "failed")
                 closing.callback(self._running.close)
                 closing.callback(self._log.close)
                 closing.callback(self._followers.close, status)

@@ -6,7 +6,7 @@ from typing import Any
 
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import learning_settings
-from parmod.utils.files import sha256_of_bytes
+from parmod.system.files import sha256_of_bytes
 
 
 def teacher_digest(manifest: Mapping[str, Any]) -> str:

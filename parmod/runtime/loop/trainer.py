@@ -14,21 +14,22 @@ import numpy as np
 from parmod.envs.episode_info import split_episode
 from parmod.envs.stored_spaces import store_spaces
 from parmod.modules.base import Episode, RoundInfo
-from parmod.runtime.checkpoints import overwriting
+from parmod.runtime.checkpoints import overwritten_job
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import JobFolder, has_score
 from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Piece, former_bests
 from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
 from parmod.runtime.config.spec import Callback
 from parmod.runtime.config.stored_settings import without_folders
-from parmod.runtime.loop import code_digests, recorded, scores
+from parmod.runtime.loop import code_digests, job_datasets, scores
 from parmod.runtime.loop.collectors import DatasetCollector, open_collector
+from parmod.runtime.loop.evaluations import Judge
 from parmod.runtime.loop.hosts import HostGroup
-from parmod.runtime.loop.judging import Judge
 from parmod.runtime.placements.base import Placement
 from parmod.runtime.workers import revisions
 from parmod.runtime.workers.worker import Rollout
-from parmod.utils import archive, libraries
+from parmod.system import libraries
+from parmod.utils import archive
 
 logger = logging.getLogger(__name__)
 # Changes to these start new episodes. After the first kind, normalising wrappers keep their statistics.
@@ -95,7 +96,7 @@ class Trainer:
         self._info_log = scores.InfoLog(resolved.config, resolved.env_name)
         self._log_sizes: dict[str, int] = {}
         self._writer: MetricsWriter | None = None
-        self._prefills = recorded.Prefills(resolved)
+        self._prefills = job_datasets.Prefills(resolved)
         self.hosts = HostGroup(resolved, placement)
         try:
             self.collector = open_collector(resolved, self.hosts, backups)
@@ -278,7 +279,7 @@ class Trainer:
                 progress.round, self._pieces(known), self._describe
             )
             self._prune()
-            overwriting.settle(self.folder)
+            overwritten_job.settle(self.folder)
             self._saved_at = time.monotonic()
             logger.debug("Checkpoint at %d steps", progress.env_steps)
         return last
@@ -298,7 +299,7 @@ class Trainer:
         lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from")}
         lineage |= {"settings": without_folders(self.record["settings"])}
         lineage |= {"init_from": self.record.get("init_from"), "code": self.code, "revision": revisions.REVISION}
-        lineage |= {"dataset": recorded.facts_of(self._data.dataset)} if self._data else {}
+        lineage |= {"dataset": job_datasets.facts_of(self._data.dataset)} if self._data else {}
         machine = self.machine() | {"threads": str(self.resolved.config.threads)}
         return dataclasses.asdict(self.progress) | {"digest": self.hosts.saved_digest(), "machine": machine} | lineage
 

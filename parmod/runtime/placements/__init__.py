@@ -4,7 +4,8 @@ import logging
 
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Placement
-from parmod.utils import caller, devices
+from parmod.system import devices
+from parmod.utils import caller
 
 logger = logging.getLogger(__name__)
 

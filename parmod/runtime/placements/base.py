@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.utils import devices
+from parmod.system import devices
+from parmod.system.signals import alarm
 from parmod.utils.errors import ParmodError, blamed, timed_out
-from parmod.utils.signals import alarm
 
 _FEWEST_PROCESSES = 4  # more than a small machine has cores, so that its scheduler evens out unequal work
 

@@ -10,7 +10,7 @@ def pickled() -> dict[str, bytes]:
     """Each apart, since one that the job does not use must not stop it."""
     if "gymnasium" not in sys.modules:
         return {}
-    from parmod.envs.making import is_atari
+    from parmod.envs.factory import is_atari
 
     ids = {}
     for name, spec in sys.modules["gymnasium"].registry.items():

@@ -14,9 +14,9 @@ import sys
 import traceback
 
 from parmod.runtime.placements import channel
-from parmod.utils import streams
-from parmod.utils.importing import absolute_sys_path, import_quickly
-from parmod.utils.signals import leave_stops_to_the_driver, let_children_be_terminated
+from parmod.system import streams
+from parmod.system.imports import absolute_sys_path, import_quickly
+from parmod.system.signals import leave_stops_to_the_driver, let_children_be_terminated
 
 _PRELOADED = (
     "parmod.runtime.workers.worker",

@@ -15,7 +15,7 @@ from parmod.runtime.placements import channel
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.fork_server import ForkServer
 from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
-from parmod.utils import libraries
+from parmod.system import libraries
 from parmod.utils.errors import HostLostError
 
 _CLOSE_SECONDS = 3.0

@@ -10,10 +10,10 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.ray_cluster import connected, is_in_an_actor
 from parmod.runtime.placements.rpc import CodeBundle, Server, build_call
-from parmod.utils import devices, libraries
+from parmod.system import devices, libraries
+from parmod.system.signals import take_signals_from_ray
 from parmod.utils.errors import HostLostError, UsageError, unknown
 from parmod.utils.settings import convert
-from parmod.utils.signals import take_signals_from_ray
 
 logger = logging.getLogger(__name__)
 _CLOSE_SECONDS = 3.0

@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
+from parmod.system.signals import STOP_SIGNALS, shield_descendants
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError, import_extra
-from parmod.utils.signals import STOP_SIGNALS, shield_descendants
 
 
 def import_ray(part: str = "ray") -> Any:

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from parmod.runtime.placements import channel, env_ids, pickling
-from parmod.utils import devices, libraries, registry, sources
+from parmod.system import devices, libraries, sources
+from parmod.system.imports import absolute_sys_path
+from parmod.utils import registry
 from parmod.utils.errors import ParmodError, UsageError, blamed
-from parmod.utils.importing import absolute_sys_path
 
 
 class RemoteError(ParmodError):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from parmod.runtime.trackers.base import Histograms, Line
-from parmod.utils.files import atomic_path
+from parmod.system.files import atomic_path
 
 _ID_TAG = "parmod.id"  # MLflow does not let a client choose a run's id
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}

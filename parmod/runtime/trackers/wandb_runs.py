@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from parmod.runtime.trackers.base import Histograms, Line
+from parmod.system.files import atomic_file
 from parmod.utils.errors import ParmodError
-from parmod.utils.files import atomic_file
 
 _SETTINGS: dict[str, Any] = {
     "init_timeout": 15,

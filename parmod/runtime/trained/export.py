@@ -10,11 +10,11 @@ import tensorflow as tf
 from parmod.graphs import onnx_graph
 from parmod.runtime.checkpoints.folder import EXPORTED
 from parmod.runtime.trained import export_check
-from parmod.runtime.trained.loading import Trained
 from parmod.runtime.trained.policy_graph import PolicyGraph, trace_policy
-from parmod.utils import files, folder_swap
+from parmod.runtime.trained.trained_job import Trained
+from parmod.system import files, folder_swap
+from parmod.system.temporary import TEMPORARY
 from parmod.utils.errors import UsageError
-from parmod.utils.temporary import TEMPORARY
 
 logger = logging.getLogger(__name__)
 _ONNX, _SAVED_MODEL, _DESCRIPTION = EXPORTED

@@ -8,10 +8,10 @@ import numpy as np
 from parmod.envs.masks import MASK
 from parmod.graphs import agreement
 from parmod.graphs.agreement import USUAL, Arrays, Spread
-from parmod.graphs.calling import DirectCall
+from parmod.graphs.direct_call import DirectCall
 from parmod.modules.agent import Context
-from parmod.runtime.trained.loading import Trained
 from parmod.runtime.trained.policy_graph import PolicyGraph
+from parmod.runtime.trained.trained_job import Trained
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.spaces import Space, Spec, leaves_like

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from parmod.runtime.checkpoints.folder import REPLACED, JobFolder
-from parmod.runtime.checkpoints.overwriting import holds_replaced_job
-from parmod.utils import files
+from parmod.runtime.checkpoints.overwritten_job import holds_replaced_job
+from parmod.system import files
 from parmod.utils.errors import UsageError
 
 SEARCH, TRIALS, TRIAL, STUDY = "search.json", "trials", "trial.json", ".study.json"

@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from parmod.envs.masks import MASK, MaskReader
 from parmod.envs.normalization import Normalization
-from parmod.envs.reading import EnvReader
+from parmod.envs.validation import EnvReader
 from parmod.graphs import tracing
 from parmod.modules.agent import Agent
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.runtime.workers.worker import make_group
 from parmod.utils import nest
 from parmod.utils.errors import UsageError

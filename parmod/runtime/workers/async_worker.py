@@ -12,8 +12,8 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.worker import Rollout, Worker
 from parmod.state.replica import ReplicaLink
 from parmod.stores import DataStore, DataStoreParameters
+from parmod.stores.deadlines import attempts, through_outages
 from parmod.stores.shared_storage import SharedStorage
-from parmod.stores.waiting import attempts, through_outages
 from parmod.utils import nest
 
 BATCHES, TASKS, RESULTS = "batches", "tasks", "results"

@@ -14,13 +14,13 @@ from parmod.envs.vector import VectorEnvGroup
 from parmod.modules.base import Batch, Episode
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.team import TEAMS, Team
+from parmod.runtime.workers.episode_recorder import RecordedEnvs
 from parmod.runtime.workers.normalized_envs import NormalizedEnvs, freeze_or_bypass
-from parmod.runtime.workers.recording import RecordedEnvs
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.team_replicas import replicas_for
 from parmod.runtime.workers.worker import make_group
+from parmod.system.signals import alarm
 from parmod.utils.seeding import GlobalStream, derive_seed
-from parmod.utils.signals import alarm
 
 _MAX_ENVS = 10
 _ENDLESS = 200_000  # steps after which an episode without a longer TimeLimit is taken never to end

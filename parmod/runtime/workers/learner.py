@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parmod.graphs.compiled import Compiled
-from parmod.graphs.products import BFLOAT16_FROM
+from parmod.graphs.matmuls import BFLOAT16_FROM
 from parmod.modules import cloned_policy
 from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.calls import Steps
@@ -19,20 +19,21 @@ from parmod.runtime.checkpoints.buffer_files import BufferFiles
 from parmod.runtime.checkpoints.format import Piece
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers import revisions
-from parmod.runtime.workers.filling import DatasetBuffers, naming_lacking_columns
-from parmod.runtime.workers.policy_routing import PolicyRouter
-from parmod.runtime.workers.pool import Pool
-from parmod.runtime.workers.routing import Router
-from parmod.runtime.workers.viewing import View
+from parmod.runtime.workers.call_router import Router
+from parmod.runtime.workers.dataset_buffers import DatasetBuffers, naming_lacking_columns
+from parmod.runtime.workers.module_view import View
+from parmod.runtime.workers.opponent_pool import Pool
+from parmod.runtime.workers.policy_router import PolicyRouter
 from parmod.state import live_settings, module_state
 from parmod.state.parts import require_same_standardising
 from parmod.state.replica import ReplicaLink
 from parmod.state.walker import StateTree
-from parmod.utils import archive, caller, devices, files, findings, libraries, nest
+from parmod.system import devices, files, libraries
+from parmod.system.temporary import scratch_prefix
+from parmod.utils import archive, caller, findings, nest
 from parmod.utils.context import job_context
 from parmod.utils.errors import NonFiniteError, StateError, UsageError
 from parmod.utils.seeding import GlobalStream
-from parmod.utils.temporary import scratch_prefix
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from parmod.modules.calls import Steps
 from parmod.modules.unused_settings import refuse_unused
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.learner import Learner
-from parmod.utils import devices, findings
+from parmod.system import devices
+from parmod.utils import findings
 from parmod.utils.errors import blaming
 
 logger = logging.getLogger(__name__)

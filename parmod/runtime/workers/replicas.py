@@ -11,7 +11,7 @@ from parmod.modules.base import Batch
 from parmod.modules.calls import Calls, take_step, widened
 from parmod.modules.subclass_code import names_used_by
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.workers.viewing import View
+from parmod.runtime.workers.module_view import View
 from parmod.state.replica import ReplicaLink
 from parmod.utils import nest
 from parmod.utils.errors import UsageError

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.envs.team_group import LIVE, TeamGroup, entries, side_by_side
+from parmod.envs.multi_agent.team_group import LIVE, TeamGroup, entries, side_by_side
 from parmod.modules.agent import Context
 from parmod.modules.calls import Calls, Steps
 from parmod.modules.exploration import uniform_actions

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parmod.envs import sharing
+from parmod.envs import shared_instances
 from parmod.envs.group import COLUMNS, EnvGroup, Reading, attributes_in
 from parmod.envs.masks import LATE_MASK_ADVICE
-from parmod.envs.team_group import TeamGroup
+from parmod.envs.multi_agent.team_group import TeamGroup
 from parmod.envs.vector import VectorEnvGroup
-from parmod.envs.vector_building import build_in_reach
+from parmod.envs.vector_constructors import build_in_reach
 from parmod.modules.base import Batch
 from parmod.modules.calls import Steps, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob
@@ -86,7 +86,7 @@ def make_group(
     else:
         envs = [resolved.make_env(**env_kwargs) for _ in range(count)]
         group = EnvGroup(resolved.spec, envs, stream, max_log, info_keys, reading=reading)
-    sharing.claim(group, envs, resolved.env_name, needs_more=for_training and config.eval_every > 0)
+    shared_instances.claim(group, envs, resolved.env_name, needs_more=for_training and config.eval_every > 0)
     return group
 
 

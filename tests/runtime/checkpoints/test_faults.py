@@ -12,7 +12,7 @@ import tensorflow as tf
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import sealed
-from parmod.utils import libraries
+from parmod.system import libraries
 from tests.support.envs import Walk
 from tests.support.jobs import contents, metrics, small_job
 from tests.support.modules import Linear, Messy, Replaying

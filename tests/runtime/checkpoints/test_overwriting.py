@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from parmod.runtime.checkpoints import overwriting
+from parmod.runtime.checkpoints import overwritten_job
 from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.envs import Walk
 from tests.support.forking import exit_status, start
@@ -80,12 +80,12 @@ def test_a_kill_between_any_two_moves_is_undone(old, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Path, "rename", dying)
             try:
-                overwriting.set_aside(JobFolder("job"))
-                overwriting.settle(JobFolder("job"), has_failed=True)
+                overwritten_job.set_aside(JobFolder("job"))
+                overwritten_job.settle(JobFolder("job"), has_failed=True)
                 break
             except SystemExit:
                 pass
-        overwriting.settle(JobFolder("job"))
+        overwritten_job.settle(JobFolder("job"))
         assert contents("job") == old
     assert nth > 8 and contents("job") == old
 

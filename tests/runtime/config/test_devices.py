@@ -15,12 +15,12 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework.config import disable_op_determinism, is_op_determinism_enabled
 
 import parmod as pm
-from parmod.graphs.calling import DirectCall
+from parmod.graphs.direct_call import DirectCall
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
 from parmod.runtime.placements.ray_actors import ray_requests
-from parmod.utils import devices
+from parmod.system import devices
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear
 from tests.support.teams import mixed_job

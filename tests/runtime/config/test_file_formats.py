@@ -10,7 +10,7 @@ import parmod as pm
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.settings_files import read_settings, write_settings
-from parmod.runtime.config.views import given_settings
+from parmod.runtime.config.summaries import given_settings
 from parmod.utils import settings
 from tests.support.envs import Walk
 

@@ -28,7 +28,7 @@ from parmod.utils import limits
     ],
 )
 def test_a_size_that_cannot_work_is_one_line_at_once(cli, tmp_path, monkeypatch, argv, message):
-    monkeypatch.setattr("parmod.utils.memory.memory_limit", lambda: 16 * 10**9)
+    monkeypatch.setattr("parmod.system.ram.memory_limit", lambda: 16 * 10**9)
     agent, *flags = argv.split()
     began = time.process_time()
     status, _, errors = cli("train", agent, "CartPole-v1", *flags)

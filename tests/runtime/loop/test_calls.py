@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 import parmod as pm
 from parmod.runtime.config.resolved import resolve
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.testing import check_job
 from tests.support.hierarchies import Clock, Idle, Keeper, options_job
 from tests.support.jobs import assert_resumes_exactly, metrics

@@ -10,7 +10,7 @@ import parmod as pm
 from parmod.buffers import ReplayBuffer
 from parmod.runtime.checkpoints.buffer_files import read_replay
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.utils import nest
 from tests.support.datasets import Slide, numbered, write_flat
 from tests.support.envs import Masked, Walk

@@ -14,7 +14,7 @@ import parmod as pm
 from parmod.buffers import ReplayBuffer
 from parmod.modules.networks import MLP
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from tests.support.envs import Walk
 from tests.support.jobs import assert_resumes_exactly, small_job
 from tests.support.modules import Linear, ListBuffer, Replaying, recorder
@@ -148,7 +148,7 @@ def test_more_workers_keep_the_wrappers_statistics():
 
 def test_a_small_machine_can_open_a_job_with_a_large_buffer(monkeypatch):
     small_job("CartPole-v1", "dqn", steps=1, eval_every=0).run("job")
-    monkeypatch.setattr("parmod.utils.memory.memory_limit", lambda: 1000)
+    monkeypatch.setattr("parmod.system.ram.memory_limit", lambda: 1000)
     assert Trained.open("job").agent.config.buffer_size == 200_000
 
 

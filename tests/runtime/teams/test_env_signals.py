@@ -5,7 +5,7 @@ import pytest
 from pettingzoo.utils import aec_to_parallel, parallel_to_aec, wrappers
 
 import parmod as pm
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from tests.support.jobs import assert_resumes_exactly, metrics
 from tests.support.teams import Central, Hands, Obedient, Shifts, StatefulShifts, Turns
 

@@ -11,11 +11,11 @@ from gymnasium.spaces import Discrete
 from pettingzoo.utils import BaseParallelWrapper
 
 import parmod as pm
-from parmod.envs.making import canonical_env_name, is_registered
+from parmod.envs.factory import canonical_env_name, is_registered
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.stored_settings import flat_settings
-from parmod.runtime.config.views import given_settings
-from parmod.utils import importing
+from parmod.runtime.config.summaries import given_settings
+from parmod.system import imports
 from tests.support.hierarchies import Idle
 from tests.support.jobs import assert_resumes_exactly
 from tests.support.teams import LISTENER, SPREAD, Central, Hands, Obedient, Shifts, Turns
@@ -279,7 +279,7 @@ def test_module_and_factory_name_an_env_but_a_stored_name_imports_nothing_of_its
     assert cli("train", "idle", "my_game:make", "--jobdir", "run", "--steps", 64)[0] == 0
     assert all(map(is_registered, ["my_game:make", "my_game:Hands", SPREAD]))
     assert not any(map(is_registered, ["my_game:system", "my_game:taxi", "os:system", "mpe2.simple_v3:__loader__"]))
-    importing.named.clear()
+    imports.named.clear()
     for verb in ("eval", "resume"):
         status, _, error = cli(verb, "run", "--import", "my_game")
         assert status == 2 and "add --import my_game:make" in error

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.runtime.trained.loading import Trained
-from parmod.runtime.workers.pool import Pool
+from parmod.runtime.trained.trained_job import Trained
+from parmod.runtime.workers.opponent_pool import Pool
 from parmod.utils import archive
 from tests.support.hierarchies import Idle
 from tests.support.jobs import assert_resumes_exactly, metrics

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 import parmod as pm
 from parmod import testing
 from parmod.agents.ppo import PPO
-from parmod.envs.making import EnvMaker
+from parmod.envs.factory import EnvMaker
 from parmod.runtime.loop.init_from import initialise_from
 from parmod.testing.trial import learner_of, running
 from tests.support.hierarchies import Idle

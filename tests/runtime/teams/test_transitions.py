@@ -6,7 +6,7 @@ from pettingzoo.test import api_test, parallel_api_test
 from pettingzoo.utils import parallel_to_aec
 
 import parmod as pm
-from parmod.runtime.trained.loading import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.tuning.trainable import CodeBundle, JobTrial
 from tests.support.hierarchies import Idle
 from tests.support.jobs import assert_resumes_exactly, metrics

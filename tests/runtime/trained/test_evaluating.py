@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.runtime.trained import evaluating
+from parmod.runtime.trained import evaluation
 from tests.support.envs import Ledger, Masked, Walk
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear, Replaying
@@ -194,7 +194,7 @@ def test_a_policy_needs_neither_its_env_nor_its_helpers(monkeypatch):
     small_job(lambda: Ledger(2), others={"helper": Replaying}).run("job")
     policy = pm.load("job")
     assert policy.predict(np.zeros(2)) in (0, 1) and pay_of(pm.evaluate(policy)) == 2
-    monkeypatch.setattr(evaluating, "_run_here", {})  # as in a later process
+    monkeypatch.setattr(evaluation, "_run_here", {})  # as in a later process
     with pytest.raises(pm.UsageError, match=r"'Replaying' is needed here.*job="):
         pm.evaluate(policy, Ledger)
     pm.register_module("Replaying", Replaying)

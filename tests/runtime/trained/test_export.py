@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.wrappers import TransformObservation
 
 import parmod as pm
-from parmod.utils import folder_swap
+from parmod.system import folder_swap
 from tests.support.envs import AnySpaces, Walk
 from tests.support.jobs import contents, parmod_process, small_job
 from tests.support.teams import Hands

@@ -19,12 +19,12 @@ from parmod.runtime.workers.async_worker import BATCHES, RESULTS, TASKS, AsyncWo
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.worker import Rollout, env_attributes_in, join_rollouts, make_group
 from parmod.stores import DataStore, StoreError
+from parmod.stores.deadlines import Patience, attempts
 from parmod.stores.shared_storage import SharedStorage
-from parmod.stores.waiting import Patience, attempts
+from parmod.system.temporary import scratch_prefix
 from parmod.utils import archive
 from parmod.utils.errors import HostLostError, ParmodError
 from parmod.utils.seeding import GlobalStream
-from parmod.utils.temporary import scratch_prefix
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5  # then the loop gets to look at signals

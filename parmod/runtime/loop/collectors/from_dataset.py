@@ -13,7 +13,7 @@ from parmod.modules.base import Batch
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.offline import source_for
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.loop import recorded
+from parmod.runtime.loop import job_datasets
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers.replicas import Replicas, Weights
 from parmod.runtime.workers.worker import Rollout
@@ -65,7 +65,7 @@ class DatasetCollector:
         """Fill the modules' buffers. It comes before any weights are loaded, so that every start fills them alike."""
         dataset = self.dataset = self._opened.enter_context(contextlib.closing(self._open()))
         if manifest:
-            recorded.require_unchanged(dataset, manifest)
+            job_datasets.require_unchanged(dataset, manifest)
         self._trained_on, self._held_out = self._split()
         hosts, lanes = self._hosts, Lanes(dataset, self._trained_on, self._resolved.spec.num_envs)
         self._pass = -1, lanes
@@ -78,7 +78,7 @@ class DatasetCollector:
             self._annotators = Replicas(self._resolved, self._stream)
             self._load(weights := hosts.call_learners("weights"), 0)
         have_buffers = hosts.call_learners("begin_dataset", lanes.length * self._resolved.spec.num_envs)
-        recorded.fill(hosts, [scope for scope, answer in have_buffers.items() if answer], lanes, self._as_batch)
+        job_datasets.fill(hosts, [scope for scope, answer in have_buffers.items() if answer], lanes, self._as_batch)
         if any(hosts.call_learners("end_dataset").values()) and annotators:
             steps = lanes.batch(0, _PROBED_ROWS)[0]
             self._probe = steps, " and ".join(annotators), self._annotations_of(steps, weights)

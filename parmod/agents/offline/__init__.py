@@ -1,0 +1,1 @@
+"""The agents that are made for datasets."""

@@ -1,0 +1,49 @@
+"""The verb compare."""
+
+from argparse import Namespace
+from typing import Any
+
+from parmod.cli import tables
+from parmod.cli.results import runs_of
+from parmod.runtime.trained import comparison
+from parmod.system.files import json_text
+from parmod.utils.errors import UsageError
+from parmod.utils.settings import convert
+
+_COLUMNS = ("label", "runs", "iqm", "low", "high", "improvement", "improvement_low", "improvement_high", "baseline")
+
+
+def compare(arguments: Namespace) -> None:
+    tables.check_suffix(arguments.out)
+    at, last = convert("--at", arguments.at, int | None), convert("--last", arguments.last, int)
+    if last < 1 or (at is not None and at < 1):
+        raise UsageError("--at and --last must be at least 1.")
+    if len(arguments.metric) > 1:
+        raise UsageError("A table has one --metric. Run compare once for each.")
+    options = {"at": at, "last": last, "better": arguments.better, "baseline": arguments.baseline}
+    result = comparison.compare(runs_of(arguments), *arguments.metric, **options)
+    groups, metric = result["groups"], result["metric"]
+    direction = "higher" if result["better"] == "max" else "lower"
+    shown: list[list[Any]] = [
+        ["group", "runs", f"IQM of {metric}", "95% interval", f"P({direction} than baseline)", "95% interval"]
+    ]
+    for own in groups:
+        chance = "baseline" if own["improvement"] is None else f"{own['improvement']:.2f}"
+        spread = tables.interval(own["low"], own["high"]) if own["runs"] > 1 else ""
+        odds = tables.interval(*(own[end] and round(own[end], 2) for end in ("improvement_low", "improvement_high")))
+        shown.append([own["label"], own["runs"], own["iqm"], spread, chance, odds if own["runs"] > 1 else ""])
+    counts = {label: len(folders) for label, folders in result["failures"].items()}
+    labels = {group["label"] for group in groups}
+    lost = [{"label": label, "runs": 0, "failed": count} for label, count in counts.items() if label not in labels]
+    shown += [[group["label"], 0, "", "", "", ""] for group in lost]
+    if counts:
+        for row, count in zip(shown, ["failed", *(group["failed"] for group in groups + lost)], strict=True):
+            row.insert(2, count)
+    if arguments.json:
+        print(json_text(result), file=arguments.stdout)
+    else:
+        tables.print_table(shown)
+    if arguments.out:
+        numbers = [[*_COLUMNS, "metric", "failed"]]
+        numbers += [[*map(group.get, _COLUMNS), metric, group["failed"]] for group in groups + lost]
+        tables.write_table(arguments.out, numbers=numbers, shown=shown, data=result)

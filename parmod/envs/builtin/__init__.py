@@ -1,0 +1,1 @@
+"""The envs and preprocessors that come with parmod."""

@@ -1,0 +1,1 @@
+"""PettingZoo envs, with several agents each."""

@@ -1,0 +1,1 @@
+"""Saves an env in mid-episode, and rebuilds it in another process."""

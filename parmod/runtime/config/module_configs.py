@@ -1,0 +1,117 @@
+"""Gathers a job's settings from all of their sources, and makes each module's config from them."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from parmod.envs.factory import is_atari
+from parmod.runtime.config import offline
+from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
+from parmod.runtime.config.setting_layers import JOB, SettingLayers
+from parmod.runtime.config.spec import JobSpec, ModuleRecipe
+from parmod.runtime.config.stored_settings import Stored, completed, flatten
+from parmod.system.sources import is_users
+from parmod.utils import findings, missing_secrets, registry, schedules, settings
+from parmod.utils.errors import UsageError
+
+
+def config_class(factory: Any) -> Any:
+    declared = getattr(factory, "Config", None) or dataclasses.make_dataclass("Config", [], frozen=True)
+    if not dataclasses.is_dataclass(declared):
+        raise UsageError(f"{factory.__name__}.Config must be a dataclass: add @dataclass(frozen=True).")
+    return declared
+
+
+def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tuple[str, ...]) -> None:
+    names = [env_name, f"ALE/{env_name}"] if is_atari(env_name) else [env_name]  # for Atari's classic ids
+    for pattern, preset in getattr(factory, "presets", {}).items():
+        if any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            skipped = layers.add(preset, owners, skip_unknown=True)
+            if unused := [key for key in skipped if key not in settings.fields_of(JobConfig) and not _is_borrowed(key)]:
+                raise UsageError(f"The preset {pattern!r} of {owners[-1]} names {unused}, which it has no setting for.")
+
+
+def _is_borrowed(key: str) -> bool:
+    """A module with a Config of its own may inherit or copy a built-in's presets."""
+    factories = (registry.lookup("module", name) for name in registry.names("module"))
+    presets = (getattr(factory, "presets", {}) for factory in factories if not is_users(factory))
+    return any(key in preset for by_pattern in presets for preset in by_pattern.values())
+
+
+def layered(
+    job: JobSpec,
+    env_name: str,
+    stored: Stored | None,
+    recipes: Mapping[str, ModuleRecipe],
+    leads: Sequence[str],
+    copies: Mapping[str, str] | None = None,
+) -> SettingLayers:
+    """A key without a scope goes to the job or to the `leads`, and the first of those brings the job's presets.
+
+    `copies` has the template of each module that is a copy of one. Until that is known, keys may be `deferred`.
+    """
+    classes = {scope: config_class(recipe.factory) for scope, recipe in recipes.items()}
+    layers = SettingLayers({JOB: JobConfig} | classes, copies)
+    layers.defers = copies is None
+    for scope, recipe in recipes.items() if stored is None else ():
+        add_presets(layers, recipe.factory, env_name, (JOB, scope) if scope in leads[:1] else (scope,))
+    if stored is None and job.given_dataset:
+        offline.add_implied(layers, {scope: own.factory for scope, own in recipes.items()}, has_env=job.env is not None)
+    if earlier := stored or job._earlier:
+        earlier = completed(earlier, classes)
+        for scope, own in earlier["modules"].items():
+            config = missing_secrets.revealed(
+                own["config"], _settings_in(job._author, [scope, own.get("copy_of", scope)])
+            )
+            layers.add(config, (scope,), skip_unknown=True)
+        own = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
+        layers.add(missing_secrets.revealed(own, _settings_in(job._author, [])), (JOB,), skip_unknown=True)
+    layers.stored_layers = layers.count if earlier else 0
+    for scope, recipe in recipes.items():
+        layers.add(recipe.defaults, (scope,))
+    layers.implied_layers = layers.count
+    for scope, recipe in recipes.items():
+        layers.add(recipe.settings, (scope,))
+    for layer in job._layers:
+        layers.add(layer, (JOB, *leads))
+    return layers
+
+
+def _settings_in(job: JobSpec | None, scopes: list[str]) -> Callable[[str], Any]:
+    """Looks up what `job` gives for a dotted path, with one of the `scopes` before it or with none."""
+    tables = [{scope: recipe.settings for scope, recipe in job.modules.items()}, *job._layers] if job else []
+    given = {path.lstrip("."): value for table in tables for path, value in flatten(table)}
+    prefixes = [*(f"{scope}." for scope in scopes), ""]
+    return lambda path: next((given[prefix + path] for prefix in prefixes if prefix + path in given), None)
+
+
+def module_config(layers: SettingLayers, scope: str, factory: Any, job: JobConfig, columns: int, prefix: str) -> Any:
+    """`columns` is the width of the module's batches, and `prefix` goes before its settings' names in messages."""
+    given = layers.not_implied(scope)
+    config = layers.module_config(scope, prefix, columns * job.rollout_steps)
+    config = _with_schedule_length(factory, config, job.steps, given)
+    if hasattr(factory, "_report_unused_settings"):
+        factory._report_unused_settings(config, given, job.rollout_steps)
+    return config
+
+
+def _with_schedule_length(factory: Any, config: Any, steps: int, given: tuple[str, ...]) -> Any:
+    """It is stored with the job, so that more steps later do not stretch a schedule."""
+    if not isinstance(getattr(config, "schedules", None), dict):
+        return config
+    from parmod.modules.open_agent import takes_schedules
+
+    if not takes_schedules(factory, config):
+        return config
+    scheduled = schedules.given(config.schedules)
+    for name, text in scheduled.items():
+        for ramp in (own for own in schedules.RAMPS.get(name, ()) if own in given and getattr(config, own)):
+            findings.refuse_setting(ramp, f"{name} has a schedule, so {ramp} is not used.")
+        if name in given and schedules.first_value(text) not in (None, getattr(config, name)):
+            findings.refuse_setting(
+                name, f"The schedule of {name} has a point at step 0, so its own value is not used."
+            )
+    if not scheduled and "schedule_steps" in given and config.schedule_steps:
+        findings.refuse_setting("schedule_steps", "There are no schedules, so schedule_steps is not used.")
+    return dataclasses.replace(config, schedule_steps=config.schedule_steps or steps) if scheduled else config

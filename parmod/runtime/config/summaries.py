@@ -1,0 +1,43 @@
+"""Parts of a job's settings, for people to read."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.module_configs import add_presets, config_class
+from parmod.runtime.config.resolved import resolve
+from parmod.runtime.config.setting_layers import JOB, SettingLayers
+from parmod.runtime.config.spec import JobSpec
+from parmod.utils import settings
+
+
+def preset_settings(factory: Any, env_name: str = "") -> tuple[dict[str, Any], dict[str, Any]]:
+    """The job's settings that an agent's presets give on an env, and the agent's own as a job would build them.
+
+    Without an env, only the presets for every env apply. Settings that have no value yet are left out.
+    """
+    cls = config_class(factory)
+    layers = SettingLayers({JOB: JobConfig, "agent": cls})
+    add_presets(layers, factory, env_name, (JOB, "agent") if hasattr(factory, "act") else ("agent",))
+    job, given = layers.job_config(), layers.given("agent")
+    own = settings.defaults_of(cls) | given
+    if own.keys() >= settings.fields_of(cls).keys():
+        own = dataclasses.asdict(layers.module_config("agent", "", job.steps_per_round))
+    return {name: getattr(job, name) for name in layers.given(JOB)}, own
+
+
+def given_settings(job: JobSpec, *sources: Mapping[str, Any]) -> dict[str, Any]:
+    """The job's stored values of the settings that `sources` name, under the keys that a settings file takes."""
+    resolved = resolve(job)
+    layers, owners = resolved.new_layers()
+    for source in sources:
+        layers.add(source, owners)
+    stored = resolved.stored()
+    table = {name: stored["job"][name] for name in layers.given(JOB)}
+    taken = {*stored["job"], *stored["modules"], "env", "jobdir"}  # a file reads these as the job's
+    for scope, own in stored["modules"].items():
+        for name in layers.given(scope):
+            is_bare = owners == (JOB, scope) and name not in taken
+            table[name if is_bare else f"{scope}.{name}"] = own["config"][name]
+    return table

@@ -1,0 +1,172 @@
+"""Writes a trained job's experience as a dataset: new episodes of its policy, or what its replay buffer holds."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from parmod.buffers import ReplayBuffer
+from parmod.datasets import minari_writer
+from parmod.datasets.columns import Steps
+from parmod.envs.group import COLUMNS
+from parmod.envs.restore.snapshots import Statistics
+from parmod.runtime.checkpoints.buffer_files import read_replay
+from parmod.runtime.config.resolved import ResolvedJob
+from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.trained.evaluation import Evaluation, open_for_evaluation
+from parmod.runtime.trained.trained_job import Trained
+from parmod.utils import caller, nest, wrappers
+from parmod.utils.errors import UsageError
+from parmod.utils.seeding import GlobalStream
+from parmod.utils.settings import check_range, convert
+from parmod.utils.spaces import Spec, leaves_like
+
+
+def write_dataset(
+    trained: Trained,
+    out: str | os.PathLike,
+    episodes: Any,
+    noise: Any,
+    env: Any,
+    settings: Mapping[str, Any],
+    *,
+    replay: bool,
+) -> dict[str, Any]:
+    folder, name = Path(out).expanduser().absolute(), caller.option("noise")
+    minari_writer.require_writable(folder)
+    if trained.resolved.team:
+        raise UsageError("A dataset holds the steps of one agent, and this job's env has several.")
+    if replay == (episodes is not None):
+        raise UsageError(f"Give either {caller.option('episodes')} to play, or {caller.switch('replay')}.")
+    if replay and (noise or env is not None or settings):
+        raise UsageError("A replay buffer is written as it is, so it takes no noise, env or settings.")
+    agent = trained.resolved.modules[trained.resolved.acting_scope].name
+    if replay:
+        spec, env_spec, recorded = trained.spec, None, _replayed(trained)
+        about = f"The replay buffer of {agent} on {trained.resolved.env_name} at {trained.env_steps} steps."
+    else:
+        evaluation = Evaluation(trained, episodes, env, {**settings, ".returns": "task"})
+        noise = convert(name, noise or 0, float)
+        playing, spec = evaluation.resolved.for_evaluation()
+        has_choices = any(space.kind != "box" for space in nest.leaves(spec.action))
+        check_range(name, noise, {"low": 0, "high": 1 if has_choices else None})
+        env_spec, recorded = _env_spec(playing), evaluation.record(noise)
+        about = f"{agent} after {trained.env_steps} steps of training, on {playing.env_name} with noise {noise:g}."
+    returns, lengths = list[float](), list[int]()
+
+    def counted() -> Iterator[Steps]:
+        for steps in recorded:
+            returns.append(float(steps["reward"].sum()))
+            lengths.append(len(steps["reward"]))
+            yield steps
+
+    minari_writer.write(folder, counted(), spec, env_spec, {"algorithm_name": agent, "description": about})
+    return {
+        "path": str(folder),
+        "episodes": len(returns),
+        "steps": sum(lengths),
+        "mean_return": float(np.mean(returns)),
+    }
+
+
+def _env_spec(playing: ResolvedJob) -> gym.envs.registration.EnvSpec | None:
+    """Only where Gymnasium alone can build that env again."""
+    make = playing.make_env
+    if isinstance(make.source, gym.envs.registration.EnvSpec) and not (make.wrappers or playing.config.vector):
+        with contextlib.closing(make()) as env, contextlib.suppress(TypeError, ValueError):
+            env.spec.to_json()
+            return None if Statistics(wrappers.layers(env)).statistics() else env.spec  # the data is not normalised
+    return None
+
+
+def _replayed(trained: Trained) -> Iterator[Steps]:
+    scope = trained.resolved.acting_scope
+    if dataset := trained.resolved.config.dataset:
+        raise UsageError(f"This job's buffer held the dataset {dataset}, of which it keeps no copy.")
+    if len(buffers := read_replay(trained.checkpoint, scope)) != 1:
+        raise UsageError(f"{scope} must have one ReplayBuffer with steps in it, and has {len(buffers)}.")
+    _require_plain_steps(buffers[0], trained.spec, scope)
+    if cause := _what_changed_the_steps(trained, next(_episodes_of(buffers[0]))):
+        raise UsageError(
+            f"This job {cause}, so its buffer holds other numbers than the env gave. "
+            f"Play new {caller.option('episodes')} instead."
+        )
+    return _episodes_of(buffers[0])
+
+
+def _what_changed_the_steps(trained: Trained, episode: Steps) -> str | None:
+    from parmod.modules.base import ParallelModule
+
+    scope, modules = trained.resolved.acting_scope, trained.resolved.modules
+    if trained.env_statistics:
+        return "has an env with a normalising wrapper"
+    if getattr(modules[scope].config, "clip_reward", False):
+        return "has clip_reward"
+    if "view" in trained.checkpoint.manifest["settings"]["modules"][scope].get("functions", ()):
+        return f"gives {scope} a view"
+    for name, module in modules.items():
+        annotates = getattr(module.factory, "annotate", ParallelModule.annotate) is not ParallelModule.annotate
+        if annotates and (module.spec or _replaces_columns(trained.modules[name], episode)):
+            return f"lets {name} annotate its batches"
+    return None
+
+
+def _replaces_columns(annotator: Any, episode: Steps) -> bool:
+    """Tried with made-up rewards, since the stored ones may be such as it leaves alone."""
+    batch = nest.map_nest(lambda column: column[:, None], episode)
+    batch["reward"] = np.resize(np.array([-1e3, 0, 1e3], np.float32), batch["reward"].shape)
+    annotated = nest.read_only(batch)
+    try:
+        with GlobalStream(0):
+            annotated |= annotator.annotate(annotated) or {}
+    except KeyError:  # it reads a column that no buffer keeps
+        return True
+    pairs = zip(nest.leaves(batch), leaves_like(batch, annotated), strict=True)
+    return not all(np.array_equal(*pair) for pair in pairs)
+
+
+def _require_plain_steps(buffer: ReplayBuffer, spec: Spec, scope: str) -> None:
+    for name, spaces in (("obs", spec.obs), ("action", spec.action)):
+        stored = {path: own.shape[1:] for path, own in nest.named_leaves(buffer._ring.layout[name])}
+        if stored != {path: space.shape for path, space in nest.named_leaves(spaces)}:
+            raise UsageError(
+                f"{scope}'s buffer holds another {name} than its spaces have, so it is no dataset of them."
+            )
+
+
+def _episodes_of(buffer: ReplayBuffer) -> Iterator[Steps]:
+    """In the order in which they began."""
+    ring = buffer._ring
+    ids = np.arange(ring.steps.start, ring.steps.end)
+    ids = ids[ring.episode_of(ids).argsort(kind="stable")]
+    for own in np.split(ids, np.flatnonzero(np.diff(ring.episode_of(ids))) + 1):
+        steps = {name: ring.read(name, own) for name in COLUMNS if name in ring.layout}
+        if "next_mask" in steps and "mask" not in steps:  # DQN keeps none for an episode's first step
+            steps["mask"] = np.ones_like(steps["next_mask"])
+        yield steps
+
+
+def collect(
+    jobdir: str | os.PathLike,
+    out: str | os.PathLike,
+    episodes: int | None = None,
+    *,
+    noise: float = 0.0,
+    replay: bool = False,
+    env: Any = None,
+    best: bool = False,
+    checkpoint: int | None = None,
+    job: JobSpec | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Write a Minari dataset to the new folder `out`: `episodes` of a job's greedy policy, or its `replay` buffer.
+
+    `noise` is a standard deviation in radii for a Box, and the share of random actions for choices. The other
+    arguments are those of `evaluate`. It returns the dataset's `path`, `episodes`, `steps` and `mean_return`.
+    """
+    trained = open_for_evaluation(jobdir, best=best, checkpoint=checkpoint, job=job)
+    return write_dataset(trained, out, episodes, noise, env, settings, replay=convert("replay", replay, bool))

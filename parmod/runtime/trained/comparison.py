@@ -1,0 +1,148 @@
+"""One score for each run, and one row of statistics for each group of runs."""
+
+import logging
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parmod.runtime.trained.run_groups import Group, group_runs
+from parmod.runtime.trained.runs import Run, Runs, reductions_of, require_metric
+from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
+from parmod.utils.errors import UsageError, unknown
+
+logger = logging.getLogger(__name__)
+_FEW_RUNS, _ALIKE_STEPS = 5, 0.9
+
+
+def compare(
+    found: Runs,
+    metric: str | None = None,
+    *,
+    at: int | None = None,
+    last: int = 1,
+    better: str | None = None,
+    baseline: str | None = None,
+) -> dict[str, Any]:
+    """A run's score is the mean of its `last` values of the metric, by its end or by `at` steps."""
+    runs = _far_enough(found, at)
+    usual = (name for name in ("eval_return", "heldout_loss") if all(run.curve(name) for run in runs))
+    metric = metric or next(usual, "eval_return" if any(run.data for run in runs) else "episode_return")
+    require_metric(runs, metric)
+    values = {run: _last_values(run, metric, at, last) for run in runs}
+    where = "their last evaluation" if metric.startswith("eval_") else "their metrics"
+    cause = f"no finite {metric} in {where}" + (f" by {at:,} steps" if at else "")
+    runs = _keep(runs, [run for run in runs if values[run]], cause)
+    criteria = {(run.settings["best_by"].removeprefix("eval_"), run.settings["best_mode"]) for run in runs}
+    is_least_best = criteria == {(metric.removeprefix("eval_").removeprefix("episode_"), "min")}
+    is_held_out_loss = "heldout_" in metric and metric.endswith("loss")
+    better = better or ("min" if is_least_best or is_held_out_loss else "max")
+    scored = set(runs)
+    failed = {run for run in found if run.has_failed or (run in values and _lines_of(run, metric, at))} - scored
+    also = reductions_of([metric]) + ["steps"] * (at is None)
+    also += ["eval_every" if "eval_" in metric or "heldout_" in metric else "log_every"] * (last > 1)
+    attempted = group_runs([run for run in found if run in scored or run in failed], also)
+    failures = _failures(attempted, failed, found)
+    groups = [Group(group.label, kept) for group in attempted if (kept := [run for run in group.runs if run in scored])]
+    scores = {group: np.array([np.mean([y for _, y in values[run]]) for run in group.runs]) for group in groups}
+    chosen = [_find_group(groups, baseline)] if baseline else []
+    rivals = {_task(group, metric): group for group in reversed(chosen + groups)}
+    rows, sign = [], 1 if better == "max" else -1
+    for group in groups:
+        sample, rival = scores[group], rivals[_task(group, metric)]
+        low, high = iqm_interval(sample).tolist()
+        chances = (None,) * 3 if rival is group else improvement(sign * sample, sign * scores[rival])
+        row = {"label": group.label, "runs": len(sample), "failed": len(failures.get(group.label, ()))}
+        row |= {"iqm": float(interquartile_mean(sample)), "low": low, "high": high}
+        row |= dict(zip(("improvement", "improvement_low", "improvement_high"), chances, strict=True))
+        row |= {"baseline": rival.label, "scores": sample.tolist(), "folders": [str(run.place) for run in group.runs]}
+        rows.append(row | {"env_steps": [values[run][-1][0] for run in group.runs]})
+    steps = [own[-1][0] for own in values.values() if own]
+    if (at or len({run.settings["steps"] for run in runs}) == 1) and min(steps) < _ALIKE_STEPS * max(steps):
+        logger.warning(
+            "The scores are from unequal steps, %s to %s, where the runs logged them.", min(steps), max(steps)
+        )
+    if (fewest := min(len(group.runs) for group in groups)) < _FEW_RUNS:
+        logger.info("With only %d run%s in a group, its interval is too narrow.", fewest, "s" * (fewest > 1))
+    counts = {"failed": sum(map(len, failures.values())), "failures": failures}
+    return {"metric": metric, "better": better, "groups": rows} | counts
+
+
+def _failures(groups: list[Group], failed: set[Run], found: Runs) -> dict[str, list[str]]:
+    """The folders of the runs that failed, by their group's label. One without a job goes with its other seeds."""
+    failures = defaultdict[str, list[str]](list)
+    labels = {(run.place.parent, run.setup): group.label for group in groups for run in group.runs}
+    for group in groups:
+        for run in group.runs:
+            if run in failed:
+                failures[group.label].append(str(run.place))
+    for attempt in found.unstarted:
+        label = labels.get((attempt.place.parent, attempt.setup), attempt.setup or attempt.place.parent.name)
+        failures[label].append(str(attempt.place))
+    return dict(failures)
+
+
+def _lines_of(run: Run, metric: str, at: int | None) -> list[dict[str, Any]]:
+    """Those that measured the metric, with or without a finite result."""
+    marks = {metric, "eval_length"} if "eval_" in metric else {metric}
+    until = math.inf if at is None else _round_up(run, at)
+    return [line for line in run.lines if marks & line.keys() and line["env_steps"] <= until]
+
+
+def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple[int, float]]:
+    """With their steps. An evaluation that lacks the metric, as after a NaN, does not give way to an earlier one."""
+    lines = _lines_of(run, metric, at)
+    if not lines or lines[-1].get(metric) is None:
+        return []
+    return [(line["env_steps"], line[metric]) for line in lines[-last:] if line.get(metric) is not None]
+
+
+def _task(group: Group, metric: str) -> str:
+    """Scores compare only within one."""
+    return group.runs[0].data if "heldout_" in metric else group.runs[0].settings["env"]
+
+
+def _round_up(run: Run, steps: int) -> int:
+    """To the end of the round that reaches them, where the job logs."""
+    size = run.settings["workers"] * run.settings["envs_per_worker"] * run.settings["rollout_steps"]
+    return -(-steps // size) * size
+
+
+def _reached(run: Run) -> int:
+    return run.lines[-1]["env_steps"] if run.lines else 0
+
+
+def _far_enough(runs: list[Run], at: int | None) -> list[Run]:
+    """A run that is part way would count as a bad one."""
+    if at is not None:
+        return _keep(runs, [run for run in runs if _reached(run) >= at], f"fewer than {at:,} steps")
+    finished = [run for run in runs if run.summary.status == "finished"]
+    reached = min(filter(None, map(_reached, runs)), default=0)
+    return _keep(runs, finished, "not finished", f" To compare them on the way, add --at {reached}." * bool(reached))
+
+
+def _keep(runs: list[Run], kept: list[Run], cause: str, advice: str = "") -> list[Run]:
+    if not kept:
+        raise UsageError(f"There is nothing to compare: the runs have {cause}.{advice}")
+    stays = set(kept)
+    if left_out := [run.place.name for run in runs if run not in stays]:
+        names = ", ".join(left_out[:5]) + (", ..." if left_out[5:] else "")
+        logger.warning("Left out %d of %d runs, which have %s: %s.%s", len(left_out), len(runs), cause, names, advice)
+    return kept
+
+
+def _find_group(groups: list[Group], wanted: str) -> Group:
+    """By its label, by settings from it, or by a folder of its runs."""
+    folder, words = Path(wanted).expanduser().absolute(), {word.strip() for word in wanted.split(", ")}
+    for matches in (
+        [group for group in groups if group.label == wanted],
+        [group for group in groups if any(run.place.is_relative_to(folder) for run in group.runs)],
+        [group for group in groups if words <= {*group.label.split(", "), group.label.partition(" on ")[0]}],
+    ):
+        if len(matches) > 1:
+            raise UsageError(f"--baseline {wanted} fits several groups: {'; '.join(own.label for own in matches)}.")
+        if matches:
+            return matches[0]
+    raise UsageError(unknown("baseline", wanted, [group.label for group in groups]))

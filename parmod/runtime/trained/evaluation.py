@@ -1,0 +1,213 @@
+"""Plays a trained agent on its job's evaluation env, or on another, with other settings."""
+
+import dataclasses
+import logging
+import os
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from parmod.envs.episode_info import warn_of_missing_key
+from parmod.envs.factory import EnvMaker, canonical_env_name
+from parmod.envs.stored_spaces import store_spaces
+from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.config.code_reader import changes_as_state
+from parmod.runtime.config.eval_env import probe_eval_env
+from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.resolved import ResolvedJob, evaluation_env, other_env, resolve
+from parmod.runtime.config.setting_layers import JOB, laid_over
+from parmod.runtime.config.spec import JobSpec, is_live_env
+from parmod.runtime.loop import code_digests
+from parmod.runtime.trained.trained_job import Missing, Trained, require_as_trained
+from parmod.utils import caller, limits, secrets
+from parmod.utils.errors import UsageError
+from parmod.utils.settings import convert
+
+logger = logging.getLogger(__name__)
+_ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
+_SETTINGS = (
+    *(*_ENV_ARGUMENTS, "eval_env", "eval_max_steps", "log_info", "seed"),
+    *("preprocessors", "vector", "action_masks", "returns", "timeout_seconds", "policies", "eval_policies"),
+)
+_run_here: dict[Path, JobSpec] = {}
+
+
+def remember(job: JobSpec) -> None:
+    """So that a script or a notebook can evaluate the job that it has run, without registering its env."""
+    _run_here[job.folder] = job
+
+
+def checked_episodes(given: Any) -> int:
+    name = caller.option("episodes")
+    if not 1 <= (episodes := convert(name, given, int)) <= limits.EPISODES:
+        raise UsageError(f"{name} must be at least 1 and at most {limits.EPISODES:,}, not {episodes}.")
+    return episodes
+
+
+class _Borrowed(gym.Wrapper):
+    def close(self) -> None:
+        pass  # it is the caller's
+
+
+class Evaluation:
+    """Checks its arguments and builds one env at once, so that a mistake shows before any episode."""
+
+    def __init__(self, trained: Trained, episodes: Any, env: Any, settings: Mapping[str, Any]) -> None:
+        self._trained, self._episodes = trained, checked_episodes(episodes)
+        self._is_live = is_live_env(env)
+        if not (env is None or isinstance(env, (str, gym.Env)) or (callable(env) and not self._is_live)):
+            raise UsageError(f"env must be a name, a function that builds an env, or one Gymnasium env, not {env!r}.")
+        as_trained = trained.resolved
+        if not hasattr(trained.agent, "act"):
+            raise UsageError(f"{type(trained.agent).__name__} does not act, so it cannot play an env.")
+        layers, owners = as_trained.new_layers()
+        layers.add(settings, owners)
+        given = layers.given(JOB)
+        if unused := [name for name in given if name not in _SETTINGS]:
+            hint = f" Use {caller.option('episodes')}." if "eval_episodes" in unused else ""
+            raise UsageError(f"{unused[0]} has no say in this evaluation.{hint} These have: {', '.join(_SETTINGS)}.")
+        if env is not None and "eval_env" in given:
+            raise UsageError(f"Give {caller.option('env')} or eval_env, not both.")
+        if given.keys() >= {"policies", "eval_policies"}:
+            raise UsageError("Give policies or eval_policies, not both.")
+        if self._is_live and given.keys() & _ENV_ARGUMENTS:
+            raise UsageError("A live env has been built already, so it cannot take env_kwargs. Pass its class.")
+        self._module_settings = {scope: list(layers.given(scope)) for scope in as_trained.modules}
+
+        # The stored log_info comes again so that a table adds to it, and best_by goes since its key may leave it.
+        job = trained.job.with_settings(**{".log_info": as_trained.config.log_info, ".best_by": "eval_return"})
+        if as_trained.team:  # the policies are those that were trained, whoever they play now
+            settings = {key: own for key, own in settings.items() if key.strip(". ").split(".")[0] != "policies"}
+        job = job.with_settings(**settings).with_settings(**({"vector": False} if self._is_live else {}))
+        resolved = resolve(job, trained.checkpoint.manifest["settings"], store_spaces(as_trained.spec))
+        if resolved.team and "policies" in given:
+            team = resolved.team.replayed_by("policies", convert("policies", given["policies"], dict))
+            resolved = dataclasses.replace(resolved, eval_team=team)
+        self._seed = resolved.config.seed  # picks the starts. The modules are built from the job's own.
+        self.resolved = self._with_env(resolved, job, env, given)
+
+    def _with_env(self, resolved: ResolvedJob, job: JobSpec, env: Any, given: Mapping[str, Any]) -> ResolvedJob:
+        config = dataclasses.replace(resolved.config, seed=self._trained.resolved.config.seed)
+        name, make = evaluation_env(job, config) if env is None else _given_env(env, job, config)
+        is_training_env = not config.eval_env if env is None else env == resolved.env_name
+        if is_training_env and not self._trained.allow_changes:
+            self._require_trained_env(name, make, given)
+        changes = config.eval_env_kwargs if env is None else {}
+        for table in _ENV_ARGUMENTS:  # what is given now wins over both stored tables
+            changes = laid_over(changes, convert(table, given.get(table), dict))
+        with changes_as_state([make.source] if callable(make.source) else []):
+            eval_env = probe_eval_env(name, make, changes, config, resolved.spec)
+        return dataclasses.replace(resolved, config=config, eval_env=eval_env)
+
+    def _require_trained_env(self, name: str, make: EnvMaker, given: Mapping[str, Any]) -> None:
+        """Unless the evaluation's own settings make it another."""
+        checkpoint, vector = self._trained.checkpoint, self._trained.resolved.config.vector
+        if isinstance(make.source, Missing) or given.keys() & {"preprocessors", "vector"}:
+            return
+        code = code_digests.digests_of(code_digests.env_parts(name, make, vector=vector))
+        trained = checkpoint.manifest.get("code", {})
+        if (trained.get("tables") or trained.get("classes")) and "env_kwargs" not in given:
+            code |= code_digests.as_built(name, make, vector=vector)
+        require_as_trained(checkpoint, code)
+
+    def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
+        evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
+        with self._heeding_settings():
+            scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._is_live)
+        for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
+            warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
+        return scores
+
+    def record(self, noise: float) -> Iterator[dict[str, Any]]:
+        """Each episode's steps. They begin at other starts than any evaluation, which would flatter a clone."""
+        trained = self._trained
+        evaluator = trained.evaluator(self.resolved, self._episodes, "recording")
+        arguments = trained.weights_for(evaluator), trained.env_steps, trained.env_statistics, noise
+        with self._heeding_settings():
+            yield from evaluator.record(*arguments, seed=self._seed, in_turn=self._is_live)
+
+    @contextmanager
+    def _heeding_settings(self) -> Iterator[None]:
+        from parmod.graphs.frozen_values import settings_read
+
+        playing = self.resolved.for_evaluation()[0]
+        arguments = ", ".join(
+            f"{key}={reprlib.repr(value)}" for key, value in secrets.hidden(playing.make_env.kwargs).items()
+        )
+        if arguments or playing.env_name != self.resolved.env_name:
+            logger.info("Playing %s%s.", playing.env_name, arguments and f" with {arguments}")
+        with ExitStack() as watching:
+            watching.enter_context(code_digests.running(self.resolved))
+            changed = [scope for scope, names in self._module_settings.items() if names]
+            read = {
+                scope: watching.enter_context(settings_read(self.resolved.modules[scope].config)) for scope in changed
+            }
+            yield
+        for scope in changed:
+            if unused := [name for name in self._module_settings[scope] if name not in read[scope]]:
+                raise UsageError(f"{unused[0]} has no say in this evaluation: {scope} does not read it while it acts.")
+
+
+def _given_env(env: Any, job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker]:
+    if isinstance(env, gym.Env):
+        return type(env.unwrapped).__name__, other_env(lambda: _Borrowed(env), config)[1]
+    source = job.env if isinstance(env, str) and job.env and env == job.env_name else env
+    return other_env(canonical_env_name(source) if isinstance(source, str) else source, config)
+
+
+def _job_run_here(folder: JobFolder, stored: Mapping[str, Any]) -> JobSpec | None:
+    job = _run_here.get(folder.path)
+    return job if job and job.identity == JobSpec.identity_of(stored) else None
+
+
+def open_for_evaluation(
+    jobdir: str | os.PathLike, *, best: bool, checkpoint: int | None, job: JobSpec | None, allow_changes: bool = False
+) -> Trained:
+    folder = JobFolder.to_read(jobdir)
+    job = job or _job_run_here(folder, folder.require_record()["settings"])
+    return Trained.open(
+        folder.path, best=best, checkpoint=checkpoint, job=job, needs_env=False, allow_changes=allow_changes
+    )
+
+
+def evaluate(
+    policy_or_dir: Any,
+    env: Any = None,
+    episodes: int = 10,
+    *,
+    best: bool = False,
+    checkpoint: int | None = None,
+    job: JobSpec | None = None,
+    allow_changes: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Play greedy episodes, and return what `parmod eval --json` prints.
+
+    It takes a job's folder, its `Summary`, or the agent that `load` gave. `env` is a name, a factory or a live env, in
+    place of the job's evaluation env. `settings` are such as `env_kwargs={"demand": 9}`, `log_info` and `seed`. Code of
+    the agent or of the job's env that differs from what was trained is refused, unless you `allow_changes`.
+
+    `returns` and `lengths` have a value for each episode, and so has each key under `info`. The means are
+    `mean_return`, `mean_length` and `mean_info`. With several agents, `agent_returns` has a list for each, and
+    `policy_returns` and `team_returns` have means.
+    """
+    if isinstance(policy_or_dir, (str, os.PathLike)):
+        trained = open_for_evaluation(
+            policy_or_dir, best=best, checkpoint=checkpoint, job=job, allow_changes=allow_changes
+        )
+        return Evaluation(trained, episodes, env, settings).play()
+    if (trained := getattr(policy_or_dir, "_loaded_from", None)) is None:  # type: ignore[assignment]
+        raise UsageError(
+            f"evaluate takes a job's folder, or an agent from pm.load, not a {type(policy_or_dir).__name__}."
+        )
+    if best or checkpoint is not None:
+        raise UsageError("A loaded agent has its weights already. Pass best or checkpoint to pm.load.")
+    if allow_changes:
+        trained = dataclasses.replace(trained, allow_changes=True)
+    if trained.lacks_parts:
+        job = job or _job_run_here(JobFolder(trained.job.folder), trained.checkpoint.manifest["settings"])
+    return Evaluation(trained.through(job) if job else trained, episodes, env, settings).play()

@@ -1,0 +1,1 @@
+"""The operating system and the process: signals, files, quotas, devices, imports and libraries."""
