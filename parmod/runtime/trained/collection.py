@@ -36,7 +36,7 @@ def write_dataset(
     *,
     replay: bool,
 ) -> dict[str, Any]:
-    folder, name = Path(out).expanduser().absolute(), caller.option("noise")
+    folder, noise_option = Path(out).expanduser().absolute(), caller.option("noise")
     minari_writer.require_writable(folder)
     if trained.resolved.team:
         raise UsageError("A dataset holds the steps of one agent, and this job's env has several.")
@@ -46,25 +46,27 @@ def write_dataset(
         raise UsageError("A replay buffer is written as it is, so it takes no noise, env or settings.")
     agent = trained.resolved.modules[trained.resolved.acting_scope].name
     if replay:
-        spec, env_spec, recorded = trained.spec, None, _replayed(trained)
-        about = f"The replay buffer of {agent} on {trained.resolved.env_name} at {trained.env_steps} steps."
+        spec, env_spec, recorded = trained.spec, None, _replay_episodes(trained)
+        description = f"The replay buffer of {agent} on {trained.resolved.env_name} at {trained.env_steps} steps."
     else:
         evaluation = Evaluation(trained, episodes, env, {**settings, ".returns": "task"})
-        noise = convert(name, noise or 0, float)
+        noise = convert(noise_option, noise or 0, float)
         playing, spec = evaluation.resolved.for_evaluation()
         has_choices = any(space.kind != "box" for space in nest.leaves(spec.action))
-        check_range(name, noise, {"low": 0, "high": 1 if has_choices else None})
+        check_range(noise_option, noise, {"low": 0, "high": 1 if has_choices else None})
         env_spec, recorded = _env_spec(playing), evaluation.record(noise)
-        about = f"{agent} after {trained.env_steps} steps of training, on {playing.env_name} with noise {noise:g}."
+        description = (
+            f"{agent} after {trained.env_steps} steps of training, on {playing.env_name} with noise {noise:g}."
+        )
     returns, lengths = list[float](), list[int]()
 
-    def counted() -> Iterator[Steps]:
+    def tallied() -> Iterator[Steps]:
         for steps in recorded:
             returns.append(float(steps["reward"].sum()))
             lengths.append(len(steps["reward"]))
             yield steps
 
-    minari_writer.write(folder, counted(), spec, env_spec, {"algorithm_name": agent, "description": about})
+    minari_writer.write(folder, tallied(), spec, env_spec, {"algorithm_name": agent, "description": description})
     return {
         "path": str(folder),
         "episodes": len(returns),
@@ -74,7 +76,7 @@ def write_dataset(
 
 
 def _env_spec(playing: ResolvedJob) -> gym.envs.registration.EnvSpec | None:
-    """Only where Gymnasium alone can build that env again."""
+    """The env's Gymnasium spec, if that alone builds the same env again."""
     make = playing.make_env
     if isinstance(make.source, gym.envs.registration.EnvSpec) and not (make.wrappers or playing.config.vector):
         with contextlib.closing(make()) as env, contextlib.suppress(TypeError, ValueError):
@@ -83,14 +85,14 @@ def _env_spec(playing: ResolvedJob) -> gym.envs.registration.EnvSpec | None:
     return None
 
 
-def _replayed(trained: Trained) -> Iterator[Steps]:
+def _replay_episodes(trained: Trained) -> Iterator[Steps]:
     scope = trained.resolved.acting_scope
     if dataset := trained.resolved.config.dataset:
         raise UsageError(f"This job's buffer held the dataset {dataset}, of which it keeps no copy.")
     if len(buffers := read_replay(trained.checkpoint, scope)) != 1:
         raise UsageError(f"{scope} must have one ReplayBuffer with steps in it, and has {len(buffers)}.")
     _require_plain_steps(buffers[0], trained.spec, scope)
-    if cause := _what_changed_the_steps(trained, next(_episodes_of(buffers[0]))):
+    if cause := _why_steps_differ(trained, next(_episodes_of(buffers[0]))):
         raise UsageError(
             f"This job {cause}, so its buffer holds other numbers than the env gave. "
             f"Play new {caller.option('episodes')} instead."
@@ -98,7 +100,8 @@ def _replayed(trained: Trained) -> Iterator[Steps]:
     return _episodes_of(buffers[0])
 
 
-def _what_changed_the_steps(trained: Trained, episode: Steps) -> str | None:
+def _why_steps_differ(trained: Trained, episode: Steps) -> str | None:
+    """What makes the stored steps differ from the env's, if anything."""
     from parmod.modules.base import ParallelModule
 
     scope, modules = trained.resolved.acting_scope, trained.resolved.modules
@@ -116,7 +119,7 @@ def _what_changed_the_steps(trained: Trained, episode: Steps) -> str | None:
 
 
 def _replaces_columns(annotator: Any, episode: Steps) -> bool:
-    """Tried with made-up rewards, since the stored ones may be such as it leaves alone."""
+    """Whether `annotate` overwrites a column. It gets extreme rewards, as it may leave the stored ones alone."""
     batch = nest.map_nest(lambda column: column[:, None], episode)
     batch["reward"] = np.resize(np.array([-1e3, 0, 1e3], np.float32), batch["reward"].shape)
     annotated = nest.read_only(batch)
@@ -131,7 +134,7 @@ def _replaces_columns(annotator: Any, episode: Steps) -> bool:
 
 def _require_plain_steps(buffer: ReplayBuffer, spec: Spec, scope: str) -> None:
     for name, spaces in (("obs", spec.obs), ("action", spec.action)):
-        stored = {path: own.shape[1:] for path, own in nest.named_leaves(buffer._ring.layout[name])}
+        stored = {path: column.shape[1:] for path, column in nest.named_leaves(buffer._ring.layout[name])}
         if stored != {path: space.shape for path, space in nest.named_leaves(spaces)}:
             raise UsageError(
                 f"{scope}'s buffer holds another {name} than its spaces have, so it is no dataset of them."
@@ -139,12 +142,12 @@ def _require_plain_steps(buffer: ReplayBuffer, spec: Spec, scope: str) -> None:
 
 
 def _episodes_of(buffer: ReplayBuffer) -> Iterator[Steps]:
-    """In the order in which they began."""
+    """The buffer's episodes, in the order in which they began."""
     ring = buffer._ring
     ids = np.arange(ring.steps.start, ring.steps.end)
     ids = ids[ring.episode_of(ids).argsort(kind="stable")]
-    for own in np.split(ids, np.flatnonzero(np.diff(ring.episode_of(ids))) + 1):
-        steps = {name: ring.read(name, own) for name in COLUMNS if name in ring.layout}
+    for episode_ids in np.split(ids, np.flatnonzero(np.diff(ring.episode_of(ids))) + 1):
+        steps = {name: ring.read(name, episode_ids) for name in COLUMNS if name in ring.layout}
         if "next_mask" in steps and "mask" not in steps:  # DQN keeps none for an episode's first step
             steps["mask"] = np.ones_like(steps["next_mask"])
         yield steps
@@ -165,8 +168,9 @@ def collect(
 ) -> dict[str, Any]:
     """Write a Minari dataset to the new folder `out`: `episodes` of a job's greedy policy, or its `replay` buffer.
 
-    `noise` is a standard deviation in radii for a Box, and the share of random actions for choices. The other
-    arguments are those of `evaluate`. It returns the dataset's `path`, `episodes`, `steps` and `mean_return`.
+    For a Box, `noise` is the standard deviation of Gaussian noise, as a share of half the action range. For discrete
+    actions it is the probability of a random one. The other arguments are those of `evaluate`. It returns the dataset's
+    `path`, `episodes`, `steps` and `mean_return`.
     """
     trained = open_for_evaluation(jobdir, best=best, checkpoint=checkpoint, job=job)
     return write_dataset(trained, out, episodes, noise, env, settings, replay=convert("replay", replay, bool))

@@ -28,38 +28,46 @@ def compare(
 ) -> dict[str, Any]:
     """A run's score is the mean of its `last` values of the metric, by its end or by `at` steps."""
     runs = _far_enough(found, at)
-    usual = (name for name in ("eval_return", "heldout_loss") if all(run.curve(name) for run in runs))
-    metric = metric or next(usual, "eval_return" if any(run.data for run in runs) else "episode_return")
+    metric = metric or _default_metric(runs)
     require_metric(runs, metric)
     values = {run: _last_values(run, metric, at, last) for run in runs}
     where = "their last evaluation" if metric.startswith("eval_") else "their metrics"
     cause = f"no finite {metric} in {where}" + (f" by {at:,} steps" if at else "")
     runs = _keep(runs, [run for run in runs if values[run]], cause)
-    criteria = {(run.settings["best_by"].removeprefix("eval_"), run.settings["best_mode"]) for run in runs}
-    is_least_best = criteria == {(metric.removeprefix("eval_").removeprefix("episode_"), "min")}
-    is_held_out_loss = "heldout_" in metric and metric.endswith("loss")
-    better = better or ("min" if is_least_best or is_held_out_loss else "max")
+    better = better or _default_direction(runs, metric)
+
     scored = set(runs)
     failed = {run for run in found if run.has_failed or (run in values and _lines_of(run, metric, at))} - scored
-    also = reductions_of([metric]) + ["steps"] * (at is None)
-    also += ["eval_every" if "eval_" in metric or "heldout_" in metric else "log_every"] * (last > 1)
-    attempted = group_runs([run for run in found if run in scored or run in failed], also)
+    attempted = group_runs([run for run in found if run in scored or run in failed], _score_settings(metric, at, last))
     failures = _failures(attempted, failed, found)
     groups = [Group(group.label, kept) for group in attempted if (kept := [run for run in group.runs if run in scored])]
-    scores = {group: np.array([np.mean([y for _, y in values[run]]) for run in group.runs]) for group in groups}
+    scores = {group: np.array([np.mean([value for _, value in values[run]]) for run in group.runs]) for group in groups}
+
+    # A task's baseline is the chosen group, or else its first.
     chosen = [_find_group(groups, baseline)] if baseline else []
-    rivals = {_task(group, metric): group for group in reversed(chosen + groups)}
+    baselines = {_task(group, metric): group for group in reversed(chosen + groups)}
     rows, sign = [], 1 if better == "max" else -1
     for group in groups:
-        sample, rival = scores[group], rivals[_task(group, metric)]
+        sample, base = scores[group], baselines[_task(group, metric)]
         low, high = iqm_interval(sample).tolist()
-        chances = (None,) * 3 if rival is group else improvement(sign * sample, sign * scores[rival])
-        row = {"label": group.label, "runs": len(sample), "failed": len(failures.get(group.label, ()))}
-        row |= {"iqm": float(interquartile_mean(sample)), "low": low, "high": high}
-        row |= dict(zip(("improvement", "improvement_low", "improvement_high"), chances, strict=True))
-        row |= {"baseline": rival.label, "scores": sample.tolist(), "folders": [str(run.place) for run in group.runs]}
-        rows.append(row | {"env_steps": [values[run][-1][0] for run in group.runs]})
-    steps = [own[-1][0] for own in values.values() if own]
+        chances = (None, None, None) if base is group else improvement(sign * sample, sign * scores[base])
+        rows.append(
+            {
+                "label": group.label,
+                "runs": len(sample),
+                "failed": len(failures.get(group.label, ())),
+                "iqm": float(interquartile_mean(sample)),
+                "low": low,
+                "high": high,
+                **dict(zip(("improvement", "improvement_low", "improvement_high"), chances, strict=True)),
+                "baseline": base.label,
+                "scores": sample.tolist(),
+                "folders": [str(run.place) for run in group.runs],
+                "env_steps": [values[run][-1][0] for run in group.runs],
+            }
+        )
+
+    steps = [values[run][-1][0] for run in runs]
     if (at or len({run.settings["steps"] for run in runs}) == 1) and min(steps) < _ALIKE_STEPS * max(steps):
         logger.warning(
             "The scores are from unequal steps, %s to %s, where the runs logged them.", min(steps), max(steps)
@@ -68,6 +76,31 @@ def compare(
         logger.info("With only %d run%s in a group, its interval is too narrow.", fewest, "s" * (fewest > 1))
     counts = {"failed": sum(map(len, failures.values())), "failures": failures}
     return {"metric": metric, "better": better, "groups": rows} | counts
+
+
+def _default_metric(runs: list[Run]) -> str:
+    for name in ("eval_return", "heldout_loss"):
+        if all(run.curve(name) for run in runs):
+            return name
+    return "eval_return" if any(run.data for run in runs) else "episode_return"
+
+
+def _default_direction(runs: list[Run], metric: str) -> str:
+    """Lower is better for a held-out loss, and for what all runs minimise to pick their best checkpoint."""
+    criteria = {(run.settings["best_by"].removeprefix("eval_"), run.settings["best_mode"]) for run in runs}
+    is_minimised = criteria == {(metric.removeprefix("eval_").removeprefix("episode_"), "min")}
+    is_held_out_loss = "heldout_" in metric and metric.endswith("loss")
+    return "min" if is_minimised or is_held_out_loss else "max"
+
+
+def _score_settings(metric: str, at: int | None, last: int) -> list[str]:
+    """The job settings that change what this score means, and so must be equal within a group."""
+    names = reductions_of([metric])
+    if at is None:
+        names.append("steps")
+    if last > 1:
+        names.append("eval_every" if "eval_" in metric or "heldout_" in metric else "log_every")
+    return names
 
 
 def _failures(groups: list[Group], failed: set[Run], found: Runs) -> dict[str, list[str]]:
@@ -85,14 +118,14 @@ def _failures(groups: list[Group], failed: set[Run], found: Runs) -> dict[str, l
 
 
 def _lines_of(run: Run, metric: str, at: int | None) -> list[dict[str, Any]]:
-    """Those that measured the metric, with or without a finite result."""
-    marks = {metric, "eval_length"} if "eval_" in metric else {metric}
+    """The lines of metrics that measured `metric`, with or without a finite result."""
+    keys = {metric, "eval_length"} if "eval_" in metric else {metric}
     until = math.inf if at is None else _round_up(run, at)
-    return [line for line in run.lines if marks & line.keys() and line["env_steps"] <= until]
+    return [line for line in run.lines if keys & line.keys() and line["env_steps"] <= until]
 
 
 def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple[int, float]]:
-    """With their steps. An evaluation that lacks the metric, as after a NaN, does not give way to an earlier one."""
+    """`(env_steps, value)` pairs. There are none if the newest line has no value, as after a NaN."""
     lines = _lines_of(run, metric, at)
     if not lines or lines[-1].get(metric) is None:
         return []
@@ -100,12 +133,12 @@ def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple
 
 
 def _task(group: Group, metric: str) -> str:
-    """Scores compare only within one."""
+    """The dataset or env of a group's scores. Only scores on one task are compared."""
     return group.runs[0].data if "heldout_" in metric else group.runs[0].settings["env"]
 
 
 def _round_up(run: Run, steps: int) -> int:
-    """To the end of the round that reaches them, where the job logs."""
+    """`steps`, rounded up to the end of a round, which is where a job logs."""
     size = run.settings["workers"] * run.settings["envs_per_worker"] * run.settings["rollout_steps"]
     return -(-steps // size) * size
 
@@ -115,15 +148,17 @@ def _reached(run: Run) -> int:
 
 
 def _far_enough(runs: list[Run], at: int | None) -> list[Run]:
-    """A run that is part way would count as a bad one."""
+    """The runs that have finished, or reached `at` steps. One that is part way would count as a bad one."""
     if at is not None:
         return _keep(runs, [run for run in runs if _reached(run) >= at], f"fewer than {at:,} steps")
     finished = [run for run in runs if run.summary.status == "finished"]
     reached = min(filter(None, map(_reached, runs)), default=0)
-    return _keep(runs, finished, "not finished", f" To compare them on the way, add --at {reached}." * bool(reached))
+    advice = f" To compare them on the way, add --at {reached}." if reached else ""
+    return _keep(runs, finished, "not finished", advice)
 
 
 def _keep(runs: list[Run], kept: list[Run], cause: str, advice: str = "") -> list[Run]:
+    """Returns `kept`, and warns of the other runs."""
     if not kept:
         raise UsageError(f"There is nothing to compare: the runs have {cause}.{advice}")
     stays = set(kept)
@@ -134,7 +169,7 @@ def _keep(runs: list[Run], kept: list[Run], cause: str, advice: str = "") -> lis
 
 
 def _find_group(groups: list[Group], wanted: str) -> Group:
-    """By its label, by settings from it, or by a folder of its runs."""
+    """The group that `wanted` names: by its label, by a folder of its runs, or by some settings in its label."""
     folder, words = Path(wanted).expanduser().absolute(), {word.strip() for word in wanted.split(", ")}
     for matches in (
         [group for group in groups if group.label == wanted],
@@ -142,7 +177,7 @@ def _find_group(groups: list[Group], wanted: str) -> Group:
         [group for group in groups if words <= {*group.label.split(", "), group.label.partition(" on ")[0]}],
     ):
         if len(matches) > 1:
-            raise UsageError(f"--baseline {wanted} fits several groups: {'; '.join(own.label for own in matches)}.")
+            raise UsageError(f"--baseline {wanted} fits several groups: {'; '.join(match.label for match in matches)}.")
         if matches:
             return matches[0]
     raise UsageError(unknown("baseline", wanted, [group.label for group in groups]))

@@ -37,7 +37,7 @@ _run_here: dict[Path, JobSpec] = {}
 
 
 def remember(job: JobSpec) -> None:
-    """So that a script or a notebook can evaluate the job that it has run, without registering its env."""
+    """Keeps a job, so that the script or notebook that ran it can evaluate it without registering its env."""
     _run_here[job.folder] = job
 
 
@@ -78,16 +78,16 @@ class Evaluation:
             raise UsageError("A live env has been built already, so it cannot take env_kwargs. Pass its class.")
         self._module_settings = {scope: list(layers.given(scope)) for scope in as_trained.modules}
 
-        # The stored log_info comes again so that a table adds to it, and best_by goes since its key may leave it.
+        # A given log_info adds to the stored one. best_by is reset, since its key may no longer be in log_info.
         job = trained.job.with_settings(**{".log_info": as_trained.config.log_info, ".best_by": "eval_return"})
         if as_trained.team:  # the policies are those that were trained, whoever they play now
-            settings = {key: own for key, own in settings.items() if key.strip(". ").split(".")[0] != "policies"}
+            settings = {key: value for key, value in settings.items() if key.strip(". ").split(".")[0] != "policies"}
         job = job.with_settings(**settings).with_settings(**({"vector": False} if self._is_live else {}))
         resolved = resolve(job, trained.checkpoint.manifest["settings"], store_spaces(as_trained.spec))
         if resolved.team and "policies" in given:
             team = resolved.team.replayed_by("policies", convert("policies", given["policies"], dict))
             resolved = dataclasses.replace(resolved, eval_team=team)
-        self._seed = resolved.config.seed  # picks the starts. The modules are built from the job's own.
+        self._seed = resolved.config.seed  # seeds the episodes. The modules are built with the job's seed.
         self.resolved = self._with_env(resolved, job, env, given)
 
     def _with_env(self, resolved: ResolvedJob, job: JobSpec, env: Any, given: Mapping[str, Any]) -> ResolvedJob:
@@ -104,7 +104,7 @@ class Evaluation:
         return dataclasses.replace(resolved, config=config, eval_env=eval_env)
 
     def _require_trained_env(self, name: str, make: EnvMaker, given: Mapping[str, Any]) -> None:
-        """Unless the evaluation's own settings make it another."""
+        """Refuses an env whose code differs from training, unless the given settings ask for another env."""
         checkpoint, vector = self._trained.checkpoint, self._trained.resolved.config.vector
         if isinstance(make.source, Missing) or given.keys() & {"preprocessors", "vector"}:
             return
@@ -116,22 +116,23 @@ class Evaluation:
 
     def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
         evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
-        with self._heeding_settings():
+        with self._requiring_settings_read():
             scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._is_live)
         for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
             warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
         return scores
 
     def record(self, noise: float) -> Iterator[dict[str, Any]]:
-        """Each episode's steps. They begin at other starts than any evaluation, which would flatter a clone."""
+        """Yields each episode's steps. Their seeds differ from any evaluation's, which would else flatter a clone."""
         trained = self._trained
         evaluator = trained.evaluator(self.resolved, self._episodes, "recording")
         arguments = trained.weights_for(evaluator), trained.env_steps, trained.env_statistics, noise
-        with self._heeding_settings():
+        with self._requiring_settings_read():
             yield from evaluator.record(*arguments, seed=self._seed, in_turn=self._is_live)
 
     @contextmanager
-    def _heeding_settings(self) -> Iterator[None]:
+    def _requiring_settings_read(self) -> Iterator[None]:
+        """Surrounds playing. Afterwards it refuses any given setting that its module did not read."""
         from parmod.graphs.frozen_values import settings_read
 
         playing = self.resolved.for_evaluation()[0]
@@ -159,7 +160,7 @@ def _given_env(env: Any, job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker
     return other_env(canonical_env_name(source) if isinstance(source, str) else source, config)
 
 
-def _job_run_here(folder: JobFolder, stored: Mapping[str, Any]) -> JobSpec | None:
+def _remembered_job(folder: JobFolder, stored: Mapping[str, Any]) -> JobSpec | None:
     job = _run_here.get(folder.path)
     return job if job and job.identity == JobSpec.identity_of(stored) else None
 
@@ -168,7 +169,7 @@ def open_for_evaluation(
     jobdir: str | os.PathLike, *, best: bool, checkpoint: int | None, job: JobSpec | None, allow_changes: bool = False
 ) -> Trained:
     folder = JobFolder.to_read(jobdir)
-    job = job or _job_run_here(folder, folder.require_record()["settings"])
+    job = job or _remembered_job(folder, folder.require_record()["settings"])
     return Trained.open(
         folder.path, best=best, checkpoint=checkpoint, job=job, needs_env=False, allow_changes=allow_changes
     )
@@ -209,5 +210,5 @@ def evaluate(
     if allow_changes:
         trained = dataclasses.replace(trained, allow_changes=True)
     if trained.lacks_parts:
-        job = job or _job_run_here(JobFolder(trained.job.folder), trained.checkpoint.manifest["settings"])
+        job = job or _remembered_job(JobFolder(trained.job.folder), trained.checkpoint.manifest["settings"])
     return Evaluation(trained.through(job) if job else trained, episodes, env, settings).play()

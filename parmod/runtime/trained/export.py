@@ -29,7 +29,7 @@ class Export(NamedTuple):
 
 
 def checked_export(trained: Trained) -> Export:
-    """Inputs are the env's own observations, and outputs are ready for `env.step`."""
+    """Converts the policy and checks it. Its inputs are raw observations, and its outputs are ready for `env.step`."""
     graph = trace_policy(trained)
     try:
         model = onnx_graph.to_onnx(graph.concrete, names=[*(spec.name for spec in graph.inputs), *graph.outputs])[0]
@@ -38,7 +38,8 @@ def checked_export(trained: Trained) -> Export:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"The policy has no ONNX form, so it cannot be exported: {reason}") from error
     export_check.require_same_actions(trained, graph, session)
-    if preprocessors := [name for name in trained.resolved.config.preprocessors if name != "minatar"]:  # it only resets
+    # The minatar preprocessor leaves observations as they are.
+    if preprocessors := [name for name in trained.resolved.config.preprocessors if name != "minatar"]:
         logger.info("Like predict, the export takes observations that have passed %s.", " and ".join(preprocessors))
     return Export(trained, graph, data)
 
@@ -57,15 +58,15 @@ def _description(trained: Trained, graph: PolicyGraph) -> dict[str, Any]:
 
 
 def require_place(folder: Path) -> None:
-    names = (
-        {path.name for path in folder.iterdir() if not path.name.startswith(TEMPORARY)} if folder.is_dir() else set()
-    )
+    """Refuses an output folder that holds anything but an earlier export."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    names = {path.name for path in paths if not path.name.startswith(TEMPORARY)}
     if folder.is_file() or (_DESCRIPTION not in names and names - set(EXPORTED)):
         raise UsageError(f"{folder} holds other files than an earlier export. Choose another --out.")
 
 
 def write_exports(folder: Path, exports: Mapping[str, Export]) -> list[Path]:
-    """Each goes to the subfolder of its name, which may be empty. All of them appear, or none."""
+    """Writes each export to the subfolder of its name, or to `folder` if that is "". All of them appear, or none."""
     entries = [Path(name, entry) for entry in EXPORTED for name in exports]
     with files.naming_failures(folder), folder_swap.replacing(folder, entries) as staging:
         for name, (trained, graph, model) in exports.items():

@@ -1,4 +1,4 @@
-"""Holds an export to `predict`, and its ONNX form to its TensorFlow form, before anything is written."""
+"""Checks that an export acts as `predict` does, and that its ONNX model agrees with its TensorFlow graph."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ _STEPS_WITH_A_CARRY = 6
 def require_same_actions(trained: Trained, graph: PolicyGraph, session: Any) -> None:
     used = {argument.name for argument in session.get_inputs()}
 
-    def converted(inputs: Arrays) -> Arrays:
+    def run_onnx(inputs: Arrays) -> Arrays:
         named = zip((spec.name for spec in graph.inputs), inputs, strict=True)
         try:
             return session.run(graph.outputs, {name: array for name, array in named if name in used})
@@ -32,12 +32,12 @@ def require_same_actions(trained: Trained, graph: PolicyGraph, session: Any) -> 
 
     rng, failures = np.random.default_rng(0), []
     for spread in _SPREADS:
-        if failure := _play(trained, graph, converted, rng, spread):
+        if failure := _compare_rollouts(trained, graph, run_onnx, rng, spread):
             failures.append(failure)
     if len(failures) == len(_SPREADS):
-        raise UsageError(f"The export cannot be checked, as predict fails on made-up observations: {failures[0]!r}")
-    likes = [np.zeros((1, *spec.shape[1:]), spec.dtype.as_numpy_dtype) for spec in graph.inputs]
-    if not agreement.agrees(graph.concrete, likes, converted, agreement.UNUSUAL):
+        raise UsageError(f"The export cannot be checked, as predict fails on random observations: {failures[0]!r}")
+    examples = [np.zeros((1, *spec.shape[1:]), spec.dtype.as_numpy_dtype) for spec in graph.inputs]
+    if not agreement.agrees(graph.concrete, examples, run_onnx, agreement.UNUSUAL):
         raise _wrong_conversion()
 
 
@@ -48,58 +48,63 @@ def _wrong_conversion() -> UsageError:
     )
 
 
-def _play(
+def _compare_rollouts(
     trained: Trained,
     graph: PolicyGraph,
-    converted: Callable[[Arrays], Arrays],
+    run_onnx: Callable[[Arrays], Arrays],
     rng: np.random.Generator,
     spread: Spread,
 ) -> Exception | None:
-    """Compares all three on made-up episodes. Returns why `predict` could not answer, if so."""
+    """Compares `predict`, the graph and the ONNX model on random episodes. Returns `predict`'s error, if any."""
     agent, spec, call = trained.agent, trained.spec, DirectCall(graph.concrete)
     rows, arguments = agreement.row_count(graph.inputs), {argument.name: argument for argument in graph.inputs}
     carry = [np.repeat(start[None], rows, 0) for start in graph.initial_carry.values()]
-    ctx, has_parted = Context(np.random.default_rng(0)), np.zeros(rows, bool)
+    ctx, has_diverged = Context(np.random.default_rng(0)), np.zeros(rows, bool)
     for step in range(_STEPS_WITH_A_CARRY if carry else 1):
-        obs = _observations(spec, graph, rng, rows, spread)
-        masks = (
-            [agreement.made_up(rng, (rows, arguments["mask"].shape[1]), bool, spread)] if "mask" in arguments else []
-        )
+        obs = _random_observations(spec, graph, rng, rows, spread)
+        masks = []
+        if "mask" in arguments:
+            masks.append(agreement.made_up(rng, (rows, arguments["mask"].shape[1]), bool, spread))
         reward = agreement.made_up(rng, (rows,), np.float32, spread) * np.float32(step > 0)
         try:
             action = agent.predict(obs, mask=masks[0] if masks else None, ctx=ctx, reward=reward)
         except Exception as error:  # a user's act need not take what its env never gives
             return error
-        inputs = [*nest.leaves(obs), *masks, *carry, *[reward] * ("reward" in arguments)]
+        inputs = [*nest.leaves(obs), *masks, *carry]
+        if "reward" in arguments:
+            inputs.append(reward)
         outputs = call(inputs)
-        if agreement.differing_rows(graph.concrete, inputs, outputs, converted(inputs)):
+        if agreement.differing_rows(graph.concrete, inputs, outputs, run_onnx(inputs)):
             raise _wrong_conversion()
         predicted = leaves_like(spec.action, action)
         actions, carry = outputs[: len(predicted)], outputs[len(predicted) :]
-        # A built-in memory's carry also holds the critic's, so only its actions can be compared.
+        # A built-in recurrent agent's carry also holds the critic's hidden state, so only actions can be compared.
         predicted += leaves_like(agent._exported_carry(), ctx.carry) if carry and not agent._has_memory else carry
-        predicted = [_unless_parted(has_parted, *pair) for pair in zip(predicted, outputs, strict=True)]
+        predicted = [_ignoring_rows(has_diverged, *pair) for pair in zip(predicted, outputs, strict=True)]
         if count := agreement.differing_rows(graph.concrete, inputs, outputs, predicted):
             name, method = type(agent).__name__, "greedy_step" if carry else "greedy_action"
             raise UsageError(
-                f"{name}.{method} differs from predict on {count} of {rows} made-up observations, so the export would "
+                f"{name}.{method} differs from predict on {count} of {rows} random observations, so the export would "
                 "be another policy. Make it do what a greedy act does, or use pm.load and predict."
             )
-        for ours, theirs in zip(actions, predicted, strict=False):  # after a near tie, the episodes go their own ways
-            has_parted |= ~np.isclose(ours, theirs, 1e-4, 1e-4).reshape(rows, -1).all(1)
+        # After a near tie the two may pick different actions, and from then on their carries differ.
+        for exported, expected in zip(actions, predicted, strict=False):
+            has_diverged |= ~np.isclose(exported, expected, 1e-4, 1e-4).reshape(rows, -1).all(1)
     return None
 
 
-def _unless_parted(rows: np.ndarray, predicted: Any, output: np.ndarray) -> np.ndarray:
-    """`predicted` in the output's type, with the output's own values in those rows."""
+def _ignoring_rows(rows: np.ndarray, predicted: Any, output: np.ndarray) -> np.ndarray:
+    """`predicted` in the output's dtype, with `rows` copied from the output so that they compare equal."""
     merged = np.array(predicted, output.dtype)
     if merged.shape == output.shape:
         merged[rows] = output[rows]
     return merged
 
 
-def _observations(spec: Spec, graph: PolicyGraph, rng: np.random.Generator, rows: int, spread: Spread) -> nest.Nest:
-    """Choices stay within their spaces. Boxes do in half of the rows, or lie around their statistics."""
+def _random_observations(
+    spec: Spec, graph: PolicyGraph, rng: np.random.Generator, rows: int, spread: Spread
+) -> nest.Nest:
+    """Discrete parts are valid. In every other row, a Box is within its bounds or near its running mean."""
 
     def part(space: Space) -> np.ndarray:
         shape = rows, *space.shape

@@ -1,4 +1,4 @@
-"""The files in which a search and a study keep what their jobs' folders do not tell."""
+"""The files in which a search or a study records what its jobs' folders do not."""
 
 import json
 import re
@@ -15,7 +15,7 @@ SEARCH, TRIALS, TRIAL, STUDY = "search.json", "trials", "trial.json", ".study.js
 
 
 def is_trial_of(search_id: str, name: str) -> bool:
-    """Whether a folder under `trials` is of this search. One that Tune ran has no id, and Tune's names."""
+    """Whether a folder under `trials` belongs to this search. A search that Tune ran has no id, and Tune's names."""
     return bool(re.fullmatch(rf"{re.escape(search_id) or '[0-9a-f]{5}'}_[0-9]{{5,9}}", name))
 
 
@@ -32,7 +32,7 @@ def _has_trained(folder: JobFolder) -> bool:
 
 
 def standing_job(folder: JobFolder) -> str | None:
-    """The id of its job. One that is being overwritten stands until the new one has trained."""
+    """The id of the folder's job. A job that is being overwritten counts until the new one has trained."""
     if holds_replaced_job(folder) and not _has_trained(folder):
         folder = JobFolder(folder.path / REPLACED)
     return (folder.read_record() or {}).get("id")
@@ -40,10 +40,10 @@ def standing_job(folder: JobFolder) -> str | None:
 
 @dataclass
 class StudyRecord:
-    """What a study has left undone. Without anything of the kind, it has no file.
+    """A study's unfinished overwrites and failed runs. Without either, it has no file.
 
     `overwrites` has each run that an unfinished --overwrite named: the `id` of the job that was there, if any, and a
-    digest of the job that it is `for`. That is None once the old job is to go whatever takes its place.
+    digest of the job that is to replace it (`for`). That is None once the old job must go, whatever replaces it.
     """
 
     folder: Path
@@ -66,7 +66,7 @@ class StudyRecord:
         return old is not None and standing_job(JobFolder(self.folder / name)) == old
 
     def outdated(self) -> set[str]:
-        """The runs whose old jobs are no longer the study's, since its new ones have begun to take their places."""
+        """The runs whose old jobs no longer count, because the overwrite has begun."""
         old = set(filter(self.holds_old_job, self.overwrites))
         has_begun = any(_has_trained(JobFolder(self.folder / name)) for name in self.overwrites.keys() - old)
         return {name for name in old if has_begun or self.overwrites[name]["for"] is None}

@@ -25,7 +25,7 @@ class PolicyGraph:
     concrete: Any
     inputs: list[tf.TensorSpec]  # the observation's parts, and then any mask, carry and reward
     outputs: list[str]  # the action's parts, and then any next carry
-    initial_carry: dict[str, np.ndarray]  # by the names of its inputs
+    initial_carry: dict[str, np.ndarray]  # the initial hidden state, by input name
     normalization: Normalization | None
 
 
@@ -33,80 +33,89 @@ def trace_policy(trained: Trained) -> PolicyGraph:
     agent = trained.agent
     _require_greedy_policy(agent)
     carry = agent._exported_carry()
-    starts = {} if carry is None else {name: np.asarray(start) for name, start in _named(carry, "carry").items()}
-    starts = {name: start.astype(np.float32) if start.dtype == np.float64 else start for name, start in starts.items()}
-    return _trace(trained, starts, 0 if trained.spec._has_mask_in_obs else _mask_size(trained), has_reward=bool(starts))
+    initial_carry = {}
+    if carry is not None:
+        for name, part in _named(carry, "carry").items():
+            array = np.asarray(part)
+            initial_carry[name] = array.astype(np.float32) if array.dtype == np.float64 else array
+    mask_size = 0 if trained.spec._has_mask_in_obs else _mask_size(trained)
+    return _trace(trained, initial_carry, mask_size, has_reward=bool(initial_carry))
 
 
-def _trace(trained: Trained, starts: dict[str, np.ndarray], mask_size: int, *, has_reward: bool) -> PolicyGraph:
+def _trace(trained: Trained, initial_carry: dict[str, np.ndarray], mask_size: int, *, has_reward: bool) -> PolicyGraph:
     spec, agent = trained.spec, trained.agent
     normalization = agent._trained_inputs.normalization(spec)
-    inputs, outputs, structure = _named(spec.obs, "obs"), _named(spec.action, "action"), agent._exported_carry()
+    inputs, outputs = _named(spec.obs, "obs"), _named(spec.action, "action")
+    carry_structure = agent._exported_carry()
     specs = [tf.TensorSpec((None, *space.shape), space.dtype, name) for name, space in inputs.items()]
-    specs += [tf.TensorSpec((None, mask_size), tf.bool, "mask")] if mask_size else []
-    specs += [tf.TensorSpec((None, *start.shape), start.dtype, name) for name, start in starts.items()]
-    specs += [tf.TensorSpec((None,), tf.float32, "reward")] if has_reward else []
+    if mask_size:
+        specs.append(tf.TensorSpec((None, mask_size), tf.bool, "mask"))
+    specs += [tf.TensorSpec((None, *part.shape), part.dtype, name) for name, part in initial_carry.items()]
+    if has_reward:
+        specs.append(tf.TensorSpec((None,), tf.float32, "reward"))
     mask_order = _mask_order(spec) if spec._has_mask_in_obs else None
 
     def policy(*tensors: tf.Tensor) -> list[tf.Tensor]:
         given = {argument.name: tensor for argument, tensor in zip(specs, tensors, strict=True)}
-        obs = nest.pack_as(spec.obs, [given[name] - _start(space) for name, space in inputs.items()])
+        obs = nest.pack_as(spec.obs, [given[name] - _offset(space) for name, space in inputs.items()])
         obs = _normalised(obs, normalization) if normalization else obs
         mask = given.get("mask") if mask_order is None else _flat_mask(obs[MASK], mask_order)
-        if starts:
-            carry = nest.pack_as(structure, [given[name] for name in starts])
+        if initial_carry:
+            carry = nest.pack_as(carry_structure, [given[name] for name in initial_carry])
             action, carry = _as_pair(agent, agent.greedy_step(obs, carry, mask, given.get("reward")))
-            states = leaves_like(structure, carry)
-            _require_same_form(agent, starts, states)
+            next_carry = leaves_like(carry_structure, carry)
+            _require_same_shapes(agent, initial_carry, next_carry)
         else:
-            action, states = agent.greedy_action(obs, mask), []
+            action, next_carry = agent.greedy_action(obs, mask), []
         actions = zip(outputs.values(), leaves_like(spec.action, action), strict=True)
-        return [_for_env(space, part) for space, part in actions] + states
+        return [_to_env_action(space, part) for space, part in actions] + next_carry
 
-    method = type(agent).greedy_step if starts else type(agent).greedy_action
+    method = type(agent).greedy_step if initial_carry else type(agent).greedy_action
     concrete = tracing.trace(policy, specs, of=getattr(method, "function", method))
-    if has_reward and not concrete.inputs[len(specs) - 1].consumers():
-        return _trace(trained, starts, mask_size, has_reward=False)
-    return PolicyGraph(concrete, specs, [*outputs, *(f"next_{name}" for name in starts)], starts, normalization)
+    if has_reward and not concrete.inputs[len(specs) - 1].consumers():  # the policy ignores the reward
+        return _trace(trained, initial_carry, mask_size, has_reward=False)
+    output_names = [*outputs, *(f"next_{name}" for name in initial_carry)]
+    return PolicyGraph(concrete, specs, output_names, initial_carry, normalization)
 
 
 def _named(spaces: nest.Nest, root: str) -> dict[str, Any]:
+    """The leaves by names that ONNX accepts: their paths, or their indices if two paths would get one name."""
     named = {re.sub(r"\W", "_", path, flags=re.ASCII): space for path, space in nest.named_leaves(spaces, root)}
-    return (
-        named
-        if len(named) == len(nest.leaves(spaces))
-        else {f"{root}_{i}": s for i, s in enumerate(nest.leaves(spaces))}
-    )
+    if len(named) == len(nest.leaves(spaces)):
+        return named
+    return {f"{root}_{index}": space for index, space in enumerate(nest.leaves(spaces))}
 
 
-def _start(space: Space) -> Any:
+def _offset(space: Space) -> Any:
+    """The `start` of a Gymnasium space. Agents count choices from 0."""
     return np.asarray(getattr(space.source, "start", 0), space.dtype)
 
 
-def _for_env(space: Space, action: tf.Tensor) -> tf.Tensor:
+def _to_env_action(space: Space, action: tf.Tensor) -> tf.Tensor:
     if space.kind != "box":
-        return tf.cast(action, tf.int32) + _start(space)
-    is_whole = space.source.dtype.kind != "f"
-    return tf.minimum(tf.maximum(tf.round(action) if is_whole else action, space.low), space.high)
+        return tf.cast(action, tf.int32) + _offset(space)
+    is_integer = space.source.dtype.kind != "f"
+    return tf.minimum(tf.maximum(tf.round(action) if is_integer else action, space.low), space.high)
 
 
-def _normalised(obs: tf.Tensor, by: Normalization) -> tf.Tensor:
-    mean, deviation, low, high = map(np.float32, (by.mean, by.deviation, by.low, by.high))
+def _normalised(obs: tf.Tensor, stats: Normalization) -> tf.Tensor:
+    mean, deviation, low, high = map(np.float32, (stats.mean, stats.deviation, stats.low, stats.high))
     return tf.minimum(tf.maximum((obs - mean) / deviation, low), high)
 
 
 def _mask_order(spec: Spec) -> np.ndarray:
-    """For each entry of a flat mask, its place among the entries of the observation's, or their count if it has none.
+    """For each entry of the flat action mask, its index in the observation's mask, or that mask's size if it has none.
 
-    The env's own reader lays them out. It takes only zeros and ones, so it gets the places a binary digit at a time.
+    `MaskReader` defines the layout. It takes only zeros and ones, so the indices go through it one bit at a time.
     """
     spaces = spec.obs[MASK]
     ends = np.cumsum([space.size for space in nest.leaves(spaces)])
     parts = zip(np.split(np.arange(ends[-1]), ends[:-1]), nest.leaves(spaces), strict=True)
-    places = nest.pack_as(spaces, [part.reshape(space.shape) for part, space in parts])
-    digits = np.arange(int(ends[-1]).bit_length())
-    infos = [{MASK: nest.map_nest(lambda part, digit=digit: part >> digit & 1, places)} for digit in digits]
-    return np.minimum(2**digits @ MaskReader(EnvReader("The env", spec.obs), spec.action).read(infos, None), ends[-1])
+    indices = nest.pack_as(spaces, [part.reshape(space.shape) for part, space in parts])
+    bits = np.arange(int(ends[-1]).bit_length())
+    infos = [{MASK: nest.map_nest(lambda part, bit=bit: part >> bit & 1, indices)} for bit in bits]
+    bit_planes = MaskReader(EnvReader("The env", spec.obs), spec.action).read(infos, None)
+    return np.minimum(2**bits @ bit_planes, ends[-1])
 
 
 def _flat_mask(mask: nest.Nest, order: np.ndarray) -> tf.Tensor:
@@ -121,14 +130,14 @@ def _as_pair(agent: Agent, result: Any) -> tuple:
     return tuple(result)
 
 
-def _require_same_form(agent: Agent, starts: dict[str, np.ndarray], states: list[tf.Tensor]) -> None:
-    """Each next carry goes back into the export's inputs."""
-    for (name, start), state in zip(starts.items(), map(tf.convert_to_tensor, states), strict=True):
-        if not tf.TensorSpec((None, *start.shape), start.dtype).is_compatible_with(state):
+def _require_same_shapes(agent: Agent, initial_carry: dict[str, np.ndarray], next_carry: list[tf.Tensor]) -> None:
+    """The export's next carry is fed back as its input, so both need the same shapes and dtypes."""
+    for (name, initial), following in zip(initial_carry.items(), map(tf.convert_to_tensor, next_carry), strict=True):
+        if not tf.TensorSpec((None, *initial.shape), initial.dtype).is_compatible_with(following):
             raise UsageError(
-                f"For each env's {name}, {type(agent).__name__}.initial_carry gives {start.dtype} of the shape "
-                f"{start.shape}, but greedy_step gives {state.dtype.name} of the shape {state.shape[1:]}. An export "
-                "needs them alike."
+                f"For each env's {name}, {type(agent).__name__}.initial_carry gives {initial.dtype} of the shape "
+                f"{initial.shape}, but greedy_step gives {following.dtype.name} of the shape {following.shape[1:]}. "
+                "An export needs them alike."
             )
 
 
@@ -140,7 +149,7 @@ def _require_greedy_policy(agent: Agent) -> None:
         raise UsageError(f"{name} has a carry, so to be exported it needs greedy_step(obs, carry, mask, reward).")
     if not has_carry and type(agent).greedy_action is Agent.greedy_action:
         raise UsageError(f"To be exported, {name} needs greedy_action(obs, mask) in TensorFlow.")
-    # No check on made-up rows would find a rule that acts only in rare states.
+    # Comparing on random observations would miss an override that only matters in rare states.
     for cls in type(agent).__mro__:
         if vars(cls).keys() & {"greedy_action", "greedy_step"}:
             return

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Attempt:
-    """A run by its place alone. The seeds of one combination in a study or a search have the same `setup`."""
+    """A run that may have no job yet. The seeds of one combination in a study or a search have the same `setup`."""
 
     place: Path
     setup: str
@@ -29,7 +29,7 @@ class Attempt:
 
 
 class Run:
-    """`place` is where it was found, which for a trial lies above its folder."""
+    """One job among those that are compared. `place` is where it was found, which for a trial is above its folder."""
 
     def __init__(self, attempt: Attempt, folder: JobFolder) -> None:
         self.place, self.setup, self.folder = attempt.place, attempt.setup, folder
@@ -54,7 +54,7 @@ class Run:
 
 
 class Runs(list[Run]):
-    """`unstarted` has those that failed without leaving a job."""
+    """The runs that have a job. `unstarted` has those that failed before they had one."""
 
     def __init__(self, found: Collection[Run | Attempt]) -> None:
         super().__init__(run for run in found if isinstance(run, Run))
@@ -62,7 +62,7 @@ class Runs(list[Run]):
 
 
 def find_runs(places: Iterable[str | os.PathLike]) -> Runs:
-    """Each place is a job, a trial, or a folder with such at any depth."""
+    """The runs in `places`, each of which is a job, a trial, or a folder that holds some at any depth."""
     found: dict[Path, Run | Attempt] = {}
     studies = functools.cache(_failed_and_outdated)
     for place in places:
@@ -129,5 +129,6 @@ def require_metric(runs: list[Run], metric: str) -> None:
 
 
 def differing(tables: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys whose values are not the same in all tables."""
     keys = dict.fromkeys(key for table in tables for key in table)
     return [key for key in keys if len({repr(table.get(key)) for table in tables}) > 1]

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 _RESAMPLES = 50_000
-_MOST_NUMBERS = 5_000_000  # at once, which lowers the resamples of very many runs
+_MAX_ARRAY_SIZE = 5_000_000  # so very many runs get fewer resamples
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
@@ -18,31 +18,31 @@ def _interval(estimates: np.ndarray) -> np.ndarray:
     return np.percentile(estimates, [2.5, 97.5], axis=0)
 
 
-def _affordable(resamples: int, size: int) -> int:
-    return min(resamples, max(_MOST_NUMBERS // size, 1_000))
+def _capped_resamples(resamples: int, size: int) -> int:
+    return min(resamples, max(_MAX_ARRAY_SIZE // size, 1_000))
 
 
 @functools.lru_cache(4)
-def _draws(count: int, resamples: int) -> np.ndarray:
+def _bootstrap_indices(count: int, resamples: int) -> np.ndarray:
     return np.random.default_rng(0).integers(count, size=(count, resamples))
 
 
 @functools.lru_cache(4)
-def _weights(counts: tuple[int, ...]) -> list[np.ndarray]:
-    """For each of some groups, the share of each run in each resample. Most groups are of one size."""
-    rng, resamples = np.random.default_rng(0), _affordable(_RESAMPLES, sum(counts))
+def _bootstrap_weights(counts: tuple[int, ...]) -> list[np.ndarray]:
+    """For each group, `[resamples, runs]`: each run's weight in each resample."""
+    rng, resamples = np.random.default_rng(0), _capped_resamples(_RESAMPLES, sum(counts))
     return [rng.multinomial(count, np.full(count, 1 / count), resamples) / count for count in counts]
 
 
 def iqm_interval(values: np.ndarray, resamples: int = _RESAMPLES) -> np.ndarray:
     """The ends of the 95% percentile bootstrap interval, from resampling the first axis."""
-    draws = _draws(len(values), _affordable(resamples, values.size))
+    draws = _bootstrap_indices(len(values), _capped_resamples(resamples, values.size))
     return _interval(interquartile_mean(np.sort(values, 0)[draws] if values.ndim == 1 else values[draws]))
 
 
 def improvement(scores: np.ndarray, baseline: np.ndarray) -> tuple[float, float, float]:
     """The probability that a run scores above one of the baseline's, with ties as halves, and its 95% interval."""
     wins = (np.sign(np.subtract.outer(np.sort(scores), np.sort(baseline))) + 1) / 2
-    ours, theirs = _weights(wins.shape)
-    low, high = _interval(((ours @ wins) * theirs).sum(1)).round(12)
+    weights, baseline_weights = _bootstrap_weights(wins.shape)
+    low, high = _interval(((weights @ wins) * baseline_weights).sum(1)).round(12)
     return float(wins.mean()), float(low), float(high)

@@ -21,7 +21,7 @@ def results(*dirs: str | os.PathLike) -> "pandas.DataFrame":
 
     if not dirs:
         raise UsageError('results needs at least one folder, as in pm.results("runs").')
-    runs = find_runs([one for own in dirs for one in (own if isinstance(own, (list, tuple)) else [own])])
+    runs = find_runs([path for given in dirs for path in (given if isinstance(given, (list, tuple)) else [given])])
     keys: list[str] = [key for key in ("agent", "env") if key in differing([run.settings for run in runs])]
     by_identity = defaultdict[str, list[dict[str, Any]]](list)
     for run in runs:
@@ -34,6 +34,6 @@ def results(*dirs: str | os.PathLike) -> "pandas.DataFrame":
     names = {key: f"settings.{key}" if key in taken else key for key in keys}
     rows = []
     for run in runs:
-        own = {"run": str(run.place)} | {name: run.settings.get(key) for key, name in names.items()}
-        rows += [own | line for line in run.lines]
+        run_columns = {"run": str(run.place)} | {name: run.settings.get(key) for key, name in names.items()}
+        rows += [run_columns | line for line in run.lines]
     return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["run", *names.values()])

@@ -18,7 +18,7 @@ from parmod.utils import nest
 
 BATCHES, TASKS, RESULTS = "batches", "tasks", "results"
 _STATE_SECONDS = 0.5
-_ATTRIBUTES_SHARE = 0.01
+_ATTRIBUTES_TIME_SHARE = 0.01
 
 
 def rollout_of(item: dict[str, Any]) -> Rollout:
@@ -33,25 +33,26 @@ class AsyncWorker:
         self._version = 0
         self._attributes_due = 0.0
         self._latest: dict[str, Any] = {}
-        self._clipped = np.zeros(resolved.config.envs_per_worker)
+        self._clipped_returns = np.zeros(resolved.config.envs_per_worker)
 
     def work(self, parameters: DataStoreParameters, is_helper: bool) -> str:
-        """Returns the trainer's state, once that is finished, stopped, failed or silent."""
-        step, patience = self._help if is_helper else self._collect, self._resolved.config.store_timeout
+        """Works until the trainer is finished, stopped, failed or silent, and returns that state."""
+        step, patience = self._run_side_task if is_helper else self._collect, self._resolved.config.store_timeout
         self._shared = SharedStorage(DataStore(parameters, timeout=patience))
 
-        def work_a_moment() -> str | None:
-            state = self._shared.store.trainer_state()  # tried again too, so that it knows an outage from silence
+        def work_briefly() -> str | None:
+            state = self._shared.store.trainer_state()  # also retried, so an outage is not taken for a dead trainer
             if state not in ("starting", "ready"):
                 return state
             _repeat(step)
             return None
 
-        while (ending := through_outages(work_a_moment, patience)) is None:
+        while (final_state := through_outages(work_briefly, patience)) is None:
             pass
-        return ending
+        return final_state
 
     def _collect(self) -> bool:
+        """Pushes one rollout, unless the queue is full. Returns whether it did."""
         shared, config = self._shared, self._resolved.config
         if len(shared.waiting(BATCHES)) >= (config.max_staleness + 1) * config.workers:
             return False
@@ -65,7 +66,7 @@ class AsyncWorker:
             self._worker.succeed(self._latest.get("env_attributes", []))
         batch, episodes, version, calls = self._worker.collect(**self._arguments(is_new=bool(newer)))
         ended = batch["terminated"] | batch["truncated"]
-        clipped, self._clipped = running_returns(np.sign(batch["reward"]), ended, 1.0, self._clipped)
+        clipped, self._clipped_returns = running_returns(np.sign(batch["reward"]), ended, 1.0, self._clipped_returns)
         # The next batch in this column may come from another worker.
         batch["truncated"] = nest.concatenate([batch["truncated"][:-1], ~batch["terminated"][-1:]])
         statistics = self._worker.env_statistics()
@@ -78,18 +79,19 @@ class AsyncWorker:
         return True
 
     def _attributes_if_due(self, worker: Worker) -> dict[str, Any]:
-        """Reading them takes longer the more data an env holds, so it gets a fixed share of the time."""
+        """The envs' attributes, now and then. An env may hold much data, so this gets a fixed share of the time."""
         if (start := time.monotonic()) < self._attributes_due:
             return {}
         attributes = worker.env_attributes()
-        self._attributes_due = start + (time.monotonic() - start) / _ATTRIBUTES_SHARE
-        return {"env_attributes": attributes[:2]}  # a vector env's own and its first env's, or two single envs'
+        self._attributes_due = start + (time.monotonic() - start) / _ATTRIBUTES_TIME_SHARE
+        return {"env_attributes": attributes[:2]}  # of a vector env and its first sub-env, or of two single envs
 
     def _arguments(self, *, is_new: bool) -> dict[str, Any]:
         weights = self._latest["weights"] if is_new else {}
         return {"weights": weights, "weights_version": self._latest["rounds"], "env_steps": self._latest["env_steps"]}
 
-    def _help(self) -> bool:
+    def _run_side_task(self) -> bool:
+        """Runs one waiting task, if there is any. Returns whether it did."""
         claimed = self._shared.claim(TASKS)
         if claimed is None:
             return False
@@ -119,7 +121,7 @@ class AsyncWorker:
 
 
 def _repeat(step: Callable[[], bool]) -> None:
-    """Take steps for a moment, pausing while there is nothing to do."""
+    """Calls `step` for `_STATE_SECONDS`, and pauses whenever it has nothing to do."""
     deadline = time.monotonic() + _STATE_SECONDS
     while time.monotonic() < deadline and any(step() for _ in attempts(_STATE_SECONDS, longest_pause=0.02)):
         pass

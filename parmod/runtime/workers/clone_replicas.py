@@ -1,4 +1,4 @@
-"""Acts with a policy from a dataset in an env whose spaces hold the same values in another way."""
+"""Plays a policy that was trained on a dataset in an env whose spaces hold the same values in another layout."""
 
 from typing import Any
 
@@ -19,12 +19,13 @@ _NOT_OFFERED = -1
 
 
 def _env_values(array: Any, space: Space) -> np.ndarray:
-    """`[envs, size]`, as the env counts them."""
+    """`[envs, size]`, with a discrete space's `start` added."""
     flat = np.reshape(array, (len(array), -1))
     return flat if space.kind == "box" else flat + start_of(space)
 
 
-def _in_space(values: np.ndarray, space: Space) -> np.ndarray:
+def _to_space(values: np.ndarray, space: Space) -> np.ndarray:
+    """The inverse of `_env_values`."""
     values = values if space.kind == "box" else values - start_of(space)
     return values.astype(space.dtype, copy=False).reshape(len(values), *space.shape)
 
@@ -34,31 +35,32 @@ def _mask_widths(space: Space) -> np.ndarray:
 
 
 class _TranslatedEnvs:
-    """Stands in for a `group` of envs, with the policy's spaces."""
+    """Wraps a `group` of envs, and presents it with the policy's spaces."""
 
     group: Any
 
     def __init__(self, name: str, env: Spec, policy: Spec) -> None:
         self._name, self._env, self._policy = name, env, policy
-        self._shown = dict(nest.named_leaves(env.obs))
-        self._sources = [parts_for(space, path, self._shown) for path, space in nest.named_leaves(policy.obs)]
-        self._taken = dict(nest.named_leaves(policy.action))
-        entries, self._env_width = self._mask_entries()
-        self._entries, self._firsts = np.concatenate(entries), np.cumsum([0, *map(len, entries[:-1])])
-        self._has_same_masks = np.array_equal(self._entries, np.arange(self._env_width))
+        self._env_obs_spaces = dict(nest.named_leaves(env.obs))
+        self._sources = [parts_for(space, path, self._env_obs_spaces) for path, space in nest.named_leaves(policy.obs)]
+        self._policy_action_spaces = dict(nest.named_leaves(policy.action))
+        heads, self._env_width = self._mask_layout()
+        self._mask_indices = np.concatenate(heads)
+        self._head_starts = np.cumsum([0, *map(len, heads[:-1])])
+        self._has_same_masks = np.array_equal(self._mask_indices, np.arange(self._env_width))
 
-    def _mask_entries(self) -> tuple[list[np.ndarray], int]:
-        """For each position of the policy's action, where its choices are in the env's mask. Also that mask's width."""
-        entries, width = {path: list[np.ndarray]() for path in self._taken}, 0
+    def _mask_layout(self) -> tuple[list[np.ndarray], int]:
+        """For each head of the policy's action, its choices' indices in the env's mask. Also that mask's width."""
+        heads, width = {path: list[np.ndarray]() for path in self._policy_action_spaces}, 0
         for path, offered in nest.named_leaves(self._env.action):
-            taken, lows = self._taken[path], offered.low.ravel() + start_of(offered)
-            positions = zip(_mask_widths(taken), start_of(taken), _mask_widths(offered), lows, strict=True)
-            for count, start, env_count, low in positions:
+            taken, lows = self._policy_action_spaces[path], offered.low.ravel() + start_of(offered)
+            ranges = zip(_mask_widths(taken), start_of(taken), _mask_widths(offered), lows, strict=True)
+            for count, start, env_count, low in ranges:
                 values = start + np.arange(count)
-                places = np.full(count, width) if offered.kind == "box" else width + values - low
-                entries[path].append(places if taken.kind == "box" else np.where(values < low, _NOT_OFFERED, places))
+                indices = np.full(count, width) if offered.kind == "box" else width + values - low
+                heads[path].append(indices if taken.kind == "box" else np.where(values < low, _NOT_OFFERED, indices))
                 width += int(env_count)
-        return [position for part in entries.values() for position in part], width
+        return [head for part in heads.values() for head in part], width
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.group, name)
@@ -67,7 +69,8 @@ class _TranslatedEnvs:
     def obs(self) -> Nest:
         arrays, parts = dict(nest.named_leaves(self.group.obs)), []
         for space, paths in zip(nest.leaves(self._policy.obs), self._sources, strict=True):
-            part = _in_space(np.concatenate([_env_values(arrays[path], self._shown[path]) for path in paths], 1), space)
+            values = [_env_values(arrays[path], self._env_obs_spaces[path]) for path in paths]
+            part = _to_space(np.concatenate(values, 1), space)
             if space.kind != "box":  # a state that the data never visited has a one-hot code of zeros
                 part = np.where((part < 0) | (part > space.high), space.sizes, part)
             parts.append(part)
@@ -75,15 +78,15 @@ class _TranslatedEnvs:
 
     @property
     def mask(self) -> np.ndarray | None:
-        mask, is_offered = self.group.mask, self._entries != _NOT_OFFERED
+        mask, is_offered = self.group.mask, self._mask_indices != _NOT_OFFERED
         if self._has_same_masks or (mask is None and is_offered.all()):
             return mask
         if mask is None:
             return np.tile(is_offered, (self.group.count, 1))
         if mask.shape[1] != self._env_width:
             raise UsageError(f"{self._name} gave a mask of {mask.shape[1]} entries, for {self._env_width} choices.")
-        allowed = mask[:, self._entries] & is_offered
-        if not np.logical_or.reduceat(allowed, self._firsts, 1).all():
+        allowed = mask[:, self._mask_indices] & is_offered
+        if not np.logical_or.reduceat(allowed, self._head_starts, 1).all():
             raise UsageError(
                 f"{self._name} allows only actions that the dataset never showed. Name the env when you train on it."
             )
@@ -92,7 +95,7 @@ class _TranslatedEnvs:
     def step(self, action: Nest) -> dict[str, Any]:
         chosen = dict(nest.named_leaves(action))
         parts = [
-            _in_space(_env_values(chosen[path], self._taken[path]), space)
+            _to_space(_env_values(chosen[path], self._policy_action_spaces[path]), space)
             for path, space in nest.named_leaves(self._env.action)
         ]
         return self.group.step(nest.pack_as(self._env.action, parts))

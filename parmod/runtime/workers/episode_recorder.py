@@ -1,4 +1,4 @@
-"""Keeps the steps of an evaluation's episodes, whose actions may have noise."""
+"""Records the episodes that an evaluator plays, and adds noise to their actions if asked."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def normalises_rewards(statistics: list[dict[str, Any]]) -> bool:
 
 
 class RecordedEnvs:
-    """Stands in for a group of envs."""
+    """Wraps a group of envs, and keeps each env's steps until `take_episode`."""
 
     def __init__(self, group: Any, actions: Nest, noise: float, rng: np.random.Generator) -> None:
         self._group, self._actions, self._noise, self._rng = group, actions, noise, rng
@@ -32,31 +32,33 @@ class RecordedEnvs:
 
     def step(self, action: Nest) -> Batch:
         if self._noise:
-            count, mask = self._group.count, self._group.mask
-            is_random, others = (
-                self._rng.random(count) < self._noise,
-                uniform_actions(self._actions, self._rng, count, mask),
-            )
-
-            def disturbed(space: Space, own: np.ndarray, other: np.ndarray) -> np.ndarray:
-                if space.kind != "box":
-                    return np.where(is_random.reshape(-1, *[1] * len(space.shape)), other, own)
-                radius = centre_and_radius(space)[1].reshape(space.shape)
-                return (own + self._noise * radius * self._rng.standard_normal(own.shape)).astype(np.float32)
-
-            action = nest.map_nest(disturbed, self._actions, action, others)
+            action = self._with_noise(action)
         returns = self._group.returns.copy()
         outcome = self._group.step(action)
-        columns = {name: own for name, own in outcome.items() if name in COLUMNS} | {"action": action}
-        if self._takes_task_rewards:  # statistics of another run would give the normalised ones another meaning
+        columns = {name: column for name, column in outcome.items() if name in COLUMNS} | {"action": action}
+        if self._takes_task_rewards:  # normalised rewards mean nothing without this job's statistics
             columns["reward"] = self._group.returns - returns
         is_real = outcome.get(IS_REAL, np.ones(len(returns), bool))  # a vector env may spend a step on a reset
         for row in np.flatnonzero(is_real):
             self._steps[row].append(nest.map_nest(lambda column, row=row: np.array(column[row]), columns))
         return outcome
 
+    def _with_noise(self, action: Nest) -> Nest:
+        """Epsilon-greedy for discrete parts, and Gaussian noise for a Box."""
+        count = self._group.count
+        is_random = self._rng.random(count) < self._noise
+        random_action = uniform_actions(self._actions, self._rng, count, self._group.mask)
+
+        def perturbed(space: Space, greedy: np.ndarray, random: np.ndarray) -> np.ndarray:
+            if space.kind != "box":
+                return np.where(is_random.reshape(-1, *[1] * len(space.shape)), random, greedy)
+            radius = centre_and_radius(space)[1].reshape(space.shape)
+            return (greedy + self._noise * radius * self._rng.standard_normal(greedy.shape)).astype(np.float32)
+
+        return nest.map_nest(perturbed, self._actions, action, random_action)
+
     def take_episode(self, row: int) -> Batch:
-        """`[steps, ...]` columns of the one that has just ended."""
+        """The `[steps, ...]` columns of the episode that has just ended in the env `row`."""
         episode, self._steps[row] = nest.stack(self._steps[row]), []
         for name, column in nest.named_leaves(episode):
             if not np.isfinite(column).all():

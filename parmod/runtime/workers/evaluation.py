@@ -1,4 +1,4 @@
-"""Greedy episodes on envs of their own, which leave training as it was."""
+"""Plays greedy episodes on separate envs, so that evaluation does not affect training."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -27,13 +27,13 @@ _ENDLESS = 200_000  # steps after which an episode without a longer TimeLimit is
 
 
 class Evaluator:
-    """Every call with one `stream` plays the same starts, so that scores differ only by the policy."""
+    """Every call with one `stream` uses the same episode seeds, so that scores differ only by the policy."""
 
     def __init__(self, resolved: ResolvedJob, episodes: int, stream: str, **env_kwargs: Any) -> None:
         resolved = dataclasses.replace(resolved, team=resolved.eval_team)
         self._trained_spec = resolved.spec
-        playing, own_spec = resolved.for_evaluation()
-        self._resolved, self._episodes = dataclasses.replace(playing, spec=own_spec), episodes
+        playing, eval_spec = resolved.for_evaluation()
+        self._resolved, self._episodes = dataclasses.replace(playing, spec=eval_spec), episodes
         self.keys_seen: set[str] = set()  # of log_info
         self._cut_episodes = 0
         self._stream = stream
@@ -55,14 +55,16 @@ class Evaluator:
         seed: int | None = None,
         in_turn: bool = False,
     ) -> dict[str, Any]:
-        """`statistics` are those of a training env's normalising wrappers. `watch` sees the first env each step.
+        """Returns the scores. `statistics` are those of a training env's normalising wrappers.
 
-        `seed` picks other starts than the job's. With `in_turn`, one env at a time plays them.
+        `watch` sees the first env at each step. `seed` replaces the job's. With `in_turn`, one env plays at a time.
         """
         played = list(self._episodes_played(weights, env_steps, statistics, seed, in_turn, watch))
         episodes = [(Episode._make(fields), info) for fields, info in map(split_episode, played)]
         self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
-        scores = _summarise([episode for episode, _ in episodes]) | _each(episodes, self._resolved.config.log_info)
+        scores = _summarise([episode for episode, _ in episodes]) | _by_episode(
+            episodes, self._resolved.config.log_info
+        )
         scores |= {"cut_episodes": self._cut_episodes} if self._cut_episodes else {}
         return scores | (_by_agent(played, self._resolved.team) if self._resolved.team else {})
 
@@ -86,13 +88,13 @@ class Evaluator:
         ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*stream, "acting")), greedy=True)
         ctx.env_steps, self._cut_episodes = env_steps, 0
         use = "evaluation" if noise is None else "recording"
-        # Each env owes a fixed share: taking the first episodes to end would favour short ones.
-        shares = [len(share) for share in np.array_split(range(self._episodes), min(self._episodes, _MAX_ENVS))]
+        # Each env plays a fixed quota: taking the first episodes to end would favour short ones.
+        quotas = [len(quota) for quota in np.array_split(range(self._episodes), min(self._episodes, _MAX_ENVS))]
         self._globals.seed(derive_seed(*stream, "globals"))
         self._replicas.seed(*stream, "replica")
-        for first_row, owed in enumerate([[share] for share in shares] if in_turn else [shares]):
+        for first_row, remaining in enumerate([[quota] for quota in quotas] if in_turn else [quotas]):
             # New envs each time, so that no evaluation depends on which ones came before it.
-            arguments = self._resolved, len(owed), stream, 0, use
+            arguments = self._resolved, len(remaining), stream, 0, use
             with self._globals, closing(make_group(*arguments, **self._env_kwargs)) as group:
                 group.first_row = first_row
                 normalize, spec = None, self._trained_spec
@@ -100,30 +102,34 @@ class Evaluator:
                     normalize = Normalization.of(statistics, spec.obs, spec.make_env)
                 self._replicas.load(weights)
                 acting = dataclasses.replace(ctx)
-                while any(owed):
+                while any(remaining):
                     envs = group if noise is None else RecordedEnvs(group, self._resolved.spec.action, noise, ctx.rng)
-                    yield from self._play_shares(group, envs, normalize, owed, acting, watch)
+                    yield from self._play_quotas(group, envs, normalize, remaining, acting, watch)
 
-    def _play_shares(
-        self, group: EnvGroup, envs: Any, normalize: Normalization | None, owed: list[int], ctx: Any, watch: Any
+    def _play_quotas(
+        self, group: EnvGroup, envs: Any, normalize: Normalization | None, remaining: list[int], ctx: Any, watch: Any
     ) -> Iterator[Any]:
-        """A vector env cannot restart one of its envs, so those that were cut wait until it restarts them all."""
+        """Plays `remaining[row]` episodes in each env, and yields each as it ends.
+
+        A vector env cannot reset a single sub-env, so one whose episode was cut waits until all are reset.
+        """
         config, is_vector = self._resolved.config, isinstance(group, VectorEnvGroup)
         max_steps = config.eval_max_steps or max(_ENDLESS, group.time_limit())
-        seen, playing = NormalizedEnvs(envs, normalize) if normalize else envs, set(np.flatnonzero(owed).tolist())
-        with alarm("an evaluation step", config.timeout_seconds) as wind_up:
+        acting_envs = NormalizedEnvs(envs, normalize) if normalize else envs
+        playing = set(np.flatnonzero(remaining).tolist())
+        with alarm("an evaluation step", config.timeout_seconds) as restart_alarm:
             while playing:
-                self._replicas.step(seen, ctx)
-                wind_up()
-                if watch and owed[0]:
+                self._replicas.step(acting_envs, ctx)
+                restart_alarm()
+                if watch and remaining[0]:
                     watch(group.envs[0].env)
                 cut = playing.intersection(group.cut(group.lengths >= max_steps))
                 for fields in group.take_finished():
                     row = fields[0]
                     episode = envs.take_episode(row) if isinstance(envs, RecordedEnvs) else fields
                     if row in playing:
-                        owed[row] -= 1
-                        if not owed[row] or (is_vector and row in cut):
+                        remaining[row] -= 1
+                        if not remaining[row] or (is_vector and row in cut):
                             playing.remove(row)
                         yield episode
                 self._cut_episodes += len(cut)
@@ -149,17 +155,19 @@ def _summarise(episodes: list[Episode]) -> dict[str, Any]:
 def _by_agent(played: list[tuple], team: Team) -> dict[str, Any]:
     episodes = [agent_returns(fields) for fields in sorted(played, key=lambda fields: fields[0])]
     grouped = list(map(team.returns, episodes))
-    totals = {name: [own[name] for own in grouped if name in own] for name in team.scored}
-    means = {name: float(np.mean(own)) for name, own in totals.items() if own}
+    totals = {name: [returns[name] for returns in grouped if name in returns] for name in team.scored}
+    means = {name: float(np.mean(returns)) for name, returns in totals.items() if returns}
     return {
         "policy_returns": {name: mean for name, mean in means.items() if not name.startswith(TEAMS)},
         "team_returns": {name.removeprefix(TEAMS): mean for name, mean in means.items() if name.startswith(TEAMS)},
-        "agent_returns": {agent: [own.get(agent, [None])[0] for own in episodes] for agent in team.roster.agents},
+        "agent_returns": {
+            agent: [episode.get(agent, [None])[0] for episode in episodes] for agent in team.roster.agents
+        },
     }
 
 
-def _each(played: list[tuple[Episode, EpisodeInfo]], reductions: Mapping[str, str]) -> dict[str, Any]:
-    """In the order of their starts, and not of their ends, so that two policies' lists pair up."""
+def _by_episode(played: list[tuple[Episode, EpisodeInfo]], reductions: Mapping[str, str]) -> dict[str, Any]:
+    """Lists with a value for each episode, ordered by env and not by end, so that two policies' lists pair up."""
     episodes, infos = zip(*sorted(played, key=lambda pair: pair[0].env), strict=True)
     filled = [with_empty_sums(info, reductions) for info in infos]
     columns = {key: [info[key] for info in filled] for key in reductions}

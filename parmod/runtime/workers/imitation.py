@@ -1,6 +1,7 @@
-"""How closely an agent's greedy actions match recorded ones."""
+"""Scores how closely an agent's greedy actions match the held-out actions of a dataset."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from parmod.utils import nest
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.spaces import at_choices, has_only_choices, leaves_like
 
-_LEAST_PROBABILITY = 1e-12
+_MIN_PROBABILITY = 1e-12
 
 
 class Imitation:
@@ -32,34 +33,39 @@ class Imitation:
         self._ctx.env_steps, self._last_reward = env_steps, 0.0
 
     def scores(self, batch: Batch) -> dict[str, float]:
-        """Means over `[time, 1, ...]` steps, which follow the last call's. An agent with a carry takes them in turn."""
+        """Mean scores over `[time, 1, ...]` steps that follow the last call's. A recurrent agent takes them singly."""
         rows = nest.map_nest(lambda column: column[:, 0], batch)
         rows["last_reward"] = np.append(self._last_reward, rows["reward"][:-1])
         self._last_reward, count = rows["reward"][-1], len(rows["reward"])
         size = count if self._replicas.agent._carry_at_start() is None else 1
         with self._stream:
             parts = [
-                self._of(nest.map_nest(lambda own, at=at: own[at : at + size], rows)) for at in range(0, count, size)
+                self._score_rows(nest.map_nest(operator.itemgetter(slice(start, start + size)), rows))
+                for start in range(0, count, size)
             ]
         return {name: float(np.mean([part[name] for part in parts])) for name in parts[0]}
 
-    def _of(self, rows: Batch) -> dict[str, Any]:
+    def _score_rows(self, rows: Batch) -> dict[str, Any]:
         agent, ctx, obs = self._replicas.agent, self._ctx, nest.read_only(rows["obs"])
         ctx.first, ctx.mask, ctx.reward = rows["first"], rows.get("mask"), rows["last_reward"]
         agent._begin_episodes(ctx)
-        shares = agent.estimate(obs, dataclasses.replace(ctx)).get("probabilities") if self._has_only_choices else None
-        own, recorded = (leaves_like(self._spaces, of) for of in (take_step(agent, obs, ctx)["action"], rows["action"]))
+        probabilities = None
+        if self._has_only_choices:
+            probabilities = agent.estimate(obs, dataclasses.replace(ctx)).get("probabilities")
+        greedy_parts = leaves_like(self._spaces, take_step(agent, obs, ctx)["action"])
+        recorded_parts = leaves_like(self._spaces, rows["action"])
         loss, count, matches = 0.0, len(rows["reward"]), []
-        for space, ours, theirs in zip(nest.leaves(self._spaces), own, recorded, strict=True):
+        for space, greedy, recorded in zip(nest.leaves(self._spaces), greedy_parts, recorded_parts, strict=True):
             if space.kind == "box":
-                error = (np.clip(ours, space.low, space.high) - theirs).reshape(count, -1)
+                error = (np.clip(greedy, space.low, space.high) - recorded).reshape(count, -1)
                 loss += np.square(error / centre_and_radius(space)[1]).mean()
             else:
-                matches.append((np.asarray(ours) == theirs).reshape(count, -1))
+                matches.append((np.asarray(greedy) == recorded).reshape(count, -1))
         if not matches:
             return {HELD_OUT_LOSS: loss}
         accuracy = np.concatenate(matches, 1).mean()
-        if shares is None:
+        if probabilities is None:
             return {HELD_OUT_LOSS: loss + 1 - accuracy, HELD_OUT_ACCURACY: accuracy}
-        surprise = -np.log(np.maximum(at_choices(np.asarray(shares), self._spaces, rows["action"]), _LEAST_PROBABILITY))
-        return {HELD_OUT_LOSS: surprise.sum(1).mean(), HELD_OUT_ACCURACY: accuracy}
+        likelihood = at_choices(np.asarray(probabilities), self._spaces, rows["action"])
+        cross_entropy = -np.log(np.maximum(likelihood, _MIN_PROBABILITY))
+        return {HELD_OUT_LOSS: cross_entropy.sum(1).mean(), HELD_OUT_ACCURACY: accuracy}

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class LearnerGroup:
-    """Each learner has its own random streams and op determinism, so which of them share a host changes no result."""
+    """Random streams and op determinism are kept for each learner, so sharing a host changes no result."""
 
     def __init__(self, resolved: ResolvedJob, scopes: Sequence[str]) -> None:
         self.learners: dict[str, Learner] = {}

@@ -27,21 +27,23 @@ class View:
     @classmethod
     def of_module(cls, resolved: ResolvedJob, scope: str) -> "View | None":
         """None for a module that takes the job's batches as they are."""
-        own = resolved.modules[scope]
-        return cls(scope, own.view, own.spec or resolved.spec) if own.view or own.spec or own.is_called else None
+        recipe = resolved.modules[scope]
+        if not (recipe.view or recipe.spec or recipe.is_called):
+            return None
+        return cls(scope, recipe.view, recipe.spec or resolved.spec)
 
     def of(self, batch: Batch, changes: Batch | None = None) -> Batch:
         """The whole batch as the module sees it."""
         changes = self.changes(batch) if changes is None else changes
-        seen = self.inherited(batch) | changes
-        self.require_fit(seen, [name for name in self._spaces if name not in changes])
-        return seen | ends(seen, batch)
+        viewed = self.inherited(batch) | changes
+        self.require_fit(viewed, [name for name in self._spaces if name not in changes])
+        return viewed | episode_ends(viewed, batch)
 
     def annotations(self, module: Any, batch: Batch) -> Batch:
         """The columns that the module adds to the job's batch, having seen it through the view."""
-        with findings.refusing(is_strict=False):  # the module's learner gets the same view, and judges it
+        with findings.refusing(is_strict=False):  # the module's learner applies the same view, and reports its faults
             changes = self.changes(batch)
-        columns = _written(module.annotate, self.of(batch, changes))
+        columns = _new_columns(module.annotate, self.of(batch, changes))
         if clashes := columns.keys() & changes.keys():
             raise UsageError(
                 f"{self.scope} annotates {min(clashes)!r}, which its view replaces too, so its private version would "
@@ -50,15 +52,15 @@ class View:
         return columns
 
     def inherited(self, batch: Batch) -> Batch:
-        """The env's masks say nothing about other actions than its own."""
+        """The batch, without the env's action masks if the module has another action space."""
         masks = ("mask", "next_mask") if self._has_own_actions else ()
-        return {name: own for name, own in batch.items() if name not in masks}
+        return {name: column for name, column in batch.items() if name not in masks}
 
     def changes(self, batch: Batch) -> Batch:
         """The columns that the view replaces or adds."""
         if self._function is None:
             return {}
-        columns = _written(self._viewed, batch)
+        columns = _new_columns(self._call_view, batch)
         for name in sorted(columns.keys() - batch.keys() - self._known_names):
             self._known_names.add(name)
             for near in difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.85):
@@ -68,9 +70,9 @@ class View:
                         f"The view of {self.scope} adds the column {name!r}, and leaves {meant!r} as it is. Return "
                         f"{meant!r} if you mean that, or else choose a name that is less like it.",
                     )
-        return {name: self._converted(name, own, batch["reward"].shape) for name, own in columns.items()}
+        return {name: self._converted(name, column, batch["reward"].shape) for name, column in columns.items()}
 
-    def _viewed(self, batch: Batch) -> Any:
+    def _call_view(self, batch: Batch) -> Any:
         assert self._function
         try:
             columns = self._function(batch)
@@ -82,7 +84,7 @@ class View:
         return columns
 
     def require_fit(self, batch: Batch, names: list[str]) -> None:
-        """For columns that the view has left as they were."""
+        """Checks that columns which the view has left unchanged fit the module's spaces."""
         for name in names:
             try:
                 self._converted(name, batch[name], batch["reward"].shape)
@@ -93,42 +95,43 @@ class View:
                 ) from None
 
     def _converted(self, name: str, column: Any, shape: tuple[int, ...]) -> Any:
-        def convert(values: Any, dtype: Any, tail: tuple[int, ...] | None) -> np.ndarray:
+        def convert(values: Any, dtype: Any, item_shape: tuple[int, ...] | None) -> np.ndarray:
             array = np.ascontiguousarray(values, dtype)
-            if array.shape[:2] != shape or array.dtype.hasobject or tail not in (None, array.shape[2:]):
-                wanted = f"{shape} and any further axes" if tail is None else (*shape, *tail)
+            if array.shape[:2] != shape or array.dtype.hasobject or item_shape not in (None, array.shape[2:]):
+                wanted = f"{shape} and any further axes" if item_shape is None else (*shape, *item_shape)
                 raise UsageError(f"The view of {self.scope} gave {name!r} the shape {array.shape}, not {wanted}.")
-            if tail is not None and array.dtype.kind == "f" and not np.isfinite(array).all():
+            if item_shape is not None and array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise NonFiniteError(f"The view of {self.scope} gave a NaN or infinite {name!r}.")
             return array
 
         try:
             if name in self._spaces:
-                return nest.map_nest(lambda to, own: convert(own, to.dtype, to.shape), self._spaces[name], column)
+                return nest.map_nest(
+                    lambda space, part: convert(part, space.dtype, space.shape), self._spaces[name], column
+                )
             if name in _TYPES:
                 return convert(column, _TYPES[name], ())
-            return nest.map_nest(lambda own: convert(own, None, None), column)
+            return nest.map_nest(lambda part: convert(part, None, None), column)
         except UsageError:
             raise
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise UsageError(f"The view of {self.scope} gave a {name!r} unlike its space: {error!r}.") from None
 
 
-def _written(function: Callable[[Batch], Any], batch: Batch) -> Batch:
+def _new_columns(function: Callable[[Batch], Any], batch: Batch) -> Batch:
     """The new columns that `function` returns, or assigns to the batch that it gets."""
     given = nest.read_only(batch)
     before = nest.map_nest(lambda column: column, given)
     returned = function(given)
 
-    def is_same(old: Any, new: Any) -> bool:
-        return [(path, id(own)) for path, own in nest.named_leaves(old)] == [
-            (path, id(own)) for path, own in nest.named_leaves(new)
-        ]
+    def identity(column: Any) -> list[tuple[str, int]]:
+        return [(path, id(part)) for path, part in nest.named_leaves(column)]
 
-    return {name: own for name, own in (given | dict(returned or {})).items() if not is_same(before.get(name), own)}
+    after = given | dict(returned or {})
+    return {name: column for name, column in after.items() if identity(column) != identity(before.get(name))}
 
 
-def ends(seen: Batch, batch: Batch) -> Batch:
-    """Whatever a view says, nothing goes on past the end of the env's episode."""
-    is_over = batch["terminated"] | batch["truncated"] | seen["truncated"]
-    return {"terminated": seen["terminated"], "truncated": is_over & ~seen["terminated"]}
+def episode_ends(viewed: Batch, batch: Batch) -> Batch:
+    """The view's `terminated` and `truncated`. The end of the env's episode truncates, whatever the view says."""
+    is_over = batch["terminated"] | batch["truncated"] | viewed["truncated"]
+    return {"terminated": viewed["terminated"], "truncated": is_over & ~viewed["terminated"]}

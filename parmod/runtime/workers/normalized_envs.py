@@ -11,7 +11,7 @@ from parmod.utils.errors import UsageError
 
 
 class NormalizedEnvs:
-    """Stands in for a group of envs whose observations are raw."""
+    """Wraps a group of envs whose observations are raw, and normalises them."""
 
     def __init__(self, group: Any, normalize: Callable[[Any], np.ndarray]) -> None:
         self._group, self._normalize = group, normalize
@@ -24,8 +24,8 @@ class NormalizedEnvs:
         return self._normalize(self._group.obs)
 
 
-def _can_repeat(played: list[dict[str, Any]], trained: list[dict[str, Any]]) -> bool:
-    """Whether the env's own wrappers do what those of training did, once they have their statistics."""
+def _normalises_as_trained(played: list[dict[str, Any]], trained: list[dict[str, Any]]) -> bool:
+    """Whether the env's wrappers do what those of training did, once they have their statistics."""
     if [np.shape(entry[MEAN]) for entry in played] != [np.shape(entry[MEAN]) for entry in trained]:
         return False
     return not (trained and trained[-1].get("outer_wrappers") and not played[-1]["outer_wrappers"])
@@ -34,7 +34,7 @@ def _can_repeat(played: list[dict[str, Any]], trained: list[dict[str, Any]]) -> 
 def freeze_or_bypass(group: EnvGroup, statistics: list, *, needs_raw: bool) -> bool:
     """Prepare the group's NormalizeObservation wrappers. Returns whether they now pass raw observations on."""
     played, trained = of_observations(group.statistics()), of_observations(statistics)
-    if not needs_raw and _can_repeat(played, trained):
+    if not needs_raw and _normalises_as_trained(played, trained):
         group.set_statistics(statistics, freeze=True)
         return False
     if played and (outer := played[-1]["outer_wrappers"]):

@@ -7,19 +7,19 @@ from parmod.utils.archive import copy_plain
 
 
 class Pool:
-    """A new version takes the place of the oldest, and the others keep theirs, since episodes name them by it."""
+    """A new version replaces the oldest. The others keep their slots, since running episodes refer to them by slot."""
 
     def __init__(self, size: int, every: int) -> None:
         self._size, self._every = size, every
         self.versions: list[dict[str, Any]] = []  # what replicas load, with the job's `env_steps` at the time
 
     def add_if_due(self, env_steps: int, read: Callable[[], dict[str, Any]]) -> None:
-        ages = [version["env_steps"] for version in self.versions]
-        if ages and env_steps // self._every <= max(ages) // self._every:
+        added_at = [version["env_steps"] for version in self.versions]
+        if added_at and env_steps // self._every <= max(added_at) // self._every:
             return
-        place = len(ages) if len(ages) < self._size else ages.index(min(ages))
+        slot = len(added_at) if len(added_at) < self._size else added_at.index(min(added_at))
         version = copy_plain(read()) | {"env_steps": env_steps}
-        self.versions = [*self.versions[:place], version, *self.versions[place + 1 :]]  # workers may hold the old list
+        self.versions = [*self.versions[:slot], version, *self.versions[slot + 1 :]]  # workers may hold the old list
 
     def restore(self, versions: list[dict[str, Any]]) -> None:
         if len(versions) > self._size:

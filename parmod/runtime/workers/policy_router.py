@@ -1,4 +1,4 @@
-"""Turns the batches of an env with several agents into one policy's, which hold its agents' real moves alone."""
+"""Turns the batches of a multi-agent env into one policy's batches, which hold only the moves that its agents made."""
 
 from collections.abc import Iterator
 
@@ -14,31 +14,33 @@ from parmod.utils import nest
 
 
 class PolicyRouter(Router):
-    """Each agent of each env has a queue. The view comes last, so that it too sees only moves that were made."""
+    """Has a queue for each agent of each env. The module's view is applied last, so it too sees only real moves."""
 
     def __init__(self, resolved: ResolvedJob, scope: str, *, wants_env_reward: bool) -> None:
-        own, roster = resolved.modules[scope], resolved.spec._roster
-        assert own.spec
-        columns = own.spec.num_envs
-        super().__init__(View(scope, None, own.spec), resolved.config.rollout_steps, columns, columns)
-        self._own_view = own.view and View(scope, own.view, own.spec)
-        self._agents, self._places = own.agents, [roster.agents.index(agent) for agent in own.agents]
-        self._has_masks, self._has_state = own.agents[0] in roster.masked, own.spec.state is not None
+        recipe, roster = resolved.modules[scope], resolved.spec._roster
+        assert recipe.spec
+        columns = recipe.spec.num_envs
+        super().__init__(View(scope, None, recipe.spec), resolved.config.rollout_steps, columns, columns)
+        self._module_view = recipe.view and View(scope, recipe.view, recipe.spec)
+        self._agents, self._agent_indices = recipe.agents, [roster.agents.index(agent) for agent in recipe.agents]
+        self._has_masks, self._has_state = recipe.agents[0] in roster.masked, recipe.spec.state is not None
         self._wants_env_reward = wants_env_reward
 
     def route(self, batch: Batch, steps: Steps | None, info: RoundInfo) -> Iterator[tuple[Batch, RoundInfo]]:
-        steps = steps and steps | {"env": steps["env"] * len(self._agents) + steps["agent"]}
-        for own, own_info in super().route(self._by_agent(batch), steps, info):
-            yield self._own_view.of(own) if self._own_view else own, own_info
+        if steps:
+            steps = steps | {"env": steps["env"] * len(self._agents) + steps["agent"]}
+        for routed, routed_info in super().route(self._by_agent(batch), steps, info):
+            yield self._module_view.of(routed) if self._module_view else routed, routed_info
 
     def _by_agent(self, batch: Batch) -> Batch:
+        """The env's columns as `[time, envs * agents, ...]`."""
         before, after, agents = batch["obs"], batch["next_obs"], self._agents
         acts, terminated, truncated = (
-            entries(after[name], self._places) != 0 for name in ("acts", "terminated", "truncated")
+            entries(after[name], self._agent_indices) != 0 for name in ("acts", "terminated", "truncated")
         )
         is_cut = np.repeat(batch["truncated"], len(agents), 1)  # also by a resume, or in async mode
         columns = {
-            "reward": entries(after["reward"], self._places),
+            "reward": entries(after["reward"], self._agent_indices),
             "next_obs": side_by_side(after["agents"], agents, 1),
             "terminated": terminated,
             "truncated": truncated | is_cut,
@@ -49,12 +51,11 @@ class PolicyRouter(Router):
                 columns[name] = side_by_side(obs["masks"], agents, 1) != 0
         if self._has_state:
             for name, obs in (("state", before), ("next_state", after)):
-                columns[name] = nest.map_nest(
-                    lambda own: np.repeat(own, len(agents), 1), batch.get(name, obs["agents"])
-                )
+                state = batch.get(name, obs["agents"])
+                columns[name] = nest.map_nest(lambda part: np.repeat(part, len(agents), 1), state)
         return columns | ({"env_reward": columns["reward"]} if self._wants_env_reward else {})
 
-    def _seen(self, batch: Batch, steps: Steps | None) -> Batch:
+    def _env_columns(self, batch: Batch, steps: Steps | None) -> Batch:
         return batch | {"truncated": batch["truncated"] & ~batch["terminated"]}
 
     def cut(self, envs: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Acts in an env with several agents: each policy for its own, and frozen versions or chance for the others."""
+"""Acts in a multi-agent env: each policy for its agents, and frozen opponents or random actions for the others."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,33 +21,33 @@ from parmod.utils.spaces import leaves_like
 
 
 class TeamCalls:
-    """Stands in a context's `Calls`. It has one for each policy and version, with a row for each env and agent."""
+    """Replaces a context's `Calls`. It keeps one for each policy and version, with a row for each env and agent."""
 
     def __init__(self, team: Team) -> None:
         self._team = team
-        self.each: dict[tuple[str, int], Calls] = {(scope, LIVE): Calls() for scope in team.scopes}
+        self.by_policy: dict[tuple[str, int], Calls] = {(scope, LIVE): Calls() for scope in team.scopes}
 
     def start_recording(self) -> None:
         for scope in self._team.scopes:
-            self.each[scope, LIVE].start_recording()
+            self.by_policy[scope, LIVE].start_recording()
 
     def take_recorded(self) -> dict[str, Steps]:
         recorded = {}
         for scope in self._team.scopes:
-            if steps := self.each[scope, LIVE].take_recorded().get(scope):
+            if steps := self.by_policy[scope, LIVE].take_recorded().get(scope):
                 env, agent = np.divmod(steps["env"], len(self._team.agents_of(scope)))
                 recorded[scope] = steps | {"env": env, "agent": agent}
         return recorded
 
     def get_state(self) -> list[tuple]:
-        return [(*key, calls.get_state()) for key, calls in self.each.items()]
+        return [(*key, calls.get_state()) for key, calls in self.by_policy.items()]
 
     def set_state(self, state: list[tuple]) -> None:
-        for scope, version, own in state:
-            self.each.setdefault((scope, version), Calls()).set_state(own)
+        for scope, version, calls_state in state:
+            self.by_policy.setdefault((scope, version), Calls()).set_state(calls_state)
 
 
-class _Frozen:
+class _FrozenOpponent:
     def __init__(self, module: Any) -> None:
         self.module, self._link = module, ReplicaLink(module, module._replicated())
         self.env_steps = self.own_steps = -1
@@ -63,29 +63,35 @@ class TeamReplicas(Replicas):
         super().__init__(resolved, stream)
         assert resolved.team
         self._team, self._roster = resolved.team, resolved.team.roster
-        self._share = resolved.config.self_play if for_training and resolved.has_pools else 0.0
-        size = resolved.config.pool_size if self._share else 0
+        self._self_play_rate = resolved.config.self_play if for_training and resolved.has_pools else 0.0
+        size = resolved.config.pool_size if self._self_play_rate else 0
         with tf.device("/CPU:0"), stream:
             self._pools = {
-                scope: [_Frozen(resolved.build_module(scope)) for _ in range(size)] for scope in self._team.scopes
+                scope: [_FrozenOpponent(resolved.build_module(scope)) for _ in range(size)]
+                for scope in self._team.scopes
             }
-        self._filled = 0  # the same in every pool
+        self._pool_fill = 0  # how many versions each pool holds
         self._agents = {scope: self._team.agents_of(scope) for scope in self._team.scopes}
-        self._places = {scope: self._places_of(agents) for scope, agents in self._agents.items()}
-        self._random = self._team.agents_of(None)
+        self._agent_indices = {scope: self._indices_of(agents) for scope, agents in self._agents.items()}
+        self._random_agents = self._team.agents_of(None)
 
-    def _places_of(self, agents: list[str]) -> list[int]:
+    def _indices_of(self, agents: list[str]) -> list[int]:
         return [self._roster.agents.index(agent) for agent in agents]
 
     def generators(self) -> dict[str, np.random.Generator]:
-        pools = self._pools.items()
-        frozen = {f"{scope}/{place}": own.module.rng for scope, pool in pools for place, own in enumerate(pool)}
+        frozen = {
+            f"{scope}/{slot}": opponent.module.rng
+            for scope, pool in self._pools.items()
+            for slot, opponent in enumerate(pool)
+        }
         return super().generators() | frozen
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
-        for scope in self._pools.keys() & weights.keys() if self._share else ():
-            self._filled = len(weights[scope]["pool"])
+        if not self._self_play_rate:
+            return
+        for scope in self._pools.keys() & weights.keys():
+            self._pool_fill = len(weights[scope]["pool"])
             for frozen, version in zip(self._pools[scope], weights[scope]["pool"], strict=False):
                 frozen.load(version)
 
@@ -97,16 +103,17 @@ class TeamReplicas(Replicas):
         first = ctx.first = envs.ended
         if first.any():
             envs.reset_ended(lambda row: self._reset_options(ctx, row, envs.first_row))
-            if self._share:
+            if self._self_play_rate:
                 self._pick_opponents(envs.versions, first, ctx.rng)
-        action = nest.map_nest(lambda own: np.zeros((envs.count, *own.shape), own.dtype), self._roster.action)
+        action = nest.map_nest(lambda space: np.zeros((envs.count, *space.shape), space.dtype), self._roster.action)
         for scope, agents in self._agents.items():
             for columns, chosen in self._moves(scope, envs, ctx):
-                for place, agent in enumerate(agents):
-                    own = columns % len(agents) == place
-                    for whole, part in zip(nest.leaves(action[agent]), leaves_like(action[agent], chosen), strict=True):
-                        whole[columns[own] // len(agents)] = part[own]
-        for agent in self._random:
+                env_rows, movers = np.divmod(columns, len(agents))
+                for index, agent in enumerate(agents):
+                    is_mover = movers == index
+                    for joint, part in zip(nest.leaves(action[agent]), leaves_like(action[agent], chosen), strict=True):
+                        joint[env_rows[is_mover]] = part[is_mover]
+        for agent in self._random_agents:
             mask = envs.obs["masks"][agent] != 0 if agent in envs.roster.masked else None
             action[agent] = uniform_actions(self._roster.action[agent], ctx.rng, envs.count, mask)
         outcome = envs.step(action)
@@ -114,31 +121,35 @@ class TeamReplicas(Replicas):
         return outcome | {"action": action, "first": first}
 
     def _pick_opponents(self, versions: np.ndarray, first: np.ndarray, rng: np.random.Generator) -> None:
+        """For each new episode of self-play, one side plays the live policy and each other side a frozen version."""
         sides = self._team.sides
         for row in np.flatnonzero(first):
             versions[row] = LIVE
-            if self._filled and rng.random() < self._share:
+            if self._pool_fill and rng.random() < self._self_play_rate:
                 learning = sides[rng.integers(len(sides))]
-                for side in (side for side in sides if side is not learning):
-                    versions[row, self._places_of(side)] = rng.integers(self._filled)
+                for side in sides:
+                    if side is not learning:
+                        versions[row, self._indices_of(side)] = rng.integers(self._pool_fill)
 
     def _moves(self, scope: str, envs: TeamGroup, ctx: Context) -> Iterator[tuple[np.ndarray, nest.Nest]]:
         """For each version of the policy: the columns in which it is to move, and its actions there."""
-        seen, agents, places = envs.obs, self._agents[scope], self._places[scope]
-        obs, is_due = side_by_side(seen["agents"], agents, 0), entries(seen["acts"], places) != 0
-        has_left = entries(seen["terminated"] | seen["truncated"], places) != 0
-        own = Context(ctx.rng, ctx.greedy, ctx.env_steps, np.repeat(ctx.first, len(agents)) | has_left)
-        own.mask = side_by_side(seen["masks"], agents, 0) != 0 if agents[0] in envs.roster.masked else None
-        own.reward, versions = entries(seen["reward"], places).astype(np.float64), entries(envs.versions, places)
+        joint_obs, agents, indices = envs.obs, self._agents[scope], self._agent_indices[scope]
+        obs = side_by_side(joint_obs["agents"], agents, 0)
+        is_to_move = entries(joint_obs["acts"], indices) != 0
+        has_left = entries(joint_obs["terminated"] | joint_obs["truncated"], indices) != 0
+        policy_ctx = Context(ctx.rng, ctx.greedy, ctx.env_steps, np.repeat(ctx.first, len(agents)) | has_left)
+        policy_ctx.mask = side_by_side(joint_obs["masks"], agents, 0) != 0 if agents[0] in envs.roster.masked else None
+        policy_ctx.reward = entries(joint_obs["reward"], indices).astype(np.float64)
+        versions = entries(envs.versions, indices)
         team_calls: Any = ctx._calls
-        for version in range(LIVE, self._filled):
-            calls = team_calls.each.setdefault((scope, version), Calls())
+        for version in range(LIVE, self._pool_fill):
+            calls = team_calls.by_policy.setdefault((scope, version), Calls())
             frozen = None if version == LIVE else self._pools[scope][version]
-            own.modules = self.modules | {scope: frozen.module} if frozen else self.modules
+            policy_ctx.modules = self.modules | {scope: frozen.module} if frozen else self.modules
             calls.own_steps = {scope: frozen.own_steps} if frozen else self._own_steps
-            calls.begin_step(own)
-            if len(columns := np.flatnonzero(is_due & (versions == version))):
-                yield columns, calls.call(own, scope, obs, columns, None, hold=envs.roster.takes_turns)["action"]
+            calls.begin_step(policy_ctx)
+            if len(columns := np.flatnonzero(is_to_move & (versions == version))):
+                yield columns, calls.call(policy_ctx, scope, obs, columns, None, hold=envs.roster.takes_turns)["action"]
             calls.end_step()
 
 
