@@ -60,9 +60,9 @@ class Adam:
         found = list(zip(targets, tape.gradient(loss, targets), strict=True))
         gradients = [tf.zeros(target.shape) if own is None else tf.convert_to_tensor(own) for target, own in found]
         gradients = list(map(_shaped_like, targets, gradients))
-        if self.max_grad_norm and gradients:
-            limit = _now(self.max_grad_norm)
-            limit = tf.where(limit > 0, limit, _NO_LIMIT) if callable(self.max_grad_norm) else limit
+        limit, weight_decay = _now(self.max_grad_norm), _now(self.weight_decay)
+        if gradients and _may_be_nonzero(limit):
+            limit = tf.where(limit > 0, limit, _NO_LIMIT) if tf.is_tensor(limit) else limit
             gradients = self._clipped(gradients, limit)
         step = tf.cast(self.iterations.assign_add(1), tf.float32)
         beta1, beta2 = _now(self.beta1), _now(self.beta2)
@@ -70,8 +70,8 @@ class Adam:
         constants = {name: tf.cast(value, tf.float32) for name, value in (rates | {"epsilon": self.epsilon}).items()}
         for target in [target for target, own in found if own is not None]:
             freezing.note_moved(target)
-            if self.weight_decay and target.shape.rank > 1:
-                target.assign_sub(constants["lr"] * _now(self.weight_decay) * target, read_value=False)
+            if _may_be_nonzero(weight_decay) and target.shape.rank > 1:
+                target.assign_sub(constants["lr"] * weight_decay * target, read_value=False)
         self._move([(*slot, gradient) for slot, gradient in zip(moving, gradients, strict=True)], constants)
 
     def _clipped(self, gradients: list[tf.Tensor], limit: Any) -> list[tf.Tensor]:
@@ -169,3 +169,7 @@ def _constrain(target: tf.Variable) -> None:
 
 def _now(number: Number) -> Any:
     return number() if callable(number) else number
+
+
+def _may_be_nonzero(number: Any) -> bool:
+    return tf.is_tensor(number) or bool(number)

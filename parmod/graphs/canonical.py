@@ -9,8 +9,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from tensorflow.core.framework import function_pb2
-from tensorflow.python.eager import context as eager_context
+from parmod.system.tf_internals import FunctionDef, eager_context
 
 SHAPES = "_output_shapes"
 
@@ -51,7 +50,7 @@ def _with_shapes(original: Any, graph: Any) -> Any:
 def register(concrete: Any, edit: Callable[[Any], None]) -> str:
     """Make the function callable under its new name, which lasts as long as the process. `edit` gets each part."""
     name, functions = definitions(concrete, edit)
-    context = eager_context.context()
+    context = eager_context()
     for function in functions.values():
         if not context.has_function(function.signature.name):
             context.add_function_def(function)
@@ -60,7 +59,7 @@ def register(concrete: Any, edit: Callable[[Any], None]) -> str:
 
 def _with_numbered_arguments(original: Any) -> Any:
     """The names of its nodes stay, because XLA orders by them, and the order can change the bits."""
-    function = function_pb2.FunctionDef()
+    function = FunctionDef()
     function.CopyFrom(original)
     inputs = {argument.name: f"input__{index}" for index, argument in enumerate(function.signature.input_arg)}
     for argument in function.signature.input_arg:

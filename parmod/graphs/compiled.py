@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from parmod.graphs import tracing
 from parmod.graphs.direct_call import DirectCall
 from parmod.system import devices
+from parmod.system.tf_internals import IsMklEnabled
 from parmod.utils import arithmetic
 from parmod.utils.nest import Nest, leaves, pack_as, stack
 
@@ -43,13 +43,12 @@ class Compiled(tracing.Traced):
         # On a CPU, convolutions run many times slower inside an XLA loop than outside it.
         if len(arrays[0]) == 1 or (tracing.has_convolutions(used) and devices.of_function(step) == devices.CPU):
             return partial(_run_each, DirectCall(step, jit=jit), looped)
-        return DirectCall(tracing.trace(_loop_over(step, looped), specs, of=_loop_over, jit=jit), jit=jit)
+        return DirectCall(tracing.trace(_loop_over(step, looped), specs, jit=jit), jit=jit)
 
 
 def _is_quicker_on_onednn(step: Any) -> bool:
     """XLA's CPU kernels take over twice as long as oneDNN's for the gradients of large convolutions."""
-    rounding = arithmetic.in_force()
-    if (rounding.kernels, rounding.precision) != ("tuned", "float32") or not IsMklEnabled():
+    if arithmetic.in_force().precision != "float32" or not IsMklEnabled():
         return False
     gradients = [op for op in step.graph.get_operations() if op.type == "Conv2DBackpropFilter"]
     # Each number of the layer's output meets one filter.

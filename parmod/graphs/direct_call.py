@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context as eager_context
-from tensorflow.python.eager.execute import quick_execute
-from tensorflow.python.framework.ops import EagerTensor
 
 from parmod.graphs import canonical, matmuls, xla_cache
 from parmod.system import devices
+from parmod.system.tf_internals import EagerTensor, eager_context, quick_execute
 from parmod.utils import arithmetic
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
@@ -35,7 +33,7 @@ class DirectCall:
         self._awaits_xla = jit
         self._count = len(concrete.outputs)
         self._captured = concrete.captured_inputs
-        self._options = tuple(itertools.chain(*eager_context.context().function_call_options.as_attrs().items()))
+        self._options = tuple(itertools.chain(*eager_context().function_call_options.as_attrs().items()))
         numbers = itertools.count()  # in TensorFlow's order, which sorts dicts
         self._slots = tf.nest.map_structure(lambda x: None if x is None else next(numbers), concrete.structured_outputs)
         if not all(out is None or isinstance(out, tf.Tensor) for out in leaves(concrete.structured_outputs)):
@@ -49,7 +47,7 @@ class DirectCall:
 
     def _run(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         with devices.on(self._device):
-            return quick_execute(self._name, self._count, inputs, self._options, eager_context.context())
+            return quick_execute(self._name, self._count, inputs, self._options, eager_context())
 
     def _compile_and_run(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         self._awaits_xla = False

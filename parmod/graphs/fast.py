@@ -138,6 +138,8 @@ class Fast(tracing.Traced):
         structure = structures[-1]
         if isinstance(structure, tuple) and structure == (0,) * len(structure):
             return engine, tuple
+        if isinstance(structure, dict) and all(value == 0 for value in structure.values()):
+            return engine, lambda outputs: dict(zip(structure, outputs))  # noqa: B905 (a keyword slows zip)
         if structure == 0:
             return engine, operator.itemgetter(0)
         return engine, lambda outputs: pack_as(structure, outputs)

@@ -8,12 +8,12 @@ import math
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.xla import xla_data_pb2
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from parmod.graphs.canonical import SHAPES
+from parmod.system.tf_internals import DotDimensionNumbers
 from parmod.utils.arithmetic import Arithmetic
 
+AttrValue = tf.compat.v1.AttrValue
 _NARROW = 16  # columns
 _SMALL = 16_384  # numbers; for a larger operand, transposing costs what the quicker kernel saves
 BFLOAT16_FROM = 32  # on any axis; below it, converting costs more than it saves
@@ -45,9 +45,7 @@ class _Nodes:
     def bfloat16_product(self, left: str, right: str, flips_left: bool, flips_right: bool) -> str:
         """Its sums and its result are float32."""
         left, right = (self.add("Cast", "y", own, SrcT=_FLOAT, DstT=_BFLOAT) for own in (left, right))
-        axes = xla_data_pb2.DotDimensionNumbers(
-            lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[int(flips_right)]
-        )
+        axes = DotDimensionNumbers(lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[int(flips_right)])
         return self.add(
             "XlaDotV2",
             "output",
@@ -65,7 +63,6 @@ def rewrite(function: Any, arithmetic: Arithmetic, *, on_gpu: bool = False) -> N
     """`function` is a FunctionDef. The products that are replaced stay in it, unused."""
     shapes, arithmetic.has_compiled = _shapes(function), True
     replaced: dict[str, str] = {}
-    tunes = arithmetic.kernels == "tuned" and not on_gpu
     for node in [node for node in function.node_def if node.op == "MatMul" and node.attr["T"] == _FLOAT]:
         result, (left, right), nodes = f"{node.name}:product:0", node.input[:2], _Nodes(function, node.name)
         flips_left, flips_right = (name in node.attr and node.attr[name].b for name in ("transpose_a", "transpose_b"))
@@ -77,13 +74,13 @@ def rewrite(function: Any, arithmetic: Arithmetic, *, on_gpu: bool = False) -> N
         if arithmetic.precision == "bfloat16" and min(rows, depth, columns) >= BFLOAT16_FROM:
             replaced[result] = nodes.bfloat16_product(left, right, flips_left, flips_right)
             arithmetic.has_used_bfloat16 = True
-        elif tunes and flips_left and not flips_right and columns > 1:
+        elif not on_gpu and flips_left and not flips_right and columns > 1:
             if columns < min(_NARROW, rows):
                 replaced[result] = nodes.transposed(nodes.barrier(nodes.product(nodes.transposed(right), left)))
             elif depth * rows <= _SMALL:
                 replaced[result] = nodes.product(nodes.transposed(left), right)
     users = list(function.node_def)
-    for node in [node for node in users if tunes and node.op == "Relu" and (node.name, "0") in shapes]:
+    for node in [node for node in users if not on_gpu and node.op == "Relu" and (node.name, "0") in shapes]:
         result = f"{node.name}:activations:0"
         replaced[result] = _Nodes(function, node.name).barrier(result, node.attr["T"])
     for node in users if replaced else ():

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from parmod.graphs import onnx_ops
+from parmod.system.tf_internals import convert_variables_to_constants_v2
 
 OPSET = 18
 

@@ -1,6 +1,5 @@
 """What `fast` and `compiled` share: NumPy arguments in, one trace for each signature."""
 
-import contextlib
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import MethodType, SimpleNamespace
@@ -8,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from tensorflow.python.autograph.pyct import loader as autograph_loader
 
 from parmod.graphs.frozen_values import Baked, Body, label_of
 from parmod.system.sources import pins_held
 from parmod.system.temporary import process_scratch
-from parmod.utils.errors import UsageError
+from parmod.system.tf_internals import autograph_loader, keras_state
+from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.nest import Nest, map_nest
 from parmod.utils.seeding import preserved_globals
 
@@ -59,9 +57,9 @@ class Traced:
 
         def again() -> Any:
             with Baked().tracing(owner):
-                return trace(call, specs, of=function, jit=jit)
+                return trace(call, specs, jit=jit)
 
-        concrete = trace(call, specs, of=function, jit=jit)
+        concrete = trace(call, specs, jit=jit)
         self.sources.append((concrete, again))
         return concrete
 
@@ -118,18 +116,25 @@ def join_arguments(arguments: Nest, tensors: Sequence[Any]) -> Nest:
     return map_nest(lambda value: value if _is_static(value) else next(remaining), arguments)
 
 
-def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, of: Any, jit: bool = False) -> Any:
-    """Trace `function`, which wraps the method `of`. AutoGraph takes a second or two, and only users' code needs it."""
+def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, of: Any = None, jit: bool = False) -> Any:
+    """Trace without AutoGraph, which takes a second or two, unless the code needs it to branch or loop on a tensor."""
 
     def attempt(*, autograph: bool) -> Any:
         with preserved_globals(), pins_held():
             return tf.function(function, jit_compile=jit, autograph=autograph).get_concrete_function(*specs)
 
-    if of.__module__.startswith("parmod."):
-        # This error means that a user's hook or network branches on a tensor.
-        with contextlib.suppress(tf.errors.OperatorNotAllowedInGraphError):
-            return attempt(autograph=False)
-    return attempt(autograph=True)
+    try:
+        return attempt(autograph=False)
+    except ParmodError:
+        raise
+    except Exception as error:  # `if`, `for`, `range`, `len` and `float` each fail in their own way
+        plain_error = error
+    try:
+        return attempt(autograph=True)
+    except Exception as error:
+        if str(plain_error) not in str(error):
+            raise
+    raise plain_error  # the same fault, with the type and the notes that AutoGraph drops
 
 
 def operations(concrete: Any) -> Iterator[str]:
@@ -141,7 +146,7 @@ def operations(concrete: Any) -> Iterator[str]:
 
 def refuse_unsaveable_randomness(name: str, concrete: Any, used: set[str]) -> None:
     unsaveable = sorted(op for op in used if op.startswith(("Random", "Multinomial", "TruncatedNormal")))
-    keras_global = global_state.get_global_attribute("global_seed_generator")
+    keras_global = keras_state.get_global_attribute("global_seed_generator")
     if keras_global is not None and any(variable is keras_global.state.value for variable in concrete.variables):
         unsaveable.append("of keras.random without a seed")
     if unsaveable:

@@ -6,11 +6,9 @@ from contextvars import ContextVar
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context as eager_context
-from tensorflow.python.eager.execute import quick_execute
-from tensorflow.python.framework.ops import EagerTensor
 
 from parmod.graphs.direct_call import HOST
+from parmod.system.tf_internals import EagerTensor, eager_context, quick_execute
 
 _MIRROR = "_parmod_mirror"
 _ALIGNMENT = 64  # TensorFlow copies an array that is not aligned like its own
@@ -38,7 +36,7 @@ class VariableViews:
         """Only to be read. While one is held, a change to its variable goes to other memory."""
         if not self._is_on_one_device:
             return [np.asarray(variable.numpy()) for variable in self.variables]
-        count, context = len(self._handles), eager_context.context()
+        count, context = len(self._handles), eager_context()
         tensors = quick_execute(b"_ReadVariablesOp", count, self._handles, self._attributes, context)
         return list(map(_view, tensors))
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from parmod.graphs.frozen_values import is_same, settings_read
@@ -22,7 +22,7 @@ def _values(config: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def building(config: Any) -> Iterator[Callable[[Any], None]]:
+def building(config: Any, *, is_strict: bool = True) -> Iterator[Callable[[Any], None]]:
     """Yields the function to call with the module, once the block is over."""
 
     def note_built(module: Any) -> None:
@@ -31,6 +31,11 @@ def building(config: Any) -> Iterator[Callable[[Any], None]]:
 
     with settings_read(config) as read:
         yield note_built
+
+
+def settings_read_by(module: Any) -> AbstractContextManager[dict[str, Any]]:
+    """Yields the settings that a module reads meanwhile."""
+    return settings_read(getattr(module, "config", None))
 
 
 def changed(module: Any) -> dict[str, tuple[Any, Any]]:

@@ -22,7 +22,6 @@ def filter_gradient(images, kernel):
         ({}, True, 3240, False),
         ({}, True, 3241, True),
         ({}, False, 1, True),
-        ({"kernels": "plain"}, True, 1, True),
         ({"precision": "bfloat16"}, True, 1, True),
     ],
 )

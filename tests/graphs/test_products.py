@@ -43,8 +43,8 @@ def test_each_layout_of_a_product_gives_numpys_result(precision):
         np.testing.assert_allclose(result, want, atol=3e-5)  # bfloat16's own error is a thousand times that
 
 
-@pytest.mark.parametrize(("kernels", "transposes"), [("plain", 0), ("tuned", 3)])
-def test_a_gradient_inside_a_loop_is_rewritten_unless_the_kernels_are_plain(kernels, transposes):
+@pytest.mark.parametrize(("on_gpu", "transposes"), [(True, 0), (False, 3)])
+def test_a_gradient_inside_a_loop_is_rewritten_for_a_cpu(on_gpu, transposes):
     kernels_of_layers = [tf.Variable(tf.ones(shape)) for shape in [(20, 24), (24, 2)]]
 
     def step(index, x):
@@ -54,7 +54,7 @@ def test_a_gradient_inside_a_loop_is_rewritten_unless_the_kernels_are_plain(kern
 
     loop = tf.function(lambda x: tf.while_loop(lambda index, _: index < 2, step, (0, x)), autograph=False)
     concrete = loop.get_concrete_function(tf.TensorSpec((8, 20)))
-    _, functions = canonical.definitions(concrete, lambda own: matmuls.rewrite(own, Arithmetic(kernels=kernels)))
+    _, functions = canonical.definitions(concrete, lambda part: matmuls.rewrite(part, Arithmetic(), on_gpu=on_gpu))
     assert sum(node.op == "Transpose" for own in functions.values() for node in own.node_def) == transposes
 
 
