@@ -1,7 +1,5 @@
 """Seeds derived from a job's one seed, and private copies of the process-wide RNGs."""
 
-import _random
-import ctypes
 import random
 import sys
 import zlib
@@ -27,23 +25,11 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed)
 
 
-def _memory_of(generator: random.Random) -> memoryview:
-    """The twister's words and its place among them. getstate and setstate make 625 Python numbers of those."""
-    start, end = object.__basicsize__, _random.Random.__basicsize__
-    words: Any = (ctypes.c_ubyte * (end - start)).from_address(id(generator) + start)
-    return memoryview(words).cast("B")
-
-
-_GLOBAL: Any = random._inst
-_GLOBAL_MEMORY = _memory_of(_GLOBAL)
-
-
 class GlobalStream:
     """While entered, `random` and `np.random` draw from this stream and from no one else's."""
 
     def __init__(self, seed: int) -> None:
-        self._python: Any = random.Random(seed)
-        self._memory = _memory_of(self._python)
+        self._python = random.Random(seed).getstate()
         self._numpy: np.random.BitGenerator = np.random.MT19937(seed)
 
     def seed(self, seed: int) -> None:
@@ -56,17 +42,16 @@ class GlobalStream:
         self._swap()
 
     def _swap(self) -> None:
-        python, numpy = _GLOBAL_MEMORY.tobytes(), mtrand.get_bit_generator()
-        _GLOBAL_MEMORY[:], self._memory[:] = self._memory, python
-        _GLOBAL.gauss_next, self._python.gauss_next = self._python.gauss_next, _GLOBAL.gauss_next
+        python, numpy = random.getstate(), mtrand.get_bit_generator()
+        random.setstate(self._python)
         mtrand.set_bit_generator(self._numpy)
-        self._numpy = numpy
+        self._python, self._numpy = python, numpy
 
     def get_state(self) -> dict[str, Any]:
-        return {"python": pack_python_rng(self._python.getstate()), "numpy": self._numpy.state}
+        return {"python": pack_python_rng(self._python), "numpy": self._numpy.state}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._python.setstate(unpack_python_rng(state["python"]))
+        self._python = unpack_python_rng(state["python"])
         self._numpy.state = state["numpy"]
 
 
@@ -80,7 +65,7 @@ def unpack_python_rng(state: tuple) -> tuple:
 
 @contextmanager
 def preserved_globals() -> Iterator[None]:
-    """For work such as tracing, which a resumed job repeats and an unbroken one does not."""
+    """Undo any draws from the global RNGs, for work such as tracing that only a resumed job repeats."""
     python, numpy = random.getstate(), np.random.get_state(legacy=False)
     try:
         yield
