@@ -1,11 +1,8 @@
-"""Reinforcement learning on TensorFlow 2. Exports are lazy, so importing parmod does not import TensorFlow."""
+"""Reinforcement learning on TensorFlow 2. Exports are lazy: importing parmod loads and changes nothing else."""
 
-import atexit
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from parmod.system.fast_exit import skip_needless_collections
-from parmod.system.imports import import_quickly
-from parmod.system.libraries import quiet_defaults
 from parmod.system.posix import require_posix
 
 if TYPE_CHECKING:
@@ -78,16 +75,13 @@ _HOMES = {
     "utils.spaces": ("Spec",),
 }
 
-quiet_defaults()
-atexit.register(skip_needless_collections)  # early, so that it runs after the handlers that come later
-
 
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
             if home != "utils.errors":  # which a caller needs in order to catch this
                 require_posix()
-            return getattr(import_quickly(f"parmod.{home}"), name)
+            return getattr(importlib.import_module(f"parmod.{home}"), name)
     raise AttributeError(f"module 'parmod' has no attribute {name!r}")
 
 

@@ -1,5 +1,6 @@
 """The entry point: runs a verb, and turns its outcome into an exit status."""
 
+import atexit
 import contextlib
 import importlib
 import logging
@@ -11,8 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
-from parmod.system import posix, streams
-from parmod.system.imports import import_named, named
+from parmod.system import fast_import, posix, streams
+from parmod.system.fast_exit import skip_needless_collections
+from parmod.system.imports import import_named, named, set_environment_defaults
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.secrets import scrubbed
@@ -92,7 +94,11 @@ def run(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> int:
 
 
 def main(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> NoReturn:
+    """Run a verb and exit. Unlike `run`, this owns the process, and so may change the interpreter."""
     if argv is None and job is None:  # the parmod command, before which none of the user's code has run
         posix.restart_if_ascii()
     streams.make_forgiving()
+    set_environment_defaults()  # now, since a file of --import may be the first to import TensorFlow
+    fast_import.allow_lazy_modules()
+    atexit.register(skip_needless_collections)  # early, so that it runs after the handlers that come later
     sys.exit(run(argv, job))

@@ -1,66 +1,45 @@
-"""Imports TensorFlow sooner than a plain import does, and with the right Keras backend; and users' modules."""
+"""Imports that need preparation: TensorFlow's, and those of modules that the user names."""
 
-import gc
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
+from parmod.system import fast_import
 from parmod.utils.errors import UsageError
 
-# Keras imports them for its audio files, galleries and notebook editor, and they take a quarter of the time.
-_RARELY_USED_BY_KERAS = ["scipy.signal", "scipy.io", "scipy.io.wavfile", "IPython"]
-_RARELY_USED_BY_KERAS += ["matplotlib", "matplotlib.pyplot", "matplotlib.patches"]
+_ENVIRONMENT_DEFAULTS = {
+    "KERAS_BACKEND": "tensorflow",  # or ~/.keras/keras.json would choose
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "ORT_DISABLE_TELEMETRY": "1",  # parmod loads ONNX Runtime only after TensorFlow
+    "PYGAME_HIDE_SUPPORT_PROMPT": "1",  # or each worker would print it
+}
 
 named: set[str] = set()  # the modules, and the "module:factory", that the user has named in this process
 
 
-class _StandIn(ModuleType):
-    """Imports the module of its name when an attribute is first read."""
-
-    def __getattr__(self, name: str) -> Any:
-        if isinstance(inner := sys.modules.get(f"{self.__name__}.{name}"), _StandIn):
-            return inner
-        if name.startswith("__") and name != "__version__":
-            raise AttributeError(name)
-        _withdraw_stand_ins()
-        return getattr(importlib.import_module(self.__name__), name)
+def set_environment_defaults() -> None:
+    """Set the variables that TensorFlow and its kin read as they load. The user's values win."""
+    for name, value in _ENVIRONMENT_DEFAULTS.items():
+        os.environ.setdefault(name, value)
 
 
-def _withdraw_stand_ins() -> None:
-    for name in _RARELY_USED_BY_KERAS:
-        if isinstance(sys.modules.get(name), _StandIn):
-            del sys.modules[name]
+def import_tensorflow() -> None:
+    """Import TensorFlow with parmod's defaults. Each package whose files need TensorFlow calls this first."""
+    set_environment_defaults()
+    _require_tensorflow_backend(os.environ["KERAS_BACKEND"] or "tensorflow")  # before Keras looks for another library
+    if "tensorflow" not in sys.modules:
+        with fast_import.gc_paused(), fast_import.lazy_modules():
+            importlib.import_module("tensorflow")
+    if "keras" in sys.modules:
+        _require_tensorflow_backend(sys.modules["keras"].config.backend())
 
 
-@contextmanager
-def _deferring(names: Sequence[str]) -> Iterator[None]:
-    absent = [name for name in names if name not in sys.modules and find_spec(name.partition(".")[0])]
-    sys.modules.update({name: _StandIn(name) for name in absent})
-    try:
-        yield
-    finally:
-        _withdraw_stand_ins()
-
-
-def import_quickly(name: str) -> ModuleType:
-    """Importing TensorFlow makes many lasting objects, and searching them for cycles is a seventh of its time."""
-    if name in sys.modules or not gc.isenabled():
-        return importlib.import_module(name)
-    gc.disable()
-    try:
-        with _deferring(() if "tensorflow" in sys.modules else _RARELY_USED_BY_KERAS):
-            return importlib.import_module(name)
-    finally:
-        if not gc.get_freeze_count():  # the pair moves them to the oldest generation, unsearched
-            gc.freeze()
-            gc.unfreeze()
-        gc.enable()
+def _require_tensorflow_backend(backend: str) -> None:
+    if backend != "tensorflow":
+        raise UsageError(f"parmod needs Keras's tensorflow backend, not {backend}. Set KERAS_BACKEND=tensorflow.")
 
 
 def import_named(name: str, folder: Path) -> ModuleType:
@@ -73,17 +52,5 @@ def import_named(name: str, folder: Path) -> ModuleType:
 
 
 def absolute_sys_path() -> list[str]:
-    """For another process, which must find the same modules from any folder."""
+    """`sys.path` for another process, which must find the same modules from any folder."""
     return [str(Path(entry).absolute()) for entry in sys.path]
-
-
-def _wrong_backend(backend: str) -> UsageError:
-    return UsageError(f"parmod needs Keras's tensorflow backend, not {backend}. Set KERAS_BACKEND=tensorflow.")
-
-
-def import_tensorflow() -> None:
-    if (backend := os.environ.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
-        raise _wrong_backend(backend)  # before Keras looks for a library that may not be there
-    import_quickly("tensorflow")
-    if "keras" in sys.modules and (backend := sys.modules["keras"].config.backend()) != "tensorflow":
-        raise _wrong_backend(backend)

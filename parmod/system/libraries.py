@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from parmod.system import devices, quotas
+from parmod.system.imports import import_tensorflow
 from parmod.utils import caller
 from parmod.utils.errors import UsageError
 
@@ -22,16 +23,6 @@ _XLA_FLAGS = "TF_XLA_FLAGS"
 _was_started_by_loading = False
 _xla_folder: str | None = None
 _AFFECT_BITS = ("tensorflow", "keras", "numpy", "onnxruntime", "tf2onnx", "gymnasium", "mujoco", "ale-py", "box2d")
-
-
-def quiet_defaults() -> None:
-    """Must run before the libraries are imported. The user's own values win."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # or ~/.keras/keras.json would choose
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 
 def visible_cores() -> int:
@@ -61,6 +52,7 @@ def use_onednn(stored: str) -> None:
 
 
 def set_threads(threads: int) -> None:
+    import_tensorflow()
     import tensorflow as tf
     import threadpoolctl
 
@@ -80,6 +72,7 @@ def set_threads(threads: int) -> None:
 
 def start_for_loading() -> None:
     global _was_started_by_loading
+    import_tensorflow()
     from tensorflow.python.eager import context
 
     _was_started_by_loading |= not context.context()._initialized

@@ -45,7 +45,7 @@ class Runner:
         self._forget_last_job()
         job, ids, _ = bundle.unpack()
         gym.registry.update(ids)
-        self._env_ids = list({*ids, *(bundle.gym_ids or ())} - self._gyms_own)
+        self._env_ids = list({*ids, *bundle.gym_ids} - self._gyms_own)
         self._steps, self._told_at = 0, 0.0
         try:
             with caller.command_line():

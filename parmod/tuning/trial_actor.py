@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parmod.runtime.loop.session import StartOptions
+from parmod.runtime.placements.ray_actors import prepare_actor_process
 from parmod.runtime.placements.rpc import CodeBundle
 from parmod.stores import StoreError
-from parmod.system import devices
-from parmod.system.signals import take_signals_from_ray
 from parmod.system.temporary import scratch_prefix
 from parmod.tuning.job_trial import JobTrial
 from parmod.tuning.storage import SearchStorage
@@ -106,7 +105,5 @@ class SearchTrial(JobTrial):
 
 class TrialActor(SearchTrial):
     def __init__(self, setup: TrialSetup, *, sees_gpus: bool) -> None:
-        take_signals_from_ray()
-        if not sees_gpus:  # or all trials would take the first
-            devices.hide_gpus()
+        prepare_actor_process(sees_gpus=sees_gpus)
         super().__init__(setup)

@@ -6,6 +6,7 @@ and it kills that whole session as soon as the driver is gone.
 
 import atexit
 import contextlib
+import importlib
 import os
 import signal
 import socket
@@ -14,8 +15,8 @@ import sys
 import traceback
 
 from parmod.runtime.placements import channel
-from parmod.system import streams
-from parmod.system.imports import absolute_sys_path, import_quickly
+from parmod.system import fast_import, streams
+from parmod.system.imports import absolute_sys_path, import_tensorflow
 from parmod.system.signals import leave_stops_to_the_driver, let_children_be_terminated
 
 _PRELOADED = (
@@ -105,8 +106,11 @@ def _main(connection: socket.socket, driver: int) -> None:
     streams.make_forgiving()
     signal.signal(signal.SIGALRM, end_if_orphaned)
     signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)  # children do not inherit timers
-    for name in _PRELOADED:
-        import_quickly(name)
+    fast_import.allow_lazy_modules()
+    with fast_import.gc_paused():
+        import_tensorflow()
+        for name in _PRELOADED:
+            importlib.import_module(name)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # no zombies
     while descriptors := socket.recv_fds(connection, 1, 3)[1]:
         if os.fork() == 0:

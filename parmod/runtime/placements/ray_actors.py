@@ -10,7 +10,7 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.ray_cluster import connected, is_in_an_actor
 from parmod.runtime.placements.rpc import CodeBundle, Server, build_call
-from parmod.system import devices, libraries
+from parmod.system import devices, fast_import, libraries
 from parmod.system.signals import take_signals_from_ray
 from parmod.utils.errors import HostLostError, UsageError, unknown
 from parmod.utils.settings import convert
@@ -20,11 +20,17 @@ _CLOSE_SECONDS = 3.0
 WORKERS = "workers"
 
 
+def prepare_actor_process(*, sees_gpus: bool) -> None:
+    """Set up the process of one of parmod's own actors, before TensorFlow loads in it."""
+    take_signals_from_ray()
+    fast_import.allow_lazy_modules()
+    if not sees_gpus:  # Ray hides none from an actor that asks for none
+        devices.hide_gpus()
+
+
 class ParmodActor(Server):
     def __init__(self, name: str, *, sees_gpus: bool) -> None:
-        take_signals_from_ray()
-        if not sees_gpus:  # Ray hides none from an actor that asks for none
-            devices.hide_gpus()
+        prepare_actor_process(sees_gpus=sees_gpus)
         super().__init__(name)
 
 

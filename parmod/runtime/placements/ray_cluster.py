@@ -19,6 +19,7 @@ from parmod.utils.errors import ParmodError, UsageError, import_extra
 
 
 def import_ray(part: str = "ray") -> Any:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     return import_extra(part, "ray", "Ray")
 
 

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from parmod.runtime.placements import channel, env_ids, pickling
 from parmod.system import devices, libraries, sources
-from parmod.system.imports import absolute_sys_path
+from parmod.system.imports import absolute_sys_path, set_environment_defaults
 from parmod.utils import registry
 from parmod.utils.errors import ParmodError, UsageError, blamed
 
@@ -67,10 +67,10 @@ class CodeBundle(NamedTuple):
     sys_path: list[str]
     texts: dict[str, list[str]]
     onednn: str
-    keras_settings: dict[str, Any] | None = None
-    gym_ids: dict[str, bytes] | None = None
-    folder: Path | None = None
-    op_determinism: bool = False  # which the user's script may have turned on
+    keras_settings: dict[str, Any]
+    gym_ids: dict[str, bytes]
+    folder: Path
+    op_determinism: bool  # which the user's script may have turned on
 
     @classmethod
     def pack(cls, value: Any) -> "CodeBundle":
@@ -91,27 +91,29 @@ class CodeBundle(NamedTuple):
 
     @classmethod
     def without_code(cls) -> "CodeBundle":
-        return cls(pickling.dumps(({}, None)), [], {}, libraries.describe_machine()["onednn"])
+        return cls(pickling.dumps(({}, None)), [], {}, libraries.describe_machine()["onednn"], {}, {}, Path(), False)
 
     def unpack(self, threads: int | None = None) -> Any:
+        """Prepare this process as the sender's was, and return the value."""
+        set_environment_defaults()  # the user's code may import TensorFlow as it is unpickled
         sys.path += [entry for entry in self.sys_path if entry not in sys.path]
         for name, lines in self.texts.items():
             sources.pin(name, lines)
         libraries.use_onednn(self.onednn)
         if threads:
             libraries.set_threads(threads)
-        libraries.use_keras_settings(self.keras_settings or {})
+        libraries.use_keras_settings(self.keras_settings)
         if self.op_determinism:
             devices.set_op_determinism(True)
         entries, value = pickling.loads(self.pickled)
         registry.adopt(entries)
-        env_ids.adopt(self.gym_ids or {})
+        env_ids.adopt(self.gym_ids)
         return value
 
     def enter_folder(self) -> None:
         """So that relative paths mean what they did to the user, on any node that has that folder."""
         with contextlib.suppress(OSError):
-            os.chdir(self.folder or ".")
+            os.chdir(self.folder)
 
 
 class Server:

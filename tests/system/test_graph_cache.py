@@ -93,7 +93,11 @@ RUN = """
 import atexit, gc, json, os, sys
 atexit.register(lambda: print(json.dumps(said) if gc.get_freeze_count() else "it left slowly"))
 from tests.support.open_agents import tiny_job
-said = tiny_job("dqn").run(sys.argv[1], threads=1).digest, "tf2onnx" in sys.modules, os.environ.get("TF_XLA_FLAGS")
+try:
+    tiny_job("dqn").main(["--jobdir", sys.argv[1], "--threads", "1", "--quiet"])
+finally:
+    from parmod.runtime.checkpoints.folder import JobFolder
+    said = JobFolder(sys.argv[1]).summary().digest, "tf2onnx" in sys.modules, os.environ.get("TF_XLA_FLAGS")
 """
 
 

@@ -9,7 +9,8 @@ import pytest
 PROGRAM = """
 import atexit, gc, os, sys, zipfile
 atexit.register(lambda: print(gc.get_freeze_count() > 0))
-import parmod
+from parmod.system.fast_exit import skip_needless_collections
+atexit.register(skip_needless_collections)
 sys.modules["tensorflow"] = gc
 
 class Agent:
