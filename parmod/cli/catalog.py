@@ -26,9 +26,9 @@ def describe_module(factory: Any, env_name: str = "") -> tuple[list[Row], list[R
     from parmod.runtime.config.module_configs import config_class
     from parmod.runtime.config.summaries import preset_settings
 
-    job, own = preset_settings(factory, env_name)
+    job, module = preset_settings(factory, env_name)
     changed = [row for row in describe_settings(JobConfig, job) if row[0] in job]
-    return describe_settings(config_class(factory), own), changed
+    return describe_settings(config_class(factory), module), changed
 
 
 def as_typed(value: Any) -> str:
@@ -48,11 +48,11 @@ def _show_module(name: str, env: str | None) -> None:
     from parmod.envs.factory import canonical_env_name
 
     env_name, factory = canonical_env_name(env) if env else "", registry.lookup("module", name)
-    own, job = describe_module(factory, env_name)
-    _print_rows(own)
-    if job:
-        print("\nIt also sets these of the job:")
-        _print_rows(job)
+    module_rows, job_rows = describe_module(factory, env_name)
+    _print_rows(module_rows)
+    if job_rows:
+        print("\nIts presets also change these job settings:")
+        _print_rows(job_rows)
     if not env and (patterns := [pattern for pattern in getattr(factory, "presets", {}) if pattern != "*"]):
         text = f"It has presets for {', '.join(patterns)}. `parmod list {name} ENV` shows the values on an env."
         print("\n" + textwrap.fill(text, 100, break_on_hyphens=False))
@@ -73,7 +73,7 @@ def show(arguments: Namespace) -> None:
         print(textwrap.fill(", ".join(names), 100, break_on_hyphens=False))
     elif topic == "job":
         _print_rows(describe_settings(JobConfig))
-        print("\nAn agent's presets go over these. `parmod list AGENT [ENV]` shows which.")
+        print("\nAn agent's presets override these. `parmod list AGENT [ENV]` shows which.")
     elif registry.canonical_name("module", topic):
         _show_module(topic, arguments.env)
     else:

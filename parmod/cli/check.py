@@ -14,7 +14,7 @@ from parmod.utils.errors import ParmodError, UsageError, unknown
 
 
 def _with_job_settings(recipe: ModuleRecipe, resolved: ResolvedModule) -> ModuleRecipe:
-    """With the module's settings that were given to the job, but for those that would make a check long."""
+    """The recipe with the settings that the job gave its module, except those that would make a check long."""
     from parmod.testing.stand_in import SIZES
 
     given = {name: getattr(resolved.config, name) for name in resolved.given if name not in SIZES}
@@ -46,7 +46,7 @@ def _check_together(job: JobSpec, scopes: list[str], settings: dict[str, Any]) -
     findings = testing.check_job(job, **settings)
     who = f"The {len(scopes)} modules pass" if len(scopes) > 1 else f"{scopes[0]} passes"
     passed = f"{who} every check as a job. The probes are for an agent alone."
-    print("\n".join(f"{found.check}: {found.message}" for found in findings) or passed)
+    print("\n".join(f"{finding.check}: {finding.message}" for finding in findings) or passed)
     return int(bool(findings))
 
 
@@ -56,7 +56,7 @@ def check(arguments: Namespace) -> int:
     if job is None and arguments.agent is None and len(arguments.imported_jobs) == 1:
         job = arguments.imported_jobs[0]
     resolved = job and resolve(job)
-    if resolved and any(own.is_called or own.view or own.spec for own in resolved.modules.values()):
+    if resolved and any(part.is_called or part.view or part.spec for part in resolved.modules.values()):
         return _check_together(job, list(resolved.modules), given)
     subjects, env, settings = _subjects(arguments, job, resolved)
     names = [subject.name for subject in subjects]  # a typo is reported before TensorFlow loads
@@ -69,14 +69,15 @@ def check(arguments: Namespace) -> int:
             findings = testing.check(subject, env, probes=not arguments.no_probes, **settings | given)
         except ParmodError:
             raise
-        except Exception:  # the user's own, which must not hide the other modules' results
+        except Exception:  # from the user's code; it must not hide the other modules' results
             traceback.print_exc()
             hint = "" if env else f" That was on the probe env. To use your own, run: parmod check {name} ENV"
             print(f"{name} raised the exception above.{hint}")
             status = 1
             continue
         print(
-            "\n".join(f"{name}, {found.check}: {found.message}" for found in findings) or f"{name} passes every check."
+            "\n".join(f"{name}, {finding.check}: {finding.message}" for finding in findings)
+            or f"{name} passes every check."
         )
         status |= bool(findings)
     return status

@@ -2,13 +2,13 @@
 
 from argparse import Namespace
 
+from parmod.cli.job_arguments import open_trained
 from parmod.cli.parser import assignments
-from parmod.cli.results import open_trained
 from parmod.runtime.trained.collection import write_dataset
 
 
 def collect(arguments: Namespace) -> None:
     settings = assignments(arguments.set) | ({} if arguments.seed is None else {"seed": arguments.seed})
     choices = arguments.out, arguments.episodes, arguments.noise, arguments.env, settings
-    facts = write_dataset(open_trained(arguments), *choices, replay=arguments.replay)
-    print("Wrote {episodes:,} episodes, {steps:,} steps, mean return {mean_return:.1f}, to {path}".format(**facts))
+    summary = write_dataset(open_trained(arguments), *choices, replay=arguments.replay)
+    print("Wrote {episodes:,} episodes, {steps:,} steps, mean return {mean_return:.1f}, to {path}".format(**summary))

@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from parmod.cli import tables
-from parmod.cli.results import runs_of
+from parmod.cli.job_arguments import runs_of
 from parmod.runtime.trained import comparison
 from parmod.system.files import json_text
 from parmod.utils.errors import UsageError
@@ -27,17 +27,30 @@ def compare(arguments: Namespace) -> None:
     shown: list[list[Any]] = [
         ["group", "runs", f"IQM of {metric}", "95% interval", f"P({direction} than baseline)", "95% interval"]
     ]
-    for own in groups:
-        chance = "baseline" if own["improvement"] is None else f"{own['improvement']:.2f}"
-        spread = tables.interval(own["low"], own["high"]) if own["runs"] > 1 else ""
-        odds = tables.interval(*(own[end] and round(own[end], 2) for end in ("improvement_low", "improvement_high")))
-        shown.append([own["label"], own["runs"], own["iqm"], spread, chance, odds if own["runs"] > 1 else ""])
+    for group in groups:
+        chance = "baseline" if group["improvement"] is None else f"{group['improvement']:.2f}"
+        iqm_interval = tables.interval(group["low"], group["high"]) if group["runs"] > 1 else ""
+        chance_interval = tables.interval(
+            *(group[end] and round(group[end], 2) for end in ("improvement_low", "improvement_high"))
+        )
+        shown.append(
+            [
+                group["label"],
+                group["runs"],
+                group["iqm"],
+                iqm_interval,
+                chance,
+                chance_interval if group["runs"] > 1 else "",
+            ]
+        )
     counts = {label: len(folders) for label, folders in result["failures"].items()}
     labels = {group["label"] for group in groups}
-    lost = [{"label": label, "runs": 0, "failed": count} for label, count in counts.items() if label not in labels]
-    shown += [[group["label"], 0, "", "", "", ""] for group in lost]
+    all_failed = [
+        {"label": label, "runs": 0, "failed": count} for label, count in counts.items() if label not in labels
+    ]
+    shown += [[group["label"], 0, "", "", "", ""] for group in all_failed]
     if counts:
-        for row, count in zip(shown, ["failed", *(group["failed"] for group in groups + lost)], strict=True):
+        for row, count in zip(shown, ["failed", *(group["failed"] for group in groups + all_failed)], strict=True):
             row.insert(2, count)
     if arguments.json:
         print(json_text(result), file=arguments.stdout)
@@ -45,5 +58,5 @@ def compare(arguments: Namespace) -> None:
         tables.print_table(shown)
     if arguments.out:
         numbers = [[*_COLUMNS, "metric", "failed"]]
-        numbers += [[*map(group.get, _COLUMNS), metric, group["failed"]] for group in groups + lost]
+        numbers += [[*map(group.get, _COLUMNS), metric, group["failed"]] for group in groups + all_failed]
         tables.write_table(arguments.out, numbers=numbers, shown=shown, data=result)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from parmod.cli.job_arguments import folder_of, open_trained
 from parmod.cli.parser import assignments
-from parmod.cli.results import folder_of, open_trained
 from parmod.graphs.frozen_values import settings_read
 from parmod.runtime.checkpoints.folder import EXPORT, JobFolder
 from parmod.runtime.config.spec import JobSpec
@@ -19,11 +19,11 @@ from parmod.utils.settings import convert, fields_of
 
 
 def export(arguments: Namespace) -> None:
-    trained, settings = _opened(arguments), assignments(arguments.set)
+    trained, settings = _open_job(arguments), assignments(arguments.set)
     folder, team = Path(arguments.out or Path(folder_of(arguments), EXPORT)), trained.resolved.team
-    is_apart = team and len(team.scopes) > 1 and not (arguments.out and arguments.policy)
+    has_subfolders = team and len(team.scopes) > 1 and not (arguments.out and arguments.policy)
     policies = {
-        policy.resolved.acting_scope if is_apart else "": policy for policy in trained.policies(arguments.policy)
+        policy.resolved.acting_scope if has_subfolders else "": policy for policy in trained.policies(arguments.policy)
     }
     exports = {}
     for name, policy in policies.items():
@@ -38,21 +38,21 @@ def export(arguments: Namespace) -> None:
         print(f"Wrote {path}")
 
 
-def _opened(arguments: Namespace) -> Trained:
+def _open_job(arguments: Namespace) -> Trained:
     """An export needs no env, so a script may also export another job, whose agent is registered."""
     stored = JobFolder.to_read(folder_of(arguments)).require_record()["settings"]
-    is_anothers = arguments.job and arguments.folder and arguments.job.identity != JobSpec.identity_of(stored)
-    return open_trained(Namespace(**vars(arguments) | {"job": None}) if is_anothers else arguments)
+    is_other_job = arguments.job and arguments.folder and arguments.job.identity != JobSpec.identity_of(stored)
+    return open_trained(Namespace(**vars(arguments) | {"job": None}) if is_other_job else arguments)
 
 
 def _with_settings(policy: Trained, settings: Mapping[str, Any]) -> Export:
-    """`settings` are such as the agent reads while it acts."""
+    """The policy's export with other values for settings that the agent reads while it acts."""
     if not settings:
         return checked_export(policy)
     agent, scope = policy.agent, policy.resolved.acting_scope
     kinds, known = typing.get_type_hints(type(agent.config)), fields_of(type(agent.config))
-    if strange := [name for name in settings if name not in known]:
-        raise UsageError(unknown(f"setting of {scope}:", strange[0], known))
+    if unknown_names := [name for name in settings if name not in known]:
+        raise UsageError(unknown(f"setting of {scope}:", unknown_names[0], known))
     changes = {name: convert(name, value, kinds[name]) for name, value in settings.items()}
     agent.config, module = replace(agent.config, **changes), policy.resolved.modules[scope]
     modules = policy.resolved.modules | {scope: replace(module, config=replace(module.config, **changes))}

@@ -12,7 +12,7 @@ from parmod.utils.errors import UsageError
 
 
 def defined_classes(arguments: Namespace, category: str, *, or_imported: bool = False) -> dict[str, Any]:
-    """`category` is "module" or "env"."""
+    """The classes of that category, "module" or "env", by name."""
 
     def fits(cls: type) -> bool:
         if category == "module":
@@ -41,15 +41,15 @@ def _is_registered(category: str, name: str) -> bool:
 
 
 def class_named(arguments: Namespace, category: str, name: str) -> Any:
-    """None for a name that is registered, unless it is a module class's very spelling, as in the user's own `PPO`."""
+    """The imported class of that name, or None. A registered name wins, except over an exact match like `PPO`."""
     classes = defined_classes(arguments, category, or_imported=True)
     if _is_registered(category, name) and not (category == "module" and name in classes):
         return None
-    return classes.get(name) or next((cls for own, cls in classes.items() if own.lower() == name.lower()), None)
+    return classes.get(name) or next((cls for key, cls in classes.items() if key.lower() == name.lower()), None)
 
 
 def refuse_unregistered(arguments: Namespace, agent: str, env: str | None) -> None:
-    """A job's folder holds names, so one that is trained needs them to be registered."""
+    """Refuse to train an imported class that is not registered, since a job's folder stores only names."""
     for category, name in (("module", agent), ("env", env)):
         if (
             name

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # the runtime is imported late, so that a system which cannot
 
 
 class _Console(logging.Handler):
-    """Looks up sys.stderr for each line, because the progress bar replaces it while it runs."""
+    """Prints the log. It looks up sys.stderr for each line, which the progress bar replaces."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR:  # `run` reports errors itself
@@ -33,7 +33,7 @@ class _Console(logging.Handler):
 
 
 def _import_user_module(name: str) -> ModuleType:
-    """`name` is a dotted name, looked up in the current folder too, the path of a .py file, or an env's factory."""
+    """Import a dotted name, which may be in the current folder, a .py file, or the module of MODULE:FACTORY."""
     if (parts := name.rpartition(":"))[1] and parts[2].isidentifier():
         named.add(name)
         return _import_user_module(parts[0])
@@ -58,8 +58,8 @@ def _run_verb(arguments: Namespace, job: "JobSpec | None") -> int:
         imported = [_import_user_module(name) for name in arguments.imports]
         found = [value for module in imported for value in vars(module).values() if isinstance(value, JobSpec)]
         arguments.job, arguments.imported_jobs, arguments.imported = job, found, imported
-        home, function = arguments.handler.split(":")
-        return getattr(importlib.import_module(f"parmod.cli.{home}"), function)(arguments) or 0
+        file, function = arguments.handler.split(":")
+        return getattr(importlib.import_module(f"parmod.cli.{file}"), function)(arguments) or 0
 
 
 def run(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> int:
@@ -80,7 +80,7 @@ def run(argv: Sequence[str] | None = None, job: "JobSpec | None" = None) -> int:
     except KeyboardInterrupt:
         from parmod.system.signals import EXIT_STOPPED
 
-        print("Left at once. The last checkpoint is whole.", file=sys.stderr)
+        print("Stopped without saving. The last checkpoint is intact.", file=sys.stderr)
         return EXIT_STOPPED
     except Exception as error:
         if isinstance(error, UnicodeError) and sys.getfilesystemencoding() == "ascii":  # a script cannot be restarted

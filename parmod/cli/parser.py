@@ -30,6 +30,7 @@ FLAGS = (
 
 
 def assignments(texts: list[str], flag: str = "--set", example: str = "lr=3e-4") -> dict[str, Any]:
+    """The settings in a flag's KEY=VALUE texts. The values get their types later."""
     given: dict[str, Any] = {}
     for assignment in texts:
         key, has_value, value = assignment.partition("=")
@@ -50,30 +51,32 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
+def _metavar(annotation: Any) -> str:
+    choices = getattr(annotation, "__args__", None)
+    if choices and type(None) not in choices:
+        return "|".join(map(str, choices))
+    return "N" if annotation is int else "TEXT"
+
+
 def _add_start_flags(verb: argparse.ArgumentParser) -> None:
     fields = settings.fields_of(JobConfig)
     verb.add_argument("--jobdir", metavar="DIR", help="the job's folder (default: runs/AGENT-ENV-seedN)")
     for name in FLAGS:
-        choices = getattr(fields[name].type, "__args__", None)
-        metavar = (
-            "|".join(map(str, choices))
-            if choices and type(None) not in choices
-            else "N"
-            if fields[name].type is int
-            else "TEXT"
-        )
-        verb.add_argument("--" + name.replace("_", "-"), metavar=metavar, help=fields[name].metadata["help"])
+        field = fields[name]
+        verb.add_argument("--" + name.replace("_", "-"), metavar=_metavar(field.type), help=field.metadata["help"])
     verb.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting; see `parmod list`")
     verb.add_argument(
         "--dataset", action="append", metavar="PATH", help="learn from a Minari folder or id, an .npz or an HDF5 file"
     )
-    verb.add_argument("--tracker", action="append", metavar="mlflow|wandb", help="also send the metrics there")
-    verb.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON; flags win over it")
-    verb.add_argument("--max-minutes", metavar="M", help="then write a checkpoint and exit with status 75")
+    verb.add_argument(
+        "--tracker", action="append", metavar="mlflow|wandb", help="also send the metrics to this tracker"
+    )
+    verb.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON; flags override it")
+    verb.add_argument("--max-minutes", metavar="M", help="after this long, write a checkpoint and exit with status 75")
     verb.add_argument("--allow-changes", action="store_true", help="resume although settings or code differ")
-    verb.add_argument("--init-from", metavar="DIR[:SCOPE[/PATH]]", help="start a new job from another's weights")
+    verb.add_argument("--init-from", metavar="DIR[:SCOPE[/PATH]]", help="start a new job from another job's weights")
     verb.add_argument("--skip-lost-segments", action="store_true", help="resume without lost parts of a buffer")
-    verb.add_argument("--mirror", metavar="TARGET", help="keep a copy of the folder there, with the commands below")
+    verb.add_argument("--mirror", metavar="TARGET", help="keep a copy of the folder there, by the two commands below")
     verb.add_argument("--sync-command", metavar="TEMPLATE", help="default: rsync -a -s {source}/ {target}/")
     verb.add_argument("--delete-command", metavar="TEMPLATE", help="removes a pruned path, as in rm -rf {target}")
     verb.add_argument("--quiet", action="store_true", help="print only warnings and errors")
@@ -99,7 +102,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
         )
         return verb
 
-    train = add("train", "train:train", "train an agent, or go on with the same job")
+    train = add("train", "train:train", "train an agent, or resume the same job")
     if not is_script:
         train.add_argument("agent", metavar="AGENT", nargs="?", help="a registered agent, such as ppo")
         train.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, a registered env, or MODULE:FACTORY")
@@ -107,32 +110,34 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     train.add_argument("--overwrite", action="store_true", help="replace the job in the folder with a new one")
     study = train.add_argument_group("a study", "Runs every combination, each in a folder under --jobdir.")
     study.add_argument("--seeds", action="append", default=[], metavar="LIST", help="such as 0,1,2 or 0-4")
-    study.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="values of a setting; it repeats")
+    study.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="values of a setting; repeatable")
     study.add_argument("--parallel", metavar="N", help="runs at a time (default: as many as fill the cores)")
-    _add_start_flags(add("resume", "train:resume", "go on with a job, using its stored settings", "DIR|URL"))
+    _add_start_flags(add("resume", "train:resume", "resume a job with its stored settings", "DIR|URL"))
 
-    evaluate = add("eval", "results:evaluate", "play greedy episodes with a trained agent", "DIR")
+    evaluate = add("eval", "evaluate:evaluate", "play greedy episodes with a trained agent", "DIR")
     evaluate.add_argument("--episodes", default="20", metavar="N", help="default: 20")
     evaluate.add_argument("--out", metavar="FILE", help="also write the episodes as .csv, .md or .json")
     evaluate.add_argument("--video", metavar="FILE", help="record the first env's episodes as .mp4 or .gif")
     export = add("export", "export:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
     export.add_argument("--out", metavar="FOLDER", help="default: DIR/export")
-    export.add_argument("--policy", metavar="NAME", help="of several, the one with this scope or agent; default: each")
+    export.add_argument("--policy", metavar="NAME", help="export only the policy with this scope or agent")
     export.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as eval_search=false")
     collect = add("collect", "collect:collect", "write a policy's episodes, or its replay buffer, as a dataset", "DIR")
     collect.add_argument("--out", metavar="FOLDER", required=True, help="a new folder, in Minari's format")
     collect.add_argument("--episodes", metavar="N", help="how many to play")
-    collect.add_argument("--noise", metavar="X", help="a Box's deviation in radii, or the share of random choices")
-    collect.add_argument("--seed", metavar="N", help="for the starts and the noise (default: the job's)")
+    collect.add_argument(
+        "--noise", metavar="X", help="noise as a share of half a Box's range, or the share of random discrete actions"
+    )
+    collect.add_argument("--seed", metavar="N", help="for the resets and the noise (default: the job's)")
     collect.add_argument("--replay", action="store_true", help="write the agent's replay buffer, and play nothing")
     for verb in (evaluate, collect):
         verb.add_argument("--env", metavar="ENV", help="play this env in place of the job's")
         verb.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as env_kwargs.g=5")
     for verb in (evaluate, export, collect):
-        verb.add_argument("--allow-changes", action="store_true", help="go on although the code has been edited")
+        verb.add_argument("--allow-changes", action="store_true", help="proceed although the code has been edited")
         verb.add_argument("--best", action="store_true", help="use the best checkpoint, not the newest")
         verb.add_argument("--checkpoint", metavar="STEPS", help="use the one at these steps; `inspect` lists them")
-    inspect = add("inspect", "results:inspect", "show a job's status, steps and digest", "DIR|URL")
+    inspect = add("inspect", "inspect:inspect", "show a job's status, steps and digest", "DIR|URL")
     inspect.add_argument("--verify", action="store_true", help="check every file of every checkpoint")
 
     plot = add("plot", "plot:plot", "draw learning curves, with runs grouped by their settings")
@@ -142,7 +147,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     plot.add_argument("--out", default="curves.png", metavar="FILE", help=".png, .svg or .pdf (default: curves.png)")
     plot.add_argument("--x", default="steps", choices=("steps", "time"), help="default: steps")
     plot.add_argument(
-        "--metric", action="append", default=[], metavar="NAME", help="it repeats; default: episode_return"
+        "--metric", action="append", default=[], metavar="NAME", help="repeatable; default: episode_return"
     )
     plot.add_argument("--smooth", default="1", metavar="N", help="average each run over its last N logged values")
     compare.add_argument("--metric", action="append", default=[], metavar="NAME", help="default: eval_return")
@@ -154,7 +159,7 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     for verb in (evaluate, inspect, compare):
         verb.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
-    check = add("check", "check:check", "try a module in a tiny job, and say what is wrong with it")
+    check = add("check", "check:check", "run a module in a tiny job, and report its mistakes")
     if not is_script:
         check.add_argument(
             "agent", metavar="AGENT", nargs="?", help="a module, or a class of --import; default: all those"
@@ -163,15 +168,15 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
             "env", metavar="ENV", nargs="?", help="an env, or a class of --import; default: the probe env"
         )
     check.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of the tiny job")
-    check.add_argument("--no-probes", action="store_true", help="leave out the tasks that test learning")
+    check.add_argument("--no-probes", action="store_true", help="skip the probe envs, which test learning")
     check.set_defaults(quiet=True)  # the progress of its scratch jobs is no finding
 
-    tune = add("tune", "tune:tune", "search for the best settings with Ray Tune, or go on with the same search")
+    tune = add("tune", "tune:tune", "search for the best settings on Ray, or resume the same search")
     tune.add_argument("file", metavar="FILE", help="a job file with a method and a [space] table")
     tune.add_argument("--jobdir", metavar="DIR", help="for the trials and best.toml (default: runs/ and FILE's name)")
     tune.add_argument("--store", metavar="URL", help="keep the trials in this folder or s3:// URL instead")
     tune.add_argument("--ray-address", metavar="ADDRESS", help="a Ray cluster to join; it needs a shared --store")
-    tune.add_argument("--allow-changes", action="store_true", help="go on although the job's settings or code differ")
+    tune.add_argument("--allow-changes", action="store_true", help="resume although the job's settings or code differ")
     tune.add_argument("--overwrite", action="store_true", help="replace the search in that place with this one")
 
     worker = add("worker", "worker:join", "collect for an async job through its store, until the job ends")

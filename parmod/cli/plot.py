@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parmod.cli.results import runs_of
+from parmod.cli.job_arguments import runs_of
 from parmod.runtime.trained.run_groups import Group, group_runs
 from parmod.runtime.trained.runs import reductions_of, require_metric
 from parmod.runtime.trained.statistics import interquartile_mean, iqm_interval
@@ -28,18 +28,18 @@ def aggregate(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A grid over the range that all runs cover, their interquartile mean there, and its 95% bootstrap interval."""
     last = min(x[-1] for x, _ in curves)
     grid = np.unique(np.linspace(min(max(x[0] for x, _ in curves), last), last, _POINTS))
-    values = np.array([np.interp(grid, *_thinned(x, y, last)) for x, y in curves])
+    values = np.array([np.interp(grid, *_downsampled(x, y, last)) for x, y in curves])
     return grid, interquartile_mean(values), iqm_interval(values, _RESAMPLES)
 
 
-def _thinned(x: np.ndarray, y: np.ndarray, last: float) -> Curve:
+def _downsampled(x: np.ndarray, y: np.ndarray, last: float) -> Curve:
     """Averages neighbours, so that the grid does not pick single noisy lines out of a long run."""
     groups = np.array_split(np.arange(len(x)), len(x) // max(int((x <= last).sum()) // _POINTS, 1))
     return np.array([x[group].mean() for group in groups]), np.array([y[group].mean() for group in groups])
 
 
 def smoothed(values: np.ndarray, window: int) -> np.ndarray:
-    """The mean of each value and those before it, `window` in all where there are so many."""
+    """The trailing moving average over up to `window` values."""
     ends, sums = np.arange(1, len(values) + 1), np.cumsum([0.0, *values])
     starts = np.maximum(ends - min(window, len(values)), 0)
     return (sums[ends] - sums[starts]) / (ends - starts)
@@ -47,8 +47,8 @@ def smoothed(values: np.ndarray, window: int) -> np.ndarray:
 
 def _curves(group: Group, metric: str, axis: str, window: int) -> list[Curve]:
     points = [np.array(curve, float).T for run in group.runs if (curve := run.curve(metric, axis))]
-    if lacking := len(group.runs) - len(points):
-        logger.warning("%d of the %d runs of %s have no %s.", lacking, len(group.runs), group.label, metric)
+    if missing := len(group.runs) - len(points):
+        logger.warning("%d of the %d runs of %s have no %s.", missing, len(group.runs), group.label, metric)
     return [(x, smoothed(y, window) if window > 1 else y) for x, y in points]
 
 
@@ -61,10 +61,10 @@ def plot(arguments: Namespace) -> None:
     runs = runs_of(arguments)
     logged = {name for run in runs for line in run.lines for name in line}
     typed = [name.strip() for text in arguments.metric for name in ([text] if text in logged else text.split(","))]
-    usual = ["episode_return"]
+    default = ["episode_return"]
     if any(run.settings.get("dataset") for run in runs):  # they play no training episodes
-        usual = ["eval_return" if "eval_return" in logged else "heldout_loss"]
-    metrics = list(dict.fromkeys(typed or usual))
+        default = ["eval_return" if "eval_return" in logged else "heldout_loss"]
+    metrics = list(dict.fromkeys(typed or default))
     if len(metrics) > _MOST_METRICS:
         raise UsageError(f"A figure has room for {_MOST_METRICS} metrics, not {len(metrics)}.")
     for metric in metrics:

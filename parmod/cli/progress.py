@@ -13,7 +13,7 @@ _BAR_SECONDS, _NOTEBOOK_SECONDS, _LINE_SECONDS = 0.2, 0.5, 10.0
 
 
 class Meter:
-    """Describes the work now and then. Its rate is over recent samples, so compiling at the start soon drops out."""
+    """Reports progress at intervals. Its rate is over recent samples, so compiling at the start soon drops out."""
 
     def __init__(self, interval: float, show: Callable[[int, int, str], None]) -> None:
         self._interval, self._show = interval, show
@@ -33,7 +33,7 @@ class Meter:
         self._show(steps, total, "  ".join(parts))
 
     def __call__(self, trainer: Any) -> None:
-        """For a job, after each round."""
+        """Report a job's progress after a round."""
         last = trainer.progress.episode_return
         steps = trainer.progress.env_steps, trainer.resolved.config.steps
 

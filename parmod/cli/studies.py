@@ -21,7 +21,7 @@ from parmod.utils.secrets import hidden
 from parmod.utils.settings import Untyped, convert
 
 logger = logging.getLogger(__name__)
-_PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|.""", re.S)
+_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|.""", re.S)
 
 
 def dimensions(arguments: Namespace, fixed: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -31,12 +31,12 @@ def dimensions(arguments: Namespace, fixed: Mapping[str, Any]) -> dict[str, list
     for text in [*arguments.vary, *seeds]:
         [(key, values)] = assignments([text], "--vary", "lr=1e-3,3e-4").items()
         key = key if "." in key else key.replace("-", "_")
-        if _plain(key) in map(_plain, [*varied, *fixed]):
+        if _bare_key(key) in map(_bare_key, [*varied, *fixed]):
             raise UsageError(
                 f"{key} is given twice. Give all of its values in one {'--seeds' if key == 'seed' else '--vary'}."
             )
         if key in ("jobdir", "store", "policy_store"):
-            raise UsageError(f"{key} cannot vary. Each run gets a place of its own under the one that you give.")
+            raise UsageError(f"{key} cannot vary. Each run gets a subfolder of the one that you give.")
         varied[key] = _seeds(values) if key == "seed" else _split(key, values)
     if (count := math.prod(map(len, varied.values()))) > limits.RUNS:
         raise UsageError(f"A study may have {limits.RUNS:,} runs, not {count:,}.")
@@ -45,19 +45,19 @@ def dimensions(arguments: Namespace, fixed: Mapping[str, Any]) -> dict[str, list
     return varied
 
 
-def _plain(key: str) -> str:
+def _bare_key(key: str) -> str:
     return key.removeprefix("agent.").lstrip(".").replace("-", "_")
 
 
 def _split(key: str, text: str) -> list[Any]:
-    """At the commas that lie outside brackets and double quotes."""
+    """Split at the commas that lie outside brackets and double quotes."""
     values, depth = [""], 0
-    for piece in _PIECE.findall(text):
-        depth += (piece in "[({") - (piece in "])}")
-        if piece == "," and not depth:
+    for token in _TOKEN.findall(text):
+        depth += (token in "[({") - (token in "])}")
+        if token == "," and not depth:
             values.append("")
         else:
-            values[-1] += piece
+            values[-1] += token
     if depth or not all(value.strip() for value in values):
         shown = hidden(str(text), key)
         raise UsageError(f"--vary {key} needs values between commas, as in 1,2 or [64,64],[256], not {shown!r}.")
@@ -80,12 +80,12 @@ def _seeds(text: str) -> list[int]:
     return seeds
 
 
-def how_to_go_on(options: StartOptions) -> str:
-    """Another --overwrite would start afresh."""
-    return f"Run it again{' without --overwrite' * options.overwrite} to go on."
+def resume_advice(options: StartOptions) -> str:
+    """How to resume. With --overwrite again, the work would start afresh."""
+    return f"Run it again{' without --overwrite' * options.overwrite} to resume."
 
 
-def run(job: JobSpec, varied: dict[str, list[Any]], options: StartOptions, arguments: Namespace) -> int:
+def train_study(job: JobSpec, varied: dict[str, list[Any]], options: StartOptions, arguments: Namespace) -> int:
     from parmod.tuning.study import Study
     from parmod.tuning.study_pool import Pool
 
@@ -97,16 +97,16 @@ def run(job: JobSpec, varied: dict[str, list[Any]], options: StartOptions, argum
     with study.recorded(), progress_display(quiet=arguments.quiet) as meter:
 
         def show(is_last: bool = False) -> None:
-            ended = sum(own.status is not None for own in runs)
-            steps = sum(min(own.env_steps, own.steps) for own in runs), sum(own.steps for own in runs)
+            ended = sum(run.status is not None for run in runs)
+            steps = sum(min(run.env_steps, run.steps) for run in runs), sum(run.steps for run in runs)
             meter.update(*steps, lambda: [f"{ended}/{len(runs)} runs"], is_last=is_last)
 
         Pool(study, parallel).run(show)
         show(is_last=True)
-    counts = Counter(own.status or "stopped" for own in runs)
-    for own in runs:
-        if own.status == "failed":
-            print(f"error: {own.name} failed: {own.error}", file=sys.stderr)
+    counts = Counter(run.status or "stopped" for run in runs)
+    for run in runs:
+        if run.status == "failed":
+            print(f"error: {run.name} failed: {run.error}", file=sys.stderr)
     if not arguments.quiet:
         print(f"{', '.join(f'{count} {status}' for status, count in sorted(counts.items()))}, in {study.folder}")
         if counts["finished"] == len(runs):
@@ -114,6 +114,6 @@ def run(job: JobSpec, varied: dict[str, list[Any]], options: StartOptions, argum
         elif study.kept_old_runs:
             print("No new run has trained, so the old ones stay.")
         else:
-            print(how_to_go_on(options))
+            print(resume_advice(options))
     # A scheduler requeues on 75, and the runs that have work left need that even if another has failed.
     return EXIT_STOPPED if counts["stopped"] else int(counts["failed"] > 0)

@@ -1,4 +1,4 @@
-"""Tables on the terminal, as CSV and as Markdown. Text in them stays text."""
+"""Tables on the terminal, as CSV and as Markdown. Text is escaped, so that it is never a formula or markup."""
 
 import csv
 import io
@@ -28,19 +28,19 @@ def write_table(path: str, *, numbers: Rows, shown: Rows, data: Any) -> None:
 
 
 def _csv(rows: Rows) -> str:
-    def guarded(value: Any) -> Any:
+    def escaped(value: Any) -> Any:
         is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
         return f"'{value}" if is_formula else value
 
     text = io.StringIO()
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([map(guarded, row) for row in rows])
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([map(escaped, row) for row in rows])
     return text.getvalue()
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
-    return "" if value is None else "".join(sign if sign.isprintable() else repr(sign)[1:-1] for sign in str(value))
+    return "" if value is None else "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
 
 
 def interval(low: float | None, high: float | None) -> str:
@@ -53,8 +53,8 @@ def _aligned(cells: list[list[str]]) -> list[list[str]]:
 
 
 def _markdown(rows: Rows) -> str:
-    signs = r"[\\`*|<>\[\]~$&]|(?<![^\W_])_|_(?![^\W_])"
-    header, *body = _aligned([[re.sub(signs, r"\\\g<0>", _cell(value)) for value in row] for row in rows])
+    special = r"[\\`*|<>\[\]~$&]|(?<![^\W_])_|_(?![^\W_])"
+    header, *body = _aligned([[re.sub(special, r"\\\g<0>", _cell(value)) for value in row] for row in rows])
     rule = ["-" * len(header[0]), *("-" * (len(title) - 1) + ":" for title in header[1:])]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *body])
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from parmod.cli import studies
 from parmod.cli.imported_classes import refuse_unregistered
+from parmod.cli.job_arguments import folder_of, known_job, store_at
 from parmod.cli.parser import FLAGS, assignments
 from parmod.cli.progress import progress_display
-from parmod.cli.results import folder_of, known_job, store_at
 from parmod.envs.factory import canonical_env_name
 from parmod.runtime.checkpoints.backup_targets import stored_job
 from parmod.runtime.checkpoints.folder import JobFolder
@@ -71,7 +71,7 @@ def train(arguments: Namespace) -> int:
                 "--dataset, the env may be left out."
             )
         if env and env.lower().endswith((".npz", ".h5", ".hdf5")):
-            raise UsageError(f"{env} is no env. To learn from that file, write --dataset {env}.")
+            raise UsageError(f"{env} is not an env. To learn from that file, write --dataset {env}.")
         refuse_unregistered(arguments, agent, env)
         job = JobSpec(env or None, {"agent": agent})
     elif varied.keys() & {"agent", "env"}:
@@ -83,7 +83,7 @@ def train(arguments: Namespace) -> int:
         refuse_other_names(job, agent, env, arguments.config)
     job = job.with_settings(**table).with_settings(**flags)
     if varied:
-        return studies.run(job, varied, _start_options(job, arguments), arguments)
+        return studies.train_study(job, varied, _start_options(job, arguments), arguments)
     return _run(job, arguments)
 
 
@@ -108,7 +108,7 @@ def resume(arguments: Namespace) -> int:
 
 
 def _start_options(job: JobSpec, arguments: Namespace) -> StartOptions:
-    """It also gives the job any mirror."""
+    """The options that the flags ask for. This also sets the job's mirror."""
     if arguments.mirror:
         job.mirror = Mirror(arguments.mirror, arguments.sync_command or Mirror.sync, arguments.delete_command)
     elif arguments.sync_command or arguments.delete_command:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from parmod.cli.studies import how_to_go_on
+from parmod.cli.studies import resume_advice
 from parmod.cli.train import refuse_other_names, take_names
 from parmod.runtime.config.settings_files import read_settings, write_settings
 from parmod.runtime.config.spec import JobSpec
@@ -56,7 +56,7 @@ def tune(arguments: Namespace) -> int:
             if trial.status == "failed":
                 _report(f"warning: the trial with {hidden(values_at(space, trial.point))} failed: {trial.error}")
         if not search.is_complete:
-            _report(f"The search was stopped. {how_to_go_on(options)}")
+            _report(f"The search was stopped. {resume_advice(options)}")
             return EXIT_STOPPED
         if not ranking:
             raise ParmodError("Every trial failed.")
@@ -66,7 +66,7 @@ def tune(arguments: Namespace) -> int:
         chosen = given_settings(job.with_settings(**best.values), table, best.values)
         write_settings(folder / "best.toml", names | hidden(chosen))
         is_copy = place_best(search.storage, str(best.trials[0].saved_at), folder / "best")
-    since = "" if is_copy else ", with what has been done to it since"
+    since = "" if is_copy else ", with your later work on it"
     print(f"The best settings are in {folder / 'best.toml'}, and their best trial is in {folder / 'best'}{since}.")
     return 0
 

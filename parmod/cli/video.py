@@ -17,7 +17,7 @@ _MAX_GIF_FRAMES = 2_000  # a GIF is built in memory
 
 
 def prepare_rendering(path: Path) -> None:
-    """Before any env is built, because MuJoCo picks its renderer when it is imported."""
+    """Choose headless renderers. Call it before any env is built, since MuJoCo picks one when it is imported."""
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise UsageError(f"--video must end in .mp4 or .gif, not {path.name!r}.")
     for package in ("imageio", "imageio_ffmpeg"):
@@ -59,7 +59,7 @@ def _render(env: Any) -> np.ndarray:
         frame = env.render()
     except Exception as error:  # OpenGL's bindings raise many kinds
         advice = "Classic control needs the video extra, and MuJoCo needs OSMesa or EGL (Debian: libosmesa6)."
-        raise UsageError(f"The env cannot draw itself: {error!r}. {advice}") from error
+        raise UsageError(f"The env cannot render: {error!r}. {advice}") from error
     if not isinstance(frame, np.ndarray):
         raise UsageError(f'With render_mode="rgb_array", render() must return an image, not {type(frame).__name__}.')
     if frame.dtype == np.uint8:

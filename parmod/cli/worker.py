@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from argparse import Namespace
 
-from parmod.cli.results import known_job
+from parmod.cli.job_arguments import known_job
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.trained.trained_job import job_for
 from parmod.stores import DataStore

@@ -1,1 +1,1 @@
-"""The operating system and the process: signals, files, quotas, devices, imports and libraries."""
+"""The operating system and the process: signals, files, quotas, devices, imports and TensorFlow's settings."""

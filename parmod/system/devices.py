@@ -13,7 +13,7 @@ _withheld: list[dict[str, Any]] = []
 
 
 def canonical(key: str, value: Any) -> str:
-    """One of auto, cpu and gpu:N. TensorFlow's and PyTorch's spellings are understood."""
+    """The device as auto, cpu or gpu:N. TensorFlow's and PyTorch's spellings are understood."""
     text = str(value).strip().lower().removeprefix("/").removeprefix("device:").replace("cuda", "gpu")
     if gpu := re.fullmatch(r"gpu(?::([0-9]{1,4}))?", text):
         return f"gpu:{int(gpu[1] or 0)}"
@@ -26,20 +26,26 @@ def is_gpu(device: str) -> bool:
     return device.startswith("gpu")
 
 
+def eager_context() -> Any:
+    """TensorFlow's runtime in this process. No public call tells whether it has started."""
+    from tensorflow.python.eager import context
+
+    return context.context()
+
+
 def hide_gpus() -> None:
-    """From this process and its children. It must come before TensorFlow looks for them."""
+    """Hide the GPUs from this process and its children. Call it before TensorFlow looks for them."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def withhold_gpus() -> None:
-    """From TensorFlow in this process, which would create a CUDA context on each as it starts. It is then too late.
+    """Keep TensorFlow in this process from creating a CUDA context on each GPU, unless it has already started.
 
     Unlike `hide_gpus`, this leaves them to an env and to child processes.
     """
     import tensorflow as tf
-    from tensorflow.python.eager import context
 
-    if not context.context()._initialized:
+    if not eager_context()._initialized:
         _withheld.extend(_gpus())
         tf.config.set_visible_devices([], "GPU")
         _gpus.cache_clear()
@@ -52,7 +58,7 @@ def are_withheld() -> bool:
 
 @functools.cache
 def _gpus() -> list[dict[str, Any]]:
-    """The details of each that TensorFlow sees."""
+    """The details of each GPU that TensorFlow sees."""
     import tensorflow as tf
 
     return [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.get_visible_devices("GPU")]
@@ -78,14 +84,14 @@ def claim(wanted: str, scope: str) -> str:
     device = ("gpu:0" if _gpus() else CPU) if wanted == AUTO else wanted
     require(device, scope)
     if is_gpu(device):
-        tf.config.experimental.enable_tensor_float_32_execution(False)  # or products would keep 10 bits of 23
+        tf.config.experimental.enable_tensor_float_32_execution(False)  # or matmuls would keep 10 of 23 mantissa bits
         if wants_determinism():
             set_op_determinism(True)
     return device
 
 
 def wants_determinism() -> bool:
-    """TensorFlow's own variable is the way out for an op that has no deterministic kernel."""
+    """True unless TF_DETERMINISTIC_OPS=0, which an op without a deterministic kernel needs."""
     return os.environ.get("TF_DETERMINISTIC_OPS", "").strip().lower() not in ("0", "false")
 
 
@@ -94,7 +100,7 @@ def _number(device: str) -> int:
 
 
 def on(device: str) -> contextlib.AbstractContextManager:
-    """Where there is a GPU, TensorFlow would otherwise choose it for every variable and op."""
+    """A scope that places variables and ops on `device`. TensorFlow would otherwise choose any GPU."""
     if not _gpus():
         return contextlib.nullcontext()
     import tensorflow as tf
@@ -103,7 +109,7 @@ def on(device: str) -> contextlib.AbstractContextManager:
 
 
 def of_function(concrete: Any) -> str:
-    """Where a traced function must run: XLA can reach no variable on another device."""
+    """The device that a traced function must run on: XLA can reach no variable on another device."""
     for tensor in concrete.captured_inputs:
         if tensor.dtype.name == "resource" and (gpu := re.search(r"GPU:(\d+)$", tensor.device)):
             return f"gpu:{gpu[1]}"
@@ -111,7 +117,7 @@ def of_function(concrete: Any) -> str:
 
 
 def spans_devices(concrete: Any) -> bool:
-    """Whether a traced function's variables lie on several. No GPU can hold an int32 one, so it goes to the CPU."""
+    """Whether a traced function's variables lie on several devices. An int32 variable is always on the CPU."""
     return len({tensor.device for tensor in concrete.captured_inputs if tensor.dtype.name == "resource"}) > 1
 
 
@@ -120,7 +126,7 @@ def details(gpu: str) -> dict[str, Any]:
 
 
 class OpDeterminism:
-    """TensorFlow has one switch for a process, and it changes the bits of some ops. This is a module's private one.
+    """A module's private copy of TensorFlow's process-wide determinism switch, which changes the bits of some ops.
 
     Within a `with` block the switch is as the last such block left it, and afterwards as it was before.
     """

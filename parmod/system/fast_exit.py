@@ -17,24 +17,24 @@ _HARMLESS |= {"redis", "aiobotocore", "aiohttp", "asyncio", "_asyncio"}  # and t
 
 
 def skip_needless_collections() -> None:
-    """For `atexit`. The collections stay if they might flush a file, or run a finaliser of anyone else's."""
+    """An `atexit` handler that freezes the heap, unless a collection might flush a file or run an unknown finaliser."""
     if "tensorflow" not in sys.modules:
         return
     objects = gc.get_objects()
     types = list(map(type, objects))
     doubtful = {kind for kind in set(types) if hasattr(kind, "__del__") and not _is_harmless(kind.__module__)}
-    waiting = list(filter(_may_matter, itertools.compress(objects, map(doubtful.__contains__, types))))
+    unfinalised = list(filter(_may_matter, itertools.compress(objects, map(doubtful.__contains__, types))))
     # With TensorFlow loaded, a script's globals end up in a cycle, where a file may be closed before its buffer.
-    for file in (own for own in waiting if isinstance(own, io.IOBase)):
+    for file in [value for value in unfinalised if isinstance(value, io.IOBase)]:
         with contextlib.suppress(OSError, ValueError):  # its finaliser will try again
             file.flush()
     reports_leaks = "ale_py" in sys.modules  # its bindings print each object that is left
-    if not (waiting or reports_leaks or _is_writing_a_file()):
+    if not (unfinalised or reports_leaks or _is_writing_a_file()):
         gc.freeze()
 
 
 def _is_writing_a_file() -> bool:
-    """By its descriptor, since native writers such as tf.summary's hold data back too."""
+    """Whether a file descriptor is open for writing, since native writers such as tf.summary's buffer data too."""
     import psutil
 
     try:
@@ -52,11 +52,11 @@ def _may_matter(value: Any) -> bool:
         return value.gi_suspended and _runs_users_code(value.gi_frame)
     if isinstance(value, (CoroutineType, AsyncGeneratorType)):
         return _runs_users_code(value.cr_frame if isinstance(value, CoroutineType) else value.ag_frame)
-    if type(value) in (io.BufferedReader, io.FileIO, socket.socket, subprocess.Popen):  # none holds back any data
+    if type(value) in (io.BufferedReader, io.FileIO, socket.socket, subprocess.Popen):  # none buffers any output
         return False
     if type(value) in (io.TextIOWrapper, io.BufferedWriter):
-        standard = [own for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__) for own in _layers(stream)]
-        return _is_open(value) and not any(value is own for own in standard)
+        standard = [file for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__) for file in _layers(stream)]
+        return _is_open(value) and not any(value is file for file in standard)
     return type(value) not in (io.BytesIO, io.StringIO) and not (isinstance(value, io.IOBase) and not _is_open(value))
 
 

@@ -40,7 +40,7 @@ def _remove_lazy_modules() -> None:
 
 @contextmanager
 def lazy_modules() -> Iterator[None]:
-    """Within it, importing one of Keras's rarely used libraries gives a stand-in, if `allow_lazy_modules` was called."""
+    """Within it, Keras's rarely used libraries import as stand-ins, if `allow_lazy_modules` was called."""
     absent = [name for name in _deferred if name not in sys.modules and find_spec(name.partition(".")[0])]
     sys.modules.update({name: _LazyModule(name) for name in absent})
     try:

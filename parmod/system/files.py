@@ -35,23 +35,23 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, if it is there. On NFS, what a reader has open stays, hidden, until it is closed."""
+    """Remove a file or a folder, if it is there. On NFS, an open file stays, hidden, until it is closed."""
 
-    def pass_over(error: Any) -> None:
+    def ignore_if_gone(error: Any) -> None:
         if error.errno not in (*GONE, errno.EBUSY, errno.ENOTEMPTY):
             raise error
 
     try:
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path, onerror=lambda _function, _name, raised: pass_over(raised[1]))
+            shutil.rmtree(path, onerror=lambda _function, _name, raised: ignore_if_gone(raised[1]))
         else:
             path.unlink()
     except OSError as error:
-        pass_over(error)
+        ignore_if_gone(error)
 
 
 def make_folders(folder: Path, below: Path) -> None:
-    """`below` itself is never made. If it has been moved, a new one would be a stub."""
+    """Make the folders between `below` and `folder`, but never `below`, which may have been moved."""
     for inner in reversed([folder, *folder.parents][: len(folder.relative_to(below).parts)]):
         inner.mkdir(exist_ok=True)
 
@@ -88,7 +88,7 @@ def atomic_file(path: Path, below: Path | None = None) -> Iterator[BinaryIO]:
 
 
 def json_text(value: Any, **options: Any) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Strict JSON, with null for NaN and infinity."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), **options)
 
 

@@ -31,7 +31,7 @@ def replacing(folder: Path, entries: Sequence[Path]) -> Iterator[Path]:
     try:
         yield staging
         for path in [*staging.rglob("*"), staging]:
-            files.sync_folder(path)  # which serves a file too
+            files.sync_folder(path)  # it syncs a file too
         if not folder.exists():
             staging.rename(folder)
         elif is_fixed or not _swap(staging, folder, entries):
@@ -42,7 +42,7 @@ def replacing(folder: Path, entries: Sequence[Path]) -> Iterator[Path]:
 
 
 def _swap(staging: Path, folder: Path, entries: Sequence[Path]) -> bool:
-    """False where there are no hard links or no atomic exchange, as on NFS and outside Linux."""
+    """Exchange the two folders. False without hard links or an atomic rename, as on NFS or outside Linux."""
     if (rename := getattr(ctypes.CDLL(None), "renameat2", None)) is None:
         return False
 

@@ -1,4 +1,4 @@
-"""The limits that a scheduler or a container has put on this process's control groups, in either version."""
+"""The limits that a scheduler or a container has put on this process, in cgroup v1 or v2."""
 
 import math
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ def _groups(controller: str) -> Iterator[Path]:
         (root, top), kind, options = before.split()[3:5], after.split()[0], after.split()[-1].split(",")
         if kind == "cgroup2" or (kind == "cgroup" and controller in options):
             wanted = controller if kind == "cgroup" else ""
-            own = PurePosixPath(next((path for _, names, path in memberships if wanted in names.split(",")), root))
-            inner = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
+            group = PurePosixPath(next((path for _, names, path in memberships if wanted in names.split(",")), root))
+            inner = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
             yield from (Path(top, level) for level in (inner, *inner.parents))
 
 
@@ -28,7 +28,7 @@ def _read(path: Path) -> str:
 
 
 def cores() -> float:
-    """How many cores' time it may use, or infinity."""
+    """How many cores' time this process may use, or infinity."""
     shares = [math.inf]
     for group in _groups("cpu"):
         quota, period = _read(group / "cpu.max").split() or [
@@ -40,6 +40,6 @@ def cores() -> float:
 
 
 def memory_bytes() -> float:
-    """Or infinity."""
+    """How much RAM this process may use, or infinity."""
     texts = [_read(group / name) for group in _groups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
     return min([math.inf, *(int(text) for text in texts if text.isdigit())])

@@ -7,7 +7,7 @@ from parmod.utils.errors import UsageError
 
 
 def memory_limit() -> int:
-    """The machine's memory, or this process's quota. Free memory would let one job pass today and fail tomorrow."""
+    """The machine's RAM in bytes, or this process's quota. Free RAM would vary from one start to the next."""
     return int(min(psutil.virtual_memory().total, quotas.memory_bytes()))
 
 

@@ -32,7 +32,7 @@ def _release_signals() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _give_child_its_signals() -> None:
+def _restore_sigterm_in_child() -> None:
     """An env may fork a simulator, and end it later. Ctrl-C reaches the whole group, and is still left to the job."""
     if _sigterm_for_children:
         signal.set_wakeup_fd(-1)
@@ -41,27 +41,30 @@ def _give_child_its_signals() -> None:
     _release_signals()
 
 
-os.register_at_fork(before=_hold_signals, after_in_parent=_release_signals, after_in_child=_give_child_its_signals)
+os.register_at_fork(before=_hold_signals, after_in_parent=_release_signals, after_in_child=_restore_sigterm_in_child)
 
 
 def let_children_be_terminated() -> None:
-    """For a process that ignores SIGTERM itself."""
+    """Give forked children the default SIGTERM, in a process that ignores it."""
     _sigterm_for_children.append(signal.SIG_DFL)
 
 
 def leave_stops_to_the_driver() -> None:
-    """A scheduler signals every process. Handlers, unlike SIG_IGN, do not pass on to programs that an env starts."""
+    """Ignore the stop signals, which a scheduler sends to every process.
+
+    Handlers, unlike SIG_IGN, are not inherited by the programs that an env starts.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_signal: None)
 
 
 def shield_descendants() -> None:
-    """The same for programs that set their own handlers, as Ray's do. A blocked signal stays so in all of them."""
+    """Block a scheduler's signals here and in all descendants, even those that set handlers, as Ray's do."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _FROM_SCHEDULERS)
 
 
 def take_signals_from_ray() -> None:
-    """In an actor. Ray's handler would raise SystemExit in the user's code, and envs must be able to end simulators."""
+    """Replace an actor's handlers: Ray's raises SystemExit in the user's code, and envs must end their simulators."""
     if threading.current_thread() is threading.main_thread():
         leave_stops_to_the_driver()
         let_children_be_terminated()
@@ -69,10 +72,11 @@ def take_signals_from_ray() -> None:
 
 
 class Stopper:
-    """A second Ctrl-C, or a round that outlasts the grace time, raises KeyboardInterrupt in the main thread.
+    """While entered, turns a stop signal or the time limit into a `reason` to stop after the current round.
 
-    Python runs handlers only between bytecodes, so a thread listens as well. If the job owns the process, that
-    thread ends it when the main thread is stuck in native code. That is as safe as any kill.
+    A second Ctrl-C, or a round that outlasts the grace period, raises KeyboardInterrupt in the main thread. Python runs
+    handlers only between bytecodes, so a thread listens as well. If the job owns the process, that thread ends it when
+    the main thread is stuck in native code. That is as safe as any kill.
     """
 
     def __init__(self, max_minutes: float | None, *, owns_process: bool) -> None:
@@ -91,12 +95,12 @@ class Stopper:
         return self._signal or ("the time limit" if time.monotonic() >= self._deadline else None)
 
     def was_signalled(self) -> bool:
-        """It waits a moment, since a scheduler may have reached the job's other processes first."""
+        """Whether a stop signal came. It waits a moment, since a scheduler may reach other processes first."""
         time.sleep(0 if self._signal or not self._old_handlers else _SIGNAL_SPREAD_S)
         return self._signal is not None
 
     def give_up(self, exit_status: int) -> None:
-        """From any thread: as if the grace time were over."""
+        """Act as if the grace period were over. Any thread may call it."""
         self._exit_status, self._deadline = exit_status, -math.inf
 
     def __enter__(self) -> "Stopper":
@@ -122,7 +126,7 @@ class Stopper:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, _frame: object) -> None:
-        if not self._gave_up:  # or it is the watcher's own
+        if not self._gave_up:  # or the watcher has sent it
             self._signal = signal.Signals(number).name
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1 or self._gave_up:
@@ -155,14 +159,14 @@ class Stopper:
 
 
 class _TimeIsUp(BaseException):
-    """No Exception, so that an env's `except Exception` lets it through."""
+    """Not an Exception, so that an env's `except Exception` lets it through."""
 
 
 @contextlib.contextmanager
 def alarm(name: str, seconds: float | None) -> Iterator[Callable[[], Any]]:
     """A time limit for code in this process. It needs the main thread, and yields to anyone else's use of SIGALRM.
 
-    Calling what it yields starts the time afresh.
+    It yields a function that restarts the timer.
     """
     is_main = threading.current_thread() is threading.main_thread()
     if not (seconds and is_main and _signal.getsignal(_signal.SIGALRM) == _signal.SIG_DFL):
@@ -176,7 +180,7 @@ def alarm(name: str, seconds: float | None) -> Iterator[Callable[[], Any]]:
         has_rung = True
         raise _TimeIsUp
 
-    def wind_up() -> None:
+    def restart_timer() -> None:
         if has_rung:
             raise _TimeIsUp
         signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # again and again, for a bare `except`
@@ -184,8 +188,8 @@ def alarm(name: str, seconds: float | None) -> Iterator[Callable[[], Any]]:
     _signal.signal(_signal.SIGALRM, ring)
     try:
         try:
-            wind_up()
-            yield wind_up
+            restart_timer()
+            yield restart_timer
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     except _TimeIsUp:

@@ -1,4 +1,4 @@
-"""Keeps the source text of the user's script, which AutoGraph reads when the file may be gone, edited or far away."""
+"""Keeps the source text of the user's script, which AutoGraph reads when the file may be gone, edited or remote."""
 
 import functools
 import inspect
@@ -24,12 +24,12 @@ def is_users(value: Any) -> bool:
 
 
 def named_arguments(partial: functools.partial) -> list[tuple[str, Any]]:
-    """A positional one has its parameter's name, or none."""
+    """A partial's arguments as (name, value). A positional one has its parameter's name, or an empty one."""
     try:
         parameters = list(inspect.signature(partial.func).parameters.values())
     except ValueError:  # it is written in C
         parameters = []
-    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
     return [*zip([*names, *[""] * len(partial.args)], partial.args, strict=False), *partial.keywords.items()]
 
 
@@ -51,7 +51,7 @@ def known_sources() -> dict[str, list[str]]:
 
 @contextmanager
 def pins_held() -> Iterator[None]:
-    """AutoGraph makes linecache read each file again, and forget those that are gone."""
+    """Keep the pinned texts while AutoGraph makes linecache reread each file, and forget those that are gone."""
     reread = linecache.updatecache
 
     def keep(filename: str, module_globals: Any = None) -> list[str]:

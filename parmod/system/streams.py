@@ -8,7 +8,7 @@ from typing import Any
 
 
 def make_forgiving() -> None:
-    """Printing then fails neither on a reader that has left, as `head` does, nor on a sign that the locale lacks.
+    """Keep printing from failing on a closed pipe, as after `head`, or on a character that the locale lacks.
 
     The work goes on, and its exit status stays true.
     """

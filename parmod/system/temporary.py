@@ -28,12 +28,12 @@ def _system() -> str:
 
 
 def temporary_name(path: Path) -> Path:
-    """Beside `path`, and with its suffix."""
+    """A new name beside `path`, with its suffix."""
     return path.with_name(f"{TEMPORARY}{_system()}.{os.getpid()}-{secrets.token_hex(6)}-{path.name[:100]}")
 
 
 def scratch_prefix() -> str:
-    """For a new folder in the system's temporary one."""
+    """The prefix for a new folder in the system's temporary one."""
     return f"parmod-{_system()}.{os.getpid()}-"
 
 

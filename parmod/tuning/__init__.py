@@ -1,1 +1,1 @@
-"""Many jobs for one question: studies, and searches with Ray Tune."""
+"""Many jobs for one question: studies, and searches on Ray."""

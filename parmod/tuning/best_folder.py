@@ -1,4 +1,4 @@
-"""Copies a search's best trial to a folder, where the user may have gone on with an earlier copy."""
+"""Copies a search's best trial to a folder, in which the user may have resumed an earlier copy."""
 
 import contextlib
 import itertools
@@ -16,7 +16,10 @@ _ORIGIN = ".origin.json"  # the checkpoint that the folder is a copy of, and the
 
 
 def place_best(storage: SearchStorage, checkpoint: str, target: Path) -> bool:
-    """Returns False if `target` is that trial with the user's work on top, and so stays. No such work is deleted."""
+    """Copy the checkpoint to `target`, and move any other work there aside.
+
+    Returns False, and copies nothing, if `target` is that trial with the user's work on top.
+    """
     fresh, origin = temporary_name(target), _origin_of(target)
     is_untouched = origin.get("files") == {name: size for name, size in sizes_under(target).items() if name != _ORIGIN}
     if origin.get("checkpoint") == checkpoint and JobFolder(target).read_record():
@@ -47,10 +50,10 @@ def _origin_of(folder: Path) -> dict[str, object]:
 
 
 def _is_copy(folder: JobFolder, trial: JobFolder) -> bool:
-    """Whether the folder is whole, and holds the trial's last checkpoint or has gone on from it."""
+    """Whether the folder is intact, and holds the trial's last checkpoint or was resumed from it."""
     newest, last = next(folder.checkpoints.newest_first(), None), next(trial.checkpoints.newest_first()).manifest
     if newest is None or folder.checkpoints.verify(newest, buffers=False).problems:
         return False
     resumes = [*last["resumed_from"], last["env_steps"]]
-    has_gone_on = newest.manifest["id"] == last["id"] and newest.manifest["resumed_from"][: len(resumes)] == resumes
-    return has_gone_on or newest.manifest["digest"] == last["digest"]
+    was_resumed = newest.manifest["id"] == last["id"] and newest.manifest["resumed_from"][: len(resumes)] == resumes
+    return was_resumed or newest.manifest["digest"] == last["digest"]

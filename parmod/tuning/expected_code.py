@@ -10,16 +10,16 @@ from parmod.system.sources import is_users
 
 
 def expected_elsewhere(code: Digests | None, resolved: ResolvedJob) -> Digests | None:
-    """None if an import hook, such as pytest's, has rewritten the code that this process holds."""
-    of_env = env_parts(resolved.env_name, resolved.make_env, vector=resolved.config.vector)[resolved.env_name]
-    factories = [*of_env, *(module.factory for module in resolved.modules.values())]
+    """`code`, or None if an import hook, such as pytest's, has rewritten the code that this process holds."""
+    env_factories = env_parts(resolved.env_name, resolved.make_env, vector=resolved.config.vector)[resolved.env_name]
+    factories = [*env_factories, *(module.factory for module in resolved.modules.values())]
     modules = [inspect.getmodule(getattr(factory, "func", factory)) for factory in factories]
     loaders = [module.__spec__.loader for module in modules if module and module.__spec__ and is_users(module)]
     return code if all(isinstance(loader, SourceFileLoader) for loader in loaders) else None
 
 
 def common_to_trials(code: Digests | None, searched: Iterable[str]) -> Digests | None:
-    """A searched setting may change the env."""
+    """The part of `code` that no searched setting can change by changing the env."""
     names = {key.lstrip(".").partition(".")[0] for key in searched}
     if code is None or names & {"preprocessors", "vector"}:
         return None

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 JobSource = JobSpec | Callable[..., JobSpec]
 _DEFAULT_REPORTS = 20
-_GATHERED = "stretch.json"  # in a checkpoint: what the next result has gathered so far
+_PENDING_RETURNS = "stretch.json"  # in a checkpoint: the returns and the reward since the last result
 
 
 def report_interval(report_every: int | None, steps: int) -> int:
@@ -57,12 +57,12 @@ class JobTrial:
             self._job = (source if isinstance(source, JobSpec) else source()).with_settings(**config)
         self._folder = Path(tempfile.mkdtemp(prefix=scratch_prefix()))
         self._session: Session | None = None
-        self._return: float | None = None
+        self._last_mean: float | None = None
         self._returns: list[tuple[int, float]] = []  # since the last result, each after its round's env steps
         self._reward = 0.0
 
-    def _opened(self) -> Session:
-        """On first use, because Tune may load a checkpoint right after `setup`."""
+    def _open_session(self) -> Session:
+        """The session, opened on first use, because Tune may load a checkpoint right after `setup`."""
         if self._session is None:
             job = self._job.with_settings(jobdir=self._folder, store=None)
             job.mirror = None
@@ -75,7 +75,7 @@ class JobTrial:
         return self._session
 
     def step(self) -> dict[str, Any]:
-        session = self._opened()
+        session = self._open_session()
         if session.trainer is None:  # restored at its very end
             manifest = next(session.folder.checkpoints.newest_first()).manifest
             return {
@@ -91,7 +91,7 @@ class JobTrial:
         return (trainer.progress.env_steps // interval + 1) * interval
 
     def _train(self, trainer: "Trainer", until: float, deadline: float = math.inf) -> "Trainer":
-        """Up to `until` steps, or to the first round that ends after the deadline."""
+        """Train up to `until` steps, or to the first round that ends after the deadline."""
         progress, resolved = trainer.progress, trainer.resolved
         while self._returns and self._returns[-1][0] > progress.env_steps:  # a lost worker has rolled the job back
             self._returns.pop()
@@ -111,37 +111,38 @@ class JobTrial:
             self._returns = [(0, score)]
         progress = trainer.progress
         best = {"best_eval_return": progress.best["mean_return"]} if progress.best and trainer.resolved.has_env else {}
-        score = self._take_return(trainer)
+        score = self._pop_mean_return(trainer)
         return {"episode_return": score, "env_steps": progress.env_steps, "done": trainer.is_finished} | best
 
-    def _take_return(self, trainer: "Trainer") -> float:
-        """The mean since the last result. Before any episode has ended, the reward since then stands in."""
-        self._return = float(np.mean([value for _, value in self._returns])) if self._returns else self._return
-        choices = self._return, trainer.progress.episode_return, self._reward
+    def _pop_mean_return(self, trainer: "Trainer") -> float:
+        """The mean return since the last result. Before any episode has ended, the reward since then stands in."""
+        self._last_mean = float(np.mean([value for _, value in self._returns])) if self._returns else self._last_mean
+        choices = self._last_mean, trainer.progress.episode_return, self._reward
         self._returns, self._reward = [], 0.0
         return next(value for value in choices if value is not None)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        session = self._opened()
+        session = self._open_session()
         if session.trainer:
             session.trainer.checkpoint()
         status = "stopped" if session.trainer and not session.trainer.is_finished else "finished"
         record = session.folder.require_record() | {"status": status}
         export_job(self._folder, session.folder.checkpoints.prune(1), record, Path(checkpoint_dir))
         if status == "stopped":
-            gathered = [[value for _, value in self._returns], self._reward, self._return]
-            Path(checkpoint_dir, _GATHERED).write_text(json.dumps(gathered))
+            pending = [[value for _, value in self._returns], self._reward, self._last_mean]
+            Path(checkpoint_dir, _PENDING_RETURNS).write_text(json.dumps(pending))
 
     def load_checkpoint(self, checkpoint: str) -> None:
         """The trial's settings win over the checkpoint's, since PBT has changed them by now."""
         self.cleanup()
         shutil.copytree(checkpoint, self._folder)
-        self._read_gathered()
+        self._load_pending_returns()
 
-    def _read_gathered(self) -> None:
-        saved = self._folder / _GATHERED
-        returns, self._reward, *last = json.loads(saved.read_bytes()) if saved.exists() else ([], 0.0)
-        self._returns, self._return = [(0, value) for value in returns], next(iter(last), None)
+    def _load_pending_returns(self) -> None:
+        saved = self._folder / _PENDING_RETURNS
+        pending = json.loads(saved.read_bytes()) if saved.exists() else [[], 0.0]
+        returns, self._reward, self._last_mean = [*pending, None][:3]  # the second release stored no mean
+        self._returns = [(0, value) for value in returns]
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -149,7 +150,7 @@ class JobTrial:
         return True
 
     def cleanup(self) -> None:
-        session, self._session, self._return = self._session, None, None
+        session, self._session, self._last_mean = self._session, None, None
         if session:
             session.close()
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -30,7 +30,7 @@ def search_resources(
     varied = [key for key in space if _names([key]) & {"cpus", "gpus", "workers", "placement", *_DEVICE_SETTINGS}]
     jobs = [job, *(job.with_settings(**{key: value}) for key in varied for value in _extremes(space[key]))]
     needs = [needs_of(resolve(variant)) for variant in jobs]
-    return {kind: max(own[kind] for own in needs) for kind in needs[0]}
+    return {kind: max(need[kind] for need in needs) for kind in needs[0]}
 
 
 def placed_resources(resolved: ResolvedJob) -> dict[str, float]:
@@ -41,10 +41,10 @@ def placed_resources(resolved: ResolvedJob) -> dict[str, float]:
 
 
 def default_bundle(job: JobSpec) -> dict[str, float] | None:
-    """For Tune's own API, and only where a `device` is a GPU: Tune refuses a default beside `resources_per_trial`."""
-    layers = [*job._layers, *(own.settings for own in job.modules.values())]
+    """A Trainable's default resources, or None without a GPU: Tune refuses a default beside `resources_per_trial`."""
+    layers = [*job._layers, *(recipe.settings for recipe in job.modules.values())]
     if not _names(key for layer in layers for key, _ in flatten(layer)) & _DEVICE_SETTINGS:
-        return None  # without resolving it, since it may be whole only with a trial's config
+        return None  # without resolving it, since it may be complete only with a trial's config
     resolved = resolve(job.with_settings(threads=job.given("threads", int, 1)))
     if not any(map(devices.is_gpu, resolved.config.devices.values())):
         return None

@@ -24,7 +24,7 @@ def labels_of(key: str, values: list[Any]) -> list[Any]:
 
 
 def run_name(values: Mapping[str, Any]) -> str:
-    """Such as "lr=0.001,seed=0", whatever the order of the flags and however a number is spelled."""
+    """A name such as "lr=0.001,seed=0", whatever the order of the flags and however a number is spelled."""
     pairs = [
         (key, _spelled(guess_value(str(values[key])))) for key in sorted(values, key=lambda key: (key == "seed", key))
     ]

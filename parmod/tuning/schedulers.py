@@ -1,4 +1,4 @@
-"""Which trials go on: all of them, ASHA's, or a population's. All that they go by is in the trials' records."""
+"""Trial schedulers: first in first out, ASHA and PBT. They decide by the trials' records alone."""
 
 import math
 from collections import defaultdict
@@ -23,11 +23,11 @@ class Scheduler:
         return [trial for trial in self._state.trials if trial.status == "unfinished"]
 
     def next_rung(self, env_steps: int) -> float:
-        """The steps at which a trial is next to be judged."""
+        """The steps at which a trial is next compared with the others."""
         return math.inf
 
-    def judge(self, trial: Trial) -> bool:
-        """Notes the score of a trial that has reached a rung. Returns whether it goes on at once."""
+    def on_rung(self, trial: Trial) -> bool:
+        """Record the score of a trial that has reached a rung, and return whether it continues at once."""
         return True
 
 
@@ -52,7 +52,7 @@ class Asha(Scheduler):
     def next_rung(self, env_steps: int) -> float:
         return self._rungs_around(env_steps)[1]
 
-    def judge(self, trial: Trial) -> bool:
+    def on_rung(self, trial: Trial) -> bool:
         rung, merit = str(self._rungs_around(trial.env_steps)[0]), self._criterion.merit
         earlier = [merit(score) for score in self._scores[rung] if score is not None]
         if earlier and merit(trial.score) < np.quantile(earlier, 1 - 1 / self._reduction):
@@ -63,7 +63,7 @@ class Asha(Scheduler):
 
 
 class Pbt(Scheduler):
-    """Population-based training (Jaderberg et al., 2017), in generations, so that no timing has a say."""
+    """Population-based training (Jaderberg et al., 2017), synchronous, so that timing changes no result."""
 
     def __init__(
         self, state: SearchState, criterion: Criterion, search: SearchConfig, steps: int, space: Space, seed: int
@@ -78,7 +78,7 @@ class Pbt(Scheduler):
     def next_rung(self, env_steps: int) -> float:
         return (env_steps // self._interval + 1) * self._interval
 
-    def judge(self, trial: Trial) -> bool:
+    def on_rung(self, trial: Trial) -> bool:
         trial.rungs[str(self._rung_of(trial))] = trial.score
         return False
 
@@ -89,14 +89,14 @@ class Pbt(Scheduler):
         return [trial for trial in unfinished if self._rung_of(trial) == rung]
 
     def _exploit(self, rung: int) -> None:
-        """After a kill it decides the same again, and does what is left."""
+        """Give the bottom quantile the checkpoints and mutated settings of the top. It is idempotent."""
         ranked = [trial for trial in self._state.trials if str(rung) in trial.rungs]
         ranked.sort(key=lambda trial: self._criterion.merit(trial.rungs[str(rung)]))
         count = min(math.ceil(len(ranked) * _QUANTILE), len(ranked) // 2)
         for trial in ranked[:count]:
             rng = np.random.default_rng([self._seed, trial.index, rung])
             donor = ranked[-1 - rng.integers(count)]
-            are_waiting = all(one.status == "unfinished" and self._rung_of(one) == rung for one in (trial, donor))
+            are_waiting = all(peer.status == "unfinished" and self._rung_of(peer) == rung for peer in (trial, donor))
             if are_waiting and trial.exploited_at < rung:
                 self._state.storage.copy_job(str(donor.saved_at), trial.place_of(trial.next_checkpoint))
                 trial.checkpoint, trial.exploited_at = trial.next_checkpoint, rung
@@ -106,7 +106,7 @@ class Pbt(Scheduler):
 
 
 def mutated(space: Space, point: Point, rng: np.random.Generator) -> Point:
-    """Each value is drawn anew, or else moves to a neighbour in its list, or by a factor within its range."""
+    """PBT's explore step: each value is resampled, moves to a neighbour in its list, or is scaled."""
     result = {}
     for key, dimension in space.items():
         if rng.random() < _RESAMPLE_CHANCE:

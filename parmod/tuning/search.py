@@ -24,7 +24,7 @@ from parmod.runtime.placements.ray_cluster import connected
 from parmod.runtime.placements.rpc import CodeBundle
 from parmod.stores import StoreError
 from parmod.stores.deadlines import FIRST_CONTACT_SECONDS
-from parmod.system import libraries
+from parmod.system import machine
 from parmod.system.signals import Stopper
 from parmod.tuning.expected_code import common_to_trials, expected_elsewhere
 from parmod.tuning.resources import placed_resources, search_resources
@@ -52,13 +52,13 @@ class Candidate:
 
     @property
     def score(self) -> float | None:
-        """The mean over its seeds. It has none if one of them has none, or has failed."""
+        """The mean over its seeds. It is None if one of them has none, or has failed."""
         scores = [trial.score for trial in self.trials if trial.score is not None and trial.status != "failed"]
         return statistics.fmean(scores) if len(scores) == len(self.trials) else None
 
 
 class Search:
-    """Use it within `opened`."""
+    """A search over a job's settings. Use it within `opened`."""
 
     def __init__(self, job: JobSpec, config: SearchConfig, space: Space, show: Callable[[str], None]) -> None:
         self.job, self._config, self._space, self._show = job, config, space, show
@@ -95,14 +95,14 @@ class Search:
         claimed = claim(self._state, self.job, self._config, self._space, options)
         self.job, self._resolved = claimed.job, claimed.resolved
         self._code = expected_elsewhere(common_to_trials(claimed.definition["code"], self._space), self._resolved)
-        of_tune = TuneTrials(self.storage, self.job, self._config, self._space, self.criterion)
-        self._state.load(self._points, of_tune.completed)
+        old_trials = TuneTrials(self.storage, self.job, self._config, self._space, self.criterion)
+        self._state.load(self._points, old_trials.completed)
         if claimed.changes and all(trial.status in ("finished", "pruned") for trial in self.trials):
             raise UsageError(
-                f"The search in {self.storage.root} has finished, so its results know nothing of this change: "
+                f"The search in {self.storage.root} has finished, so its results do not reflect this change: "
                 f"{', '.join(claimed.changes)}. Choose {AFRESH}."
             )
-        self._state.go_on(claimed.definition)
+        self._state.resume(claimed.definition)
         if any(trial.env_steps for trial in self.trials):
             self._show(f"Resuming the search in {self.storage.root}.")
         for trial in self.trials:
@@ -119,7 +119,7 @@ class Search:
         return all(trial.status != "unfinished" for trial in self.trials)
 
     def run(self) -> None:
-        """Until it is complete, or is stopped."""
+        """Run the trials until the search is complete, or is stopped."""
         team, config = self._resolved.team, self._resolved.config
         if team and len(team.sides) > 1 and config.best_by == "eval_return":
             logger.info(
@@ -144,7 +144,7 @@ class Search:
         needs = {kind.upper(): count + placed[kind] for kind, count in resources.items() if count + placed[kind]}
         options = StartOptions(allow_changes=True, code=self._code)
         setup = TrialSetup(CodeBundle.pack(self.job), options, self._config.report_every, self.criterion, self.storage)
-        cpus = max(libraries.usable_cores(), math.ceil(needs["CPU"] * (parallel or 1)))
+        cpus = max(machine.usable_cores(), math.ceil(needs["CPU"] * (parallel or 1)))
         with connected(config.ray_cluster, cpus) as ray:
             require_gpus(ray, needs.get("GPU", 0), is_local=config.ray_cluster is None)
 
@@ -160,7 +160,7 @@ class Search:
             scheduler = self._scheduler(config.steps, config.seed)
             pool = TrialPool(ray, self._state, self._space, scheduler, setup, config, resources, capacity, stopper)
             with contextlib.closing(pool):
-                pool.run(self._watch)
+                pool.run(self._report_progress)
 
     def _scheduler(self, steps: int, seed: int) -> Scheduler:
         if self._config.method == "asha":
@@ -173,10 +173,10 @@ class Search:
         if self._folder and not self._folder.is_in_place():
             raise ParmodError(
                 f"{self._folder.path} was moved or deleted while its search was running. In a new place, the search "
-                "goes on from its trials' last results."
+                "resumes from its trials' last results."
             ) from None
 
-    def _watch(self) -> None:
+    def _report_progress(self) -> None:
         self._require_in_place()
         if time.monotonic() - self._shown_at >= _PROGRESS_SECONDS:
             self._shown_at, counts = time.monotonic(), Counter(trial.status for trial in self.trials)
@@ -187,7 +187,7 @@ class Search:
             )
 
     def ranking(self) -> list[Candidate]:
-        """Those that trained to the end come first, since a score from part of the way may be luck."""
+        """The candidates, best first. Those that trained to the end lead, since an early score may be luck."""
         by_point, merit = defaultdict[str, list[Trial]](list), self.criterion.merit
         for trial in sorted(self.trials, key=lambda trial: (trial.status != "finished", -merit(trial.score))):
             by_point[json.dumps(trial.point, sort_keys=True)].append(trial)
@@ -205,5 +205,5 @@ class Search:
 
 
 def _limit_pythons_exit() -> None:
-    """There PyArrow waits for every request that is on its way, and lets no thread run. This exits with status 1."""
+    """Exit with status 1 after a second. At exit PyArrow waits for every open request, and lets no thread run."""
     faulthandler.dump_traceback_later(1, exit=True, file=os.open(os.devnull, os.O_WRONLY))

@@ -1,4 +1,4 @@
-"""What makes a search the one that it is, and whether a command may go on with the one in a place."""
+"""What identifies a search, and whether a command may resume the stored one."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,11 +10,10 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import learning_settings
 from parmod.runtime.loop import code_digests
 from parmod.runtime.loop.session import StartOptions
-from parmod.tuning.expected_code import common_to_trials
 from parmod.tuning.search_state import Definition, SearchState
 from parmod.tuning.space import SearchConfig, Space
 from parmod.tuning.trials import Criterion
-from parmod.tuning.tune_trials import stored_code
+from parmod.tuning.tune_trials import upgraded_definition
 from parmod.utils.errors import UsageError
 from parmod.utils.secrets import hidden
 from parmod.utils.settings import as_strict_json
@@ -52,9 +51,9 @@ def _with_earlier_defaults(job: JobSpec, resolved: ResolvedJob, settings: dict[s
 
 
 def _differences(stored: Definition, wanted: Definition) -> tuple[list[str], list[str]]:
-    """Those that make it another search, and those of the job that --allow-changes accepts."""
-    codes = stored.get("code"), wanted["code"]
-    stored, wanted = hidden({"scoring": wanted["scoring"], "settings": {}} | stored), hidden(wanted)
+    """The differences that make it another search, and the changes to the job that --allow-changes accepts."""
+    codes = stored["code"], wanted["code"]
+    stored, wanted = hidden(stored), hidden(wanted)
     others = [key for key in wanted if key not in ("settings", "code") and stored.get(key) != wanted[key]]
     before, now = stored["settings"], wanted["settings"]
     changes = [f"{key} from {before.get(key)} to {value}" for key, value in now.items() if before.get(key) != value]
@@ -79,23 +78,22 @@ def claim(state: SearchState, job: JobSpec, search: SearchConfig, space: Space, 
         return Claim(job, resolved, wanted)
     if state.successor and not any(_differences(state.successor, wanted)):  # its overwrite was cut short
         return Claim(job, resolved, wanted)
-    earlier = stored.get("earlier") or stored.get("settings", {})
+    stored = upgraded_definition(stored, wanted, state.storage, space)
+    earlier = stored.get("earlier") or stored["settings"]
     if stored.get("job") == job.identity and earlier.keys() < wanted["settings"].keys():
         job = _with_earlier_defaults(job, resolved, earlier)
         resolved = resolve(job)
         wanted = _definition(job, search, resolved) | {"earlier": hidden(earlier)}
         implied = as_strict_json(learning_settings(resolved.completed(job._earlier or {})))
         stored = stored | {"settings": implied | stored["settings"], "earlier": earlier}
-    if "code" not in stored:
-        stored = stored | {"code": common_to_trials(stored_code(state.storage), space)}
     others, changes = _differences(stored, wanted)
     place = state.storage.root
     if others:
         raise UsageError(f"{place} holds another search, which differs in {', '.join(others)}. Choose {AFRESH}.")
     if changes and not options.allow_changes:
         raise UsageError(
-            f"This would change what the search in {place} learns: {', '.join(changes)}. Add --allow-changes to go on "
-            f"with the trials that have not finished, or choose {AFRESH}."
+            f"This would change what the search in {place} learns: {', '.join(changes)}. Add --allow-changes to resume "
+            f"the trials that have not finished, or choose {AFRESH}."
         )
     state.drop_successor()
     return Claim(job, resolved, wanted, changes)

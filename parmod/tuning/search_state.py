@@ -1,4 +1,4 @@
-"""A search in its place: search.json says what it is, and each trial.json how far that trial has come."""
+"""A search's stored state: search.json says what it is, and each trial.json how far that trial has come."""
 
 import dataclasses
 import json
@@ -24,7 +24,7 @@ def read_json(storage: SearchStorage, name: str) -> dict[str, Any] | None:
     try:
         return {**json.loads(data)}
     except (TypeError, ValueError, RecursionError):
-        raise UsageError(f"{storage.root}/{name} is damaged: it is no JSON object.") from None
+        raise UsageError(f"{storage.root}/{name} is damaged: it is not a JSON object.") from None
 
 
 class SearchState:
@@ -44,7 +44,7 @@ class SearchState:
         return (self.successor or self.stored or {}).get("id", "")
 
     def begin(self, definition: Definition) -> None:
-        """A new search, beside any that is there."""
+        """Start a new search, beside any that is there."""
         self.drop_successor()
         definition = definition | {"format": _FORMAT, "id": secrets.token_hex(4)}
         if self.stored:
@@ -53,8 +53,8 @@ class SearchState:
             self.stored = definition
         self._write()
 
-    def go_on(self, definition: Definition) -> None:
-        """With the stored search, whose definition may have been allowed to change."""
+    def resume(self, definition: Definition) -> None:
+        """Continue the stored search, whose definition may have been allowed to change."""
         if not self.successor and self.stored != (updated := (self.stored or {}) | definition | {"format": _FORMAT}):
             self.stored = updated
             self._write()

@@ -23,9 +23,9 @@ class SearchConfig:
         None, "draws from the space; none is 8, or 1 where it is a grid alone", low=1, high=limits.TRIALS
     )
     seeds: int = setting(1, "seeds for each draw, counted from `seed`", low=1, high=limits.TRIALS)
-    report_every: int | None = setting(None, "env steps between results; none gives 20 results", low=1)
+    report_every: int | None = setting(None, "env steps between reports; none gives 20 reports", low=1)
     grace_steps: int | None = setting(None, "asha: env steps before any trial is stopped; none is an eighth", low=1)
-    reduction: float = setting(2.0, "asha: one in this many trials goes on at each rung", above=1)
+    reduction: float = setting(2.0, "asha: 1 in this many trials passes each rung", above=1)
     perturb_every: int | None = setting(None, "pbt: env steps between exploits; none is a fifth", low=1)
     parallel: int | None = setting(None, "trials at a time; none fills the CPUs", low=1, high=limits.WORKERS)
 

@@ -40,7 +40,7 @@ def sizes_under(folder: Path) -> dict[str, int]:
 
 
 class SearchStorage:
-    """A file appears whole or not at all. Requests to a bucket are repeated for `seconds`."""
+    """Each write is atomic. Requests to a bucket are retried for `seconds`."""
 
     def __init__(self, place: str | Path, seconds: float) -> None:
         parameters, self.seconds = DataStoreParameters.from_url(place), seconds
@@ -76,12 +76,12 @@ class SearchStorage:
         return sorted(info.base_name for info in self._attempt(lambda: self._list(folder, recursive=False)))
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of the files at any depth, by their paths within the folder."""
+        """The sizes of the files at any depth, by their paths within the folder."""
         listing = self._attempt(lambda: self._list(folder, recursive=True))
         return {info.path.removeprefix(f"{self._path(folder)}/"): info.size for info in listing if info.is_file}
 
     def delete(self, name: str) -> None:
-        """A file or a folder, if it is there."""
+        """Delete a file or a folder, if it is there."""
 
         def delete() -> None:
             info = self.filesystem.get_file_info(path := self._path(name))
@@ -91,7 +91,7 @@ class SearchStorage:
         self._attempt(lambda: files.remove(Path(self._path(name))) if self.is_local else delete())
 
     def send_job(self, source: Path, name: str, previous: str | None) -> None:
-        """The buffer segments that the job folder `previous` has come from there, and are not sent again."""
+        """Upload a job's folder. Buffer segments that the stored folder `previous` has are copied from there."""
         sizes, known = sizes_under(source), self.sizes(f"{previous}/{SEGMENTS}") if previous else {}
         shared = {f"{SEGMENTS}/{segment}": size for segment, size in known.items()}
 
@@ -121,7 +121,7 @@ class SearchStorage:
         self._attempt(fetch, sum(sizes.values()))
 
     def _put_job(self, name: str, sizes: dict[str, int], put: Callable[[str], None]) -> None:
-        """Its record comes last, since readers take a folder with one for whole."""
+        """Write the record last, since readers take a folder that has one to be complete."""
 
         def put_all() -> None:
             for file in sorted(sizes, key=lambda file: file == RECORD):
@@ -139,7 +139,7 @@ class SearchStorage:
                 shutil.copyfileobj(file, stored, files.CHUNK_BYTES)
 
     def _share(self, source: str, name: str) -> None:
-        """By a copy inside the server, or by a hard link if it is a segment, which never changes."""
+        """Copy a file inside the server, or hard-link it if it is a segment, which never changes."""
         if not self.is_local:
             return self.filesystem.copy_file(self._path(source), self._path(name))
         original, copy = Path(self._path(source)), Path(self._path(name))

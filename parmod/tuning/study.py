@@ -72,7 +72,7 @@ class StudyRun:
 
 
 class Study:
-    """Refuses bad input in any combination before a run starts."""
+    """A study's runs. Bad input in any combination is refused before one of them starts."""
 
     kept_old_runs = False  # since an overwrite failed before any new run had trained
 
@@ -115,11 +115,11 @@ class Study:
                 raise UsageError(missing[0].error)
             logger.info("%d runs had finished before the change, and stay as they are.", len(missing))
         if job.mirror:
-            self._create(job.mirror)
+            self._create_in_mirror(job.mirror)
 
     @contextlib.contextmanager
     def recorded(self) -> Iterator[None]:
-        """Around its running. An overwrite is written down first, so that it goes on after a stop or a kill."""
+        """Keep the study's record while it runs. An overwrite is written first, so that it resumes after a kill."""
         record, names = self._record, {run.name for run in self.runs}
         record.failed = [name for name in record.failed if name not in names]
         record.write()
@@ -190,8 +190,8 @@ class Study:
                 "--overwrite leaves %d runs that this command does not name, such as %s.", len(others), others[0]
             )
 
-    def _create(self, mirror: Mirror) -> None:
-        """By sending nothing. A transfer tool creates only the last folder of a target, which is the run's own."""
+    def _create_in_mirror(self, mirror: Mirror) -> None:
+        """Create the study's folder in the mirror, since a transfer tool creates only a target's last folder."""
         (empty := temporary_name(self.folder / "empty")).mkdir(parents=True)
         try:
             mirror.push(str(empty))
@@ -207,15 +207,15 @@ def job_of(study: JobSpec, name: str, combination: Mapping[str, Any]) -> JobSpec
     job.modules = {"agent": module(str(values.pop("agent")))} if "agent" in values else job.modules
     for key in ("store", "policy_store"):
         if url := job.given(key, str | None, None):
-            values[key] = _beneath(url, name)
+            values[key] = _subfolder_url(url, name)
     job.mirror = job.mirror and dataclasses.replace(job.mirror, target=f"{job.mirror.target.rstrip('/')}/{name}")
     return job.with_settings(jobdir=study.folder / name, **values)
 
 
 def _pack(job: JobSpec) -> CodeBundle:
-    """With the Gymnasium id of its env, which may replace one that comes with Gymnasium."""
-    own = {job.env_name: gym.registry[job.env_name]} if job.env_name in gym.registry else {}
-    return CodeBundle.pack((job, own, sys.modules.get("ale_py")))  # which registers its ids when it is imported
+    """The job's code and its env's Gymnasium id, which may replace one that comes with Gymnasium."""
+    env_ids = {job.env_name: gym.registry[job.env_name]} if job.env_name in gym.registry else {}
+    return CodeBundle.pack((job, env_ids, sys.modules.get("ale_py")))  # which registers its ids when it is imported
 
 
 def _resolved(run: StudyRun, record: Any, options: StartOptions) -> ResolvedJob | None:
@@ -235,6 +235,6 @@ def _resolved(run: StudyRun, record: Any, options: StartOptions) -> ResolvedJob 
     return resolved
 
 
-def _beneath(url: str, name: str) -> str:
+def _subfolder_url(url: str, name: str) -> str:
     place, mark, options = url.partition("?") if is_url(url) else (url, "", "")
     return f"{place.rstrip('/')}/{quote(name, '=,+') if url.startswith('file://') else name}{mark}{options}"

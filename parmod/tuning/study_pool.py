@@ -1,4 +1,4 @@
-"""Runs a study's jobs in a few lasting processes. Alike jobs in one process share their compiled code."""
+"""Runs a study's jobs in a few reused processes. Similar jobs in one process share their compiled code."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ import psutil
 
 from parmod.runtime.placements.process import ProcessHost
 from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
-from parmod.system import libraries
+from parmod.system import libraries, machine
 from parmod.system.ram import memory_limit
 from parmod.system.signals import Stopper
 from parmod.tuning.study import Study, StudyRun
@@ -35,12 +35,12 @@ class _Slot:
 
 
 def _threads(run: StudyRun) -> int:
-    """What the job would have alone, since the count changes its bits."""
+    """The thread count that the job would have alone, since the count changes its bits."""
     return run.config.threads if run.config else libraries.default_threads()
 
 
 def _cores_of(run: StudyRun) -> int:
-    """Threads that nobody asked for mostly sleep, so they count as one."""
+    """The cores that a run keeps busy. Threads that nobody asked for mostly sleep, so they count as one."""
     if run.config is None:
         return 1
     has_processes = run.config.placement != "inline" or run.config.mode == "async"
@@ -51,13 +51,13 @@ class Pool:
     def __init__(self, study: Study, parallel: int | None) -> None:
         runs, options = study.runs, study.options
         memory = min(psutil.virtual_memory().available, memory_limit())
-        fitting = min(libraries.usable_cores() // max(map(_cores_of, runs)), memory // _RUN_BYTES)
+        fitting = min(machine.usable_cores() // max(map(_cores_of, runs)), memory // _RUN_BYTES)
         self._size, self._options = parallel or max(fitting, 1), options
         self._bundle = study.bundle
         # A finished run is opened too, since it may have something to say or to send, but last.
         runs = [run for run in runs if not run.misses_changes]
         self._waiting, self._slots = deque(sorted(runs, key=lambda run: run.status == "finished")), list[_Slot]()
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def run(self, show: Callable[[], None]) -> None:
         """Sets the `status` of each run that it starts. `show` is called whenever there may be progress."""
@@ -68,7 +68,7 @@ class Pool:
                     while len(self._slots) < self._size and self._waiting and not self._stopper.reason:
                         self._open(self._waiting.popleft())
                     for slot in self._ready():
-                        self._hear(slot)
+                        self._handle_reply(slot)
                     show()
             finally:
                 for slot in self._slots:
@@ -81,21 +81,21 @@ class Pool:
     def _ready(self) -> list[_Slot]:
         with selectors.PollSelector() as selector:
             for slot in self._slots:
-                slot.host.notice_death()
+                slot.host.disconnect_if_dead()
                 selector.register(slot.host.connection, selectors.EVENT_READ, slot)
                 if self._stopper.reason and slot.is_built:  # again and again, as its job may not be listening yet
                     slot.host.signal(signal.SIGUSR1)
             return [key.data for key, _ in selector.select(_POLL_SECONDS)]
 
-    def _hear(self, slot: _Slot) -> None:
+    def _handle_reply(self, slot: _Slot) -> None:
         run = slot.run
         try:
-            if not slot.host.has_greeted:
-                slot.host.greet()
+            if not slot.host.has_started:
+                slot.host.finish_starting()
                 return
             reply = slot.host.receive()
             if isinstance(reply, Note):
-                self._note(run, reply)
+                self._handle_note(run, reply)
                 return
             if slot.is_built:
                 run.status, run.env_steps, run.error = reply
@@ -115,11 +115,11 @@ class Pool:
             self._report(run)
             self._retire(slot)
 
-    def _note(self, run: StudyRun, note: Note) -> None:
+    def _handle_note(self, run: StudyRun, note: Note) -> None:
         if isinstance(note.content, int):
             run.env_steps = note.content
-        elif (kind := note.content.partition(": ")[0]) not in self._said:  # most warnings come from every run
-            self._said.add(kind)
+        elif (kind := note.content.partition(": ")[0]) not in self._warned:  # most warnings come from every run
+            self._warned.add(kind)
             logger.warning("%s: %s", run.name, note.content)
 
     def _report(self, run: StudyRun) -> None:

@@ -22,7 +22,7 @@ _PROGRESS_SECONDS = 0.5
 
 
 class _Warnings(logging.Handler):
-    """A reply's logs would come only at the job's end."""
+    """Sends each warning to the driver at once. A reply's logs would come only at the job's end."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING:
@@ -34,7 +34,7 @@ class Runner:
         logging.getLogger("parmod").handlers = [_Warnings()]
         self._packages = {name.partition(".")[0] for name in sys.modules}
         self._env_ids: list[str] = []
-        self._gyms_own = set(gym.registry)
+        self._built_in_ids = set(gym.registry)
         self._has_run = False
         gc.freeze()  # so that a collection passes over the libraries
 
@@ -45,12 +45,12 @@ class Runner:
         self._forget_last_job()
         job, ids, _ = bundle.unpack()
         gym.registry.update(ids)
-        self._env_ids = list({*ids, *bundle.gym_ids} - self._gyms_own)
-        self._steps, self._told_at = 0, 0.0
+        self._env_ids = list({*ids, *bundle.gym_ids} - self._built_in_ids)
+        self._steps, self._reported_at = 0, 0.0
         try:
             with caller.command_line():
                 summary = run_job(job_of(job, name, values).with_settings(threads=threads), options, self._observe)
-        except KeyboardInterrupt:  # its round outlasted the grace time
+        except KeyboardInterrupt:  # its round outlasted the grace period
             return "stopped", self._steps, ""
         except Exception as error:
             text = str(error) if isinstance(error, ParmodError) else f"\n{traceback.format_exc()}"
@@ -61,8 +61,8 @@ class Runner:
 
     def _observe(self, trainer: Any) -> None:
         self._steps = trainer.progress.env_steps
-        if time.monotonic() - self._told_at > _PROGRESS_SECONDS:
-            self._told_at = time.monotonic()
+        if time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
+            self._reported_at = time.monotonic()
             DriverLine.note(self._steps)
 
     def _forget_last_job(self) -> None:
@@ -70,8 +70,8 @@ class Runner:
         from keras.src.utils import naming
 
         naming.reset_uids()  # layers' names end up in graphs
-        new = {name: own for name, own in sys.modules.items() if name.partition(".")[0] not in self._packages}
-        self._packages |= {name.partition(".")[0] for name, own in new.items() if not _can_be_imported_anew(own)}
+        new = {name: module for name, module in sys.modules.items() if name.partition(".")[0] not in self._packages}
+        self._packages |= {name.partition(".")[0] for name, module in new.items() if not _can_be_imported_anew(module)}
         for name in new:
             if name.partition(".")[0] not in self._packages:
                 del sys.modules[name]

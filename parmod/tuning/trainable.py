@@ -21,7 +21,7 @@ from parmod.utils.errors import UsageError
 logger = logging.getLogger(__name__)
 
 
-class _InAnActor(SharedSegments, JobTrial):
+class _TuneTrial(SharedSegments, JobTrial):
     """The part of a trial that needs Tune's base class behind it."""
 
     resources: dict[str, float] | None
@@ -34,8 +34,8 @@ class _InAnActor(SharedSegments, JobTrial):
             devices.hide_gpus()
         super().setup(config)
 
-    def _opened(self) -> Session:
-        is_new, session = self._session is None, super()._opened()
+    def _open_session(self) -> Session:
+        is_new, session = self._session is None, super()._open_session()
         if is_new and self._lacks_gpus and session.resolved.config.gpus and trial_resources(session.resolved)["gpu"]:
             logger.warning("The job sets gpus, but Tune gave its trial none. Ask for them with tune.with_resources.")
         return session
@@ -58,7 +58,7 @@ def as_trainable(job: JobSource, *, report_every: int | None = None) -> type:
         _refuse_secrets(job)
     members: dict[str, Any] = {"bundle": CodeBundle.pack(job), "report_every": report_every, "resources": None}
     members |= {"resources": default_bundle(job)} if isinstance(job, JobSpec) else {}
-    return type("parmod", (_InAnActor, import_ray("ray.tune").Trainable), members)
+    return type("parmod", (_TuneTrial, import_ray("ray.tune").Trainable), members)
 
 
 def _refuse_secrets(job: JobSpec) -> None:
@@ -83,7 +83,7 @@ def register_trainable(name: str, trainable: Any) -> None:
     ):
         raise TypeError(f"{name!r} must be a Job, a job factory, a Trainable class or a function, not {trainable!r}.")
     if is_class:
-        tune.register_trainable(name, _knowing_the_registry(trainable))
+        tune.register_trainable(name, _with_registry(trainable))
     elif isinstance(trainable, JobSpec) or _is_job_factory(trainable):
         tune.register_trainable(name, as_trainable(trainable))
     else:
@@ -97,7 +97,7 @@ def _is_job_factory(function: Callable[..., Any]) -> bool:
     return is_job or not signature.parameters
 
 
-def _knowing_the_registry(base: type) -> type:
+def _with_registry(base: type) -> type:
     registered = CodeBundle.pack(None)
 
     def setup(self: Any, config: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The Ray actor that trains a search's trials, one at a time and in short turns, so that a stop is heard soon."""
+"""The Ray actor that trains a search's trials, one at a time and in short turns, so that it stops promptly."""
 
 import contextlib
 import dataclasses
@@ -40,10 +40,10 @@ class SearchTrial(JobTrial):
     def __init__(self, setup: TrialSetup) -> None:
         self.bundle, self.report_every, self.options = setup.bundle, setup.report_every, setup.options
         self._storage, self._criterion = setup.storage, setup.criterion
-        self._loaded: tuple[str, int | None] | None = None  # the trial and checkpoint that the job went on from
+        self._loaded: tuple[str, int | None] | None = None  # the trial and checkpoint that the job was loaded from
 
     def take_turn(self, trial: Trial, values: dict[str, Any], rung: float, *, is_last: bool = False) -> Trial:
-        """Returns its new record. That has a new checkpoint once a result is due, or the turn is the last."""
+        """Train briefly, and return the trial's record. It has a new checkpoint if a result is due or `is_last`."""
         try:
             if self._loaded != (trial.name, trial.checkpoint):
                 if is_last:
@@ -70,10 +70,10 @@ class SearchTrial(JobTrial):
         self._loaded = trial.name, trial.checkpoint
         if trial.saved_at:
             self._storage.fetch_job(trial.saved_at, self._folder)
-            self._read_gathered()
+            self._load_pending_returns()
 
     def _turn(self, trial: Trial, rung: float, *, is_last: bool) -> Trial:
-        session = self._opened()
+        session = self._open_session()
         if (trainer := session.trainer) is None:
             return dataclasses.replace(trial, status="finished")
         until, deadline = min(self._next_report(trainer), rung), time.monotonic() + _TURN_SECONDS
@@ -92,8 +92,8 @@ class SearchTrial(JobTrial):
         return dataclasses.replace(saved, status="finished") if trainer.is_finished else saved
 
     def _score(self, trainer: "Trainer", *, is_decisive: bool) -> float | None:
-        """One that decides something must be of these very weights."""
-        training_return = self._take_return(trainer)
+        """The trial's score. At a rung or at the end, an evaluation must be of the current weights."""
+        training_return = self._pop_mean_return(trainer)
         if not self._criterion.needs_evaluation:
             return as_score(training_return)
         trainer.checkpoint()  # which flushes the metrics

@@ -16,7 +16,7 @@ from parmod.tuning.storage import with_retries
 
 
 class SharedSegments:
-    """Goes before tune.Trainable, which would copy every file each time. Each checkpoint still ends up whole."""
+    """A mixin for tune.Trainable, which would upload every file each time. Each checkpoint is still complete."""
 
     _storage: Any
     _previous: Any = None  # the checkpoint that it saved or loaded last
@@ -27,7 +27,10 @@ class SharedSegments:
     def restore(self, checkpoint: Any) -> None:
         load = functools.partial(super().restore, checkpoint)  # type: ignore[misc]
         self._previous = getattr(checkpoint, "checkpoint", None)  # a user may give a path instead
-        _download(self._previous, load, self.store_seconds()) if self._previous else load()
+        if self._previous:
+            _download(self._previous, load, self.store_seconds())
+        else:
+            load()
 
     def reset(self, *arguments: Any, **keywords: Any) -> bool:
         self._previous = None
@@ -67,7 +70,7 @@ class SharedSegments:
 
 
 def _download(checkpoint: Any, call: Callable[[], Any], seconds: float) -> None:
-    """`call` reads all of one of Tune's checkpoints."""
+    """Run `call`, which reads a whole Tune checkpoint, with retries."""
     if checkpoint.filesystem.type_name == "local":
         return call()
     selector = import_ray("pyarrow.fs").FileSelector(checkpoint.path, allow_not_found=True, recursive=True)
@@ -84,7 +87,7 @@ def _link_all_but(source: Path, target: Path, segments: set[str]) -> None:
 
 
 def _share(filesystem: Any, name: str, source: str, target: str, local: str) -> None:
-    """By a hard link, or a copy inside the server. Failing that, it is sent after all."""
+    """Hard-link a file, or copy it inside the server. Failing that, upload it."""
     is_local = filesystem.type_name == "local"
     if is_local:
         files.make_folders(Path(target, name).parent, below=Path(target))

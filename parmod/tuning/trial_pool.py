@@ -27,7 +27,7 @@ class _Slot:
     actor: Any
     pending: Any  # the call that it is busy with, if any
     trial: Trial | None = None
-    held: str = ""  # the trial that it ran last, which it can go on with and need not load
+    loaded: str = ""  # the trial that it ran last, which it can continue without loading
     is_saving: bool = False  # for a stop
 
 
@@ -48,19 +48,22 @@ class TrialPool:
         self._save_by: float | None = None
 
     def run(self, watch: Callable[[], None]) -> None:
-        """Until no trial has work left, or the search is stopped. `watch` is called often."""
+        """Run until no trial has work left, or the search is stopped. `watch` is called often."""
         while not self.stopper.reason and (cohort := self.scheduler.next_cohort()):
-            held = {slot.held for slot in self._slots}
-            self._waiting = deque(sorted(cohort, key=lambda trial: trial.name not in held))
+            loaded = {slot.loaded for slot in self._slots}
+            self._waiting = deque(sorted(cohort, key=lambda trial: trial.name not in loaded))
             while any(slot.trial for slot in self._slots) or (self._waiting and not self.stopper.reason):
-                self._give_up_if_late() if self.stopper.reason else self._assign()
+                if self.stopper.reason:
+                    self._give_up_if_late()
+                else:
+                    self._assign()
                 busy = {slot.pending: slot for slot in self._slots if slot.pending}
                 for call in self.ray.wait(list(busy), timeout=POLL_SECONDS)[0]:
-                    self._hear(busy[call])
+                    self._handle_reply(busy[call])
                 watch()
 
     def close(self) -> None:
-        """An idle actor gets to close its envs."""
+        """End the actors. An idle one gets to close its envs."""
         if closing := [slot.actor.close.remote() for slot in self._slots if not slot.pending]:
             self.ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         for slot in self._slots:
@@ -70,7 +73,7 @@ class TrialPool:
         idle = [slot for slot in self._slots if not slot.pending]
         while idle and self._waiting:
             trial = self._waiting.popleft()
-            slot = next((slot for slot in idle if slot.held == trial.name), idle[0])
+            slot = next((slot for slot in idle if slot.loaded == trial.name), idle[0])
             idle.remove(slot)
             self._send(slot, trial)
         starting = sum(slot.trial is None for slot in self._slots)
@@ -80,11 +83,11 @@ class TrialPool:
             self._slots.append(_Slot(actor, actor.close.remote()))  # which returns once Ray has found it a place
 
     def _send(self, slot: _Slot, trial: Trial) -> None:
-        slot.trial, slot.held, slot.is_saving = trial, trial.name, bool(self.stopper.reason)
+        slot.trial, slot.loaded, slot.is_saving = trial, trial.name, bool(self.stopper.reason)
         values, rung = values_at(self.space, trial.point), self.scheduler.next_rung(trial.env_steps)
         slot.pending = slot.actor.take_turn.remote(trial, values, rung, is_last=slot.is_saving)
 
-    def _hear(self, slot: _Slot) -> None:
+    def _handle_reply(self, slot: _Slot) -> None:
         call, trial, errors = slot.pending, slot.trial, self.ray.exceptions
         slot.pending, slot.trial = None, None
         try:
@@ -92,22 +95,22 @@ class TrialPool:
         except errors.RayTaskError as error:
             raise (error.cause if isinstance(error.cause, StoreError) else ParmodError(str(error))) from None
         except errors.RayError as error:
-            return self._note_loss(slot, trial, error)
+            return self._handle_loss(slot, trial, error)
         if trial is None:
             return
-        goes_on, rung = reply.status == "unfinished", self.scheduler.next_rung(trial.env_steps)
+        continues, rung = reply.status == "unfinished", self.scheduler.next_rung(trial.env_steps)
         if reply != trial:
             vars(trial).update(vars(reply))
-            if goes_on and trial.env_steps >= rung:
-                goes_on = self.scheduler.judge(trial)
-            # A signal may have ended an env's simulator too. Such a trial is to go on at the next start.
+            if continues and trial.env_steps >= rung:
+                continues = self.scheduler.on_rung(trial)
+            # A signal may have ended an env's simulator too. Such a trial resumes at the next start.
             if trial.status == "failed" and self.stopper.was_signalled():
                 trial.status, trial.error = "unfinished", ""
             self.state.save(trial)
-        if goes_on and not slot.is_saving:
+        if continues and not slot.is_saving:
             self._send(slot, trial)
 
-    def _note_loss(self, slot: _Slot, trial: Trial | None, error: Exception) -> None:
+    def _handle_loss(self, slot: _Slot, trial: Trial | None, error: Exception) -> None:
         self._slots.remove(slot)
         self.ray.kill(slot.actor)
         if self.stopper.was_signalled():

@@ -12,7 +12,7 @@ from parmod.tuning.space import Point
 
 @dataclass
 class Trial:
-    """Its trial.json. All of it is as of `checkpoint`, which was whole before this was written."""
+    """A trial.json. All of it is as of `checkpoint`, which was complete before this was written."""
 
     name: str
     point: Point
@@ -21,7 +21,7 @@ class Trial:
     checkpoint: int | None = None
     env_steps: int = 0
     score: float | None = None
-    rungs: dict[str, float | None] = field(default_factory=dict)  # its score at each that it has reached, by env steps
+    rungs: dict[str, float | None] = field(default_factory=dict)  # its score at each rung so far, by env steps
     exploited_at: int = 0  # the last rung at which it took a donor's checkpoint
     error: str = ""
 
@@ -48,7 +48,7 @@ class Criterion:
 
     @classmethod
     def of(cls, config: JobConfig) -> "Criterion":
-        """`best_by`. In a job that never evaluates, the training return stands in for an evaluation's."""
+        """The job's `best_by`, with the training return for the evaluation's if the job never evaluates."""
         if config.best_by.endswith("eval_return") and not (config.eval_every or config.dataset):
             return cls(config.best_by.removesuffix("eval_return") + "episode_return", config.best_mode)
         return cls(config.best_by, config.best_mode)
@@ -58,11 +58,11 @@ class Criterion:
         return not self.metric.endswith("episode_return")
 
     def merit(self, score: float | None) -> float:
-        """Higher is better, and no score is the worst."""
+        """The score as a number to maximise. A missing score is the worst."""
         return -math.inf if score is None else score if self.mode == "max" else -score
 
     def last_evaluation(self, lines: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-        """Among lines of metrics. One that lacks the metric, as after a NaN, does not give way to an earlier one."""
+        """The last line of metrics that is an evaluation, even if it lacks the metric, as after a NaN."""
         return next((line for line in reversed(lines) if line.keys() & {self.metric, "eval_length"}), {})
 
 

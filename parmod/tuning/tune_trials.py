@@ -1,4 +1,4 @@
-"""Reads the trials of a search that Tune ran. It reads only JSON, and leaves Tune's pickles alone."""
+"""Reads a search of format 1, which Tune ran. It reads only JSON, and never loads Tune's pickles."""
 
 import contextlib
 import functools
@@ -13,6 +13,8 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import Stored, flat_settings
 from parmod.runtime.loop.code_digests import Digests
 from parmod.runtime.trained.layouts import TRIALS, is_trial_of
+from parmod.tuning.expected_code import common_to_trials
+from parmod.tuning.search_state import Definition
 from parmod.tuning.space import Point, SearchConfig, Space
 from parmod.tuning.storage import SearchStorage
 from parmod.tuning.trials import Criterion, Trial, as_score
@@ -21,7 +23,13 @@ from parmod.utils.secrets import hidden
 _UNREADABLE = (LookupError, TypeError, ValueError)
 
 
-def stored_code(storage: SearchStorage) -> Digests | None:
+def upgraded_definition(stored: Definition, wanted: Definition, storage: SearchStorage, space: Space) -> Definition:
+    """The stored definition with the keys that format 1 lacks."""
+    code = stored["code"] if "code" in stored else common_to_trials(_stored_code(storage), space)
+    return {"scoring": wanted["scoring"], "settings": {}} | stored | {"code": code}
+
+
+def _stored_code(storage: SearchStorage) -> Digests | None:
     """The digests in any of the trials' checkpoints."""
     names = [name for name in storage.names_in(TRIALS) if is_trial_of("", name)]
     for name in names:
@@ -40,7 +48,7 @@ class TuneTrials:
         self._method = search.method
 
     def completed(self, trial: Trial) -> Trial:
-        """From its last whole checkpoint, if it has one."""
+        """The trial as of its last complete checkpoint, if it has one."""
         names = self._storage.names_in(f"{TRIALS}/{trial.name}")
         numbers = [int(match[1]) for name in names if (match := re.fullmatch(r"checkpoint_(\d{6})", name))]
         for number in reversed(numbers):
@@ -101,7 +109,7 @@ class TuneTrials:
 
     @functools.cached_property
     def _last_results(self) -> dict[str, tuple[bool, dict[str, Any]]]:
-        """Whether each trial had ended, and its last result. Without these, one that ASHA stopped goes on."""
+        """Whether each trial had ended, and its last result. Without these, one that ASHA stopped resumes."""
         results = {}
         for name in self._storage.names_in(TRIALS):  # by their dates
             if re.fullmatch(r"experiment_state-.*\.json", name):

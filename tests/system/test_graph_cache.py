@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from parmod.system import graph_cache, libraries
+from parmod.system import graph_cache, machine
 from parmod.utils import archive
 from tests.support.jobs import parmod_process
 
@@ -25,7 +25,7 @@ def flip_a_bit(path):
 
 def take_anothers_place(path):
     graph_cache.write("other", b"other code")
-    next(own for own in path.parent.iterdir() if own != path).replace(path)
+    next(other for other in path.parent.iterdir() if other != path).replace(path)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_spoilt_entry_is_ignored_and_then_replaced(folder, spoil):
 
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
-    [(libraries, "cpu_features", ["sse2"]), (libraries, "_versions", {"tensorflow": "0"}), (os, "geteuid", 12345)],
+    [(machine, "cpu_features", ["sse2"]), (machine, "_versions", {"tensorflow": "0"}), (os, "geteuid", 12345)],
 )
 def test_another_machines_or_users_entry_is_ignored(folder, monkeypatch, owner, name, value):
     graph_cache.write("key", b"machine code")
@@ -115,7 +115,7 @@ def test_a_second_process_compiles_and_converts_nothing_and_has_the_same_bits(fo
     assert run("warm") == (digest, False, None, entries)  # an entry that is written anew is another file
     for path in folder.iterdir():  # whole by its checksum, but nothing that TensorFlow could load
         if "model" not in (files := archive.from_bytes(path.read_bytes()[32:])):
-            data = archive.to_bytes({name: own[: len(own) // 2] for name, own in files.items()})
+            data = archive.to_bytes({name: code[: len(code) // 2] for name, code in files.items()})
             path.write_bytes(graph_cache._digest(path, data) + data)
     *said, left = run("unloadable")
     assert said == [digest, False, None] and len(left) == 1

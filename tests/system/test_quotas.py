@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import parmod as pm
-from parmod.system import libraries, quotas
+from parmod.system import libraries, machine, quotas
 
 V1, V2 = "- cgroup cgroup rw", "- cgroup2 cgroup2 rw"
 # The lines of /proc/self/cgroup, the mounts as (root, folder, kind), the files in those, and the cores and bytes.
@@ -61,7 +61,7 @@ def test_the_tightest_limit_of_the_group_and_those_above_it(lay_out, name):
 
 def test_threads_and_buffers_go_by_the_quota(lay_out, monkeypatch):
     lay_out("SLURM on v2")
-    monkeypatch.setattr(libraries, "visible_cores", lambda: 64)
+    monkeypatch.setattr(machine, "visible_cores", lambda: 64)
     with monkeypatch.context() as fresh:
         fresh.delitem(sys.modules, "tensorflow")
         assert libraries.default_threads() == 3

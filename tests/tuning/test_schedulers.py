@@ -48,7 +48,7 @@ def reach(state, scheduler, index, env_steps, score):
     trial = state.trials[index]
     trial.checkpoint, trial.env_steps, trial.score = trial.next_checkpoint, env_steps, score
     state.storage.write(f"{trial.saved_at}/job.json", str(index).encode())
-    goes_on = scheduler.judge(trial)
+    goes_on = scheduler.on_rung(trial)
     state.save(trial)
     return goes_on
 

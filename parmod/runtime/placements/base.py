@@ -26,7 +26,7 @@ class Host(Protocol):
 
 
 class InlineHost:
-    """It works on the CPU, as a worker in another process does. A learner chooses its own device."""
+    """A host in this process. It works on the CPU, as a remote worker does, but a learner chooses its device."""
 
     shares_disk = True
 
@@ -62,7 +62,7 @@ class Placement:
         self.resolved = resolved
 
     def start_worker(self, name: str, build: Callable[..., Any], *arguments: Any) -> Host:
-        """The host owes one reply, which comes when it has been built."""
+        """Start a worker. Its first reply, which the caller must receive, says that it has been built."""
         return InlineHost(name, build, self.resolved, *arguments)
 
     def start_learners(self, name: str, build: Callable[..., Any], scopes: list[str]) -> Host:
@@ -72,13 +72,13 @@ class Placement:
         """The scopes that share each host."""
         return [list(self.resolved.modules)]
 
-    def _dealt(self, scopes: list[str], cores: int) -> list[list[str]]:
-        """In turn, so that neighbours, which tend to be alike in their work, train at the same time."""
+    def _round_robin(self, scopes: list[str], cores: int) -> list[list[str]]:
+        """The scopes in groups, such that neighbours, whose work tends to be alike, train at the same time."""
         count = min(self.resolved.config.module_processes or max(cores, _FEWEST_PROCESSES), len(scopes))
         return [scopes[start::count] for start in range(count)]
 
     def wait(self, hosts: Sequence[Host], seconds: float | None) -> list[Host]:
-        """Those of the hosts whose reply has come, as soon as there is one."""
+        """The hosts whose reply has come, as soon as there is one."""
         return list(hosts)
 
     def gather(self, hosts: Sequence[Host], seconds: float | None = None) -> list[Any]:

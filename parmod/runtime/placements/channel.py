@@ -11,7 +11,7 @@ _SMALL_BYTES = 16_384
 
 
 def send(connection: socket.socket, message: Any) -> None:
-    """Large arrays go straight from their own memory into the socket."""
+    """Pickle and send a message. Large arrays go into the socket without a copy."""
     large: list[memoryview] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:
@@ -28,7 +28,7 @@ def send(connection: socket.socket, message: Any) -> None:
 
 
 def receive(connection: socket.socket) -> Any:
-    """Raises EOFError if the other end has gone."""
+    """The next message. Raises EOFError if the other end has gone."""
     [count] = struct.unpack("<Q", _read(connection, 8))
     body, *large = (_read(connection, size) for size in struct.unpack(f"<{count}Q", _read(connection, 8 * count)))
     return pickle.loads(body, buffers=large)

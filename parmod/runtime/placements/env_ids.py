@@ -7,7 +7,7 @@ from parmod.runtime.placements import pickling
 
 
 def pickled() -> dict[str, bytes]:
-    """Each apart, since one that the job does not use must not stop it."""
+    """Each id's spec, pickled apart, so that an unpicklable one which the job does not use cannot stop it."""
     if "gymnasium" not in sys.modules:
         return {}
     from parmod.envs.factory import is_atari

@@ -29,17 +29,17 @@ _PRELOADED = (
 
 
 class ForkServer:
-    """The driver's handle. One serves all of a process's jobs."""
+    """The driver's handle on the server. One serves all of a process's jobs."""
 
     _current: "ForkServer | None" = None
 
     def __init__(self) -> None:
-        self._connection, theirs = socket.socketpair()
+        self._connection, server_end = socket.socketpair()
         path = os.pathsep.join(absolute_sys_path())
-        with theirs:
+        with server_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", __name__, str(server_end.fileno()), str(os.getpid())],
+                pass_fds=[server_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": path},
                 start_new_session=True,
@@ -54,10 +54,10 @@ class ForkServer:
 
     def fork(self) -> socket.socket:
         """Returns the socket to a new child, without waiting for it."""
-        ours, theirs = socket.socketpair()
-        with theirs, contextlib.suppress(ConnectionError):  # a dead server shows as a dead child
-            socket.send_fds(self._connection, [b"f"], [theirs.fileno(), 1, 2])
-        return ours
+        driver_end, child_end = socket.socketpair()
+        with child_end, contextlib.suppress(ConnectionError):  # a dead server shows as a dead child
+            socket.send_fds(self._connection, [b"f"], [child_end.fileno(), 1, 2])
+        return driver_end
 
     def _close(self) -> None:
         if self._process.poll() is None:

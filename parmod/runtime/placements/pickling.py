@@ -1,4 +1,4 @@
-"""Pickles the user's code for other processes: dill, mended where it would deliver something else than it was given."""
+"""Pickles the user's code for other processes: dill, with fixes where it would change a value."""
 
 import importlib
 import io
@@ -51,7 +51,7 @@ class _Pickler(dill.Pickler):
         reduced = self._cloud.reducer_override(function)
         if reduced is NotImplemented or not function.__closure__:
             return reduced
-        # cloudpickle gives each function new cells, which parts those that share a nonlocal variable.
+        # cloudpickle gives each function new cells, which separates functions that share a nonlocal variable.
         make, (*arguments, _), *rest = reduced
         cells = tuple(self._cells.setdefault(id(cell), (cell, CellType()))[1] for cell in function.__closure__)
         return make, (*arguments, cells), *rest

@@ -15,7 +15,7 @@ from parmod.runtime.placements import channel
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.fork_server import ForkServer
 from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
-from parmod.system import libraries
+from parmod.system import machine
 from parmod.utils.errors import HostLostError
 
 _CLOSE_SECONDS = 3.0
@@ -27,23 +27,23 @@ class ProcessHost:
     def __init__(self, name: str, build: tuple, environment: dict[str, str]) -> None:
         self.name = name
         self.connection = ForkServer.shared().fork()
-        self._greeting = (name, Path.cwd(), environment), ("build", build)
+        self._first_messages = (name, Path.cwd(), environment), ("build", build)
         self._process: psutil.Process | None = None
         self._is_busy = True
 
     @contextlib.contextmanager
-    def _noticing_death(self) -> Iterator[None]:
+    def _raising_host_lost(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, ConnectionError, psutil.NoSuchProcess):
             raise HostLostError(f"{self.name} died (killed, or out of memory)") from None
 
     @property
-    def has_greeted(self) -> bool:
+    def has_started(self) -> bool:
         return self._process is not None
 
-    def notice_death(self) -> None:
-        """Make the connection end with the child, even if a process that it forked holds the other end open."""
+    def disconnect_if_dead(self) -> None:
+        """End the connection if the child has died, even if a process that it forked holds the other end open."""
         if self._process is not None and not self._process.is_running():
             self.connection.shutdown(socket.SHUT_RD)
 
@@ -52,21 +52,21 @@ class ProcessHost:
             if self._process is not None:
                 self._process.send_signal(number)
 
-    def greet(self) -> None:
+    def finish_starting(self) -> None:
         """Waits until the child exists, and tells it what to build."""
         if self._process is None:
-            with self._noticing_death():
+            with self._raising_host_lost():
                 self._process = psutil.Process(channel.receive(self.connection))
-                for message in self._greeting:
+                for message in self._first_messages:
                     channel.send(self.connection, message)
 
     def send(self, method: str, *arguments: Any) -> None:
         self._is_busy = True
-        with self._noticing_death():
+        with self._raising_host_lost():
             channel.send(self.connection, (method, arguments))
 
     def receive(self) -> Any:
-        with self._noticing_death():
+        with self._raising_host_lost():
             reply = channel.receive(self.connection)
         self._is_busy = isinstance(reply.value, Note)
         return reply.unwrap()
@@ -103,12 +103,12 @@ class ProcessPlacement(Placement):
         return self._start(name, build, (scopes,))
 
     def module_groups(self) -> list[list[str]]:
-        return self._dealt(list(self.resolved.modules), libraries.usable_cores())
+        return self._round_robin(list(self.resolved.modules), machine.usable_cores())
 
     def wait(self, hosts: Sequence[Any], seconds: float | None) -> list[Host]:
         remote = [host for host in hosts if isinstance(host, ProcessHost)]
         for host in remote:
-            host.greet()
+            host.finish_starting()
         if len(remote) < len(hosts):
             return [host for host in hosts if host not in remote]
         with selectors.PollSelector() as selector:

@@ -10,7 +10,7 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.ray_cluster import connected, is_in_an_actor
 from parmod.runtime.placements.rpc import CodeBundle, Server, build_call
-from parmod.system import devices, fast_import, libraries
+from parmod.system import devices, fast_import, machine
 from parmod.system.signals import take_signals_from_ray
 from parmod.utils.errors import HostLostError, UsageError, unknown
 from parmod.utils.settings import convert
@@ -80,7 +80,7 @@ def ray_requests(resolved: ResolvedJob) -> dict[str, dict[str, float]]:
 
 
 def require_gpus(ray: Any, count: float, *, is_local: bool) -> None:
-    """A cluster may get more nodes, but a local Ray would wait for ever."""
+    """Refuse more GPUs than a local Ray has. For a cluster, which may grow, only warn."""
     if count > (found := ray.cluster_resources().get("GPU", 0)):
         lack = f"The job asks for {count:g} GPU{'s' * (count > 1)}, and Ray has {found:g}"
         if is_local:
@@ -92,8 +92,8 @@ class RayPlacement(Placement):
     def __init__(self, resolved: ResolvedJob) -> None:
         config, self._requests = resolved.config, ray_requests(resolved)
         self.resolved, self._bundle = resolved, CodeBundle.pack(resolved)
-        # Ray's CPUs are only an account, so a local one gets as many as the job asks for.
-        self._cores = libraries.usable_cores()
+        # Ray's CPUs are logical resources, so a local Ray gets as many as the job asks for.
+        self._cores = machine.usable_cores()
         names = [*(scopes[0] for scopes in self.module_groups()), *[WORKERS] * config.all_workers]
         cpus, gpus = (sum(self._requests[name][kind] for name in names) for kind in ("num_cpus", "num_gpus"))
         with contextlib.ExitStack() as exits:
@@ -104,10 +104,10 @@ class RayPlacement(Placement):
                 self._cores = int(self._ray.cluster_resources().get("CPU", 0) - workers)
             self._exits = exits.pop_all()
 
-    def _start(self, name: str, build: Callable[..., Any], arguments: tuple, asker: str) -> Host:
-        call, request = build_call(self._bundle, self.resolved.config.threads, build, *arguments), self._requests[asker]
+    def _start(self, name: str, build: Callable[..., Any], arguments: tuple, scope: str) -> Host:
+        call, request = build_call(self._bundle, self.resolved.config.threads, build, *arguments), self._requests[scope]
         # On this machine a module sees what it would in any other placement. Others must ask.
-        is_local_module = asker != WORKERS and self.resolved.config.ray_cluster is None and not is_in_an_actor()
+        is_local_module = scope != WORKERS and self.resolved.config.ray_cluster is None and not is_in_an_actor()
         return RayHost(self._ray, name, call, sees_gpus=bool(request["num_gpus"] or is_local_module), **request)
 
     def start_worker(self, name: str, build: Callable[..., Any], *arguments: Any) -> Host:
@@ -119,10 +119,10 @@ class RayPlacement(Placement):
     def module_groups(self) -> list[list[str]]:
         """A module that asks for CPUs or GPUs has an actor to itself."""
         config = self.resolved.config
-        named = {*config.cpus, *config.gpus, *(name for name, own in self._requests.items() if own["num_gpus"])}
+        named = {*config.cpus, *config.gpus, *(name for name, request in self._requests.items() if request["num_gpus"])}
         alone = [scope for scope in self.resolved.modules if scope in named]
         others = [scope for scope in self.resolved.modules if scope not in alone]
-        return [[scope] for scope in alone] + self._dealt(others, self._cores - len(alone))
+        return [[scope] for scope in alone] + self._round_robin(others, self._cores - len(alone))
 
     def wait(self, hosts: Sequence[Any], seconds: float | None) -> list[Host]:
         ready, _ = self._ray.wait([host.pending for host in hosts], timeout=seconds)

@@ -42,7 +42,7 @@ def _keeping_signal_handlers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _local_ray(cpus: int) -> Iterator[str]:
-    """No signal to the job's processes reaches it, so that Ray is still up for the last checkpoint."""
+    """Yield the address of a new Ray. The job's signals do not reach it, so it is still up for the last checkpoint."""
     command = [sys.executable, "-P", "-m", __name__, str(cpus)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -75,7 +75,7 @@ def connected(address: str | None, local_cpus: int) -> Iterator[Any]:
 
 
 def _require_listener(address: str) -> None:
-    """Ray retries a wrong address for many minutes."""
+    """Refuse an address where nothing listens, which Ray would retry for many minutes."""
     advice = f"Check {caller.option('ray_address')}, or else RAY_ADDRESS."
     if address.startswith(("http://", "https://")):
         raise UsageError(f"{address} is Ray's dashboard, and parmod needs its head, as in HOST:6379. {advice}")

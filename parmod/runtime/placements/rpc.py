@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from parmod.runtime.placements import channel, env_ids, pickling
-from parmod.system import devices, libraries, sources
+from parmod.system import devices, libraries, machine, sources
 from parmod.system.imports import absolute_sys_path, set_environment_defaults
 from parmod.utils import registry
 from parmod.utils.errors import ParmodError, UsageError, blamed
@@ -39,7 +39,7 @@ class Reply(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A Reply's value in the middle of a long call. The real reply is still to come."""
+    """A Reply's value that reports progress in the middle of a long call. The real reply is still to come."""
 
     content: Any
 
@@ -65,7 +65,7 @@ class CodeBundle(NamedTuple):
 
     pickled: bytes
     sys_path: list[str]
-    texts: dict[str, list[str]]
+    source_texts: dict[str, list[str]]
     onednn: str
     keras_settings: dict[str, Any]
     gym_ids: dict[str, bytes]
@@ -85,19 +85,19 @@ class CodeBundle(NamedTuple):
         known, ids = sources.known_sources(), env_ids.pickled()
         code = b"".join([pickled, *ids.values()])
         texts = {name: known[name] for name in known if name.encode(errors="replace") in code}
-        onednn, keras = libraries.describe_machine()["onednn"], libraries.keras_settings()
+        onednn, keras = machine.describe_machine()["onednn"], libraries.keras_settings()
         op_determinism = "tensorflow" in sys.modules and devices.is_op_deterministic()
         return cls(pickled, absolute_sys_path(), texts, onednn, keras, ids, Path.cwd(), op_determinism)
 
     @classmethod
     def without_code(cls) -> "CodeBundle":
-        return cls(pickling.dumps(({}, None)), [], {}, libraries.describe_machine()["onednn"], {}, {}, Path(), False)
+        return cls(pickling.dumps(({}, None)), [], {}, machine.describe_machine()["onednn"], {}, {}, Path(), False)
 
     def unpack(self, threads: int | None = None) -> Any:
         """Prepare this process as the sender's was, and return the value."""
         set_environment_defaults()  # the user's code may import TensorFlow as it is unpickled
         sys.path += [entry for entry in self.sys_path if entry not in sys.path]
-        for name, lines in self.texts.items():
+        for name, lines in self.source_texts.items():
             sources.pin(name, lines)
         libraries.use_onednn(self.onednn)
         if threads:
@@ -111,7 +111,7 @@ class CodeBundle(NamedTuple):
         return value
 
     def enter_folder(self) -> None:
-        """So that relative paths mean what they did to the user, on any node that has that folder."""
+        """Change to the sender's working folder, if this node has it, so that relative paths keep their meaning."""
         with contextlib.suppress(OSError):
             os.chdir(self.folder)
 

@@ -35,8 +35,8 @@ class MlflowTracker:
         run = found[0] if found else client.create_run(experiment, run_name=self._name, tags={_ID_TAG: job_id})
         self._run, entities = run.info.run_id, self._mlflow.entities
         client.update_run(self._run, status="RUNNING")
-        # A param can never change, so the present value of a setting that has goes into a tag.
-        known, values = run.data.params, {_allowed(key): str(value)[:6000] for key, value in settings.items()}
+        # A param can never change, so a changed setting's present value goes into a tag.
+        known, values = run.data.params, {_safe_name(key): str(value)[:6000] for key, value in settings.items()}
         params = [entities.Param(key, value) for key, value in values.items() if key not in known]
         changed = [
             key for key, value in values.items() if known.get(key, value) != value or f"now.{key}" in run.data.tags
@@ -45,7 +45,7 @@ class MlflowTracker:
         return int(run.data.metrics.get("env_steps", 0))
 
     def _create_sqlite_store(self, uri: str) -> None:
-        """MLflow's own way leaves a broken store if two processes do it at once, or if one is killed."""
+        """Create it atomically. MLflow leaves a broken store if two processes create it at once, or one is killed."""
         if not uri.startswith("sqlite:///"):
             return
         from sqlalchemy import make_url  # whether a path in a URL is percent-encoded depends on its version
@@ -80,7 +80,7 @@ class MlflowTracker:
         points = [
             (name, value, line["env_steps"]) for line in lines for name, value in line.items() if value is not None
         ]
-        metrics = [metric(_allowed(name), float(value), now, steps) for name, value, steps in points]
+        metrics = [metric(_safe_name(name), float(value), now, steps) for name, value, steps in points]
         self._client.log_batch(self._run, metrics, synchronous=True)
 
     def checkpoint(self, env_steps: int) -> None:
@@ -90,7 +90,7 @@ class MlflowTracker:
         self._client.set_terminated(self._run, _STATUSES[status])
 
 
-def _allowed(name: str) -> str:
-    """MLflow takes few signs, and a name must also be a plain relative path."""
+def _safe_name(name: str) -> str:
+    """A name that MLflow accepts: a plain relative path, without special characters."""
     parts = re.sub(r"[^/\w.\- :]", "_", name[:240]).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)

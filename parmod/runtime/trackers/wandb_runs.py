@@ -32,13 +32,13 @@ class WandbTracker:
     def start(self, job_id: str, settings: Mapping[str, Any], env_steps: int) -> int:
         wandb = self._wandb
         wandb.teardown()  # or the id of a start that failed would stay in use
-        own = wandb.setup().settings
-        if own.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
+        defaults = wandb.setup().settings
+        if defaults.mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
             raise ParmodError("There is no API key. Run `wandb login`, or set WANDB_MODE=offline")
         run = self._run = wandb.init(
             id=job_id,
-            name=own.run_name or self._name,
-            project=own.project or "parmod",
+            name=defaults.run_name or self._name,
+            project=defaults.project or "parmod",
             dir=os.environ.get("WANDB_DIR") or self._folder,
             resume="allow",
             settings=wandb.Settings(**_SETTINGS),
