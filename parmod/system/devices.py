@@ -26,13 +26,6 @@ def is_gpu(device: str) -> bool:
     return device.startswith("gpu")
 
 
-def eager_context() -> Any:
-    """TensorFlow's runtime in this process. No public call tells whether it has started."""
-    from tensorflow.python.eager import context
-
-    return context.context()
-
-
 def hide_gpus() -> None:
     """Hide the GPUs from this process and its children. Call it before TensorFlow looks for them."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -44,6 +37,8 @@ def withhold_gpus() -> None:
     Unlike `hide_gpus`, this leaves them to an env and to child processes.
     """
     import tensorflow as tf
+
+    from parmod.system.tf_internals import eager_context
 
     if not eager_context()._initialized:
         _withheld.extend(_gpus())
@@ -153,6 +148,6 @@ def set_op_determinism(is_on: bool) -> None:
 
 @functools.cache
 def _tf_config() -> Any:
-    from tensorflow.python.framework import config
+    from parmod.system.tf_internals import tf_config
 
-    return config
+    return tf_config

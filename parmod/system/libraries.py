@@ -21,7 +21,9 @@ _xla_folder: str | None = None
 def default_threads() -> int:
     """The count that TensorFlow already has in this process, or else one that follows the usable cores."""
     if "tensorflow" in sys.modules:
-        context = devices.eager_context()
+        from parmod.system.tf_internals import eager_context
+
+        context = eager_context()
         if context.intra_op_parallelism_threads or context._initialized:
             return context.intra_op_parallelism_threads or visible_cores()
     return min(usable_cores(), _MAX_DEFAULT_THREADS)
@@ -56,7 +58,9 @@ def start_for_loading() -> None:
     """Start TensorFlow for a trained agent, which needs no particular thread count."""
     global _was_started_by_loading
     import_tensorflow()
-    _was_started_by_loading |= not devices.eager_context()._initialized
+    from parmod.system.tf_internals import eager_context
+
+    _was_started_by_loading |= not eager_context()._initialized
     set_threads(default_threads())
     if caller.is_command_line():  # a program that loads a policy may have other work for its GPU
         devices.withhold_gpus()
@@ -85,7 +89,9 @@ def _stop_idle_spinning() -> None:
     """An idle TensorFlow thread spins, and so slows the busy one that shares its core. It has no public switch."""
     import tensorflow as tf
 
-    context = devices.eager_context()
+    from parmod.system.tf_internals import eager_context
+
+    context = eager_context()
     if not context._initialized:
         context._config = context._config or tf.compat.v1.ConfigProto()
         context._config.experimental.disable_thread_spinning = True
@@ -103,17 +109,17 @@ def xla_folder() -> str | None:
 def _set_xla_folder() -> None:
     """TensorFlow reads its flags once, as it starts. Child processes must not inherit this one."""
     global _xla_folder
-    from tensorflow.python import pywrap_tfe
+    from parmod.system.tf_internals import TF_GetXlaConstantFoldingDisabled, eager_context
 
     given = os.environ.get(_XLA_FLAGS)
     is_set_by_user = given and ("persistent_cache" in given or not given.lstrip().startswith("--"))  # a file's name
-    if _xla_folder or is_set_by_user or is_cache_off() or devices.eager_context()._initialized:
+    if _xla_folder or is_set_by_user or is_cache_off() or eager_context()._initialized:
         return
     _xla_folder = "ram://parmod-xla"  # in memory, since TensorFlow fails a compilation whose result it cannot write
     flags = f"--tf_xla_persistent_cache_directory={_xla_folder} --tf_xla_persistent_cache_device_types=CPU"
     os.environ[_XLA_FLAGS] = f"{given or ''} {flags}"
     try:
-        pywrap_tfe.TF_GetXlaConstantFoldingDisabled()  # asking for any flag makes it read them all
+        TF_GetXlaConstantFoldingDisabled()  # asking for any flag makes it read them all
     finally:
         del os.environ[_XLA_FLAGS]
         os.environ.update({} if given is None else {_XLA_FLAGS: given})

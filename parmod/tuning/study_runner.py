@@ -67,9 +67,9 @@ class Runner:
 
     def _forget_last_job(self) -> None:
         """The user's modules are imported anew, since a job may have changed their globals. Native code cannot be."""
-        from keras.src.utils import naming
+        from parmod.system.tf_internals import reset_uids
 
-        naming.reset_uids()  # layers' names end up in graphs
+        reset_uids()  # layers' names end up in graphs
         new = {name: module for name, module in sys.modules.items() if name.partition(".")[0] not in self._packages}
         self._packages |= {name.partition(".")[0] for name, module in new.items() if not _can_be_imported_anew(module)}
         for name in new:
