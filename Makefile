@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/python -m pip install
 
 PEERS ?= .venv-peers
 
-.PHONY: demo test quick lint docs bench
+.PHONY: demo test test-long quick lint docs bench
 
 demo: $(VENV)/.core
 	$(BIN)/parmod train ppo CartPole-v1 --steps 100k --jobdir runs/demo
@@ -14,10 +14,14 @@ demo: $(VENV)/.core
 # Compiled first, since the tests start many processes, and Python may be set to keep no bytecode.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q parmod tests/support
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 10
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder --durations 10
+
+# One at a time, since some of them time how soon a job stops.
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -m long --durations 10
 
 quick: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not long"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

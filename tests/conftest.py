@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -26,16 +27,23 @@ os.environ.update(
     WANDB_MODE="offline",
     PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 )
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share their parent's, which starts empty
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share their parent's, which start empty
+    os.environ["PARMOD_TESTS_RUNS"] = tempfile.mkdtemp(dir=_home.name)
     os.environ["PARMOD_CACHE"] = str(Path(_home.name, "graphs"))
 # Ray lowers its workers' priority, and beside other tests they then run several times slower.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """Files with slow tests go first, so that no worker is left alone with one at the end."""
-    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
-    items.sort(key=lambda item: -slow[item.path])
+    """A worker takes a whole file, or all tests that share Ray. Slow groups go first, so that both end together."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            group = "ray" if "ray_address" in item.fixturenames else item.path.relative_to(ROOT / "tests")
+            item.add_marker(pytest.mark.xdist_group(str(group)))
+    groups = {item: item.get_closest_marker("xdist_group").args[0] for item in items}
+    slow = Counter(groups[item] for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (-slow[groups[item]], groups[item]))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -51,6 +59,14 @@ def _own_folder_and_registry(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_registered", registry.user_entries())
+
+
+@pytest.fixture(autouse=True)
+def _no_alarm_handler_is_left():
+    """A job yields SIGALRM to any other handler, so a later test of its time limit would hang."""
+    yield
+    left = signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    assert left == signal.SIG_DFL
 
 
 @pytest.fixture
@@ -83,12 +99,34 @@ def s3(tmp_path_factory):
     yield from _server("Minio", tmp_path_factory)
 
 
-@pytest.fixture(scope="module")
-def local_ray():
+@pytest.fixture(scope="session")
+def ray_address():
+    """A Ray with four CPUs, which this process has not joined."""
     from parmod.runtime.placements.ray_cluster import connected
 
     with connected(None, 4) as ray:
+        address = ray.get_runtime_context().gcs_address
+        ray.shutdown()
+        yield address
+
+
+@pytest.fixture(scope="module")
+def local_ray(ray_address):
+    """The ray module, joined to that Ray."""
+    from parmod.runtime.placements.ray_cluster import connected
+
+    with connected(ray_address, 0) as ray:
         yield ray
+
+
+@pytest.fixture
+def trained():
+    """Gives the shared run of that name, as in `trained("sac")`. See tests/support/trained.py."""
+    from tests.support.trained import Runs
+
+    runs = Runs(Path(os.environ["PARMOD_TESTS_RUNS"]))
+    yield runs
+    runs.assert_unchanged()
 
 
 @pytest.fixture

@@ -64,6 +64,9 @@ def write_flat(path, columns):
     return str(path)
 
 
+DATASET_JOBS = ("bc on a dataset", "td3bc on a dataset", "iql and a model on a dataset", "a user's module on a dataset")
+
+
 def dataset_jobs(folder):
     """Jobs that must have the same bits after any kill, and under any placement."""
     path = write_flat(Path(folder, "a.npz"), numbered([7, 3, 9, 5, 1] * 8, range(0, 40, 3)))
@@ -76,12 +79,13 @@ def dataset_jobs(folder):
         "eval_every": 100,
     }
     model = {"model": pm.module("forward_model", hidden=[8], updates_per_round=2)}
-    return {
-        "bc on a dataset": small_job(None, "bc", **small),
-        "td3bc on a dataset": small_job(Slide, "td3bc", prioritized=True, n_step=3, envs_per_worker=2, **small),
-        "iql and a model on a dataset": small_job(None, "iql", model, **small),
-        "a user's module on a dataset": small_job(Slide, Linear, dataset=path, steps=200),
-    }
+    jobs = (
+        small_job(None, "bc", **small),
+        small_job(Slide, "td3bc", prioritized=True, n_step=3, envs_per_worker=2, **small),
+        small_job(None, "iql", model, **small),
+        small_job(Slide, Linear, dataset=path, steps=200),
+    )
+    return dict(zip(DATASET_JOBS, jobs, strict=True))
 
 
 def random_episodes(observation_space, action_space, lengths=(3, 1, 4)):

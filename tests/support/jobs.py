@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import parmod as pm
+from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.utils import archive
 from tests.support.envs import LEDGER_KEYS, Ledger, Walk, ledger_means
 from tests.support.modules import Linear
 
@@ -24,6 +26,28 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def gradient_steps(folder, env_steps):
+    """Each optimizer's count of steps, in the checkpoint at `env_steps`."""
+    [checkpoint] = [
+        one for one in JobFolder(folder).checkpoints.newest_first() if one.manifest["env_steps"] == env_steps
+    ]
+    states = {
+        path.stem: archive.read(path)["state"] for path in checkpoint.folder.glob("[!_]*.npz") if "." not in path.stem
+    }
+    return {
+        f"{scope}/{path}": int(value)
+        for scope, state in states.items()
+        for path, value in state.items()
+        if path.endswith(("/iterations", "/iteration"))
+    }
+
+
+def assert_updates_between(folder, stop, end):
+    """Or a resume that lost an optimizer's state, or a buffer, would still end with the right digest."""
+    before, after = (gradient_steps(folder, steps) for steps in (stop, end))
+    assert not after or any(0 < before[path] < after[path] for path in before), f"No update: {before}, then {after}"
+
+
 def assert_resumes_exactly(job, stops, steps):
     unbroken = job.run("unbroken", steps=steps)
     for stop in [*stops, steps]:
@@ -31,6 +55,8 @@ def assert_resumes_exactly(job, stops, steps):
     assert resumed.exact
     assert resumed.resumed_from == list(stops)
     assert resumed.digest == unbroken.digest
+    assert resumed.env_steps > stops[-1]
+    assert_updates_between("resumed", stops[-1], resumed.env_steps)
 
 
 class Lengths(pm.ParallelModule):

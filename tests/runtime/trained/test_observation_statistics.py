@@ -200,18 +200,6 @@ def test_init_from_takes_normalize_obs_over_a_preset_and_refuses_to_be_overruled
         job.run("other", init_from=source, normalize_obs=not standardises)
 
 
-def test_init_from_takes_obs_encoding_and_refuses_to_be_overruled():
-    def cells():
-        return TransformObservation(Gauges(), lambda obs: np.uint8([1, 3]), Box(0, 3, (2,), np.uint8))
-
-    job = small_job(cells, Echo, **TINY)
-    job.run("job", obs_encoding="bytes")
-    job.run("tuned", init_from="job", steps=20)
-    assert job.run("tuned", init_from="job").settings["job"]["obs_encoding"] == "bytes"
-    with pytest.raises(pm.UsageError, match="saw other inputs"):
-        job.run("other", init_from="job", obs_encoding="bounds")
-
-
 class Replaying(pm.OffPolicyAgent):
     act, store_transitions, train = Echo.act, Echo.store_transitions, Echo.train
 

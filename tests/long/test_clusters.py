@@ -1,7 +1,4 @@
-"""Signals to every process of a job, lost nodes and moved folders, on real Rays. With -s it prints the times.
-
-pytest benchmarks/test_clusters.py
-"""
+"""Signals to every process of a job, lost nodes and moved folders, on real Rays. With -s it prints the times."""
 
 import contextlib
 import json
@@ -18,13 +15,13 @@ import ray
 from ray.cluster_utils import Cluster
 
 from parmod.runtime.checkpoints.folder import JobFolder
-from tests.conftest import _one_thread, _own_folder_and_registry, s3  # noqa: F401
 from tests.support.chaos import logged_steps
 from tests.support.forking import exit_status, launch, signal_every_process, start, wait_until
 from tests.support.jobs import small_job
 from tests.support.modules import Messy, Replaying
 from tests.support.servers import PASSWORD
 
+pytestmark = pytest.mark.long
 GRACE = 20
 SENDERS = {"group": lambda process, number: os.killpg(process.pid, number), "everyone": signal_every_process}
 PPO = {"workers": 2, "epochs": 1, "eval_every": 0, "log_every": 1, "threads": 1}
@@ -172,7 +169,7 @@ def test_trials_leave_room_for_their_own_actors():
     assert_trials_are_unbroken(job)
 
 
-def test_a_killed_search_resumes_from_minio_and_repeats_no_finished_trial(s3, tmp_path):  # noqa: F811
+def test_a_killed_search_resumes_from_minio_and_repeats_no_finished_trial(s3, tmp_path):
     log, resumed = tmp_path / "rounds", tmp_path / "resumed"
 
     def note(line):

@@ -1,7 +1,4 @@
-"""Stops, resumes and records a small suite, in about a minute.
-
-pytest benchmarks/test_results_suite.py
-"""
+"""Stops, resumes and records a small suite, in about a minute."""
 
 import json
 import os
@@ -18,6 +15,7 @@ from benchmarks.results.__main__ import publish
 from benchmarks.results.suite import TRAINING, Case, Method
 from parmod.cli.main import run
 
+pytestmark = pytest.mark.long
 SMALL = Method("small", 51_200, seeds=2, metric=TRAINING, evaluations=2, episodes=3)
 PPO, PQN = Case(SMALL, "ppo", "CartPole-v1", 100, 10), Case(SMALL, "pqn", "CartPole-v1", 501, 0)
 

@@ -1,7 +1,4 @@
-"""Learning runs of under a minute each: a quicker check than learning.py after a change to an agent.
-
-pytest benchmarks/test_short_runs.py
-"""
+"""Learning runs of under a minute each: a quicker check than benchmarks/learning.py after a change to an agent."""
 
 import runpy
 from pathlib import Path
@@ -11,7 +8,8 @@ import pytest
 import parmod as pm
 from parmod.cli.main import run
 
-JOBS = Path(__file__).parent.parent / "jobs"
+pytestmark = pytest.mark.long
+JOBS = Path(__file__).parents[2] / "jobs"
 
 
 @pytest.mark.parametrize(

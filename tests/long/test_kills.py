@@ -1,19 +1,15 @@
-"""Kills each job 40 times, at random moments and inside saves, and compares it with an unbroken run.
+"""Kills each job 40 times, at random moments and inside saves, and compares it with an unbroken run."""
 
-python -m benchmarks.chaos [PATTERN...]
-"""
-
-import fnmatch
-import sys
-import tempfile
+import pytest
 
 from tests.support.chaos import normalised_pendulum, run_chaos
-from tests.support.datasets import dataset_jobs
+from tests.support.datasets import DATASET_JOBS, dataset_jobs
 from tests.support.hierarchies import small_cwyc_job
 from tests.support.jobs import small_job
 from tests.support.modules import Messy
 from tests.support.teams import mixed_job, self_play_job
 
+pytestmark = pytest.mark.long
 KILLS = 40
 ON_POLICY = {"envs_per_worker": 2, "rollout_steps": 50, "batch_size": 50, "epochs": 2, "eval_every": 0}
 REPLAY = {"rollout_steps": 20, "updates_per_round": 4, "hidden": [32, 32], "warmup_steps": 200, "buffer_size": 3000}
@@ -55,12 +51,8 @@ CASES = {
     "a user's module": (small_job(agent=Messy), 100),
 }
 
-if __name__ == "__main__":
-    data = tempfile.TemporaryDirectory()
-    CASES |= {name: (job, 100) for name, job in dataset_jobs(data.name).items()}
-    for name, (job, interval) in CASES.items():
-        if any(fnmatch.fnmatch(name, pattern) for pattern in sys.argv[1:] or ["*"]):
-            with tempfile.TemporaryDirectory() as folder:
-                in_save = run_chaos(job, folder, KILLS, interval)
-            assert in_save, "no kill landed inside a save"
-            print(f"{name}: {KILLS} kills, {in_save} inside a save; digest and metrics match", flush=True)
+
+@pytest.mark.parametrize("name", [*CASES, *DATASET_JOBS])
+def test_kills_change_nothing(name, tmp_path):
+    job, interval = CASES.get(name) or (dataset_jobs(tmp_path)[name], 100)
+    assert run_chaos(job, "chaos", KILLS, interval), "no kill landed inside a save"

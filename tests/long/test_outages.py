@@ -1,7 +1,4 @@
-"""Every command, through a proxy before Redis or MinIO that goes mute, resets or slows. With -s it prints the times.
-
-pytest benchmarks/test_outages.py
-"""
+"""Every command, through a proxy before Redis or MinIO that goes mute, resets or slows. With -s it prints the times."""
 
 import contextlib
 import secrets
@@ -15,7 +12,6 @@ import pytest
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.placements import pickling
 from parmod.stores import DataStore
-from tests.conftest import _one_thread, _own_folder_and_registry, redis, s3  # noqa: F401
 from tests.support.chaos import logged_steps
 from tests.support.forking import exit_status, launch, wait_until
 from tests.support.jobs import small_job
@@ -23,7 +19,7 @@ from tests.support.modules import Replaying
 from tests.support.proxy import Proxy
 
 TIMEOUT = 5
-pytestmark = pytest.mark.parametrize("fault", ["mute", "reset", "slow"])
+pytestmark = [pytest.mark.long, pytest.mark.parametrize("fault", ["mute", "reset", "slow"])]
 
 
 @pytest.fixture(params=["redis", "s3"])
@@ -127,7 +123,7 @@ def test_a_store_that_is_faulty_from_the_start(places, fault, verb, tmp_path):
     assert job.run("elsewhere", store=direct).digest == first.digest
 
 
-def test_tune(s3, fault, tmp_path):  # noqa: F811
+def test_tune(s3, fault, tmp_path):
     proxy, run, job = Proxy(s3), secrets.token_hex(4), paced_job(tmp_path, steps=2000)
     job.callbacks += (lambda line: (tmp_path / f"at-{line['env_steps']}").touch(),)
     Path("s.toml").write_text("report_every = 500\n[space]\nlr = [0.1]")

@@ -1,0 +1,93 @@
+"""One tiny job for each agent and variant, trained once for the whole run. The fixture `trained` hands them out."""
+
+import fcntl
+import functools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import parmod as pm
+from parmod.runtime.checkpoints.folder import JobFolder
+from tests.support.envs import Masked
+from tests.support.jobs import assert_updates_between, metrics, small_job
+from tests.support.open_agents import AGENTS, TINY, steered_walk, tiny_job
+
+STEPS = TINY["steps"]
+MEMORY = {"memory": "gru", "memory_size": 3, "previous_reward": True}
+SEQUENCES = {"sequence_length": 5, "burn_in": 2}
+_KEEP_ALL = {"checkpoint_every": 20, "keep_checkpoints": 10}
+_PLANNING = {"latent_size": 4, "simulations": 2, "unroll": 2, "warmup_steps": 0, "updates_per_round": 2}
+
+JOBS = {name: functools.partial(tiny_job, name) for name in AGENTS} | {
+    "continuous ppo": lambda: tiny_job("ppo", env=steered_walk),
+    "masked dqn": lambda: tiny_job("dqn", env=Masked),
+    "discrete sac": lambda: tiny_job("sac", env=Masked),
+    "ppo with memory": lambda: tiny_job("ppo", **MEMORY),
+    "dqn with memory": lambda: tiny_job("dqn", **MEMORY | SEQUENCES),
+    "sac with memory": lambda: tiny_job("sac", **MEMORY | SEQUENCES),
+    "td3 with memory": lambda: tiny_job("td3", **MEMORY | SEQUENCES),
+    "muzero": lambda: small_job(agent="muzero", **TINY | _PLANNING),
+    # The commands need no script for these, since their envs have names.
+    "ppo on CartPole": lambda: tiny_job("ppo", env="CartPole-v1"),
+    "dqn on CartPole": lambda: tiny_job("dqn", env="CartPole-v1"),
+    "sac on Pendulum": lambda: tiny_job("sac", env="Pendulum-v1"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished job with checkpoints at 0, 20, 40 and 60 steps. It stands for its read-only folder."""
+
+    job: pm.Job
+    folder: Path
+
+    def __fspath__(self):
+        return str(self.folder)
+
+    __str__ = __fspath__
+
+    @property
+    def digest(self):
+        return JobFolder(self.folder).summary().digest
+
+    def load(self, **options):
+        return pm.load(self.folder, job=self.job, **options)
+
+    def copy(self, to="job", at=STEPS):
+        """Returns the job of a copy that a test may change, without the checkpoints after `at` steps."""
+        shutil.copytree(self.folder, to)
+        for checkpoint in list(JobFolder(to).checkpoints.newest_first()):
+            if checkpoint.manifest["env_steps"] > at:
+                shutil.rmtree(checkpoint.folder)
+        return self.job.with_settings(jobdir=to)
+
+    def assert_resumes_exactly(self, at=40, **settings):
+        resumed = self.copy("resumed", at).run(**settings)
+        assert (resumed.exact, resumed.resumed_from, resumed.digest) == (True, [at], self.digest)
+        assert metrics("resumed") == metrics(self.folder)
+        assert_updates_between(self.folder, at, STEPS)
+
+
+class Runs:
+    """Trains each job when it is first asked for. The workers of pytest-xdist share `root`."""
+
+    def __init__(self, root):
+        self._root, self._files = root, {}
+
+    def __call__(self, name):
+        run = Run(JOBS[name]().with_settings(**_KEEP_ALL), self._root / name)
+        with (self._root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not run.folder.exists():
+                run.job.run(run.folder)
+        assert JobFolder(run.folder).summary().status == "finished"
+        self._files[run.folder] = _times(run.folder)
+        return run
+
+    def assert_unchanged(self):
+        for folder, times in self._files.items():
+            assert _times(folder) == times, f"{folder} is shared. Write to a copy."
+
+
+def _times(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
