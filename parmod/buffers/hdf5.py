@@ -35,21 +35,18 @@ def read_group(group: Any) -> dict[str, np.ndarray]:
     """Refuses links and external storage, through which a file could read others."""
     arrays = {}
     for name in group:
-        if (
-            not isinstance(group.get(name, getlink=True), h5py.HardLink)
-            or group[name].external
-            or group[name].is_virtual
-        ):
+        is_link = not isinstance(group.get(name, getlink=True), h5py.HardLink)
+        if is_link or group[name].external or group[name].is_virtual:
             raise OSError(f"{name} refers to another file")
         arrays[name] = group[name][()]
     return arrays
 
 
 def to_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
-    memory = io.BytesIO()
-    with h5py.File(memory, "w") as file:
+    stream = io.BytesIO()
+    with h5py.File(stream, "w") as file:
         write_group(file, arrays)
-    return memory.getvalue()
+    return stream.getvalue()
 
 
 def read(path: Path) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from parmod.buffers.ring import Ring
-from parmod.buffers.views import Windows
+from parmod.buffers.windows import Windows
 from parmod.utils import wrappers
 from parmod.utils.errors import UsageError, unknown
 
@@ -54,7 +54,7 @@ class Hindsight:
         return rewards
 
     def explains(self, batch: dict[str, Any]) -> bool:
-        """Whether most of a `[time, envs, ...]` batch's rewards are what its own goals would be paid."""
+        """Whether `compute_reward` gives most of a `[time, envs, ...]` batch's rewards, for its original goals."""
         goals = (batch["next_obs"][name] for name in ("achieved_goal", "desired_goal"))
         rewards = self.rewards(*(goal.reshape(-1, *goal.shape[2:]) for goal in goals))
         return bool(np.isclose(rewards, batch["reward"].ravel(), rtol=1e-3, atol=1e-4).mean() > 0.9)
@@ -81,6 +81,7 @@ class Hindsight:
         windows.edit_obs = with_goals
 
     def _goal_steps(self, ring: Ring, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """For each step, the step of its episode whose achieved goal it gets."""
         episodes, last = ring.episode_of(ids), ids
         for bit in reversed(range(ring.longest_episode.bit_length())):  # a binary search for each episode's end
             further = last + (ring.envs << bit)
@@ -92,14 +93,15 @@ class Hindsight:
 
 
 def _method(env: Any, name: str) -> Callable[..., Any] | None:
-    of_each = wrappers.method_of_each(env, name)
-    return wrappers.own_method(env, name) or (None if of_each is None else lambda *goals: of_each(*goals)[0])
+    in_each_env = wrappers.method_of_each(env, name)
+    return wrappers.own_method(env, name) or (None if in_each_env is None else lambda *goals: in_each_env(*goals)[0])
 
 
 def _reward_processing(env: Any) -> tuple[Callable[[np.ndarray], Any], ...]:
     """What the wrappers around compute_reward do to a reward, innermost first."""
-    steps: list[Callable[[np.ndarray], Any]] = []
-    for layer in [*wrappers.layers(env), *(own for one in wrappers.sub_envs(env)[:1] for own in wrappers.layers(one))]:
+    functions: list[Callable[[np.ndarray], Any]] = []
+    inner = [layer for sub_env in wrappers.sub_envs(env)[:1] for layer in wrappers.layers(sub_env)]
+    for layer in [*wrappers.layers(env), *inner]:
         if hasattr(layer, "compute_reward"):
             break
         if isinstance(layer, wrappers.NORMALISE_REWARDS):
@@ -107,8 +109,10 @@ def _reward_processing(env: Any) -> tuple[Callable[[np.ndarray], Any], ...]:
                 "Hindsight cannot scale relabelled rewards as NormalizeReward would. Leave out one of them."
             )
         if isinstance(layer, wrappers.CHANGE_REWARDS):
-            steps.insert(0, layer.rewards if hasattr(layer, "num_envs") else np.vectorize(layer.reward, [np.float64]))
-    return tuple(steps)
+            functions.insert(
+                0, layer.rewards if hasattr(layer, "num_envs") else np.vectorize(layer.reward, [np.float64])
+            )
+    return tuple(functions)
 
 
 def require_goals(obs: Any) -> None:

@@ -35,7 +35,7 @@ class SumTree:
         return float(self._top_bounds()[-1])
 
     def find(self, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The slots at these shares of the total, from 0 up to 1, and their values."""
+        """The slots at which the cumulative sum reaches these shares of the total, in [0, 1), and their values."""
         bounds = self._top_bounds()
         remaining = shares * bounds[-1]
         nodes = bounds[1:-1].searchsorted(remaining, "right")

@@ -1,17 +1,19 @@
-"""ReplayBuffer: a ring, a way to draw steps from it, and the views that shape them."""
+"""ReplayBuffer: a ring of steps, and uniform or prioritised sampling of transitions and sequences from it."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from parmod.buffers import storage, views
+from parmod.buffers import buffer_file
 from parmod.buffers.hindsight import Hindsight, require_goals
 from parmod.buffers.priorities import SumTree
 from parmod.buffers.ring import Ring
-from parmod.buffers.runs import Runs, run_around
+from parmod.buffers.subsequences import Subsequences, subsequences_around
 from parmod.buffers.table import Segment
+from parmod.buffers.windows import Windows, as_sequences, as_transitions
 from parmod.system.ram import require_memory
 from parmod.utils import context, nest
 from parmod.utils.errors import UsageError
@@ -29,7 +31,7 @@ class ReplayBuffer:
     """
 
     _holds_dataset = False  # then it takes no more steps, and a checkpoint has no copy of them
-    _expects_repeats = False
+    _ignores_adds = False
 
     def __init__(
         self,
@@ -46,17 +48,12 @@ class ReplayBuffer:
         _require_counts(capacity=capacity, n_step=n_step, frame_stack=frame_stack)
         if not (0 <= gamma <= 1 and alpha >= 0):
             raise UsageError(f"gamma must be from 0 to 1 and alpha at least 0, not {gamma} and {alpha}.")
-        self.capacity, self.gamma, self.n_step, self.alpha, self.hindsight = (
-            int(capacity),
-            gamma,
-            int(n_step),
-            alpha,
-            hindsight,
-        )
+        self.capacity, self.n_step = int(capacity), int(n_step)
+        self.gamma, self.alpha, self.hindsight = gamma, alpha, hindsight
         self._ring = Ring(self.capacity, int(frame_stack))
         self._rng = np.random.default_rng(seed)
         self._tree: SumTree | None = None
-        self._top_priority = 1.0
+        self._max_priority = 1.0
         if example_obs is not None and not context.is_replica():
             self._ring.require_memory(example_obs)
 
@@ -69,7 +66,7 @@ class ReplayBuffer:
         New steps get `priorities`, or else the highest so far.
         """
         if self._holds_dataset:
-            if self._expects_repeats:
+            if self._ignores_adds:
                 return
             raise UsageError("This buffer holds the job's dataset, so it takes no other steps. Use a second buffer.")
         if not _RESERVED.isdisjoint(batch):
@@ -82,9 +79,10 @@ class ReplayBuffer:
         if self.alpha:
             steps, count = self._ring.steps, np.size(batch["reward"])
             if self._tree is None or moved is not None:
-                self._rebuild_tree(None if self._tree is None else self._tree.leaves, moved, steps.end - count)
+                old_leaves = None if self._tree is None else self._tree.leaves
+                self._rebuild_tree(old_leaves, moved, steps.end - count)
             ids = np.arange(steps.end - min(count, steps.size), steps.end)
-            self._set_priorities(ids, np.array(self._top_priority) if priorities is None else priorities[-len(ids) :])
+            self._set_priorities(ids, np.array(self._max_priority) if priorities is None else priorities[-len(ids) :])
 
     def sample(self, batch_size: int, batches: int | None = None, *, beta: float = 0.4) -> dict[str, Any]:
         """Transitions as `[batch_size, ...]`, or `[batches, batch_size, ...]` for many gradient steps at once.
@@ -93,39 +91,43 @@ class ReplayBuffer:
         `next_obs`: 0 after termination. `index` names each step. With priorities, `weight` is the importance
         weight for `beta`, scaled so that each minibatch's largest is 1.
         """
-        windows, drawn = self._draw(batch_size, batches, self.n_step, beta)
-        return views.transitions(windows, self.gamma) | drawn
+        windows, drawn = self._draw_windows(batch_size, batches, self.n_step, beta)
+        return as_transitions(windows, self.gamma) | drawn
 
     def sample_sequences(
         self, batch_size: int, length: int, batches: int | None = None, *, beta: float = 0.4
     ) -> dict[str, Any]:
-        """Runs of steps as `[batch_size, length, ...]`. Past a run's end, its last step repeats as not `valid`."""
-        windows, drawn = self._draw(batch_size, batches, length, beta)
-        return views.sequences(windows) | drawn
+        """Consecutive steps as `[batch_size, length, ...]`. Past an episode's end, its last repeats as not `valid`."""
+        windows, drawn = self._draw_windows(batch_size, batches, length, beta)
+        return as_sequences(windows) | drawn
 
-    def _sample_runs(self, count: int, length: int, batches: int, before: int, beta: float) -> tuple[dict, Runs]:
-        """Transitions as `[batches, length * count, ...]`, in `count` runs that each have `before` steps ahead of them.
+    def _sample_runs(
+        self, count: int, length: int, batches: int, burn_in: int, beta: float
+    ) -> tuple[dict, Subsequences]:
+        """For recurrent agents: transitions as `[batches, length * count, ...]`, from `count` subsequences.
 
-        A run lies anywhere around a drawn step, so it is as likely as the sum of its steps' priorities.
+        Each has `burn_in` earlier steps. It lies anywhere around a drawn step, so it is as likely as the sum of its
+        steps' priorities.
         """
-        ring, drawn = self._ring, self._drawn_steps(count, batches, beta)["index"]
-        ids = run_around(ring, drawn, self._rng.integers(length, size=drawn.shape), length, before)
+        ring, drawn = self._ring, self._draw_steps(count, batches, beta)["index"]
+        ids = subsequences_around(ring, drawn, self._rng.integers(length, size=drawn.shape), length, burn_in)
         sample = {"index": ids.reshape(batches, -1)}
         if self._tree is not None:
             weight = _importance_weights(self._tree.leaves[ring.steps.slots(ids)].sum(1, keepdims=True), beta)
             sample["weight"] = np.broadcast_to(weight, ids.shape).reshape(batches, -1)
-        windows = views.Windows(ring, sample["index"], self.n_step)
-        return views.transitions(windows, self.gamma) | sample, Runs(ring, ids, before, windows)
+        windows = Windows(ring, sample["index"], self.n_step)
+        return as_transitions(windows, self.gamma) | sample, Subsequences(ring, ids, burn_in, windows)
 
-    def _draw(self, batch_size: int, batches: int | None, length: int, beta: float) -> tuple[views.Windows, dict]:
+    def _draw_windows(self, batch_size: int, batches: int | None, length: int, beta: float) -> tuple[Windows, dict]:
         _require_counts(length=length)
-        drawn = self._drawn_steps(batch_size, batches, beta)
-        windows = views.Windows(self._ring, drawn["index"], length)
+        drawn = self._draw_steps(batch_size, batches, beta)
+        windows = Windows(self._ring, drawn["index"], length)
         if self.hindsight:
             self.hindsight.relabel(windows, self._rng)
         return windows, drawn
 
-    def _drawn_steps(self, batch_size: int, batches: int | None, beta: float) -> dict[str, np.ndarray]:
+    def _draw_steps(self, batch_size: int, batches: int | None, beta: float) -> dict[str, np.ndarray]:
+        """The `index` of each drawn step, and with priorities its importance `weight`."""
         _require_counts(batch_size=batch_size, batches=1 if batches is None else batches)
         if not len(self):
             raise UsageError("The buffer is empty: add steps before sampling.")
@@ -134,14 +136,14 @@ class ReplayBuffer:
             drawn = {"index": self._rng.integers(steps.start, steps.end, shape)}
         elif not self._tree.total:
             raise UsageError("Every priority is 0, so nothing can be drawn.")
-        else:  # one draw from each equal slice of the total
+        else:  # stratified: one draw from each equal slice of the total
             slots, values = self._tree.find((np.arange(batch_size) + self._rng.random(shape)) / batch_size)
             weight = _importance_weights(values, beta)
             drawn = {"index": steps.start + (slots - steps.start) % steps.size, "weight": weight}
         return drawn
 
     def update_priorities(self, index: np.ndarray, priorities: np.ndarray) -> None:
-        """`index` comes from a sample. Steps that have been overwritten since are passed over."""
+        """`index` comes from a sample. Steps that have been overwritten since are skipped."""
         index = np.asarray(index)
         priorities = self._checked_priorities(priorities, index.shape)
         if not len(self) or index.dtype.kind not in "iu" or ((index < 0) | (index >= self._ring.steps.end)).any():
@@ -163,10 +165,10 @@ class ReplayBuffer:
     def _set_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         assert self._tree is not None
         self._tree.set(self._ring.steps.slots(ids), priorities**self.alpha)
-        self._top_priority = float(priorities.max(initial=self._top_priority))
+        self._max_priority = float(priorities.max(initial=self._max_priority))
 
     def _rebuild_tree(self, old_leaves: np.ndarray | None, old_ids: np.ndarray | None, end: int) -> None:
-        """Give the steps before `end` the leaves that they had under `old_ids`, or under their own ids."""
+        """Builds a new tree. The steps before `end` keep their old leaves, under `old_ids` if they have moved."""
         steps = self._ring.steps
         ids = np.arange(min(steps.start, end), end)
         old_ids = ids if old_ids is None else old_ids[len(old_ids) - len(ids) :]
@@ -179,29 +181,39 @@ class ReplayBuffer:
 
     def save(self, stem: str | os.PathLike) -> None:
         """Write STEM.h5, atomically and a piece at a time."""
-        storage.save(self, stem)
+        buffer_file.save(self, stem)
 
     def restore(self, stem: str | os.PathLike) -> None:
         """Replace the contents with those of STEM.h5. A smaller capacity keeps the newest steps."""
-        storage.restore(self, stem)
+        buffer_file.restore(self, stem)
 
     def _begin_dataset(self, steps: int) -> None:
+        """Makes room for a dataset of so many steps, which `add` then gets."""
         capacity = max(self.capacity, steps)
-        is_small = capacity * 2 * self._ring.frame_stack < 2**30  # its ids end with the dataset
+        is_small = capacity * 2 * self._ring.frame_stack < 2**30  # then 32 bits hold every id, as no more steps follow
         self._ring = Ring(capacity, self._ring.frame_stack, np.int32 if is_small else np.int64)
 
     def _end_dataset(self) -> int:
-        """Returns how many steps it had no room for. One that got none stays an ordinary buffer."""
+        """Closes the buffer to further steps, unless it got none. Returns how many it had no room for."""
         if not len(self):
             self._ring = Ring(self.capacity, self._ring.frame_stack)
             return 0
         self._holds_dataset, self.capacity = True, self._ring.capacity
         return self._ring.steps.start
 
+    @contextlib.contextmanager
+    def _ignoring_adds(self) -> Iterator[None]:
+        """For batches of the dataset that it already holds."""
+        self._ignores_adds = True
+        try:
+            yield
+        finally:
+            self._ignores_adds = False
+
     def _load_draws(self, header: Mapping[str, Any]) -> None:
-        """All that changes in a buffer which holds a dataset."""
+        """Restores the RNG and the priorities, which is all that changes in a buffer that holds a dataset."""
         self._rng.bit_generator.state = header["rng"]
-        leaves, self._top_priority, alpha = (header["priorities"][name] for name in ("leaves", "top", "alpha"))
+        leaves, self._max_priority, alpha = (header["priorities"][name] for name in ("leaves", "top", "alpha"))
         if self._tree is not None and leaves is not None and len(leaves) == len(self._tree.leaves):
             self._rebuild_tree(leaves ** (self.alpha / alpha), None, self._ring.steps.end)
 
@@ -209,7 +221,7 @@ class ReplayBuffer:
 
     def header(self) -> dict[str, Any]:
         leaves = None if self._tree is None else self._tree.leaves
-        priorities = {"leaves": leaves, "top": self._top_priority, "alpha": self.alpha}
+        priorities = {"leaves": leaves, "top": self._max_priority, "alpha": self.alpha}
         return {"ring": self._ring.header(), "rng": self._rng.bit_generator.state, "priorities": priorities}
 
     def segments(self) -> dict[str, Segment]:
@@ -219,21 +231,22 @@ class ReplayBuffer:
         self._ring, self._tree = Ring(self.capacity, self._ring.frame_stack), None
         moved = self._ring.load(header["ring"], segments)
         self._rng.bit_generator.state = header["rng"]
-        leaves, self._top_priority, alpha = (header["priorities"][name] for name in ("leaves", "top", "alpha"))
+        leaves, self._max_priority, alpha = (header["priorities"][name] for name in ("leaves", "top", "alpha"))
         if self.alpha and self._ring.envs:
-            leaves = leaves if leaves is None or alpha == self.alpha else leaves ** (self.alpha / alpha)
+            if leaves is not None and alpha != self.alpha:
+                leaves = leaves ** (self.alpha / alpha)
             self._rebuild_tree(leaves, moved, self._ring.steps.end)
 
 
 def require_room_for_samples(rows: int, example_obs: Nest) -> None:
-    """A round's samples are drawn at once, each with an observation and the next."""
+    """Refuses a round's samples that would not fit in RAM. They are drawn at once, each with two observations."""
     if not context.is_replica():
         needed = rows * (2 * sum(array.nbytes for array in nest.leaves(example_obs)) + 32)
         require_memory(needed, f"Drawing {rows:,} steps a round", "Lower batch_size, or the updates in a round.")
 
 
 def _importance_weights(priorities: np.ndarray, beta: float) -> np.ndarray:
-    """The largest along the last axis, which is a minibatch's, is 1."""
+    """`(N * P(i)) ** -beta`, scaled so that the largest in each minibatch, along the last axis, is 1."""
     return (priorities.min(-1, keepdims=True) / priorities).astype(np.float32) ** np.float32(beta)
 
 

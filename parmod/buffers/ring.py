@@ -1,6 +1,7 @@
-"""The storage under every view: steps from many envs, with each observation kept once."""
+"""A replay buffer's storage: steps from many envs, with each observation kept once."""
 
 import logging
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -31,15 +32,15 @@ class Ring:
         self.envs = 0
         self.longest_episode = 1
         self.layout: dict[str, Nest] = {}  # an empty `[0, ...]` array for each column
-        self._usual_form: list[tuple] | None = None
-        self._passed_over: set[str] = set()
-        self._has_passed_over = False
+        self._checked_form: list[tuple] | None = None
+        self._dropped_columns: set[str] = set()
+        self._has_warned_of_dropped = False
 
     def __len__(self) -> int:
         return len(self.steps) if self.envs else 0
 
     def require_memory(self, obs: Nest, other_columns: Nest = ()) -> None:
-        """Both hold arrays with one leading axis, of any length."""
+        """Refuses a capacity too large for the RAM. Both arguments hold arrays with one leading axis."""
 
         def row_bytes(columns: Nest) -> int:
             return sum(array.itemsize * int(np.prod(array.shape[1:])) for array in nest.leaves(columns))
@@ -49,13 +50,13 @@ class Ring:
         require_memory(step_bytes * self.capacity, f"A buffer of {self.capacity:,} steps", advice)
 
     def add(self, batch: Mapping[str, Nest]) -> np.ndarray | None:
-        """If the number of envs has changed, returns the old ids of the steps that were laid out anew."""
-        if not self._passed_over.isdisjoint(batch):
-            if not self._has_passed_over:
-                names = " or ".join(sorted(self._passed_over.intersection(batch)))
+        """Appends a batch. If the number of envs has changed, it lays out all steps anew, and returns their old ids."""
+        if not self._dropped_columns.isdisjoint(batch):
+            if not self._has_warned_of_dropped:
+                names = " or ".join(sorted(self._dropped_columns.intersection(batch)))
                 logger.warning("The restored buffer has no column %s, so it does not store that of new steps.", names)
-            self._has_passed_over = True
-            batch = {name: column for name, column in batch.items() if name not in self._passed_over}
+            self._has_warned_of_dropped = True
+            batch = {name: column for name, column in batch.items() if name not in self._dropped_columns}
         batch, envs = self._checked(batch)
         moved = None
         if not self.envs:
@@ -63,20 +64,22 @@ class Ring:
             self._allocate(layout, envs, 0, (0, 0))
         elif envs != self.envs:
             by_env = self._rows().T.ravel()
-            moved = self._lay_out(by_env[len(by_env) % envs :].reshape(envs, -1).T)
+            moved = self._relayout(by_env[len(by_env) % envs :].reshape(envs, -1).T)
         rows = self.steps.size // self.envs
-        for first in range(0, len(batch["reward"]), rows):
-            whole = len(batch["reward"]) <= rows
-            self._append(batch if whole else nest.map_nest(lambda array, at=first: array[at : at + rows], batch))
+        if len(batch["reward"]) <= rows:
+            self._append(batch)
+        else:
+            for first in range(0, len(batch["reward"]), rows):
+                self._append(nest.map_nest(operator.itemgetter(slice(first, first + rows)), batch))
         return moved
 
     def _checked(self, batch: Mapping[str, Nest]) -> tuple[dict[str, Nest], int]:
-        """A batch of plain arrays that is laid out like the last one needs no second look."""
-        form = [(name, own.dtype, own.shape) for name, own in batch.items() if type(own) is np.ndarray]
-        if form == self._usual_form and len(form) == len(batch):
+        """The batch in the buffer's dtypes, and its number of envs. One that is shaped like the last needs no check."""
+        form = [(name, column.dtype, column.shape) for name, column in batch.items() if type(column) is np.ndarray]
+        if form == self._checked_form and len(form) == len(batch):
             return dict(batch), batch["reward"].shape[1]
         checked, envs = self._converted(batch)
-        self._usual_form = form if all(checked[name] is own for name, own in batch.items()) else None
+        self._checked_form = form if all(checked[name] is column for name, column in batch.items()) else None
         return checked, envs
 
     def _converted(self, batch: Mapping[str, Nest]) -> tuple[dict[str, Nest], int]:
@@ -104,7 +107,7 @@ class Ring:
             if array.dtype.kind not in "biuf":
                 raise UsageError(f"{name} must hold numbers, not {array.dtype}.")
         layout = nest.map_nest(lambda array: np.zeros((0, *array.shape[2:]), array.dtype), given)
-        if self.frame_stack > 1 and any(x.shape[1:2] != (self.frame_stack,) for x in nest.leaves(layout["obs"])):
+        if self.frame_stack > 1 and any(leaf.shape[1:2] != (self.frame_stack,) for leaf in nest.leaves(layout["obs"])):
             raise UsageError(f"With frame_stack={self.frame_stack}, an observation's first axis must have that length.")
         flags, reward = np.zeros(0, bool), np.zeros(0, np.result_type(given["reward"], np.float32))
         return layout | {"next_obs": layout["obs"], "reward": reward, "terminated": flags, "truncated": flags}
@@ -123,10 +126,13 @@ class Ring:
 
     def _append(self, batch: dict[str, Nest]) -> None:
         (time, envs), stack = batch["reward"].shape, self.frame_stack
-        # Each leaf as [time, envs, stack, ...].
-        obs, following = (
-            [x if stack > 1 else x[:, :, None] for x in nest.leaves(batch[k])] for k in ("obs", "next_obs")
-        )
+
+        def frames_of(name: str) -> list[np.ndarray]:
+            """Each leaf as `[time, envs, stack, ...]`."""
+            return [leaf if stack > 1 else leaf[:, :, None] for leaf in nest.leaves(batch[name])]
+
+        obs, next_obs = frames_of("obs"), frames_of("next_obs")
+        # A step continues an episode if its obs is the next_obs of the step before. `head` is the newest stored row.
         continues = np.zeros((time, envs), bool)
         head_ids, head_episode = np.zeros((envs, stack), np.int64), np.zeros(envs, np.int64)
         if len(self.steps):
@@ -134,17 +140,18 @@ class Ring:
             wanted = _NEXT_IDS, _EPISODE, self._columns["terminated"], self._columns["truncated"]
             head_ids, head_episode, terminated, truncated = self.steps.take(head, wanted)
             head_frames = self.frames.take(head_ids, range(len(obs)))
-            continues[:1] = ~(terminated | truncated) & _same([x[None] for x in head_frames], [x[:1] for x in obs])
+            continues[:1] = ~(terminated | truncated) & _all_equal([x[None] for x in head_frames], [x[:1] for x in obs])
         if time > 1:
             ended = batch["terminated"][:-1] | batch["truncated"][:-1]
-            continues[1:] = ~ended & _same([x[:-1] for x in following], [x[1:] for x in obs])
+            continues[1:] = ~ended & _all_equal([x[:-1] for x in next_obs], [x[1:] for x in obs])
 
-        # A step offers 2 * stack frames, obs then next_obs, of which only the new ones are kept.
+        # A step has 2 * stack frames, those of obs and then of next_obs. Only the new ones are stored.
         is_new = np.ones((time, envs, 2 * stack), bool)
         is_new[:, :, :stack] = ~continues[..., None]
         if stack > 1:
-            is_new[:, :, stack:-1] = ~_same([x[:, :, 1:] for x in obs], [x[:, :, :-1] for x in following])[..., None]
-        new_frames = [np.concatenate(pair, 2)[is_new] for pair in zip(obs, following, strict=True)]
+            is_shifted = _all_equal([x[:, :, 1:] for x in obs], [x[:, :, :-1] for x in next_obs])
+            is_new[:, :, stack:-1] = ~is_shifted[..., None]
+        new_frames = [np.concatenate(pair, 2)[is_new] for pair in zip(obs, next_obs, strict=True)]
         obs_ids, next_ids = _frame_ids(is_new, head_ids, self.frames.end)
         self._make_room(len(new_frames[0]))
         self.frames.append(new_frames)
@@ -171,17 +178,20 @@ class Ring:
                 self.frames.grow(self.capacity // 16 - spare + 1)
 
     def _release_frames(self) -> None:
+        """Frees the frames that no step refers to any more."""
         steps, oldest = self.steps, self.frames.end
         if len(steps):
             is_full = len(steps) == steps.size
             first = steps.slots(steps.start)
-            oldest = int(steps.arrays[_OBS_IDS][slice(None) if is_full else slice(first, first + len(steps))].min())
+            in_use = slice(None) if is_full else slice(first, first + len(steps))
+            oldest = int(steps.arrays[_OBS_IDS][in_use].min())
         self.frames.start = oldest
 
     def _rows(self) -> np.ndarray:
+        """All steps' ids, as `[time, envs]`."""
         return np.arange(self.steps.start, self.steps.end).reshape(-1, self.envs)
 
-    def _lay_out(self, ids: np.ndarray) -> np.ndarray:
+    def _relayout(self, ids: np.ndarray) -> np.ndarray:
         """Keep only the newest of these `[time, envs]` steps that fit, under new ids. Returns their old ids."""
         self.envs = ids.shape[1]
         ids = ids[-(self.capacity // self.envs) :]
@@ -226,8 +236,10 @@ class Ring:
             return {}
         self._release_frames()
         spans = {"steps": (self.steps.start, self.steps.end), "frames": (self.frames.start, self.frames.end)}
-        own = {name: getattr(self, name) for name in ("capacity", "frame_stack", "envs", "longest_episode", "layout")}
-        return own | spans
+        fields = {
+            name: getattr(self, name) for name in ("capacity", "frame_stack", "envs", "longest_episode", "layout")
+        }
+        return fields | spans
 
     def segments(self) -> dict[str, Segment]:
         if not self.envs:
@@ -246,7 +258,7 @@ class Ring:
         capacity, self.capacity, self.frame_stack = self.capacity, header["capacity"], header["frame_stack"]
         self._allocate(header["layout"], header["envs"], header["steps"][0], header["frames"])
         self.longest_episode = header["longest_episode"]
-        self._passed_over = set(_LATER_COLUMNS) - self.layout.keys()
+        self._dropped_columns = set(_LATER_COLUMNS) - self.layout.keys()
         lost = []
         for name, arrays, receipt in segments:
             table, first, end = name.partition("-")[0], *map(int, name.split("-")[1:])
@@ -262,17 +274,17 @@ class Ring:
             is_whole &= ~((first <= ids) & (ids < end)).any((1, 2))
         self.capacity = capacity
         self.require_memory(self.layout["obs"])
-        return self._lay_out(rows[is_whole])
+        return self._relayout(rows[is_whole])
 
 
-def _same(first: list[np.ndarray], second: list[np.ndarray]) -> np.ndarray:
+def _all_equal(first: list[np.ndarray], second: list[np.ndarray]) -> np.ndarray:
     """Whether two `[time, envs, ...]` observations are equal in every leaf."""
     equal = [(a == b).reshape(*a.shape[:2], -1).all(-1) for a, b in zip(first, second, strict=True)]
     return equal[0] if len(equal) == 1 else np.all(equal, 0)
 
 
 def _frame_ids(is_new: np.ndarray, head_ids: np.ndarray, first_id: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each env's kept frames form a stream, and an observation is the last `stack` of it so far."""
+    """The frame ids of obs and of next_obs. An env's stored frames form a stream, and each is its last `stack`."""
     (time, envs, _), stack = is_new.shape, head_ids.shape[1]
     ids = (first_id - 1 + is_new.cumsum()).reshape(is_new.shape)
     if stack == 1:  # the same in a fifth of the time

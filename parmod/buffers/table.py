@@ -13,7 +13,7 @@ _SEGMENTS_PER_RING = 128  # a save rewrites the two at the ends, which is then u
 
 @dataclass
 class Segment:
-    """A run of rows. Whoever saves it leaves a `receipt`, which lasts as long as the rows are unchanged."""
+    """A range of rows. Whoever saves it sets a `receipt`, which lasts as long as the rows are unchanged."""
 
     read: Callable[[], dict[str, np.ndarray]]
     span: tuple[int, int]
@@ -35,7 +35,7 @@ class Table:
         self.arrays = [np.zeros((size, *column.shape[1:]), column.dtype) for column in columns]
         self.size, self.start, self.end = size, start, start
         self._shift = 0
-        # Keeping the Segments themselves would make a cycle, and a dropped table's memory would linger.
+        # Keeping the Segments themselves would make a cycle, and a dropped table would linger in RAM.
         self._receipts: dict[tuple[int, int], Any] = {}
 
     def __len__(self) -> int:
@@ -66,15 +66,16 @@ class Table:
         self._receipts = {span: receipt for span, receipt in self._receipts.items() if span[1] <= ids.min()}
 
     def grow(self, extra: int) -> None:
-        """In place, because a second copy of a large table might not fit."""
+        """Adds room for `extra` rows in place, because a second copy of a large table might not fit."""
         first = self.slots(self.start)
         is_wrapped = first + len(self) > self.size
         for array in self.arrays:
             step = max(1, _MAX_SEGMENT_BYTES // max(array[0].nbytes, 1))
             array.resize((self.size + extra, *array.shape[1:]), refcheck=False)
-            for stop in range(self.size, first, -step) if is_wrapped else ():
-                begin = max(stop - step, first)
-                array[begin + extra : stop + extra] = array[begin:stop]
+            if is_wrapped:  # move the older part to the new end, a piece at a time
+                for stop in range(self.size, first, -step):
+                    begin = max(stop - step, first)
+                    array[begin + extra : stop + extra] = array[begin:stop]
         self.size += extra
         self._shift = first + extra * is_wrapped - self.start
 

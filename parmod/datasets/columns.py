@@ -16,7 +16,7 @@ _ROUNDING = 1e-5  # of a bound's size: float32 and float64 spell it differently
 
 
 class Rows(NamedTuple):
-    """Some rows of a file. `place` words where one of them is, such as "episode 3, step 7"."""
+    """Checks some rows of a file. `place` describes where a row is, such as "episode 3, step 7"."""
 
     file: str
     place: Callable[[int], str]
@@ -30,7 +30,7 @@ class Rows(NamedTuple):
             self.refuse(column, f"has {values[at]}, {problem}", int(at[0]))
 
     def numbers(self, column: str, values: Any, shape: tuple[int, ...] | None = ()) -> np.ndarray:
-        """A single number may come with or without an axis of its own. A `shape` of None is any."""
+        """Checks for finite numbers in rows of `shape`, or of any shape for None. `()` and `(1,)` count as the same."""
         values = np.asarray(values)
         if values.dtype.kind not in "biuf":
             self.refuse(column, f"must hold numbers, not {values.dtype}")
@@ -39,9 +39,8 @@ class Rows(NamedTuple):
                 self.refuse(column, f"has rows of the shape {values.shape[1:]}, and needs {shape}")
             values = values.reshape(-1, *shape)
         if values.dtype.kind == "f":
-            self._refuse_any(
-                column, ~(np.abs(values) <= np.finfo(np.float32).max), values, "which is no finite float32"
-            )
+            is_finite = np.abs(values) <= np.finfo(np.float32).max
+            self._refuse_any(column, ~is_finite, values, "which is no finite float32")
         return values
 
     def flags(self, column: str, values: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
@@ -50,7 +49,7 @@ class Rows(NamedTuple):
         return values.astype(bool)
 
     def masks(self, values: Any, spaces: Nest, actions: Nest) -> np.ndarray:
-        """Each row is for the action of that row. There may be one more."""
+        """The action masks, checked against the action of the same row. There may be one more mask than actions."""
         name = f"infos/{MASK}"
         masks = self.flags(name, values, (int(choice_sizes(spaces).sum()),))
         is_allowed = at_choices(masks, spaces, actions).all(1)
@@ -60,7 +59,7 @@ class Rows(NamedTuple):
 
     def in_spaces(self, column: str, values: Nest, spaces: Nest, *, is_action: bool = False) -> Nest:
         pairs = zip(nest.named_leaves(spaces, column), nest.leaves(values), strict=True)
-        return nest.pack_as(spaces, [self._in_space(name, own, space, is_action) for (name, space), own in pairs])
+        return nest.pack_as(spaces, [self._in_space(name, part, space, is_action) for (name, space), part in pairs])
 
     def _in_space(self, column: str, values: Any, space: Space, is_action: bool) -> np.ndarray:
         values = self.numbers(column, values, space.shape)

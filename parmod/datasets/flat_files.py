@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from parmod.datasets import guessed_spaces
-from parmod.datasets.claimed_sizes import require_held
+from parmod.datasets.claimed_sizes import require_plausible_size
 from parmod.datasets.columns import MASK, Rows, Steps, parts_for
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown
@@ -25,8 +25,9 @@ SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 _REQUIRED = ("observations", "actions", "rewards", "terminals", "timeouts")
 _NEXT, _MASKS = "next_observations", f"infos/{MASK}"
 _BLOCK_BYTES = 2 << 20
-_LEAST_KEPT, _UNFAIR_SHARE = 0.8, 1.5
-_SAME_ENDS = 3  # episodes that terminate at the greatest length, from which on it looks like a time limit
+# Without next_observations the rows of timeouts are dropped, and their reward with them.
+_MIN_KEPT_REWARD, _MAX_LOST_PER_ROW = 0.8, 1.5
+_SAME_ENDS = 3  # so many terminations at the greatest length look like a time limit
 
 
 class FlatFile:
@@ -72,19 +73,20 @@ class FlatFile:
                 raise UsageError(f"{self.name}: the column {name} claims more than memory holds. {error}") from None
             if not getattr(column, "shape", None):
                 raise UsageError(f"{self.name}: the column {name} must have a row for each step.")
-            require_held(self.name, name, column, self._path.stat().st_size)
+            require_plausible_size(self.name, name, column, self._path.stat().st_size)
             return column
         parts = {key.removeprefix(f"{name}/").partition("/")[0] for key in file if key.startswith(f"{name}/")}
         return {part: self._column(file, f"{name}/{part}") for part in sorted(parts)} or self._missing(name, file)
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
-        """Such files state none, so these are the ones that the arrays suggest."""
+        """The observation and action spaces that the arrays suggest, since such a file states none."""
         with self._opened() as file:
             obs, actions = self._column(file, "observations"), self._column(file, "actions")
-            following = self._column(file, _NEXT) if any(name.partition("/")[0] == _NEXT for name in file) else obs
-            masks = [name for name in (_MASKS, *[f"observations/{MASK}"] * self._is_strict) if name in file]
+            next_obs = self._column(file, _NEXT) if any(name.partition("/")[0] == _NEXT for name in file) else obs
+            candidates = (_MASKS, f"observations/{MASK}") if self._is_strict else (_MASKS,)
+            masks = [name for name in candidates if name in file]
             mask_width = math.prod(self._column(file, masks[0]).shape[1:]) if masks else None
-            return guessed_spaces.observation_space(obs, following), guessed_spaces.action_space(actions, mask_width)
+            return guessed_spaces.observation_space(obs, next_obs), guessed_spaces.action_space(actions, mask_width)
 
     def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
         with self._opened() as file:
@@ -94,22 +96,22 @@ class FlatFile:
             ends = np.flatnonzero(terminated | truncated)
             self._warn_of_time_limits(ends, truncated)
             truncated[-1] = not terminated[-1]
-            row_bytes = sum(own.dtype.itemsize * int(np.prod(own.shape[1:])) for own in nest.leaves(columns))
+            row_bytes = sum(part.dtype.itemsize * int(np.prod(part.shape[1:])) for part in nest.leaves(columns))
             size = max(_BLOCK_BYTES // row_bytes, 1)
-            episodes, paid, kept = 0, 0.0, 0.0
+            episodes, total_reward, kept_reward = 0, 0.0, 0.0
             for start in range(0, count, size):
                 rows, span = self._rows_from(start, ends), slice(start, start + size + 1)  # with the row that follows
-                own = nest.map_nest(lambda column, span=span: column[span], columns)
-                steps = _converted(own, rows, spec) | {"terminated": terminated[span], "truncated": truncated[span]}
-                paid += np.abs(steps["reward"][:size]).sum(dtype=np.float64)
+                block = nest.map_nest(lambda column, span=span: column[span], columns)
+                steps = _converted(block, rows, spec) | {"terminated": terminated[span], "truncated": truncated[span]}
+                total_reward += np.abs(steps["reward"][:size]).sum(dtype=np.float64)
                 steps = _with_next_obs(steps, min(size, count - start))
-                kept += np.abs(steps["reward"]).sum(dtype=np.float64)
+                kept_reward += np.abs(steps["reward"]).sum(dtype=np.float64)
                 episodes += int((steps["terminated"] | steps["truncated"]).sum())
                 yield steps
         if _NEXT not in columns and truncated.all():
             raise UsageError(f"{self.name} has no {_NEXT}, and every row is a timeout, so no step has a next one.")
-        if kept < _LEAST_KEPT * paid:
-            self._report_lost_reward(1 - kept / paid, truncated.mean())
+        if kept_reward < _MIN_KEPT_REWARD * total_reward:
+            self._report_lost_reward(1 - kept_reward / total_reward, truncated.mean())
         if (jumps := episodes - int((terminated | truncated).sum())) > 0:
             logger.warning(
                 "In %d rows of %s that have no flag, %s is not the next row's observations. Each ends an episode.",
@@ -117,9 +119,9 @@ class FlatFile:
             )
 
     def _report_lost_reward(self, share: float, share_of_rows: float) -> None:
-        """Short episodes lose a fair share. More than that is paid for the end itself, and would never be learned."""
+        """Dropped rows take their share of the reward. Much more is a reward for the end, which would be lost."""
         text = f"{share:.0%} of the reward in {self.name} is in rows of timeouts, which are no steps without {_NEXT}."
-        if share > _UNFAIR_SHARE * share_of_rows and self._is_strict:
+        if share > _MAX_LOST_PER_ROW * share_of_rows and self._is_strict:
             raise UsageError(f"{text} Add that column, or mark those rows in terminals if the task ends there.")
         logger.warning("%s", text)
 
@@ -127,7 +129,7 @@ class FlatFile:
         """A row with both flags terminates, unless all timeouts have both: then `terminals` is the old Gym's `done`."""
 
         def place(row: int) -> str:
-            before = [np.ravel(own[:row] == 1) for own in (terminals, timeouts)]
+            before = [np.ravel(flags[:row] == 1) for flags in (terminals, timeouts)]
             return f"episode {np.union1d(*map(np.flatnonzero, before)).size}, row {row}"
 
         truncated = Rows(self.name, place).flags("timeouts", timeouts)
@@ -141,17 +143,17 @@ class FlatFile:
 
     def _columns(self, file: Mapping[str, Any], spec: Spec, info_keys: Sequence[str]) -> dict[str, Any]:
         present = {name.partition("/")[0] for name in file}
-        names = [*_REQUIRED, *[_NEXT] * (_NEXT in present), *(f"infos/{key}" for key in info_keys)]
-        names += [_MASKS] if _MASKS in file and has_only_choices(spec.action) else []
+        names = [*_REQUIRED, _NEXT] if _NEXT in present else list(_REQUIRED)
+        names += [f"infos/{key}" for key in info_keys]
+        if _MASKS in file and has_only_choices(spec.action):
+            names.append(_MASKS)
         columns = {name: self._column(file, name) for name in names}
         for name in sorted(present - {*_REQUIRED, _NEXT, "infos", "metadata"}):
             logger.warning("%s: %s It is not used.", self.name, unknown("column", name, [*_REQUIRED, _NEXT], shown=0))
-        arrays, spaces = (
-            dict(nest.named_leaves(columns)),
-            {"observations": spec.obs, _NEXT: spec.obs, "actions": spec.action},
-        )
+        arrays = dict(nest.named_leaves(columns))
+        spaces = {"observations": spec.obs, _NEXT: spec.obs, "actions": spec.action}
         columns = {
-            own: parts_for(spaces.get(own), own, arrays, lambda part: self._missing(part, file)) for own in names
+            name: parts_for(spaces.get(name), name, arrays, lambda part: self._missing(part, file)) for name in names
         }
         for name in sorted(arrays.keys() - dict(nest.named_leaves(columns))):
             logger.warning("%s: the env's spaces have no place for the column %s, so it is not used.", self.name, name)
@@ -188,19 +190,21 @@ def _converted(columns: dict[str, Any], rows: Rows, spec: Spec) -> Steps:
 
 
 def _with_next_obs(steps: Steps, count: int) -> Steps:
-    """The first `count` steps. There is one more in `steps`, except at the end of the file."""
+    """The first `count` steps, with their next_* columns. `steps` has one more, except at the end of the file."""
     rows, terminated = np.arange(count), steps["terminated"][:count]
-    following = np.minimum(rows + 1, len(steps["reward"]) - 1)
-    own = nest.map_nest(lambda column: column[:count], steps)
+    next_rows = np.minimum(rows + 1, len(steps["reward"]) - 1)
+    result = nest.map_nest(lambda column: column[:count], steps)
     if "next_obs" in steps:  # a jump between two rows ends an episode too
-        pairs = zip(nest.leaves(own["next_obs"]), nest.leaves(steps["obs"]), strict=True)
-        jumps = np.any([(after != obs[following]).reshape(count, -1).any(1) for after, obs in pairs], 0)
-        own["truncated"] = own["truncated"] | (jumps & ~terminated)
+        pairs = zip(nest.leaves(result["next_obs"]), nest.leaves(steps["obs"]), strict=True)
+        jumps = np.any([(after != obs[next_rows]).reshape(count, -1).any(1) for after, obs in pairs], 0)
+        result["truncated"] = result["truncated"] | (jumps & ~terminated)
         if "mask" in steps:  # after an episode's end it is unknown
-            own["next_mask"] = steps["mask"][following] | (terminated | own["truncated"])[:, None]
-        return own
+            result["next_mask"] = steps["mask"][next_rows] | (terminated | result["truncated"])[:, None]
+        return result
     # Nothing follows a termination. What followed a timeout is unknown, so its row only ends the step before.
     for name in {"obs", "mask"} & steps.keys():
-        own[f"next_{name}"] = nest.map_nest(lambda column: column[np.where(terminated, rows, following)], steps[name])
-    own["truncated"] = steps["truncated"][following] & ~terminated
-    return nest.map_nest(lambda column: column[~steps["truncated"][:count]], own)
+        result[f"next_{name}"] = nest.map_nest(
+            lambda column: column[np.where(terminated, rows, next_rows)], steps[name]
+        )
+    result["truncated"] = steps["truncated"][next_rows] & ~terminated
+    return nest.map_nest(lambda column: column[~steps["truncated"][:count]], result)

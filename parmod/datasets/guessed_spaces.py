@@ -8,19 +8,21 @@ import numpy as np
 from parmod.utils import nest
 from parmod.utils.nest import Nest
 
-_MOST_CHOICES = 10_000
+_MAX_CHOICES = 10_000
 
 
-def observation_space(observations: Nest, following: Nest) -> gym.Space:
-    """`following` are the next observations, or the same columns again. A goal is often seen only there."""
-    later = dict(nest.named_leaves(following))
-    spaces = [_observed(column, later.get(path, column)) for path, column in nest.named_leaves(observations)]
-    return _joined(nest.pack_as(observations, spaces))
+def observation_space(observations: Nest, next_obs: Nest) -> gym.Space:
+    """`next_obs` may be the same columns again. A goal state is often seen only there."""
+    next_columns = dict(nest.named_leaves(next_obs))
+    spaces = [
+        _obs_part_space(column, next_columns.get(path, column)) for path, column in nest.named_leaves(observations)
+    ]
+    return _composite(nest.pack_as(observations, spaces))
 
 
 def action_space(actions: Nest, mask_width: int | None) -> gym.Space:
-    """A mask also shows the choices that were never made."""
-    space = _joined(nest.map_nest(_spanned, actions))
+    """The smallest space that holds the actions. A mask's width also shows choices that were never made."""
+    space = _composite(nest.map_nest(_action_part_space, actions))
     if isinstance(space, gym.spaces.Discrete) and mask_width:
         highest = int(space.start + space.n) - 1
         start = int(space.start) if space.n <= mask_width else min(highest - mask_width + 1, int(actions[:].min()))
@@ -30,42 +32,42 @@ def action_space(actions: Nest, mask_width: int | None) -> gym.Space:
     return space
 
 
-def _joined(spaces: Any) -> gym.Space:
+def _composite(spaces: Any) -> gym.Space:
     if not isinstance(spaces, dict):
         return spaces
     if spaces.keys() == set(map(str, range(len(spaces)))):
-        return gym.spaces.Tuple(_joined(spaces[str(index)]) for index in range(len(spaces)))
-    return gym.spaces.Dict({key: _joined(part) for key, part in spaces.items()})
+        return gym.spaces.Tuple(_composite(spaces[str(index)]) for index in range(len(spaces)))
+    return gym.spaces.Dict({key: _composite(part) for key, part in spaces.items()})
 
 
-def _is_one_whole_number(column: Any) -> bool:
+def _holds_single_integers(column: Any) -> bool:
     return column.dtype.kind in "biu" and column.shape[1:] in ((), (1,)) and len(column) > 0
 
 
-def _choices(values: np.ndarray) -> gym.Space | None:
+def _discrete(values: np.ndarray) -> gym.Space | None:
     low, high = min(int(values.min()), 0), int(values.max())
-    return gym.spaces.Discrete(high - low + 1, start=low) if high - low < _MOST_CHOICES else None
+    return gym.spaces.Discrete(high - low + 1, start=low) if high - low < _MAX_CHOICES else None
 
 
-def _observed(column: Any, following: Any) -> gym.Space:
-    if following.dtype.kind not in "biuf":  # which the reading will name
-        following = column
-    if _is_one_whole_number(column):
-        values = np.concatenate([np.ravel(column[:]), np.ravel(following[:])])
-        if (np.isfinite(values) & (values == np.rint(values))).all() and (choices := _choices(values)) is not None:
+def _obs_part_space(column: Any, next_obs: Any) -> gym.Space:
+    if next_obs.dtype.kind not in "biuf":  # reading the steps will refuse it
+        next_obs = column
+    if _holds_single_integers(column):
+        values = np.concatenate([np.ravel(column[:]), np.ravel(next_obs[:])])
+        if (np.isfinite(values) & (values == np.rint(values))).all() and (choices := _discrete(values)) is not None:
             return choices
-    elif column.dtype == np.uint8 and (following.dtype == np.uint8 or np.isin(following[:], range(256)).all()):
+    elif column.dtype == np.uint8 and (next_obs.dtype == np.uint8 or np.isin(next_obs[:], range(256)).all()):
         return gym.spaces.Box(0, 255, column.shape[1:], np.uint8)
     return gym.spaces.Box(-np.inf, np.inf, column.shape[1:] or (1,), np.float32)
 
 
-def _spanned(column: Any) -> gym.Space:
-    if _is_one_whole_number(column) and (choices := _choices(column[:])) is not None:
+def _action_part_space(column: Any) -> gym.Space:
+    if _holds_single_integers(column) and (choices := _discrete(column[:])) is not None:
         return choices
-    if column.dtype.kind not in "biuf" or not len(column):  # which the reading will name
+    if column.dtype.kind not in "biuf" or not len(column):  # reading the steps will refuse it
         return gym.spaces.Box(-1, 1, column.shape[1:] or (1,), np.float32)
     values = column[:].reshape(len(column), *column.shape[1:] or (1,))
-    if values.dtype.kind != "f" and values.min() >= 0 and values.max() < _MOST_CHOICES:
+    if values.dtype.kind != "f" and values.min() >= 0 and values.max() < _MAX_CHOICES:
         return gym.spaces.MultiDiscrete(values.max(0).astype(np.int64) + 1)
     values = np.where(np.abs(values) <= np.finfo(np.float32).max, values, 0).astype(np.float32)
     return gym.spaces.Box(values.min(0), values.max(0))

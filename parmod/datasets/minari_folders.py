@@ -16,7 +16,7 @@ import gymnasium as gym
 import h5py
 import numpy as np
 
-from parmod.datasets.claimed_sizes import require_held
+from parmod.datasets.claimed_sizes import require_plausible_size
 from parmod.datasets.columns import MASK, Rows, Steps, parts_for
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, import_extra
@@ -25,7 +25,7 @@ from parmod.utils.spaces import Spec, has_only_choices, source_of
 
 METADATA, HDF5_FILE = "metadata.json", "main_data.hdf5"
 _EPISODES_AT_ONCE = 50
-_BY_SPACES = ("observations", "actions")
+_COLUMNS_WITH_SPACES = ("observations", "actions")
 _UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
 _TOO_LARGE = (MemoryError, OverflowError, RecursionError)
 
@@ -45,8 +45,8 @@ class MinariFolder:
         self._data, self.name = data, str(data.parent if data.name == "data" else data)
         storage = import_minari("dataset.minari_storage").MinariStorage
         with self._reading(f"{data / METADATA}"):
-            self._about = dict(storage.read_raw_metadata(data))
-        self.states_its_spaces = self._about.keys() >= {"observation_space", "action_space"}
+            self._metadata = dict(storage.read_raw_metadata(data))
+        self.states_its_spaces = self._metadata.keys() >= {"observation_space", "action_space"}
 
     @contextlib.contextmanager
     def _reading(self, what: str) -> Iterator[None]:
@@ -63,33 +63,34 @@ class MinariFolder:
             raise UsageError(f"{self.name} does not state its spaces, and its env_spec may not run code. Name the env.")
         read = import_minari("serialization").deserialize_space
         with self._reading(f"the spaces in {self._data / METADATA}"):
-            return read(self._about["observation_space"]), read(self._about["action_space"])
+            return read(self._metadata["observation_space"]), read(self._metadata["action_space"])
 
     def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
         spaces = self.spaces() if self.states_its_spaces else (source_of(spec.obs), source_of(spec.action))
-        kinds = import_minari("dataset._storages")
+        storages = import_minari("dataset._storages")
         with self._reading(self.name):
-            count, stated = int(self._about["total_episodes"]), self._about["total_steps"]
-            kind = kinds.get_minari_storage(self._about["data_format"])
-            has_jpegs = self._about.get("jpeg_encoding", True)
-            stored = [_with_images_as_bytes(space) if has_jpegs else space for space in spaces]
-            storage = kind(self._data, *stored, jpeg_encoding=False)
+            count, stated_steps = int(self._metadata["total_episodes"]), self._metadata["total_steps"]
+            storage_class = storages.get_minari_storage(self._metadata["data_format"])
+            has_jpegs = self._metadata.get("jpeg_encoding", True)
+            stored_spaces = [_with_images_as_bytes(space) if has_jpegs else space for space in spaces]
+            storage = storage_class(self._data, *stored_spaces, jpeg_encoding=False)
         total, has_masks = 0, None
         with contextlib.closing(self._episodes_in(storage, count)) as episodes:
             for number in range(count):
                 with self._reading(f"{self.name}, episode {number}"):
                     episode = next(episodes)
-                    episode |= {
-                        name: _decoded(own, episode[name]) for name, own in zip(_BY_SPACES, stored, strict=True)
-                    }
+                    for name, space in zip(_COLUMNS_WITH_SPACES, stored_spaces, strict=True):
+                        episode[name] = _decoded(space, episode[name])
                 has_masks = MASK in (episode["infos"] or {}) if has_masks is None else has_masks
                 if MASK in (episode["infos"] or {}) and not has_masks:
                     raise UsageError(f"{self.name}, episode 0: the column infos/{MASK} is missing, and others have it.")
                 steps = _Episode(self.name, number, episode).converted(spec, info_keys, has_masks=has_masks)
                 total += len(steps["reward"])
                 yield steps
-        if total != stated:
-            raise UsageError(f"{self.name} has {total:,} steps, but its {METADATA} says {stated}. Is it still written?")
+        if total != stated_steps:
+            raise UsageError(
+                f"{self.name} has {total:,} steps, but its {METADATA} says {stated_steps}. Is it still written?"
+            )
 
     def _episodes_in(self, storage: Any, count: int) -> Generator[dict[str, Any], None, None]:
         """HDF5 remembers every group that it has read until its file is closed, which each call does."""
@@ -108,7 +109,7 @@ class MinariFolder:
                 if isinstance(part := h5py.h5o.open(group, name), h5py.h5g.GroupID):
                     check(part, number)
                 elif isinstance(part, h5py.h5d.DatasetID):
-                    require_held(f"{self.name}, episode {number}", name.decode(), part, size)
+                    require_plausible_size(f"{self.name}, episode {number}", name.decode(), part, size)
 
         with h5py.File(self._data / HDF5_FILE, "r") as file:
             for number in episodes:
@@ -122,7 +123,7 @@ class _Jpegs(gym.Space):
 
 def _with_images_as_bytes(space: gym.Space) -> gym.Space:
     if isinstance(space, gym.spaces.Dict):
-        return gym.spaces.Dict([(key, _with_images_as_bytes(own)) for key, own in space.items()])
+        return gym.spaces.Dict([(key, _with_images_as_bytes(part)) for key, part in space.items()])
     if isinstance(space, gym.spaces.Tuple):
         return gym.spaces.Tuple(map(_with_images_as_bytes, space))
     return _Jpegs() if import_minari("dataset.minari_storage").is_image_space(space) else space
@@ -130,7 +131,7 @@ def _with_images_as_bytes(space: gym.Space) -> gym.Space:
 
 def _decoded(space: gym.Space, values: Any) -> Any:
     if isinstance(space, gym.spaces.Dict):
-        return {key: _decoded(space[key], own) for key, own in values.items()}
+        return {key: _decoded(space[key], part) for key, part in values.items()}
     if isinstance(space, gym.spaces.Tuple):
         return tuple(map(_decoded, space, values))
     if not isinstance(space, _Jpegs):
@@ -148,24 +149,24 @@ class _Episode:
     def _missing(self, name: str) -> NoReturn:
         self._whole.refuse(name, "is missing")
 
-    def _column(self, name: str, spaces: Nest = None, more: Sequence[int] = (0,)) -> Nest:
-        """`more` is how many rows it may have beyond one for each step."""
+    def _column(self, name: str, spaces: Nest = None, extra_rows: Sequence[int] = (0,)) -> Nest:
+        """`extra_rows` are the numbers of rows that it may have beyond one for each step."""
         column = parts_for(spaces, name, self._columns, self._missing)
-        for part, own in nest.named_leaves(column, name):
-            if (rows := len(np.atleast_1d(own))) - self._length not in more:
-                self._whole.refuse(part, f"has {rows} rows, and {self._length} rewards need {self._length + more[0]}")
+        for part, array in nest.named_leaves(column, name):
+            if (rows := len(np.atleast_1d(array))) - self._length not in extra_rows:
+                self._whole.refuse(
+                    part, f"has {rows} rows, and {self._length} rewards need {self._length + extra_rows[0]}"
+                )
         return column
 
     def converted(self, spec: Spec, info_keys: Sequence[str], *, has_masks: bool) -> Steps:
         if not self._length:
             self._whole.refuse("rewards", "is empty")
-        rows, obs = (
-            self._rows,
-            self._rows.in_spaces("observations", self._column("observations", spec.obs, [1]), spec.obs),
-        )
+        rows = self._rows
+        obs = rows.in_spaces("observations", self._column("observations", spec.obs, [1]), spec.obs)
         steps = {
-            "obs": nest.map_nest(lambda own: own[:-1], obs),
-            "next_obs": nest.map_nest(lambda own: own[1:], obs),
+            "obs": nest.map_nest(lambda part: part[:-1], obs),
+            "next_obs": nest.map_nest(lambda part: part[1:], obs),
             "action": rows.in_spaces("actions", self._column("actions", spec.action), spec.action, is_action=True),
             "reward": rows.numbers("rewards", self._column("rewards")).astype(np.float32),
             "terminated": rows.flags("terminations", self._column("terminations")),
@@ -173,8 +174,9 @@ class _Episode:
         }
         steps["truncated"][-1] |= not steps["terminated"][-1]
         for key in info_keys:  # a first row is the reset's
-            steps[key] = rows.numbers(f"infos/{key}", self._column(f"infos/{key}", more=[1, 0]), None)[-self._length :]
+            column = self._column(f"infos/{key}", extra_rows=[1, 0])
+            steps[key] = rows.numbers(f"infos/{key}", column, None)[-self._length :]
         if has_masks and has_only_choices(spec.action):
-            masks = rows.masks(self._column(f"infos/{MASK}", more=[1]), spec.action, steps["action"])
+            masks = rows.masks(self._column(f"infos/{MASK}", extra_rows=[1]), spec.action, steps["action"])
             steps |= {"mask": masks[:-1], "next_mask": masks[1:]}
         return steps

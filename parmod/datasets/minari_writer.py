@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from parmod.datasets.columns import MASK, Steps
-from parmod.datasets.hdf5_output import DeferringFile
+from parmod.datasets.deferring_file import DeferringFile
 from parmod.datasets.minari_folders import HDF5_FILE, import_minari, local_root
 from parmod.system.files import naming_failures, sync_folder
 from parmod.system.temporary import remove_abandoned, temporary_name
@@ -40,16 +40,16 @@ def require_writable(folder: Path) -> None:
 
 
 def _place_in_root(folder: Path) -> Path | None:
-    """Where Minari's listing, which follows links, would come upon it."""
-    for spelled in (os.path.normpath, os.path.realpath):
-        path, root = Path(spelled(folder)), Path(spelled(local_root()))
+    """The folder's path under Minari's root, if Minari's listing, which follows links, would find it."""
+    for normalize in (os.path.normpath, os.path.realpath):
+        path, root = Path(normalize(folder)), Path(normalize(local_root()))
         if path.is_relative_to(root):
             return path.relative_to(root)
     return None
 
 
 def _id_for(folder: Path) -> str:
-    """Minari's ids end in a version. A namespace has two letters or more, and `data` makes its parent a dataset."""
+    """A valid id. It ends in a version, a namespace has two letters or more, and `data` would mark a dataset."""
     parts = (_place_in_root(folder) or Path(folder.name)).parts or ("mine",)
     *namespace, name = (re.sub(r"[^\w-]", "-", part) for part in parts)
     namespace = [f"{part}_" if part == "data" or len("/".join(namespace)) < 2 else part for part in namespace]
@@ -73,9 +73,9 @@ def write(
             storage.update_metadata(metadata)
         # HDF5 calls back into Python, where on the main thread a signal's exception would fail a write.
         with ThreadPoolExecutor(1) as thread:
-            for some in _grouped(_as_minari(steps, spec) for steps in episodes):
+            for group in _grouped(_as_minari(steps, spec) for steps in episodes):
                 with naming_failures(folder):
-                    thread.submit(_append, storage, data / HDF5_FILE, some).result()
+                    thread.submit(_append, storage, data / HDF5_FILE, group).result()
         with naming_failures(folder):
             for path in data.iterdir():
                 with path.open("rb") as file:

@@ -14,14 +14,14 @@ from parmod.system.imports import import_named, named
 from parmod.utils.errors import UsageError, missing_extra, unknown
 
 _USUAL_FACTORIES = {"env", "parallel_env", "raw_env"}
-_OF_THE_EXTRA = re.compile(r"(mpe2|pettingzoo\.(atari|butterfly|classic|sisl))\.[a-z_]+_v\d+")
+_MULTIAGENT_MODULE = re.compile(r"(mpe2|pettingzoo\.(atari|butterfly|classic|sisl))\.[a-z_]+_v\d+")
 
 
 def load_module(package: str, name: str) -> ModuleType:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The old environment creation API")  # PettingZoo's, about its modules
-            if _OF_THE_EXTRA.fullmatch(package):  # it may be a stored name, and the current folder that job's
+            if _MULTIAGENT_MODULE.fullmatch(package):  # a stored name must not import from the current folder
                 return importlib.import_module(package)
             return import_named(package, Path.cwd())
     except ImportError as error:
@@ -33,21 +33,20 @@ def load_module(package: str, name: str) -> ModuleType:
 
 
 def _other_version(package: str) -> str:
-    """PettingZoo's packages drop an env's module when they raise its version."""
-    parent, _, own = package.rpartition(".")
+    """A hint at the installed version, since PettingZoo's packages drop an env's module for a newer one."""
+    parent, _, module_name = package.rpartition(".")
     siblings = pkgutil.iter_modules(getattr(sys.modules.get(parent), "__path__", []))
-    pattern = re.escape(re.sub(r"_v\d+$", "", own)) + r"_v\d+"
+    pattern = re.escape(re.sub(r"_v\d+$", "", module_name)) + r"_v\d+"
     others = [found.name for found in siblings if re.fullmatch(pattern, found.name)]
     return f" This version of {parent} has {parent}.{others[-1]}." if others else ""
 
 
 def checked(module: ModuleType, package: str, name: str) -> str:
-    """For a name that the user has given."""
+    """Returns "package:name" for a factory that the user has named, and trusts it from now on."""
     if not callable(getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == package]
-        raise UsageError(
-            unknown(f"env, or factory in {package}:", name, {*own, *vars(module).keys() & _USUAL_FACTORIES})
-        )
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == package]
+        candidates = {*defined, *vars(module).keys() & _USUAL_FACTORIES}
+        raise UsageError(unknown(f"env, or factory in {package}:", name, candidates))
     named.add(f"{package}:{name}")
     return f"{package}:{name}"
 
@@ -58,10 +57,12 @@ def factory(name: str) -> Callable[..., Any]:
 
 
 def is_trusted(name: str) -> bool:
-    """A stored name must not pick code to run. The user has named it, or it is plainly an env of a known module."""
+    """Whether a stored name may be imported: the user has named it, or it is plainly an env of a known module."""
     package, _, attribute = name.rpartition(":")
-    if name in named or _OF_THE_EXTRA.fullmatch(package):
-        return name in named or attribute in _USUAL_FACTORIES
+    if name in named:
+        return True
+    if _MULTIAGENT_MODULE.fullmatch(package):
+        return attribute in _USUAL_FACTORIES
     value = getattr(sys.modules.get(package), attribute, None)
     is_env_class = isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
     return package in named and (is_env_class or (callable(value) and attribute in _USUAL_FACTORIES))

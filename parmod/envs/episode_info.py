@@ -46,7 +46,7 @@ def warn_of_missing_key(key: str, env_name: str, episodes: int) -> None:
 
 
 def look_up(info: Any, key: str) -> Any:
-    """Dots lead into nested dicts, unless the info has the key as it stands."""
+    """The info's value, or None. Dots lead into nested dicts, unless the info has the key as it stands."""
     if key in info or "." not in key:
         return info.get(key)
     outer, _, inner = key.partition(".")
@@ -71,7 +71,8 @@ class InfoTotals:
                     continue
                 if not math.isnan(number := self._number(key, value)):
                     total, count = totals[row]
-                    totals[row] = REDUCTIONS[reduction](total, number) if count else number, count + 1
+                    total = REDUCTIONS[reduction](total, number) if count else number
+                    totals[row] = total, count + 1
                     self._unseen.discard(key)
 
     def _number(self, key: str, value: Any) -> float:
@@ -87,17 +88,19 @@ class InfoTotals:
         return float(array.item())
 
     def take(self, row: int) -> EpisodeInfo:
-        """End an env's episode."""
+        """Ends an env's episode, and returns its reduced values."""
         info: EpisodeInfo = {}
         for key, totals in self._totals.items():
             if totals[row] is not None:
                 total, count = totals[row]
-                info[key] = None if not count else total / count if self.reductions[key] == "mean" else total
+                if count and self.reductions[key] == "mean":
+                    total /= count
+                info[key] = total if count else None
             totals[row] = 0.0, 0
         return info
 
     def check_spelling(self, offered: Iterable[Any]) -> None:
-        """`offered` are the keys of an episode's last info. A key that is merely rare has no near twin among them."""
+        """Warns of a key that was never given, if `offered`, the keys of an episode's last info, has a similar one."""
         if self._unseen:
             others = {str(name) for name in offered if not str(name).startswith("_")} - set(self.outer_keys)
             for key in sorted(self._unseen):

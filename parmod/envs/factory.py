@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 
 from parmod.envs import entry_points, shared_instances
-from parmod.envs.atari import avoid_rom_reloads
+from parmod.envs.builtin.atari_reset import avoid_rom_reloads
 from parmod.envs.masks import has_mask_in_obs
 from parmod.envs.multi_agent.roster import Roster, has_agents
 from parmod.utils import missing_secrets, registry, secrets
@@ -26,16 +26,18 @@ _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "pettingzoo"
 
 
 def is_registered(name: str) -> bool:
-    """For a stored name, which must never cause an import of its own choosing."""
-    if ":" in name or _ATARI_NAME.search(name) or _MINATAR_NAME.search(name):
-        return ":" not in name or entry_points.is_trusted(name)
+    """Whether a stored name finds an env. Such a name must never cause an import of its choosing."""
+    if ":" in name:
+        return entry_points.is_trusted(name)
+    if _ATARI_NAME.search(name) or _MINATAR_NAME.search(name):
+        return True
     with contextlib.suppress(UsageError):
         return canonical_env_name(name) == name
     return False
 
 
 def is_atari(env: Any) -> bool:
-    """For a name, or for Gymnasium's record of one."""
+    """Whether a name, or a Gymnasium EnvSpec, is that of an ALE env."""
     spec = gym.registry.get(env) if isinstance(env, str) else env
     return "ale_py" in str(getattr(spec, "entry_point", ""))
 
@@ -55,15 +57,24 @@ def canonical_env_name(name: str) -> str:
         with contextlib.suppress(ImportError):
             importlib.import_module("ale_py")  # it may be a classic id, such as Pong-v4
     names = [*registry.names("env"), *gym.registry]
-    known = name if name in names else next((known for known in names if known.lower() == name.lower()), None)
-    versions = [known for known in names if re.fullmatch(re.escape(name) + r"-v\d+", known, re.I)]
-    known = known or max(versions, key=lambda known: int(known.rpartition("-v")[2]), default=None)
-    is_own = known and callable(getattr(module, name, None)) and _is_built_in(known, package)  # as a user's Taxi is
-    if module and name.isidentifier() and (is_own or not known):
+    known = _closest_spelling(name, names)
+    # A user's own `Taxi` wins over Gymnasium's.
+    shadows_built_in = known and callable(getattr(module, name, None)) and _is_built_in(known, package)
+    if module and name.isidentifier() and (shadows_built_in or not known):
         return entry_points.checked(module, package, name)
     if known is None:
         raise UsageError(unknown("env", name, names) + " `parmod list env` shows them all.")
     return known
+
+
+def _closest_spelling(name: str, names: list[str]) -> str | None:
+    """The name itself, the same in another case, or its newest version."""
+    if name in names:
+        return name
+    if same := [known for known in names if known.lower() == name.lower()]:
+        return same[0]
+    versions = [known for known in names if re.fullmatch(re.escape(name) + r"-v\d+", known, re.I)]
+    return max(versions, key=lambda known: int(known.rpartition("-v")[2]), default=None)
 
 
 def _is_built_in(name: str, package: str) -> bool:
@@ -75,7 +86,7 @@ def _is_built_in(name: str, package: str) -> bool:
 
 @dataclass(frozen=True)
 class EnvMaker:
-    """Builds one env in any process. It holds Gymnasium's record of an id, since the id may be unknown there."""
+    """Builds one env in any process. It holds an id's Gymnasium EnvSpec, since the id may be unknown there."""
 
     source: gym.envs.registration.EnvSpec | Callable[..., Any]
     kwargs: dict[str, Any]
@@ -133,7 +144,7 @@ class EnvMaker:
         return self.label or getattr(source, "id", None) or getattr(source, "__name__", None) or type(source).__name__
 
     def spare(self, *, vector: bool) -> Callable[[], Any]:
-        """What a Spec builds another env with."""
+        """The function with which a Spec builds another env."""
         return (lambda: self.vector(1, 0)) if vector else self
 
     def probe(
@@ -153,10 +164,9 @@ class EnvMaker:
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             clues = f"{getattr(self.source, 'entry_point', '')} {error}".lower()
             extra = next((extra for package, extra in _EXTRAS.items() if package in clues), None)
-            is_retired = "have been moved" in clues
-            raise (
-                missing_extra(name, extra) if extra and not is_retired else UsageError(f"{name}: {error}")
-            ) from error
+            if extra and "have been moved" not in clues:  # no extra brings back a retired env
+                raise missing_extra(name, extra) from error
+            raise UsageError(f"{name}: {error}") from error
         except TypeError as error:
             if "inherit from the gymnasium.Env" in str(error):
                 raise EnvError(f"{name} is no Gymnasium env; it may be the old Gym's. {error}") from None

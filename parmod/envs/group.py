@@ -21,6 +21,7 @@ from parmod.utils.seeding import derive_seed
 from parmod.utils.spaces import Spec, action_splitter
 
 COLUMNS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "mask", "next_mask")
+_MASK_IGNORED = "this job began without obeying it. A new one does."
 _ONE = np.ones((), np.int64)
 _SAVED = ("obs", "mask", "ended", "returns", "lengths")
 
@@ -36,7 +37,7 @@ class Reading(NamedTuple):
     use: str = "training"  # or "evaluation", or "recording"
 
 
-USUAL = Reading()
+DEFAULT_READING = Reading()
 
 
 def with_rows(array: np.ndarray, rows: Any, values: np.ndarray) -> np.ndarray:
@@ -54,7 +55,7 @@ def attributes_in(state: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class EnvGroup:
-    """Envs reset at the start of their next step, so a checkpoint always has a whole record to check a replay by."""
+    """An env is reset at the start of its next step. So at a checkpoint each has an episode that a replay can check."""
 
     def __init__(
         self,
@@ -64,26 +65,26 @@ class EnvGroup:
         max_log: int = 0,
         info_keys: tuple = (),
         count: int = 0,
-        reading: Reading = USUAL,
+        reading: Reading = DEFAULT_READING,
     ) -> None:
         self.count = count or len(envs)
         self._spec = spec
         self._stream = stream
-        self._restart = 0  # the job's steps when its envs last began anew, so that they do not repeat their first seeds
-        self.first_row = 0  # for seeds, where it stands for a part of a larger group
+        self._restart = 0  # the job's steps when its envs were last replaced, so that new ones get new seeds
+        self.first_row = 0  # offsets the seeds, where this group plays one part of a larger one
         self.info_keys = info_keys
         self.reader = EnvReader(reading.name, spec.obs, is_strict=reading.is_strict)
         self._masks = MaskReader(self.reader, spec.action)
         self._info_totals = InfoTotals(reading.log_info, self.count, self.reader)
         self._takes_any_mask = reading.action_masks == "auto"
         self._mask_methods = [wrappers.own_method(env, MASK_METHOD) for env in envs]
-        self._asks_for_masks = self._takes_any_mask and any(self._mask_methods)
+        self._calls_mask_method = self._takes_any_mask and any(self._mask_methods)
         self._has_stepped = False
         self._is_training = reading.use == "training"
         self._may_mask_late = reading.use == "evaluation" and reading.is_strict and self._takes_any_mask
         self._last_infos: Any = [{}] * self.count
         self._task_rewards = TaskRewards(envs if reading.returns == "task" else [])
-        self.envs = [TrackedEnv(env, spec, max_log, self.reader) for env in envs]
+        self.envs = [TrackedEnv(env, spec, max_log, self.reader, self._layers_of(env)) for env in envs]
         self._split_actions = action_splitter(spec.action)
         self._steppers = [env.step for env in envs]
         self.obs: Nest = spec.zero_obs(self.count)
@@ -93,8 +94,11 @@ class EnvGroup:
         self.lengths = np.zeros(self.count, np.int64)
         self._finished: list[tuple] = []
 
+    def _layers_of(self, env: Any) -> list[Any]:
+        return list(wrappers.layers(env))
+
     def begin_anew(self, env_steps: int, attributes: list[dict[str, Any]]) -> None:
-        """For new envs in a job that has had others, whose `attributes` they take over in turn."""
+        """Makes these envs the successors of a job's earlier ones, whose `attributes` they take over in turn."""
         statistics, self._restart = self.statistics(), env_steps
         self._adopt(list(map(for_another_env, attributes)) or [for_another_env({})])
         self.set_statistics(statistics)
@@ -116,11 +120,11 @@ class EnvGroup:
         first_obs = concatenate([obs for obs, _ in starts])
         self.obs = map_nest(lambda old, new: with_rows(old, rows, new), self.obs, first_obs)
         infos = [info for _, info in starts]
-        self._start_masks(rows, list(map(self._asked, rows, infos)) if self._asks_for_masks else infos)
+        self._start_masks(rows, list(map(self._with_method_mask, rows, infos)) if self._calls_mask_method else infos)
         self.returns[rows] = self.lengths[rows] = 0
 
-    def _asked(self, row: int, info: Any) -> Any:
-        """The info, with the mask of the env's action_masks() unless it has one."""
+    def _with_method_mask(self, row: int, info: Any) -> Any:
+        """The info, with the result of the env's action_masks() unless it has a mask already."""
         method = self._mask_methods[row]
         return info if method is None or info.get(MASK) is not None else {**info, MASK: method()}
 
@@ -133,7 +137,7 @@ class EnvGroup:
             self.mask = with_rows(known, rows, masks)
 
     def _uses_masks(self, infos: Any, *, may_begin: bool = True) -> bool:
-        """Columns cannot come and go, so the first step settles it wherever steps are kept."""
+        """Whether steps have mask columns. A batch cannot gain a column, so in training the first step decides."""
         if self.mask is not None:
             return True
         for info in filter(None, infos):
@@ -141,7 +145,7 @@ class EnvGroup:
                 if self._may_mask_late or (may_begin and not self._has_stepped):
                     return True
                 if not self._takes_any_mask:
-                    self.reader.warn("gives an action mask that is not used", "this job has action_masks=info.")
+                    self.reader.warn("gives an action mask that is not used", _MASK_IGNORED)
                 elif not self._masks.read([info], None).all():
                     self.reader.refuse(LATE_MASK, LATE_MASK_ADVICE)
         return False
@@ -155,26 +159,27 @@ class EnvGroup:
             self.reader.check_choices(self.obs)
         self._task_rewards.before_step()
         try:
-            results = [step(one) for step, one in zip(self._steppers, actions)]  # noqa: B905
+            results = [step(env_action) for step, env_action in zip(self._steppers, actions)]  # noqa: B905
         except (Exception, SystemExit) as error:
             self.reader.blame(error, "step")
         next_obs, reward, terminated, truncated, infos = self.reader.steps(results)
-        if self._asks_for_masks:
-            infos = tuple(map(self._asked_after_step, range(self.count), infos, terminated, truncated))
+        if self._calls_mask_method:
+            infos = tuple(map(self._with_method_mask_after_step, range(self.count), infos, terminated, truncated))
         if self._info_totals.reductions:
             self._info_totals.add(infos)
-        return self._advance(next_obs, reward, self._task_rewards.beneath(reward), terminated, truncated, infos)
+        return self._advance(next_obs, reward, self._task_rewards.unwrapped(reward), terminated, truncated, infos)
 
-    def _asked_after_step(self, row: int, info: Any, terminated: bool, truncated: bool) -> Any:
+    def _with_method_mask_after_step(self, row: int, info: Any, terminated: bool, truncated: bool) -> Any:
         if not (terminated or truncated):
-            return self._asked(row, info)
+            return self._with_method_mask(row, info)
         with contextlib.suppress(Exception):  # sb3-contrib never asks after an episode's end, so it may not work there
-            return info if terminated else self._asked(row, info)
+            return info if terminated else self._with_method_mask(row, info)
         return info
 
     def _advance(
         self, next_obs: Nest, reward: np.ndarray, task_reward: np.ndarray, terminated: Any, truncated: Any, infos: Any
     ) -> dict[str, Any]:
+        """Moves the group's state on by one step, and returns that step's columns."""
         step = {
             "obs": self.obs,
             "reward": reward,
@@ -183,7 +188,8 @@ class EnvGroup:
             "truncated": truncated,
         }
         has_ended = 1 in terminated.tobytes() or 1 in truncated.tobytes()  # many times faster than any()
-        self.obs, self.ended = next_obs, terminated | truncated if has_ended else terminated.copy()
+        self.obs = next_obs
+        self.ended = terminated | truncated if has_ended else terminated.copy()
         self.returns = self.returns + task_reward  # for a few envs, faster than in place
         self.lengths = self.lengths + _ONE
         self._last_infos = infos
@@ -200,9 +206,10 @@ class EnvGroup:
             if lacking := [info for info in infos if key not in info]:
                 raise UsageError(unknown(f"entry in {self.reader.name}'s step info:", key, map(str, lacking[0])))
             step[key] = np.array([info[key] for info in infos])
-        for row in self.ended.nonzero()[0].tolist() if has_ended else ():
-            self._info_totals.check_spelling(infos[row])
-            self._finish(row, bool(terminated[row]), self.reader.success(infos[row]))
+        if has_ended:
+            for row in self.ended.nonzero()[0].tolist():
+                self._info_totals.check_spelling(infos[row])
+                self._finish(row, bool(terminated[row]), self.reader.success(infos[row]))
         return step
 
     def _finish(self, row: int, terminated: bool, success: bool | None) -> None:
@@ -221,11 +228,11 @@ class EnvGroup:
         return running
 
     def time_limit(self) -> int:
-        """The longest that any of its envs' TimeLimits allows, or 0."""
+        """The longest of its envs' TimeLimits, or 0."""
         return max(wrappers.time_limit(tracked.env) for tracked in self.envs)
 
     def take_finished(self) -> list[tuple]:
-        """What `split_episode` reads, for each episode that ended since the last call."""
+        """The episodes that ended since the last call, as tuples for `split_episode`."""
         finished, self._finished = self._finished, []
         return finished
 
@@ -236,8 +243,8 @@ class EnvGroup:
         for time in range(length):
             steps.append(step(time))
         batch = self._stacked(steps)
-        for row, (env, so_far) in enumerate(zip(self.envs, self.lengths.tolist(), strict=True)):
-            env.record(batch, row, so_far)
+        for row, (env, episode_length) in enumerate(zip(self.envs, self.lengths.tolist(), strict=True)):
+            env.record(batch, row, episode_length)
         return batch
 
     def _stacked(self, steps: list[dict[str, Any]]) -> dict[str, Any]:
@@ -245,16 +252,14 @@ class EnvGroup:
         return batch | {"reward": batch["reward"].astype(np.float32)}
 
     def check(self, batch: dict[str, Any]) -> None:
-        """What would be too slow to check at each step."""
+        """Runs once a rollout the checks that would be too slow at each step."""
         self.reader.check_bounds(batch)
         if "mask" in batch:
             self._masks.check_obeyed(batch)
         elif any(self._mask_methods):
-            self.reader.warn("has action_masks(), which is not used", "this job has action_masks=info.")
+            self.reader.warn("has action_masks(), which is not used", _MASK_IGNORED)
         elif isinstance(batch["obs"], dict) and MASK in batch["obs"] and not self.reader.is_strict:
-            self.reader.warn(
-                "has an action_mask in its observation", "this job began without obeying it. A new one does."
-            )
+            self.reader.warn("has an action_mask in its observation", _MASK_IGNORED)
 
     def statistics(self) -> list:
         return self.envs[0].snapshots.statistics()
@@ -281,7 +286,7 @@ class EnvGroup:
         self._has_stepped = bool(self.lengths.any()) or not self.ended.all()
         cut = np.array([not (failure is None or isinstance(failure, Doubt)) for failure in failures]) & ~self.ended
         for row in np.flatnonzero(cut).tolist():
-            self._info_totals.take(row)  # what it had so far is no episode's return, length or total
+            self._info_totals.take(row)  # a cut episode is not reported
         self.ended = self.ended | cut
         return cut, [failure for failure in failures if failure]
 

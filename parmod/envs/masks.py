@@ -19,7 +19,7 @@ LATE_MASK_ADVICE = (
 
 
 def flat_mask(mask: Any) -> np.ndarray:
-    """Gymnasium gives a MultiDiscrete's mask as a tuple of arrays."""
+    """A mask as one boolean array. Gymnasium gives a MultiDiscrete's as a tuple of arrays."""
     return _numbers(mask).astype(bool)
 
 
@@ -30,6 +30,7 @@ def _numbers(mask: Any) -> np.ndarray:
 
 
 def choices(spaces: Nest) -> int:
+    """The width of a flat mask for these action spaces."""
     return sum(space.size if space.kind == "box" else int(space.sizes.sum()) for space in leaves(spaces))
 
 
@@ -56,8 +57,13 @@ class MaskReader:
         """`[envs, choices]`, as wide as the `known` masks. An info without a mask allows everything."""
         masks = [None if info.get(MASK) is None else self._flat(self._actions, info[MASK]) for info in infos]
         sizes = [len(mask) for mask in masks if mask is not None]
-        size = self._choices if self._is_discrete else sizes[0] if known is None else known.shape[1]
-        if wrong := [own for own in sizes if own != size]:
+        if self._is_discrete:
+            size = self._choices
+        elif known is not None:
+            size = known.shape[1]
+        else:
+            size = sizes[0]
+        if wrong := [given for given in sizes if given != size]:
             raise EnvError(f"{self._reader.name} gave an action mask of {wrong[0]} entries, for {size} choices.")
         numbers = np.array([np.ones(size, bool) if mask is None else mask for mask in masks])
         allowed = numbers.astype(bool, copy=False)
@@ -79,6 +85,7 @@ class MaskReader:
         return _numbers(mask)
 
     def check_obeyed(self, batch: Mapping[str, Any]) -> None:
+        """Reports a batch in which the agent took an action that its mask forbids."""
         space, mask = self._actions, batch["mask"]
         if all(leaf.kind == "box" for leaf in leaves(space)):
             self._reader.warn("gives an action mask, but has Box actions", "built-in agents cannot obey it.")

@@ -16,8 +16,15 @@ from parmod.utils.wrappers import layers, sub_envs
 
 NORMALIZERS = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
 MEAN, VARIANCE, COUNT = "obs_rms.mean", "obs_rms.var", "obs_rms.count"
-_USUAL_EPSILON = 1e-8  # Gymnasium's default, for statistics that were stored without theirs
-_LEAVE_OBSERVATIONS = (
+_DEFAULT_EPSILON = 1e-8  # Gymnasium's default, for statistics that were stored without theirs
+
+
+class KeepsObservations:
+    """Marks a wrapper of parmod's that passes observations on unchanged."""
+
+
+_KEEP_OBSERVATIONS = (
+    KeepsObservations,
     *(gym.RewardWrapper, gym.ActionWrapper, gym.vector.VectorRewardWrapper, gym.vector.VectorActionWrapper),
     *(gym.wrappers.NormalizeReward, gym.wrappers.TimeLimit, gym.wrappers.RecordEpisodeStatistics),
     *(gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker),
@@ -36,18 +43,17 @@ def placement(layer: Any, outside: Iterable[Any]) -> dict[str, Any]:
     """What is stored beside a wrapper's statistics. `outside` are the layers that its output passes through."""
     if not isinstance(layer, NORMALIZERS):
         return {}
-    doubtful = [type(outer).__name__ for outer in outside if _may_change_observations(outer)]
+    doubtful = [type(outer).__name__ for outer in outside if may_change_observations(outer)]
     return {"epsilon": float(layer.epsilon), "outer_wrappers": doubtful}
 
 
-def _may_change_observations(layer: Any) -> bool:
+def may_change_observations(layer: Any) -> bool:
     is_wrapper = isinstance(layer, (gym.Wrapper, gym.vector.VectorWrapper))
-    is_parmods = type(layer).__module__.startswith("parmod.")
-    return is_wrapper and not is_parmods and not isinstance(layer, _LEAVE_OBSERVATIONS)
+    return is_wrapper and not isinstance(layer, _KEEP_OBSERVATIONS)
 
 
 def of_observations(statistics: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Those of NormalizeObservation among an env's statistics, the outermost first."""
+    """The entries of NormalizeObservation among an env's statistics, the outermost first."""
     return [dict(entry) for entry in statistics if MEAN in entry]
 
 
@@ -68,7 +74,7 @@ class Normalization:
     def of(
         cls, statistics: Iterable[Mapping[str, Any]], spaces: Nest, make_env: Callable[[], Any] | None = None
     ) -> "Normalization | None":
-        """None if the env did not normalise. `spaces` are the policy's.
+        """The whole normalisation, or None if the env had none. `spaces` are the policy's.
 
         Wrappers outside the normaliser may pass its output on or clip it, which a spare env from `make_env` shows.
         """
@@ -91,7 +97,7 @@ class Normalization:
         mean, deviation = np.zeros(spaces.shape, np.float32), np.ones(spaces.shape, np.float32)
         for stage in reversed(stages):
             mean = mean + stage[MEAN] * deviation
-            deviation = deviation * np.sqrt(stage[VARIANCE] + stage.get("epsilon", _USUAL_EPSILON))
+            deviation = deviation * np.sqrt(stage[VARIANCE] + stage.get("epsilon", _DEFAULT_EPSILON))
         return cls(mean, deviation, *bounds)
 
 
@@ -103,38 +109,41 @@ def _changed_by(culprit: str) -> UsageError:
 
 
 def _clip_bounds(make_env: Callable[[], Any] | None, culprit: str) -> tuple[np.ndarray, np.ndarray]:
-    """Sends marked observations from the normaliser through the wrappers outside it, and sees what comes out."""
-    doubt = f"To see whether {culprit} changes what NormalizeObservation gives, parmod must build the env."
+    """Finds the clipping outside the normaliser, by sending probe values through the outer wrappers."""
+    reason = f"To see whether {culprit} changes what NormalizeObservation gives, parmod must build the env."
     if make_env is None:
-        raise _NoEnvError(f"{doubt} Load the policy with pm.load and job=.")
+        raise _NoEnvError(f"{reason} Load the policy with pm.load and job=.")
     with GlobalStream(0):
         try:
             env = make_env()
         except (UsageError, ImportError, gym.error.Error) as error:
-            raise _NoEnvError(f"{doubt} {error}") from None
+            raise _NoEnvError(f"{reason} {error}") from None
         with closing(env):
             chain = [*layers(env), *(layer for inner in sub_envs(env)[:1] for layer in layers(inner))]
             normalizer = next((layer for layer in chain if isinstance(layer, NORMALIZERS)), None)
             if normalizer is None:
                 raise UsageError("The policy was trained under NormalizeObservation, which its env no longer has.")
-            marks = np.random.default_rng(0).normal(size=(_PROBE_STEPS, *normalizer.obs_rms.mean.shape))
-            far = np.full_like(marks[0], _FAR)
-            marks = np.array([-far, far, *marks, *marks * 20], np.float32)
-            seen = _outputs_for(marks, env, normalizer)
-    if not np.array_equal(seen, np.clip(marks, seen[0], seen[1])):
+            probes = np.random.default_rng(0).normal(size=(_PROBE_STEPS, *normalizer.obs_rms.mean.shape))
+            far = np.full_like(probes[0], _FAR)
+            probes = np.array([-far, far, *probes, *probes * 20], np.float32)
+            outputs = _outputs_for(probes, env, normalizer)
+    if not np.array_equal(outputs, np.clip(probes, outputs[0], outputs[1])):
         raise _changed_by(culprit)
-    return np.where(seen[0] > -_FAR, seen[0], -np.inf), np.where(seen[1] < _FAR, seen[1], np.inf)
+    return np.where(outputs[0] > -_FAR, outputs[0], -np.inf), np.where(outputs[1] < _FAR, outputs[1], np.inf)
 
 
-def _outputs_for(marks: np.ndarray, env: Any, normalizer: Any) -> np.ndarray:
+def _outputs_for(probes: np.ndarray, env: Any, normalizer: Any) -> np.ndarray:
+    """What the env returns when its normaliser outputs each of `probes`."""
     env.action_space.seed(0)
-    seen, has_ended = [], True
-    for mark in marks:
-        normalizer.observation = normalizer.observations = lambda obs, mark=mark: np.zeros_like(obs, np.float32) + mark
+    outputs, has_ended = [], True
+    for probe in probes:
+        normalizer.observation = normalizer.observations = lambda obs, probe=probe: (
+            np.zeros_like(obs, np.float32) + probe
+        )
         obs, *outcome = env.reset(seed=0) if has_ended else env.step(env.action_space.sample())
         has_ended = bool(np.any(outcome[1:3]))
-        seen.append(np.array(obs, np.float32).reshape(mark.shape))
-    return np.array(seen)
+        outputs.append(np.array(obs, np.float32).reshape(probe.shape))
+    return np.array(outputs)
 
 
 def with_observations(statistics: Mapping[str, Any], batches: Iterable[np.ndarray]) -> dict[str, Any]:

@@ -1,16 +1,20 @@
-"""Reads the task's own rewards from beneath an env's reward wrappers."""
+"""Reads the task's rewards as they were before an env's reward wrappers."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from parmod.envs.normalization import KeepsObservations
 from parmod.envs.validation import as_numbers
 from parmod.utils import wrappers
 
 
-class _Tap:
-    """`paid` is None where the env gave no single number, such as reward parts that the wrapper has yet to combine."""
+class _Tap(KeepsObservations):
+    """Sits under a reward wrapper, and adds up the rewards in `paid`.
+
+    That is None if the env gave no single number, such as reward parts that the wrapper has yet to combine.
+    """
 
     env: Any
     paid: Any = 0.0
@@ -39,7 +43,7 @@ def _changes_rewards(layer: Any) -> bool:
 
 
 def _put_taps(env: Any) -> list[_Tap]:
-    """One under each reward wrapper, from the outermost in."""
+    """Puts a tap under each reward wrapper. Returns them, from the outermost in."""
     changers: list[Any] = list(filter(_changes_rewards, wrappers.layers(env)))
     for changer in changers:
         if not isinstance(inner := changer.env, _Tap):
@@ -48,12 +52,13 @@ def _put_taps(env: Any) -> list[_Tap]:
 
 
 class TaskRewards:
-    """For a group's single envs, or for its vector env. `beneath_all` is a further tap, under every wrapper."""
+    """The taps of a group's single envs, or of its vector env. `innermost_tap` lies under every wrapper."""
 
-    def __init__(self, envs: list[Any], vector_env: Any = None, beneath_all: Any = None) -> None:
+    def __init__(self, envs: list[Any], vector_env: Any = None, innermost_tap: Any = None) -> None:
         tapped = [(slice(None), vector_env), *((slice(row, row + 1), env) for row, env in enumerate(envs))]
         self._taps: list[tuple[slice, Any]] = [(rows, tap) for rows, env in tapped for tap in _put_taps(env)]
-        self._taps += [(slice(None), beneath_all)] if beneath_all else []
+        if innermost_tap:
+            self._taps.append((slice(None), innermost_tap))
 
     def __bool__(self) -> bool:
         return bool(self._taps)
@@ -62,8 +67,8 @@ class TaskRewards:
         for _, tap in self._taps:
             tap.paid = 0.0
 
-    def beneath(self, reward: np.ndarray) -> np.ndarray:
-        """The innermost reward that is a number."""
+    def unwrapped(self, reward: np.ndarray) -> np.ndarray:
+        """`reward`, with each env's replaced by that of its innermost tap which saw a number."""
         reward = reward.copy() if self._taps else reward
         for rows, tap in self._taps:
             if tap.paid is not None:

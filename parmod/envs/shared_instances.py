@@ -11,24 +11,27 @@ _in_use: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def _cores(envs: list[Any]) -> list[Any]:
-    return [wrappers.core(one) for env in envs for one in wrappers.sub_envs(env) or [env]]
+    return [wrappers.core(single) for env in envs for single in wrappers.sub_envs(env) or [env]]
 
 
 def note_probed(env: Any) -> None:
     _probed.update({id(core): core for core in _cores([env]) if hasattr(type(core), "__weakref__")})
 
 
-def claim(user: Any, envs: list[Any], name: str, *, needs_more: bool) -> None:
-    """With `needs_more`, evaluation will build envs later, so one that was handed out before is refused now."""
+def claim(group: Any, envs: list[Any], name: str, *, needs_more: bool) -> None:
+    """Marks the envs as the group's, and refuses any that is in use.
+
+    With `needs_more`, evaluation will build envs later, so one that the factory returned before is refused now.
+    """
     cores = _cores(envs)
-    taken = {id(core) for own in _in_use.values() for core in own} | set(_probed if needs_more else ())
+    taken = {id(core) for claimed in _in_use.values() for core in claimed} | set(_probed if needs_more else ())
     if len(set(map(id, cores)) - taken) < len(cores):
         raise EnvError(
             f"The factory {name} returned the same live env twice. Each env of a worker and of an evaluation needs "
             "its own, so build it inside the factory."
         )
-    _in_use[user] = cores
+    _in_use[group] = cores
 
 
-def release(user: Any) -> None:
-    _in_use.pop(user, None)
+def release(group: Any) -> None:
+    _in_use.pop(group, None)

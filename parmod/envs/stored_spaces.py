@@ -31,9 +31,11 @@ def spec_from(stored: dict[str, Any], num_envs: int, make_env: Any, encoding: En
 
 
 def _stored(spaces: Nest) -> Any:
-    """A space becomes a list, which no nest of spaces is."""
+    """Each space becomes a list, which tells it from the dicts and tuples that nest spaces."""
+    if isinstance(spaces, dict):
+        return {key: _stored(part) for key, part in spaces.items()}
     if not isinstance(spaces, Space):
-        return {k: _stored(v) for k, v in spaces.items()} if isinstance(spaces, dict) else tuple(map(_stored, spaces))
+        return tuple(map(_stored, spaces))
     source = spaces.source
     names = {"box": _BOX_ARRAYS, "discrete": ("n", "start"), "multi_discrete": ("nvec", "start")}.get(spaces.kind, ())
     arrays = [np.asarray(getattr(source, name)) for name in names]

@@ -1,6 +1,7 @@
-"""Reaches the single envs in one of Gymnasium's vector envs, in this process or in their own."""
+"""Calls into the sub-envs of a Gymnasium vector env, whether they live in this process or each in its own."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,18 +19,19 @@ from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.spaces import convert_space
 
+# AsyncVectorEnv.call can reach only an attribute of the env in another process, so each SubEnv is hung on its env.
 _HANDLE = "_parmod_sub_env"
 
 
 class SubEnv:
-    """Lives beside its env. Calling it calls one of its methods, which is all that AsyncVectorEnv.call can do."""
+    """Lives in its env's process. Calling it calls one of its methods, so that one handle serves them all."""
 
     def __init__(self, env: Any, index: int) -> None:
         self._env, self._index = env, index
         self._rewards = TaskRewards([])
         self.attributes = Attributes(env)
         self._statistics = Statistics(wrappers.layers(env))
-        self._slip: str | None = None
+        self._mistake: str | None = None
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         return getattr(self, method)(*arguments)
@@ -39,8 +41,8 @@ class SubEnv:
         return bool(self._rewards)
 
     def take_reward(self) -> float:
-        """The task's own since the last call, or NaN if that is not one number."""
-        [reward] = self._rewards.beneath(np.full(1, np.nan))
+        """The task's reward since the last call, or NaN if that is not one number."""
+        [reward] = self._rewards.unwrapped(np.full(1, np.nan))
         self._rewards.before_step()
         return float(reward)
 
@@ -53,15 +55,15 @@ class SubEnv:
             try:
                 reader.observations(result[:1])
             except EnvError as error:
-                self._slip = str(error)  # raising it would end this process, with a traceback
+                self._mistake = str(error)  # raising it would end this process, with a traceback
             return result
 
         vars(self._env).update(
             {name: functools.partial(watched, getattr(self._env, name)) for name in ("reset", "step")}
         )
 
-    def slip(self) -> str | None:
-        return self._slip
+    def mistake(self) -> str | None:
+        return self._mistake
 
     def time_limit(self) -> int:
         return wrappers.time_limit(self._env)
@@ -81,7 +83,7 @@ class SubEnv:
     def set_attributes(self, states: list[dict[str, Any]], needs_reset: bool) -> None:
         self.attributes.set_state(states[self._index])
         if needs_reset and self.attributes.can_rewind:
-            self._env.reset(seed=0)  # what it sets up in its first reset must be there before a flag says that it is
+            self._env.reset(seed=0)  # lazy setup must have run before its "done" flag is restored
 
     def rewind(self) -> None:
         self.attributes.rewind()
@@ -97,62 +99,58 @@ def _with_handle(make_env: Callable[[], Any], index: int) -> Any:
 
 
 def init_with_handles(init: Callable[..., None], env: Any, /, env_fns: Any, *arguments: Any, **keywords: Any) -> None:
-    """In the place of AsyncVectorEnv.__init__."""
-    init(
-        env,
-        [functools.partial(_with_handle, make, index) for index, make in enumerate(env_fns)],
-        *arguments,
-        **keywords,
-    )
+    """Replaces AsyncVectorEnv.__init__, and gives each sub-env its SubEnv."""
+    env_fns = [functools.partial(_with_handle, make, index) for index, make in enumerate(env_fns)]
+    init(env, env_fns, *arguments, **keywords)
 
 
 class SubEnvs:
-    """Empty for a native vector env."""
+    """Empty for a native vector env. `is_opaque` marks an AsyncVectorEnv that was built without handles."""
 
     def __init__(self, env: Any) -> None:
         core = wrappers.core(env)
         self._local = [SubEnv(inner, index) for index, inner in enumerate(wrappers.sub_envs(env))]
         is_remote = isinstance(core, AsyncVectorEnv) and all(core.call("has_wrapper_attr", _HANDLE))
         self._remote = core if is_remote else None
-        self.is_out_of_reach = isinstance(core, AsyncVectorEnv) and not is_remote
+        self.is_opaque = isinstance(core, AsyncVectorEnv) and not is_remote
         self._outer_wrappers = [
-            type(layer).__name__ for layer in wrappers.layers(env) if normalization._may_change_observations(layer)
+            type(layer).__name__ for layer in wrappers.layers(env) if normalization.may_change_observations(layer)
         ]
-        self._has_statistics = any(self.each("statistics"))
+        self._has_statistics = any(self.call_each("statistics"))
         self._has_remote_taps = self._is_watching = False
 
-    def each(self, method: str, *arguments: Any) -> list[Any]:
+    def call_each(self, method: str, *arguments: Any) -> list[Any]:
         if self._remote is not None:
             return list(self._remote.call(_HANDLE, method, *arguments))
         return [inner(method, *arguments) for inner in self._local]
 
     def tap_remote_rewards(self) -> None:
-        self._has_remote_taps = self._remote is not None and any(self.each("tap_rewards"))
+        self._has_remote_taps = self._remote is not None and any(self.call_each("tap_rewards"))
 
     def watch_observations(self, name: str, spaces: Nest) -> None:
-        """Shared memory casts them to whole numbers before parmod sees them, so they are read where they are made."""
+        """Checks integer observations in the envs' processes, since shared memory would silently cast them."""
         is_as_given = self._remote is not None and not self._outer_wrappers
         self._is_watching = is_as_given and any(space.source.dtype.kind != "f" for space in leaves(spaces))
         if self._is_watching:
-            self.each("watch_observations", name)
+            self.call_each("watch_observations", name)
 
-    def slip(self) -> str | None:
-        return next(filter(None, self.each("slip")), None) if self._is_watching else None
+    def first_mistake(self) -> str | None:
+        return next(filter(None, self.call_each("mistake")), None) if self._is_watching else None
 
-    def beneath(self, reward: np.ndarray) -> np.ndarray:
-        """The rewards from beneath the reward wrappers in other processes."""
+    def unwrapped(self, reward: np.ndarray) -> np.ndarray:
+        """The rewards as they were before the reward wrappers in other processes."""
         if not self._has_remote_taps:
             return reward
-        paid = np.array(self.each("take_reward"))
+        paid = np.array(self.call_each("take_reward"))
         return np.where(np.isnan(paid), reward, paid)
 
     def statistics(self) -> list[list[dict[str, Any]]]:
-        each = self.each("statistics") if self._has_statistics else []
-        for entry in (entry for entries in each for entry in entries):
+        by_sub_env = self.call_each("statistics") if self._has_statistics else []
+        for entry in itertools.chain.from_iterable(by_sub_env):
             if "outer_wrappers" in entry:
                 entry["outer_wrappers"] = self._outer_wrappers + entry["outer_wrappers"]
-        return each
+        return by_sub_env
 
-    def set_statistics(self, each: list[list[dict[str, Any]]], *, freeze: bool = False) -> None:
-        if self._has_statistics and each:
-            self.each("set_statistics", each, freeze)
+    def set_statistics(self, by_sub_env: list[list[dict[str, Any]]], *, freeze: bool = False) -> None:
+        if self._has_statistics and by_sub_env:
+            self.call_each("set_statistics", by_sub_env, freeze)

@@ -1,4 +1,4 @@
-"""The real steps that some envs of a next-step vector env have taken beyond the others, which reset more often."""
+"""Queues the steps of sub-envs that are ahead. Under next-step autoreset, frequent resets leave fewer real steps."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ IS_REAL = "__is_real__"
 
 
 def unreported_end(env: int) -> tuple:
-    """Stands among the episodes for an end in the steps that finished none, so that the two keep in step."""
+    """A placeholder among the episodes, for an end flag that finished none, so that flags and episodes pair up."""
     return (env,)
 
 
@@ -32,7 +32,8 @@ class Surplus:
         """Take new steps and episodes. Returns each env's oldest `length` real steps, and the episodes ending there."""
         steps = nest.concatenate([self._steps, steps]) if self._steps else steps
         is_real = steps[IS_REAL]
-        times, envs = np.argsort(~is_real, 0, kind="stable")[: is_real.sum(0).max()], np.arange(is_real.shape[1])
+        times = np.argsort(~is_real, 0, kind="stable")[: is_real.sum(0).max()]
+        envs = np.arange(is_real.shape[1])
         batch = nest.map_nest(lambda column: column[times[:length], envs], steps)
         rest = times[length:]
         self._steps = nest.map_nest(lambda column: column[rest, envs], steps) if len(rest) else None
@@ -47,8 +48,12 @@ class Surplus:
         waiting = ((self._steps["terminated"] | self._steps["truncated"]) & self._steps[IS_REAL]).sum(0)
         due, self._episodes = list[tuple](), []
         for episode in reversed(episodes):
-            (self._episodes if waiting[episode[0]] > 0 else due).append(episode)
-            waiting[episode[0]] -= 1
+            env = episode[0]
+            if waiting[env] > 0:
+                self._episodes.append(episode)
+            else:
+                due.append(episode)
+            waiting[env] -= 1
         self._episodes.reverse()
         return due[::-1]
 

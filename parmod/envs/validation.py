@@ -1,7 +1,7 @@
-"""Turns what an env returns into arrays, and names the env and the field wherever it slips.
+"""Turns what an env returns into arrays, and names the env and the field in any mistake.
 
-What cannot be read, or would not reach a module as it was given, is an error. A Box's value that lies outside its
-bounds does reach them, so that is a warning, given once.
+A value that cannot be read, or would not reach a module as it was given, is an error. A Box's value outside its bounds
+does reach the modules, so that is a warning, given once.
 """
 
 import logging
@@ -25,30 +25,32 @@ _ONE_HOT = ("discrete", "multi_discrete")
 _OLD_API = "If it was written for the old Gym API, port it to Gymnasium's, or wrap it with Shimmy."
 
 
-def _shown(value: Any) -> str:
+def _describe(value: Any) -> str:
     return f"an array of shape {value.shape}" if getattr(value, "ndim", 0) else reprlib.repr(value)
 
 
 class EnvReader:
+    """Reads and checks the results of the env called `name`, whose observations have `spaces`."""
+
     def __init__(self, name: str, spaces: Nest, *, is_strict: bool = True) -> None:
         self.name, self._spaces, self.is_strict = name, spaces, is_strict
-        self._said: set[str] = set()
-        self._bounded = {path: space for path, space in named_leaves(spaces, "obs") if _can_be_left(space)}
+        self._warned_of: set[str] = set()
+        self._bounded = {path: space for path, space in named_leaves(spaces, "obs") if _has_checkable_bounds(space)}
         self._has_choices = any(space.kind in _ONE_HOT for space in self._bounded.values())
 
-    def warn(self, slip: str, detail: str) -> None:
-        if slip not in self._said:
-            self._said.add(slip)
-            logger.warning("%s %s: %s", self.name, slip, detail)
+    def warn(self, mistake: str, detail: str) -> None:
+        if mistake not in self._warned_of:
+            self._warned_of.add(mistake)
+            logger.warning("%s %s: %s", self.name, mistake, detail)
 
-    def refuse(self, slip: str, detail: str) -> None:
-        """A job that began when this only brought a warning must still resume, so it goes on."""
+    def refuse(self, mistake: str, detail: str) -> None:
+        """Raises. A job that began when this was only a warning must still resume, so there it warns."""
         if self.is_strict:
-            raise EnvError(f"{self.name} {slip}: {detail}")
-        self.warn(slip, detail)
+            raise EnvError(f"{self.name} {mistake}: {detail}")
+        self.warn(mistake, detail)
 
     def blame(self, error: BaseException, method: str) -> NoReturn:
-        """For whatever a call of the env raised. Its own exceptions go on as they are."""
+        """Raises what a call of the env raised, with the env's name, or an EnvError for a common mistake."""
         if isinstance(error, SystemExit):
             raise EnvError(f"{self.name} called sys.exit({error.code!r}) in {method}().") from None
         modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -69,15 +71,17 @@ class EnvReader:
         count = len(_FIELDS[method])
         for result in results:
             if not isinstance(result, (tuple, list)):
-                raise self._wrong_fields(method, _shown(result))
+                raise self._wrong_fields(method, _describe(result))
             if len(result) != count:
                 raise self._wrong_fields(method, f"{len(result)} values")
             if type(result[-1]) is not dict and not isinstance(result[-1], Mapping):
                 hint = f" {_OLD_API}" if method == "reset" else ""
-                raise EnvError(f"{self.name}'s {method}() must return a dict as info, not {_shown(result[-1])}.{hint}")
+                raise EnvError(
+                    f"{self.name}'s {method}() must return a dict as info, not {_describe(result[-1])}.{hint}"
+                )
 
     def steps(self, results: list[Any]) -> tuple[Any, ...]:
-        """The five fields of each env's step, joined. Usual results take a short way, since this runs at every step."""
+        """The five fields of each env's step, stacked. The usual types have a fast path, as this runs at every step."""
         count = len(results)
         for result in results:
             if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
@@ -103,26 +107,26 @@ class EnvReader:
         array = as_numbers(values)
         if array is None or array.shape != (count,):
             if not hasattr(values, "__len__") or len(values) != count:
-                raise EnvError(f"{self.name} returned {_shown(values)} as {field}, for {count} envs.")
-            array = np.array([self._mended(field, value, (), "one number") for value in values])
+                raise EnvError(f"{self.name} returned {_describe(values)} as {field}, for {count} envs.")
+            array = np.array([self._coerced(field, value, (), "one number") for value in values])
         return array if array.dtype is dtype else array.astype(dtype, copy=False)
 
     def observations(self, values: Sequence[Any]) -> Nest:
-        """One observation of each env, joined into fresh arrays."""
+        """One observation of each env, stacked into fresh arrays."""
         if type(self._spaces) is Space:
             return self._array(self._spaces, values, "obs")
-        return self._joined(self._spaces, values, "obs", is_batch=False)
+        return self._stacked(self._spaces, values, "obs", is_batch=False)
 
     def batch_of_observations(self, batch: Any) -> Nest:
-        return self._joined(self._spaces, batch, "obs", is_batch=True)
+        return self._stacked(self._spaces, batch, "obs", is_batch=True)
 
-    def _joined(self, spaces: Nest, values: Any, path: str, is_batch: bool) -> Nest:
+    def _stacked(self, spaces: Nest, values: Any, path: str, is_batch: bool) -> Nest:
         if isinstance(spaces, Space):
             return self._array(spaces, values, path)
         parts = {}
-        for key, inner in spaces.items() if isinstance(spaces, dict) else enumerate(spaces):
-            own = self._part(values, key, path) if is_batch else [self._part(value, key, path) for value in values]
-            parts[key] = self._joined(inner, own, f"{path}/{key}", is_batch)
+        for key, part_spaces in spaces.items() if isinstance(spaces, dict) else enumerate(spaces):
+            part = self._part(values, key, path) if is_batch else [self._part(value, key, path) for value in values]
+            parts[key] = self._stacked(part_spaces, part, f"{path}/{key}", is_batch)
         first = values if is_batch else values[0]
         if len(first) > len(spaces):
             extra = [key for key in first if key not in spaces] if isinstance(spaces, dict) else "its last parts"
@@ -134,14 +138,14 @@ class EnvReader:
         try:
             return value[key]
         except (IndexError, KeyError, TypeError, ValueError):
-            got = f"only {list(value)}" if isinstance(value, Mapping) else _shown(value)
+            got = f"only {list(value)}" if isinstance(value, Mapping) else _describe(value)
             raise EnvError(f"{self.name} returned no {path}/{key}, which its space declares. It gave {got}.") from None
 
     def _array(self, space: Space, values: Any, path: str) -> np.ndarray:
         array = as_numbers(values)
         if array is None or not array.ndim or array.shape[1:] != space.shape:
             rows = values if np.iterable(values) else [values]
-            array = np.array([self._mended(path, value, space.shape, f"a value of {space.source}") for value in rows])
+            array = np.array([self._coerced(path, value, space.shape, f"a value of {space.source}") for value in rows])
         if space.kind == "box" and array.dtype is space.dtype and array.shape[1:] == space.shape:
             return array
         if array.dtype != space.dtype and space.dtype.kind != "f":
@@ -155,43 +159,45 @@ class EnvReader:
                 )
         return space.from_env(array, copy=None)
 
-    def _mended(self, field: str, value: Any, shape: tuple[int, ...], wanted: str) -> np.ndarray:
-        """An array of one element counts as that element."""
+    def _coerced(self, field: str, value: Any, shape: tuple[int, ...], wanted: str) -> np.ndarray:
+        """One env's value as an array of `shape`. An array of one element counts as that element."""
         try:
             has_none = any(item is None for item in np.array(value, object).flat)
             array = None if has_none else np.array(value, np.float64)
         except (TypeError, ValueError):
             array = None
         if array is None or not (array.shape == shape or array.size == np.prod(shape) == 1):
-            raise EnvError(f"{self.name} returned {_shown(value)} as {field}, which must be {wanted}.")
+            raise EnvError(f"{self.name} returned {_describe(value)} as {field}, which must be {wanted}.")
         return array.reshape(shape)
 
     def check_bounds(self, batch: Mapping[str, Any]) -> None:
-        """Once a rollout. A terminal observation is never learned from, and often lies just outside."""
+        """Runs once a rollout. It skips terminal observations, which often lie just outside and are never used."""
         self._check_values(batch["obs"], ..., ("box", "multi_binary", *_ONE_HOT))
 
     def check_choices(self, obs: Nest, rows: Any = ...) -> None:
-        """For a step of an evaluation, which has no rollouts."""
+        """Checks discrete observations at a step of an evaluation, which has no rollouts."""
         if self._has_choices:
             self._check_values(obs, rows, _ONE_HOT)
 
     def _check_values(self, obs: Nest, rows: Any, kinds: tuple[str, ...]) -> None:
-        paths = (path for path, _ in named_leaves(self._spaces, "obs")) if self._bounded else ()
-        for path, column in zip(paths, leaves_like(self._spaces, obs), strict=False):
+        if not self._bounded:
+            return
+        paths = [path for path, _ in named_leaves(self._spaces, "obs")]
+        for path, column in zip(paths, leaves_like(self._spaces, obs), strict=True):
             if (space := self._bounded.get(path)) is None or space.kind not in kinds:
                 continue
             values = column[rows]
             if (is_outside := (values < space.low) | (values > space.high)).any():
                 value = (values + getattr(space.source, "start", 0))[is_outside][0]
-                slip, detail = f"returned {path} outside its space", f"{value:g} is not in {space.source}."
+                mistake, detail = f"returned {path} outside its space", f"{value:g} is not in {space.source}."
                 if space.kind in _ONE_HOT:
-                    self.refuse(slip, f"{detail} All such values look alike to a network, so declare them.")
+                    self.refuse(mistake, f"{detail} All such values look alike to a network, so declare them.")
                 else:
-                    self.warn(slip, detail)
+                    self.warn(mistake, detail)
                 del self._bounded[path]
 
     def success(self, info: Mapping[str, Any]) -> bool | None:
-        """With one for each of several goals, all must have been reached."""
+        """The info's `is_success` or `success`, if any. With a flag for each of several goals, all must be true."""
         key = "success" if info.get("is_success") is None else "is_success"
         value = info.get(key)
         if value is None or isinstance(value, (bool, np.bool_)):
@@ -204,7 +210,7 @@ class EnvReader:
 
 
 def as_numbers(values: Any) -> np.ndarray | None:
-    """A fresh array of numbers, if they make one."""
+    """A fresh numeric array, or None if the values do not make one."""
     try:
         array = np.array(values)
     except ValueError:
@@ -212,7 +218,7 @@ def as_numbers(values: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "fiub" else None
 
 
-def _can_be_left(space: Space) -> bool:
+def _has_checkable_bounds(space: Space) -> bool:
     if space.dtype == np.uint8:
         return bool(space.low.any() or (space.high < 255).any())
     return bool(np.isfinite(space.low).any() or np.isfinite(space.high).any())

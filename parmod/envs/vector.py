@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from parmod.envs import atari_vector, shared_instances
-from parmod.envs.group import USUAL, EnvGroup, Reading, with_rows
+from parmod.envs import shared_instances
+from parmod.envs.builtin import atari_vector
+from parmod.envs.group import DEFAULT_READING, EnvGroup, Reading, with_rows
 from parmod.envs.masks import MASK, MASK_METHOD
 from parmod.envs.restore.attributes import Attributes, Doubt
-from parmod.envs.restore.plain_values import concealed
+from parmod.envs.restore.redaction import concealed
 from parmod.envs.restore.snapshots import Statistics, load_state, saves_itself
 from parmod.envs.restore.tracked_env import extend_checksums
 from parmod.envs.rewards import TaskRewards
@@ -26,11 +27,11 @@ from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec
 
 _INFO_KEYS = (MASK, "is_success", "success")
-_LONG_QUEUE = 1_000
+_MAX_LEAD = 1_000
 
 
 def _autoreset_mode(env: Any, reader: EnvReader) -> AutoresetMode:
-    """Metadata may be a class's, which every env that is built writes its own mode into."""
+    """Prefers the env's attribute, since its metadata may be the class's, which every new env overwrites."""
     core = wrappers.core(env)
     declared = None if env.metadata is VectorEnv.metadata else env.metadata.get("autoreset_mode")
     mode = getattr(core, "autoreset_mode", declared) if env.metadata is core.metadata or not declared else declared
@@ -46,9 +47,9 @@ def _autoreset_mode(env: Any, reader: EnvReader) -> AutoresetMode:
 
 
 class VectorEnvGroup(EnvGroup):
-    """Its envs cannot be seeded one by one, so a restore repeats every step since the first reset.
+    """Sub-envs cannot be seeded one by one, so a restore replays every step since the first reset.
 
-    `rebuild` builds the env again from a seed, if it takes one when it is built: EnvPool takes it nowhere else.
+    `rebuild` builds the env again from a seed, if its factory takes one: EnvPool takes a seed nowhere else.
     """
 
     def __init__(
@@ -58,21 +59,21 @@ class VectorEnvGroup(EnvGroup):
         stream: tuple,
         max_log: int = 0,
         info_keys: tuple = (),
-        reading: Reading = USUAL,
+        reading: Reading = DEFAULT_READING,
         rebuild: Callable[[int], Any] | None = None,
     ) -> None:
         super().__init__(spec, [], stream, max_log, info_keys, env.num_envs, reading)
         self._reading, self._rebuild = reading, rebuild
         self._attach(env)
-        self._built_for = 0, 0  # the restart and the start that it got its seed from
+        self._built_for = 0, 0  # the `_restart` and `_starts` that its seed came from
         self._start_statistics: tuple[list, list] = [], []
         self._surplus = Surplus()
-        self._filler: dict[str, Any] = {}
+        self._filler_info: dict[str, Any] = {}
         self._max_log = 0 if self._saves_itself else max_log
-        self._starts = 0
+        self._starts = 0  # full resets so far
         self._is_running = False
         self._resetting = np.zeros(env.num_envs, bool)  # next-step mode: their next step only resets them
-        self._lost_life = np.zeros(env.num_envs, bool)  # their episode has ended for modules, and their game goes on
+        self._lost_life = np.zeros(env.num_envs, bool)  # their episode has ended for the modules, but the game goes on
         self._actions: list[Nest] | None = None  # in pieces, each `[steps, envs, ...]`
         self._logged = 0
         self._checksums: list[int] = []
@@ -81,25 +82,23 @@ class VectorEnvGroup(EnvGroup):
         self.env = env
         self.autoreset_mode = _autoreset_mode(env, self.reader)
         self._saves_itself = saves_itself(env)
-        self._statistics, self._attributes, self._sub_envs = (
-            Statistics(wrappers.layers(env)),
-            Attributes(env),
-            SubEnvs(env),
-        )
+        self._statistics = Statistics(wrappers.layers(env))
+        self._attributes = Attributes(env)
+        self._sub_envs = SubEnvs(env)
         self._mask_methods = [wrappers.own_method(env, MASK_METHOD) or wrappers.method_of_each(env, MASK_METHOD)]
-        self._asks_for_masks = self._takes_any_mask and any(self._mask_methods)
+        self._calls_mask_method = self._takes_any_mask and any(self._mask_methods)
         self._sub_envs.watch_observations(self.reader.name, self._spec.obs)
-        games = atari_vector.games_of(env)
-        self._lives = games if games and games.ends_at_lost_life and self._is_training else None
+        score_tap = atari_vector.score_tap_of(env)
+        self._life_counter = score_tap if score_tap and score_tap.ends_at_lost_life and self._is_training else None
         if self._reading.returns == "task":
-            self._task_rewards = TaskRewards(wrappers.sub_envs(env), env, games)
+            self._task_rewards = TaskRewards(wrappers.sub_envs(env), env, score_tap)
             self._sub_envs.tap_remote_rewards()
-            if atari_vector.is_unreached(env):
+            if atari_vector.lacks_score_tap(env):
                 self.reader.warn(
                     "is read as ale-py gives it",
                     "its reward_clipping and episodic_life also apply to this job's returns.",
                 )
-        if self._sub_envs.is_out_of_reach and re.search("Reward|Normalize", wrappers.core(env).call("__str__")[0]):
+        if self._sub_envs.is_opaque and re.search("Reward|Normalize", wrappers.core(env).call("__str__")[0]):
             advice = "returns and evaluation cannot see past them. A new job can, if its factory builds it."
             self.reader.refuse("has reward or normalising wrappers inside an AsyncVectorEnv", advice)
 
@@ -113,14 +112,14 @@ class VectorEnvGroup(EnvGroup):
     def _adopt(self, attributes: list[dict[str, Any]]) -> None:
         self._build_for(0)
         outer, *inner = attributes
-        each = [inner[row % len(inner)] if inner else {} for row in range(self.count)]
-        state = {"attributes": outer, "sub_env_attributes": each}
+        by_sub_env = [inner[row % len(inner)] if inner else {} for row in range(self.count)]
+        state = {"attributes": outer, "sub_env_attributes": by_sub_env}
         self._set_attributes(state, needs_reset=any(entry["latest"] for entry in inner))
         self._restore_attributes()
 
     def attributes(self) -> list[dict[str, Any]]:
-        """The vector env's own, and then those of each of its envs."""
-        return [self._attributes.get_state(), *self._sub_envs.each("get_attributes")]
+        """The vector env's attributes, and then those of each sub-env."""
+        return [self._attributes.get_state(), *self._sub_envs.call_each("get_attributes")]
 
     def start_again(self) -> None:
         """Drop the episodes under way. The next step begins new ones in all envs."""
@@ -133,12 +132,12 @@ class VectorEnvGroup(EnvGroup):
             if choose_options(0) is not None:
                 raise UsageError("A vector env resets by itself, so reset_options cannot reach it. Set vector=false.")
             self._attributes.note_start()
-            self._sub_envs.each("note_start")
+            self._sub_envs.call_each("note_start")
             self._start()
         elif self.autoreset_mode is AutoresetMode.DISABLED:
             obs, info = self._call("reset", options={"reset_mask": self.ended.copy()})
             self._observe(obs, info, self.ended)
-        begins = self.ended & ~self._lost_life if self._lives else self.ended
+        begins = self.ended & ~self._lost_life if self._life_counter else self.ended
         self.returns[begins] = self.lengths[begins] = 0
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
@@ -166,7 +165,7 @@ class VectorEnvGroup(EnvGroup):
         self._start_masks(rows, [infos[row] for row in np.flatnonzero(rows)])
 
     def step(self, action: Nest) -> dict[str, Any]:
-        """An extra column is False where the step only reset its env."""
+        """Also returns the column IS_REAL, which is False where the step only reset its env."""
         sent = nest.map_nest(lambda space, rows: space.to_env(rows), self._spec.action, action)
         if not self._is_training:
             self.reader.check_choices(self.obs, ~self._resetting)
@@ -174,32 +173,33 @@ class VectorEnvGroup(EnvGroup):
         obs, *outcomes, info = self._call("step", sent)
         is_real, next_obs = ~self._resetting, self.reader.batch_of_observations(obs)
         reward, terminated, truncated = self.reader.outcomes(*outcomes, count=self.count)
-        terminated, truncated, infos = terminated & is_real, truncated & is_real, self._with_masks(self._split(info))
+        terminated, truncated = terminated & is_real, truncated & is_real
+        infos = self._with_masks(self._split(info))
         ended = terminated | truncated
-        has_restarted = self.autoreset_mode is AutoresetMode.SAME_STEP and ended.any()
+        has_autoreset = self.autoreset_mode is AutoresetMode.SAME_STEP and ended.any()
         if "final_obs" in info and self.autoreset_mode is not AutoresetMode.SAME_STEP:
             detail = f"its autoreset_mode is {self.autoreset_mode.value}, but only SameStep has one."
             self.reader.refuse('gave a "final_obs"', detail)
-        if has_restarted:
+        if has_autoreset:
             if "final_obs" not in info:
                 raise EnvError(f'{self.reader.name} resets in the same step, but its info has no "final_obs".')
-            finals = self.reader.observations([info["final_obs"][row] for row in np.flatnonzero(ended)])
-            next_obs = nest.map_nest(lambda old, new: with_rows(old, ended, new), next_obs, finals)
-            last_infos = self._split(info["final_info"]) if "final_info" in info else infos
-            infos = [last if is_over else own for own, last, is_over in zip(infos, last_infos, ended, strict=True)]
-        task_reward = self._sub_envs.beneath(self._task_rewards.beneath(reward))
+            final_obs = self.reader.observations([info["final_obs"][row] for row in np.flatnonzero(ended)])
+            next_obs = nest.map_nest(lambda old, new: with_rows(old, ended, new), next_obs, final_obs)
+            if "final_info" in info:
+                final_infos = self._split(info["final_info"])
+                infos = [final_infos[row] if ended[row] else infos[row] for row in range(self.count)]
+        task_reward = self._sub_envs.unwrapped(self._task_rewards.unwrapped(reward))
         reward, task_reward = np.where(is_real, (reward, task_reward), 0)
-        if self._lives:
-            self._lost_life = self._lives.take_lost_lives() & is_real & ~ended
+        if self._life_counter:
+            self._lost_life = self._life_counter.take_lost_lives() & is_real & ~ended
             terminated = terminated | self._lost_life
         if self._info_totals.reductions:
-            self._info_totals.add(own if real else {} for own, real in zip(infos, is_real, strict=True))
+            self._info_totals.add(env_info if real else {} for env_info, real in zip(infos, is_real, strict=True))
             if ended.any():
-                self._info_totals.check_spelling(
-                    [*info, *(info["final_info"] if has_restarted and "final_info" in info else ())]
-                )
-        step = self._advance(next_obs, reward, task_reward, terminated, truncated, self._filled(infos, is_real))
-        if has_restarted:
+                final_keys = info.get("final_info", ()) if has_autoreset else ()
+                self._info_totals.check_spelling([*info, *final_keys])
+        step = self._advance(next_obs, reward, task_reward, terminated, truncated, self._with_filler(infos, is_real))
+        if has_autoreset:
             self._observe(obs, info, ended)
         if self.autoreset_mode is AutoresetMode.NEXT_STEP:
             # The observation after a reset step is an episode's first, too.
@@ -217,23 +217,23 @@ class VectorEnvGroup(EnvGroup):
 
     def time_limit(self) -> int:
         declared = getattr(wrappers.core(self.env), "max_episode_steps", None)  # as Gymnasium's native ones have it
-        return max([declared if isinstance(declared, int) else 0, *self._sub_envs.each("time_limit")])
+        return max([declared if isinstance(declared, int) else 0, *self._sub_envs.call_each("time_limit")])
 
     def _split(self, info: dict[str, Any]) -> list[dict[str, Any]]:
         keys = [key for key in (*_INFO_KEYS, *self.info_keys, *self._info_totals.outer_keys) if key in info]
         return [_row_of(info, keys, row) for row in range(self.count)] if keys else [{}] * self.count
 
-    def _filled(self, infos: list[dict[str, Any]], is_real: np.ndarray) -> list[dict[str, Any]]:
-        """A reset's info lacks the info_keys. Its row will be dropped, so it may borrow any real step's values."""
+    def _with_filler(self, infos: list[dict[str, Any]], is_real: np.ndarray) -> list[dict[str, Any]]:
+        """A reset's info lacks the info_keys. Its row will be dropped, so it borrows a real step's values."""
         if not self.info_keys:
             return infos
         if is_real.any():
-            self._filler = {key: value for key, value in infos[is_real.argmax()].items() if key in self.info_keys}
-        return [info if real else info | self._filler for info, real in zip(infos, is_real, strict=True)]
+            self._filler_info = {key: value for key, value in infos[is_real.argmax()].items() if key in self.info_keys}
+        return [info if real else info | self._filler_info for info, real in zip(infos, is_real, strict=True)]
 
     def _with_masks(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
         [method] = self._mask_methods
-        if method is None or not self._asks_for_masks:
+        if method is None or not self._calls_mask_method:
             return infos
         return [{MASK: mask} | info for mask, info in zip(method(), infos, strict=True)]
 
@@ -246,16 +246,14 @@ class VectorEnvGroup(EnvGroup):
             steps.append(step(time))
             counts += steps[-1][IS_REAL]
         batch = self._stacked(steps)
-        self._record_all(batch)
-        if counts.max() - length > _LONG_QUEUE:
-            advice = "their steps reach the modules late, and take memory. Use same-step autoreset, or vector=false."
-            self.reader.warn(
-                f"has envs that are over {_LONG_QUEUE:,} steps ahead of those that reset more often", advice
-            )
+        self._log_steps(batch)
+        if counts.max() - length > _MAX_LEAD:
+            advice = "their steps reach the modules late, and take RAM. Use same-step autoreset, or vector=false."
+            self.reader.warn(f"has envs that are over {_MAX_LEAD:,} steps ahead of those that reset more often", advice)
         batch, self._finished = self._surplus.exchange(batch, self._finished, length)
         return batch
 
-    def _record_all(self, batch: dict[str, Any]) -> None:
+    def _log_steps(self, batch: dict[str, Any]) -> None:
         self._logged += len(batch["reward"])
         if self._logged > self._max_log:
             self._actions = None
@@ -265,14 +263,14 @@ class VectorEnvGroup(EnvGroup):
 
     def check(self, batch: dict[str, Any]) -> None:
         super().check(batch)
-        if slip := self._sub_envs.slip():
-            raise EnvError(slip)
+        if mistake := self._sub_envs.first_mistake():
+            raise EnvError(mistake)
 
     def _options(self, row: int) -> Any:
         return None
 
     def statistics(self) -> list:
-        """The vector env's own, and then those of its first env, which stand for all of its envs."""
+        """The vector env's statistics, and then those of its first sub-env, which stand for all of them."""
         outer, inner = self._all_statistics()
         return outer + (inner[0] if inner else [])
 
@@ -283,16 +281,16 @@ class VectorEnvGroup(EnvGroup):
     def _all_statistics(self) -> tuple[list, list]:
         return self._statistics.statistics(), self._sub_envs.statistics()
 
-    def _set_all_statistics(self, statistics: list, of_each: list | None) -> None:
+    def _set_all_statistics(self, statistics: list, by_sub_env: list | None) -> None:
         self.set_statistics(statistics)
-        self._sub_envs.set_statistics(of_each or [])
+        self._sub_envs.set_statistics(by_sub_env or [])
 
     def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"surplus": self._surplus.get_state(), "filler": self._filler}
+        return super().get_state() | {"surplus": self._surplus.get_state(), "filler": self._filler_info}
 
     def set_state(self, state: dict[str, Any]) -> tuple[np.ndarray, list[str]]:
         cut, failures = super().set_state(state)
-        self._surplus, self._filler = Surplus(**state.get("surplus", {})), state.get("filler", self._filler)
+        self._surplus, self._filler_info = Surplus(**state.get("surplus", {})), state.get("filler", self._filler_info)
         cut, self._finished = self._surplus.cut(cut, self._finished)
         return cut, failures
 
@@ -305,15 +303,15 @@ class VectorEnvGroup(EnvGroup):
             "resetting": self._resetting,
             "actions": self._actions[0] if self._actions else None,
             "checksums": self._checksums,
-            "own": self._own_state() if self._saves_itself and self._is_running else None,
+            "own": self._saved_state() if self._saves_itself and self._is_running else None,
             "attributes": self._attributes.get_state(),
-            "sub_env_attributes": self._sub_envs.each("get_attributes"),
+            "sub_env_attributes": self._sub_envs.call_each("get_attributes"),
             "statistics": (self._start_statistics[0], self.statistics()),
             "sub_env_statistics": (self._start_statistics[1], self._sub_envs.statistics()),
             "built_for": self._built_for[1],
         }
 
-    def _own_state(self) -> Any:
+    def _saved_state(self) -> Any:
         return concealed(copy_plain(self.env.get_state()))
 
     def _restore_envs(self, state: Any) -> list[str | None]:
@@ -325,7 +323,7 @@ class VectorEnvGroup(EnvGroup):
         self._starts = state["starts"] - state["is_running"]
         self._set_attributes(state, needs_reset=self._starts > 0)
         self._set_all_statistics(*at_start)
-        failure = self._bring_back(state) if state["is_running"] else None
+        failure = self._resume_episodes(state) if state["is_running"] else None
         self._starts, self._resetting = state["starts"], state["resetting"].copy()
         self._is_running = state["is_running"] and failure is None
         if not self._is_running:
@@ -334,25 +332,27 @@ class VectorEnvGroup(EnvGroup):
             self._set_all_statistics(*latest)
         missed = self._restore_attributes()
         if self._is_running and state["own"] is not None and self._saves_itself and not missed:
-            missed = ["what its get_state() returns"] * (digest(self._own_state()) != digest(concealed(state["own"])))
-        return [failure or (Doubt(", ".join(dict.fromkeys(missed))) if missed else None)] * self.count
+            is_same = digest(self._saved_state()) == digest(concealed(state["own"]))
+            missed = [] if is_same else ["what its get_state() returns"]
+        doubt = Doubt(", ".join(dict.fromkeys(missed))) if missed else None
+        return [failure or doubt] * self.count
 
     def _set_attributes(self, state: Any, *, needs_reset: bool) -> None:
         self._attributes.set_state(state.get("attributes", {}))
-        self._sub_envs.each("set_attributes", state.get("sub_env_attributes", [{}] * self.count), needs_reset)
+        self._sub_envs.call_each("set_attributes", state.get("sub_env_attributes", [{}] * self.count), needs_reset)
 
     def _restore_attributes(self) -> list[str]:
-        return self._attributes.restore() + [name for names in self._sub_envs.each("restore") for name in names]
+        return self._attributes.restore() + [name for names in self._sub_envs.call_each("restore") for name in names]
 
-    def _bring_back(self, state: Any) -> str | None:
-        """Returns why that failed, if it did."""
-        has_own_state = state["own"] is not None and self._saves_itself
-        if not has_own_state and not (self._max_log and state["actions"] is not None):
+    def _resume_episodes(self, state: Any) -> str | None:
+        """Loads the env's saved state, or replays its steps. Returns why that failed, if it did."""
+        has_saved_state = state["own"] is not None and self._saves_itself
+        if not has_saved_state and not (self._max_log and state["actions"] is not None):
             return "its actions were not kept (see replay_envs and max_replay_steps)"
         self._attributes.rewind()
-        self._sub_envs.each("rewind")
+        self._sub_envs.call_each("rewind")
         self._start()
-        if has_own_state:
+        if has_saved_state:
             return None if load_state(self.env, state["own"]) else "its get_state() held a secret that it now lacks"
         is_same = self._replay(state["actions"]) == state["checksums"]
         return None if is_same else "repeating its steps gave other results"
@@ -362,7 +362,7 @@ class VectorEnvGroup(EnvGroup):
             if time and self.ended.any():
                 self.reset_ended(lambda _: None)
             action = nest.map_nest(lambda column, time=time: column[time], actions)
-            self._record_all(self._stacked([self.step(action) | {"action": action}]))
+            self._log_steps(self._stacked([self.step(action) | {"action": action}]))
         return self._checksums
 
     def close(self) -> None:
@@ -371,7 +371,7 @@ class VectorEnvGroup(EnvGroup):
 
 
 def _row_of(info: dict[str, Any], keys: Any, row: int) -> dict[str, Any]:
-    """Gymnasium marks the envs that gave KEY under _KEY, and nests dicts."""
+    """One sub-env's info. Gymnasium marks the envs that gave KEY under _KEY, and nests dicts."""
     given = [key for key in keys if f"_{key}" not in info or info[f"_{key}"][row]]
     return {key: _entry_of(info[key], row) for key in given}
 

@@ -21,7 +21,7 @@ from parmod.utils.settings import convert
 
 # Everything of a run lies under this name, so a run whose URL is inside another's is still apart from it.
 STORE_ROOT = "parmod-store"
-# Then a request fails. No client repeats one by itself, since the caller must know that the first may yet arrive.
+# A request's timeouts. No client retries by itself, since the caller must know that the first try may yet arrive.
 _CONNECT_SECONDS, _READ_SECONDS = 4, 30
 
 
@@ -63,7 +63,10 @@ class MemoryBackend:
         return _names_under(folder, list(self._data))
 
     def delete(self, key: str) -> None:
-        self._data.pop(key, None) if key else self._data.clear()
+        if key:
+            self._data.pop(key, None)
+        else:
+            self._data.clear()
 
 
 def _names_under(folder: str, keys: list[str]) -> list[str]:
@@ -80,15 +83,15 @@ class FolderBackend:
 
     def create(self, key: str, data: bytes) -> bool:
         path = files.inside(self._root, key)
-        whole = temporary_name(path)
+        temporary = temporary_name(path)
         try:
-            with files.atomic_file(whole) as file:
+            with files.atomic_file(temporary) as file:
                 file.write(data)
-            os.link(whole, path)
+            os.link(temporary, path)
         except FileExistsError:
             return False
         finally:
-            whole.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         return True
 
     def get(self, key: str) -> bytes | None:
@@ -99,7 +102,7 @@ class FolderBackend:
 
     def names(self, folder: str) -> list[str]:
         try:
-            # Hidden are our temporary files, and those that NFS keeps for a reader.
+            # Hidden files are parmod's temporary ones, and those that NFS keeps for a reader.
             return [path.name for path in (self._root / folder).iterdir() if not path.name.startswith(".")]
         except FileNotFoundError:
             return []
@@ -193,7 +196,7 @@ class RedisBackend:
             raise UsageError(unknown("option of a Redis URL:", name, known, shown=0))
         if database is not None and options.setdefault("db", database) != database:
             raise UsageError(f"{parameters.url} names two databases, {database} and {options['db']}.")
-        usual = {
+        defaults = {
             "host": parts.hostname or "localhost",
             "port": parts.port or 6379,
             "username": user,
@@ -204,17 +207,20 @@ class RedisBackend:
         }
         # The client's parser leaves the rest as text, and "false" would be true.
         flags = {name: convert(name, options[name], bool) for name in options if isinstance(known[name].default, bool)}
-        options = usual | options | flags | {"password": password, "decode_responses": False}
-        self._named, self._url, self._refusal = redis.Redis(**options), parameters.url, redis.ResponseError
-        self._first = redis.Redis(**options | {"db": 0}) if options.get("db") and database is None else None
+        options = defaults | options | flags | {"password": password, "decode_responses": False}
+        self._named = redis.Redis(**options)  # a client of the database that the URL names
+        self._url, self._response_error = parameters.url, redis.ResponseError
+        self._database_zero = redis.Redis(**options | {"db": 0}) if options.get("db") and database is None else None
 
     @functools.cached_property
     def _client(self) -> Any:
         """The first release ignored ?db=, so such a run may lie in database 0. Its record there names this URL."""
-        if self._first is None or self._named.exists(self._hash):
+        if self._database_zero is None or self._named.exists(self._hash):
             return self._named
-        pointers = [value for _, value in self._first.hscan_iter(self._hash, "files-pointer/*")]
-        return self._first if any(json.dumps(self._url).encode() in value for value in pointers) else self._named
+        pointers = [value for _, value in self._database_zero.hscan_iter(self._hash, "files-pointer/*")]
+        return (
+            self._database_zero if any(json.dumps(self._url).encode() in value for value in pointers) else self._named
+        )
 
     def put(self, key: str, data: bytes) -> None:
         self._client.hset(self._hash, key, data)
@@ -229,13 +235,16 @@ class RedisBackend:
         return _names_under(folder, [key.decode(errors="replace") for key in self._client.hkeys(self._hash)])
 
     def delete(self, key: str) -> None:
-        self._client.hdel(self._hash, key) if key else self._client.unlink(self._hash)
+        if key:
+            self._client.hdel(self._hash, key)
+        else:
+            self._client.unlink(self._hash)
 
     def eviction_policy(self) -> str | None:
-        """If it may drop a run. The volatile policies take only keys that expire, and nothing goes without a limit."""
+        """The server's policy, if it may drop a run. Volatile ones drop only keys that expire, and all need a limit."""
         try:
             memory = self._named.info("memory")  # hosted servers often forbid CONFIG
-        except self._refusal:
+        except self._response_error:
             return None
         policy = str(memory.get("maxmemory_policy"))
         return policy if policy.startswith("allkeys") and memory.get("maxmemory") != 0 else None

@@ -61,26 +61,26 @@ class Bundle:
         return {name.partition("-")[2]: name for entry in self.committed["files"].values() for name in entry["blobs"]}
 
     def forget(self, file: str) -> None:
-        """Its copy in the store is damaged, so it must be sent again."""
+        """Makes the next write send a file again, since its copy in the store is damaged."""
         for name in self.committed["files"].pop(file, {"blobs": ()})["blobs"]:
             self._stored.pop(name.partition("-")[2], None)
 
     def write(self, pieces: Iterable[bytes]) -> Entry:
         """Send the pieces that the store lacks. No reader sees them before `commit`."""
         assert self._lease is not None
-        whole, size, blobs = hashlib.sha256(), 0, []
+        file_hash, size, blobs = hashlib.sha256(), 0, []
         for piece in pieces:
-            whole.update(piece)
+            file_hash.update(piece)
             size += len(piece)
             checksum = hashlib.sha256(piece).hexdigest()
             if checksum not in self._stored:
                 self._backend.put(f"{self._blobs}/{self._lease.epoch}-{checksum}", piece)
                 self._stored[checksum] = f"{self._lease.epoch}-{checksum}"
             blobs.append(self._stored[checksum])
-        return {"size": size, "sha256": whole.hexdigest(), "blobs": blobs}
+        return {"size": size, "sha256": file_hash.hexdigest(), "blobs": blobs}
 
     def commit(self, files: dict[str, Entry], about: Any = None, *, spare_previous: bool = False) -> int:
-        """Publish, and prune what is no longer used. Sparing the previous version helps readers that are in it."""
+        """Publishes the files, and prunes unused blobs. `spare_previous` keeps those of readers that are still busy."""
         assert self._lease is not None
         spared = self._blobs_in_use() if spare_previous else {}
         present = set(self._backend.names(self._blobs))
@@ -105,6 +105,7 @@ class Bundle:
 
     @contextlib.contextmanager
     def _must_not_arrive_late(self) -> Iterator[None]:
+        """Surrounds a write that would do harm if it arrived late. If it fails, later writes go to a new epoch."""
         assert self._lease is not None
         failures = self._backend.failures
         try:

@@ -80,7 +80,7 @@ class DataStore:
     def get_info(self) -> dict[str, Any]:
         """`state` is absent, starting, ready, finished, stopped, failed or silent.
 
-        Having only one look, it judges silence by the trainer's clock. `trainer_state` needs no agreeing clocks.
+        It reads the store once, so it judges silence by the trainer's clock. `trainer_state` compares no clocks.
         """
         state, lock = self.trainer_state(), self._watcher.lock
         if state in ("starting", "ready") and time.time() - lock["time"] > lock["seconds"]:
@@ -108,7 +108,7 @@ class DataStore:
         return self.lease
 
     def eviction_policy(self) -> str | None:
-        """That of a Redis which drops whole runs when it is full."""
+        """The policy of a Redis server that drops whole runs when it is full, or None."""
         return self.backend.eviction_policy() if self.parameters.store_type in ("redis", "rediss") else None
 
     def mark_ready(self) -> None:
@@ -208,7 +208,7 @@ class DataStore:
         return (self._bundles[FILES].pointer() or {}).get("about")
 
     def load_from_store(self, wanted: Callable[[str], bool] = lambda name: True) -> list[str]:
-        """Fetch the wanted files that the folder lacks or has otherwise. Returns those that the store has lost."""
+        """Fetch the wanted files that the folder lacks, or that differ. Returns those that the store has lost."""
         bundle = self._bundles[FILES]
 
         def read(pointer: dict[str, Any]) -> list[str]:

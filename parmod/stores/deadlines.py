@@ -1,4 +1,4 @@
-"""Waits, each with a deadline."""
+"""Timeouts and retries for requests to a store."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ from parmod.utils.errors import ParmodError
 T = TypeVar("T")
 POLL_SECONDS = 0.1
 FIRST_CONTACT_SECONDS, USUAL_SECONDS = 10.0, 300.0
-_FAIR_BYTES_PER_SECOND, _QUICK_SECONDS = 1e6, 1.0
+_MIN_BYTES_PER_SECOND, _QUICK_SECONDS = 1e6, 1.0
 
 
 class StoreError(ParmodError):
@@ -21,9 +21,9 @@ class StoreError(ParmodError):
 
 
 class Patience:
-    """The time that a wait for a store has left. Data that moves buys time back, so a large transfer may go on.
+    """A time budget for waiting on a store. Transferred bytes earn time back, so that a large transfer may go on.
 
-    A function for `seconds` may lower them meanwhile.
+    `seconds` may be a function, so that the budget can shrink during the wait.
     """
 
     def __init__(self, seconds: float | Callable[[], float]) -> None:
@@ -32,22 +32,22 @@ class Patience:
 
     @classmethod
     def for_transfer(cls, seconds: float, size: int) -> "Patience":
-        """One whose progress cannot be seen gets its time beforehand."""
-        return cls(seconds + size / _FAIR_BYTES_PER_SECOND)
+        """A budget for a transfer whose progress cannot be seen, with the time for its `size` added beforehand."""
+        return cls(seconds + size / _MIN_BYTES_PER_SECOND)
 
     @property
     def left(self) -> float:
         return self.seconds() - self._spent
 
     def spend(self, seconds: float, moved_bytes: int = 0) -> None:
-        self._spent = max(self._spent + seconds - moved_bytes / _FAIR_BYTES_PER_SECOND, 0)
+        self._spent = max(self._spent + seconds - moved_bytes / _MIN_BYTES_PER_SECOND, 0)
 
     def renew(self) -> None:
         self._spent = 0.0
 
     @contextlib.contextmanager
     def renewed_if_quick(self) -> Iterator[None]:
-        """Around one of many polls, so that those of a store that is merely far away do not add up."""
+        """Surrounds one of many polls, so that the latencies of a distant but healthy store do not add up."""
         before = self._spent
         yield
         if self._spent - before < _QUICK_SECONDS:
@@ -55,7 +55,7 @@ class Patience:
 
     @contextlib.contextmanager
     def for_all_requests(self) -> Iterator[None]:
-        """This thread's requests share it, so that many slow ones cannot add up."""
+        """Makes this thread's requests share the budget, so that many slow ones cannot outlast it."""
         token = shared_patience.set(self)
         try:
             yield
@@ -77,7 +77,7 @@ def attempts(seconds: float, longest_pause: float = 0.2) -> Iterator[None]:
 
 
 def through_outages(call: Callable[[], T], patience: float | Patience) -> T:
-    """Only the time in requests and between tries counts, and none that `call` spends on its own work."""
+    """Retries `call` after a StoreError. Only time in requests and between tries counts against `patience`."""
     patience = patience if isinstance(patience, Patience) else Patience(patience)
     with patience.for_all_requests():
         pause = 0.01
@@ -93,7 +93,10 @@ def through_outages(call: Callable[[], T], patience: float | Patience) -> T:
 
 
 def within(patience: float | Patience, call: Callable[[], T], url: str) -> T:
-    """A library limits only each read, which a trickle outlasts. A call that is given up on runs on, unheard."""
+    """Runs `call` in a thread, and gives up when `patience` runs out. The thread may then go on.
+
+    A client library's timeout limits only each read, which a trickle of bytes outlasts.
+    """
     patience = patience if isinstance(patience, Patience) else Patience(patience)
     result: futures.Future[Any] = futures.Future()
 
@@ -112,7 +115,7 @@ def within(patience: float | Patience, call: Callable[[], T], url: str) -> T:
 
 @contextlib.contextmanager
 def holding(lock: Any, url: str) -> Iterator[None]:
-    """For a lock that another thread, which may have more patience, holds during its requests."""
+    """Takes a lock that another thread may hold during its requests. The wait counts against the shared budget."""
     while not lock.acquire(timeout=POLL_SECONDS):
         if patience := shared_patience.get():
             _count_a_poll(patience, url)

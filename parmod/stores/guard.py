@@ -1,4 +1,4 @@
-"""Puts a time limit on each request to a back end, and gives its failures one form."""
+"""Gives each request to a back end a time limit and retries, and turns its failures into StoreError."""
 
 import functools
 from collections.abc import Callable

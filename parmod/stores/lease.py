@@ -79,57 +79,60 @@ class Lease:
                 if watcher.lock != first:
                     raise in_use
         self.epoch = watcher.epoch
-        if not self._take_next_epoch(self._beat()):
+        if not self._take_next_epoch(self._heartbeat()):
             raise in_use
-        self._next_beat: bytes | None = None
-        self._is_ready = self._owes_ready = False
-        self._moving = threading.RLock()  # policies and checkpoints are sent from two threads
+        self._next_heartbeat: bytes | None = None
+        self._is_ready = self._must_mark_ready = False
+        self._epoch_lock = threading.RLock()  # policies and checkpoints are sent from two threads
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
         self._renewer.start()
 
-    def _take_next_epoch(self, beat: bytes) -> bool:
+    def _take_next_epoch(self, heartbeat: bytes) -> bool:
         key = epoch_key(SyncFiles.LOCK, self.epoch + 1)
-        is_ours = self._backend.create(key, beat) or self._backend.get(key) == beat  # a retry may meet its own write
-        self.epoch += is_ours
-        return is_ours
+        # A retry may meet its own write.
+        is_taken = self._backend.create(key, heartbeat) or self._backend.get(key) == heartbeat
+        self.epoch += is_taken
+        return is_taken
 
     def doubt_epoch(self) -> None:
-        """A write that was given up on may still arrive, and undo later ones. So those must go to a new epoch."""
-        self._next_beat = self._next_beat or self._beat()
+        """Makes later writes go to a new epoch, since one that was given up on may still arrive and undo them."""
+        self._next_heartbeat = self._next_heartbeat or self._heartbeat()
 
     def leave_doubted_epoch(self) -> None:
-        with holding(self._moving, self._url):
-            if self._next_beat:
-                if not self._take_next_epoch(self._next_beat):
+        """Takes the new epoch that `doubt_epoch` asked for, if any."""
+        with holding(self._epoch_lock, self._url):
+            if self._next_heartbeat:
+                if not self._take_next_epoch(self._next_heartbeat):
                     raise self._lost()
-                self._next_beat, self._owes_ready = None, self._is_ready
-            if self._owes_ready:
+                self._next_heartbeat, self._must_mark_ready = None, self._is_ready
+            if self._must_mark_ready:
                 self.mark_ready()
 
     def _lost(self) -> LeaseLostError:
         return LeaseLostError(f"Another trainer has taken over {self._url}.")
 
-    def _beat(self) -> bytes:
+    def _heartbeat(self) -> bytes:
         return json.dumps({"beat": secrets.token_hex(8), "seconds": self._seconds, "time": time.time()}).encode()
 
     def _renew(self) -> None:
         while not self._released.wait(self._seconds / 5):
             with contextlib.suppress(StoreError):
-                self._backend.put(epoch_key(SyncFiles.LOCK, self.epoch), self._beat())
+                self._backend.put(epoch_key(SyncFiles.LOCK, self.epoch), self._heartbeat())
 
     def check(self) -> None:
-        with holding(self._moving, self._url):
-            self.leave_doubted_epoch()  # the next one may be ours already
+        """Raises LeaseLostError if another trainer has taken over."""
+        with holding(self._epoch_lock, self._url):
+            self.leave_doubted_epoch()  # this trainer may hold the next epoch already
             if newest_epoch(self._backend) > self.epoch:
                 raise self._lost()
 
     def mark_ready(self) -> None:
         self._backend.put(epoch_key(SyncFiles.READY, self.epoch), b"ready")
-        self._is_ready, self._owes_ready = True, False
+        self._is_ready, self._must_mark_ready = True, False
 
     def stop_renewing(self, seconds: float = 0) -> None:
-        """`seconds` are for a renewal that is on its way."""
+        """Waits up to `seconds` for a renewal that is on its way."""
         self._released.set()
         self._renewer.join(seconds)
 

@@ -9,7 +9,7 @@ from parmod.utils.errors import UsageError, import_extra, unknown
 from parmod.utils.settings import convert
 
 _ALIASES = {"region_name": "region", "username": "key", "password": "secret"}
-_OTHERS = {
+_EXTRA_OPTIONS = {
     "region": "",
     "profile": "",
     "default_block_size": 0,
@@ -20,8 +20,12 @@ _OTHERS = {
 
 def s3fs_defaults() -> dict[str, Any]:
     signature = inspect.signature(import_extra("s3fs", "s3", "An s3:// store").S3FileSystem.__init__)
-    known = {name: own.default for name, own in signature.parameters.items() if own.default is not own.empty}
-    return {name: default for name, default in known.items() if not name.endswith("_kwargs")} | _OTHERS
+    known = {
+        name: parameter.default
+        for name, parameter in signature.parameters.items()
+        if parameter.default is not parameter.empty
+    }
+    return {name: default for name, default in known.items() if not name.endswith("_kwargs")} | _EXTRA_OPTIONS
 
 
 def s3_options(parameters: DataStoreParameters, known: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,8 @@ import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.datasets import hdf5_output, minari_writer
+from parmod.datasets import minari_writer
+from parmod.datasets import deferring_file
 from tests.support.datasets import Slide, numbered, random_episodes, read, write_flat, write_minari
 from tests.support.jobs import parmod_process, small_job
 from tests.support.modules import Linear
@@ -62,7 +63,7 @@ def test_a_disk_that_fills_at_any_write_leaves_nothing(job, cli, monkeypatch):
                 raise OSError(errno.ENOSPC, "No space left on device")
             return write(*arguments)
 
-        monkeypatch.setattr(hdf5_output.os, "pwrite", filling)
+        monkeypatch.setattr(deferring_file.os, "pwrite", filling)
         status, _, errors = cli("collect", "job", "--episodes", 3, "--set", "eval_max_steps=3", "--out", "out/a-v0")
         if not status:
             break

@@ -44,13 +44,13 @@ class Boxes(gym.Env):
         task = (options or {}).get("task", self.np_random.integers(len(TASKS)))
         if task not in range(len(TASKS)):
             raise UsageError(f"Boxes has the tasks 0 to {len(TASKS) - 1}, not {task!r}.")
-        places = [self.np_random.uniform(-0.5, 0.5, 2)]
-        while len(places) <= len(TASKS):
+        points = [self.np_random.uniform(-0.5, 0.5, 2)]
+        while len(points) <= len(TASKS):
             radius, angle = self.np_random.uniform((self.size / 3, 0), (self.size * 2 / 3, 2 * np.pi))
-            place = radius * np.array([np.cos(angle), np.sin(angle)])
-            if np.hypot(*(place - np.array(places)).T).min() >= _SPACING:
-                places.append(place)
-        self.positions, self.goal = np.array(places[:-1], np.float32), places[-1].astype(np.float32)
+            point = radius * np.array([np.cos(angle), np.sin(angle)])
+            if np.hypot(*(point - np.array(points)).T).min() >= _SPACING:
+                points.append(point)
+        self.positions, self.goal = np.array(points[:-1], np.float32), points[-1].astype(np.float32)
         self.task, self.steps = int(task), 0
         self.is_half_liftable = bool(self.np_random.random() < 0.5)
         self.held, self.touched = np.arange(len(TASKS)) == _BALL, np.zeros(len(TASKS), bool)
@@ -68,9 +68,9 @@ class Boxes(gym.Env):
         positions[self.held] = positions[_BALL]
         self.steps += 1
         distance = self._distance()
-        success, is_late = was_inside and distance <= _TOLERANCE, self.steps >= self.max_steps
+        success, is_out_of_time = was_inside and distance <= _TOLERANCE, self.steps >= self.max_steps
         info = {"is_success": success, TASKS[self.task]: float(success)}
-        return self._observe(), 10.0 * success - 0.1 * distance, success, is_late and not success, info
+        return self._observe(), 10.0 * success - 0.1 * distance, success, is_out_of_time and not success, info
 
     def _distance(self) -> float:
         return float(np.hypot(*(self.positions[self.task] - self.goal)))

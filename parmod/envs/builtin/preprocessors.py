@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from parmod.envs.normalization import KeepsObservations
 from parmod.utils.errors import UsageError, import_extra
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def atari(env: gym.Env) -> gym.Env:
 
 
 def minatar(env: gym.Env) -> gym.Env:
-    """Clears MinAtar's sticky action at a reset. It would outlive its episode, which could then not be repeated."""
+    """Clears MinAtar's sticky action at a reset. Otherwise it outlives its episode, which then cannot be replayed."""
     if hasattr(getattr(env.unwrapped, "game", None), "last_action"):
         return _WithoutLastAction(env)
     _warn_of_other_env(type(env.unwrapped).__name__)  # no error, since a user's port may have the presets' name
@@ -35,7 +36,7 @@ def _warn_of_other_env(name: str) -> None:
     logger.warning("The minatar preprocessor does nothing, since %s is no MinAtar env.", name)
 
 
-class _WithoutLastAction(gym.Wrapper):
+class _WithoutLastAction(KeepsObservations, gym.Wrapper):
     def reset(self, **arguments: Any) -> Any:
         self.env.get_wrapper_attr("game").last_action = 0
         return self.env.reset(**arguments)

@@ -1,1 +1,1 @@
-"""PettingZoo envs, with several agents each."""
+"""Multi-agent envs, with either of PettingZoo's APIs."""

@@ -1,4 +1,4 @@
-"""A PettingZoo env of either API as one env, whose observation says what each agent sees, was paid and may do."""
+"""A PettingZoo env of either API as one env, whose observation has each agent's observation, reward and mask."""
 
 import contextlib
 import copy
@@ -21,13 +21,13 @@ _PARTS = ("observations", "rewards", "terminations", "truncations", "infos")
 _EVERYONE = "__all__"  # RLlib's key among the terminations and truncations
 
 
-def _blank(spaces: Nest) -> Nest:
-    """Stands for the observation of an agent that is not there. No policy learns from it."""
-    return map_nest(lambda own: np.clip(0, own.low, own.high) + getattr(own.source, "start", 0), spaces)
+def _placeholder(spaces: Nest) -> Nest:
+    """The observation of an agent that is absent. No policy learns from it."""
+    return map_nest(lambda space: np.clip(0, space.low, space.high) + getattr(space.source, "start", 0), spaces)
 
 
 def _separate_agents(env: Any) -> None:
-    """After `agents = possible_agents`, an agent that leaves would be missing from all later episodes."""
+    """Unaliases `agents` and `possible_agents`, or an agent that leaves would be missing from later episodes."""
     attributes = getattr(env, "__dict__", {})
     if isinstance(agents := attributes.get("agents"), list) and agents is env.possible_agents:
         attributes["possible_agents" if "possible_agents" in attributes else "agents"] = list(agents)
@@ -38,22 +38,22 @@ class JointEnv:
 
     def __init__(self, env: Any, roster: Roster, reader: EnvReader, info_keys: Iterable[str], with_state: bool) -> None:
         self.inner, self._roster, self._reader = env, roster, reader
-        self._joined_layers = team_wrappers.layers(env)
-        self._asked_mask = team_wrappers.method_by_agent(env, MASK_METHOD)
-        self.saver: Any = next(filter(saves_itself, self._joined_layers), None)  # it answers for the layers inside
-        self._places = {agent: index for index, agent in enumerate(env.possible_agents)}
+        self.layers = team_wrappers.layers(env)
+        self._mask_method = team_wrappers.method_by_agent(env, MASK_METHOD)
+        self.saver: Any = next(filter(saves_itself, self.layers), None)  # its state covers the layers inside
+        self._indices = {agent: index for index, agent in enumerate(env.possible_agents)}
         self._names = roster.agents
-        if list(map(str, self._places)) != self._names:
-            raise EnvError(f"{reader.name} has the agents {list(self._places)} now, and had {self._names} at first.")
+        if list(map(str, self._indices)) != self._names:
+            raise EnvError(f"{reader.name} has the agents {list(self._indices)} now, and had {self._names} at first.")
         self._info_keys, self._with_state = (*info_keys, *_SUCCESS), with_state and roster.state is not None
-        if self._asked_mask and not roster.masked:
+        if self._mask_method and not roster.masked:
             reader.warn("has action_masks(), which is not used", "its actions are Boxes, or the job began without it.")
         self._state_reader = EnvReader(reader.name, roster.state if self._with_state else {})
-        self._blanks = {name: _blank(own) for name, own in roster.obs.items()}
+        self._placeholders = {name: _placeholder(spaces) for name, spaces in roster.obs.items()}
         self._mask_readers = {name: MaskReader(reader, roster.action[name]) for name in roster.masked}
-        self._free = {name: np.ones(roster.mask_size(name), np.uint8) for name in roster.masked}
-        self._seen: dict[str, Any] = {}  # the latest observation of each agent that is present
-        self._owed: dict[str, Any] = {}  # in a turn-based env, the sum of its `rewards` since its last turn
+        self._all_allowed = {name: np.ones(roster.mask_size(name), np.uint8) for name in roster.masked}
+        self._latest_obs: dict[str, Any] = {}  # the latest observation of each agent that is present
+        self._pending_rewards: dict[str, Any] = {}  # in a turn-based env, the sum of its `rewards` since its last turn
         self._acting: list[int] = []
 
     @property
@@ -67,75 +67,79 @@ class JointEnv:
         self.inner.close()
 
     def reset(self, *, seed: int, options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        self._seen, self._owed = {}, {}
-        self._begin()
+        self._latest_obs, self._pending_rewards = {}, {}
+        self._begin_step()
         result = self.inner.reset(seed=seed, options=options)
-        _separate_agents(self._joined_layers[-1])
+        _separate_agents(self.layers[-1])
         if self._roster.takes_turns:
             self._go_to_next_turn()
         else:
             self._reader.check_fields([result], "reset")
-            self._take_parallel(result[0], {}, {}, {}, result[1])
+            self._read_parallel(result[0], {}, {}, {}, result[1])
         if not self._acting:
             raise EnvError(f"{self._reader.name} has no agents after reset(). It must fill its list `agents`.")
         return self._observation(), {}
 
     def step(self, actions: Mapping[str, Any]) -> tuple:
-        ids = list(self._places)
-        given = {ids[place]: actions[self._names[place]] for place in self._acting}
-        self._begin()
+        ids = list(self._indices)
+        given = {ids[index]: actions[self._names[index]] for index in self._acting}
+        self._begin_step()
         if self._roster.takes_turns:
             self._move(*given.values())
             self._go_to_next_turn()
         else:
             result = self.inner.step(given)
             self._reader.check_fields([result], "step")
-            self._take_parallel(*result)
+            self._read_parallel(*result)
         obs, is_over = self._observation(), not self._acting
         was_cut = is_over and bool(obs["truncated"].any())
         return obs, float(obs["reward"].mean()), is_over and not was_cut, was_cut, self._info(is_over)
 
-    def _begin(self) -> None:
+    def _begin_step(self) -> None:
         count = len(self._names)
-        self._now: dict[str, Any] = {name: np.zeros(count, np.uint8) for name in FLAGS}
-        self._now["reward"] = np.zeros(count, np.float32)
-        self._last_seen: dict[str, Any] = {}  # of those that leave in this step
-        self._masks, self._infos, self._acting = dict(self._free), list[Any](), []
+        self._outcome: dict[str, Any] = {name: np.zeros(count, np.uint8) for name in FLAGS}
+        self._outcome["reward"] = np.zeros(count, np.float32)
+        self._final_obs: dict[str, Any] = {}  # of those that leave in this step
+        self._masks, self._infos, self._acting = dict(self._all_allowed), list[Any](), []
 
-    def _place(self, agent: Any) -> int:
-        if agent not in self._places:
+    def _index_of(self, agent: Any) -> int:
+        if agent not in self._indices:
             text = unknown(f"agent of {self._reader.name}:", agent, self._names)
             raise EnvError(f"{text} It must be in possible_agents from the start.")
-        return self._places[agent]
+        return self._indices[agent]
 
-    def _take_parallel(self, *parts: Any) -> None:
+    def _read_parallel(self, *parts: Any) -> None:
         for name, part in zip(_PARTS, parts, strict=True):
             if not isinstance(part, Mapping):
                 raise EnvError(f"{self._reader.name} must return its {name} as a dict by agent, not {part!r}.")
         observations, rewards, terminations, truncations, infos = parts
         for agent, reward in rewards.items():
-            self._pay(agent, reward)
-        live, for_all = self.inner.agents, (terminations.get(_EVERYONE, False), truncations.get(_EVERYONE, False))
-        for agent in dict.fromkeys([*(own for own in self._places if str(own) in self._seen), *live]):
+            self._add_reward(agent, reward)
+        live = self.inner.agents
+        for_all = terminations.get(_EVERYONE, False), truncations.get(_EVERYONE, False)
+        present = [agent for agent in self._indices if str(agent) in self._latest_obs]
+        for agent in dict.fromkeys([*present, *live]):
             ends = terminations.get(agent, False), truncations.get(agent, False)
             if not any(ends):
                 ends = for_all
             if agent in live or any(ends):
-                self._take(agent, observations.get(agent), *ends, infos.get(agent))
-        self._end_the_vanished(live)
-        self._refuse_ends_of_nobody(terminations, truncations)
-        if self._acting and not self._last_seen.keys().isdisjoint(map(str, live)):
+                self._read_agent(agent, observations.get(agent), *ends, infos.get(agent))
+        self._terminate_vanished(live)
+        self._refuse_unknown_ends(terminations, truncations)
+        if self._acting and not self._final_obs.keys().isdisjoint(map(str, live)):
             self._reader.warn("keeps an agent in `agents` whose episode has ended", "it gets no next action.")
-        self._infos.append({key: own for key, own in infos.items() if key not in self._places})
+        self._infos.append({key: value for key, value in infos.items() if key not in self._indices})
 
     def _go_to_next_turn(self) -> None:
         env = self.inner
         while env.agents and not self._acting:
             agent = env.agent_selection
             obs, reward, terminated, truncated, info = env.last()
-            self._pay(agent, reward)
+            self._add_reward(agent, reward)
             self._compare_with_rewards(agent, reward)
-            self._take(agent, copy.deepcopy(obs), terminated, truncated, copy.copy(info))  # they outlast other moves
+            self._read_agent(
+                agent, copy.deepcopy(obs), terminated, truncated, copy.copy(info)
+            )  # they outlast other moves
             if terminated or truncated:
                 self._move(None)
                 if agent in env.agents:
@@ -143,14 +147,14 @@ class JointEnv:
                         f"{self._reader.name} keeps {agent!r} in `agents` after its last step. Begin step() with: if "
                         "the selected agent is terminated or truncated, return self._was_dead_step(action)."
                     )
-        self._end_the_vanished(env.agents)
-        self._refuse_ends_of_nobody(env.terminations, env.truncations)
+        self._terminate_vanished(env.agents)
+        self._refuse_unknown_ends(env.terminations, env.truncations)
 
-    def _refuse_ends_of_nobody(self, *tables: Mapping[Any, Any]) -> None:
+    def _refuse_unknown_ends(self, *tables: Mapping[Any, Any]) -> None:
         for ends in tables:
-            keys = [key for key in ends if key not in self._places and np.any(ends[key])]
+            keys = [key for key in ends if key not in self._indices and np.any(ends[key])]
             if keys and self._acting:
-                detail = f"flag each agent that ends by its name in possible_agents, {list(self._places)}."
+                detail = f"flag each agent that ends by its name in possible_agents, {list(self._indices)}."
                 self._reader.refuse(f"flags an end under {keys[0]!r}, which is no agent", detail)
 
     def _move(self, action: Any) -> None:
@@ -158,15 +162,15 @@ class JointEnv:
         present = [agent for agent in env.agents if action is not None or agent != env.agent_selection]
         env.step(action)
         for agent, reward in env.rewards.items():
-            if str(agent) in self._owed:
-                self._owed[str(agent)] += reward
+            if str(agent) in self._pending_rewards:
+                self._pending_rewards[str(agent)] += reward
         live = env.agents
         for agent in present:
             if agent not in live:
-                self._take_removed(agent, is_in_a_move=action is not None)
+                self._read_removed(agent, is_in_a_move=action is not None)
 
-    def _take_removed(self, agent: Any, *, is_in_a_move: bool) -> None:
-        """An agent that has left `agents` without the last turn in which last() would have told its outcome."""
+    def _read_removed(self, agent: Any, *, is_in_a_move: bool) -> None:
+        """Reads the outcome of an agent that has left `agents` without the last turn in which last() gives it."""
         env = self.inner
         if is_in_a_move and agent not in env.rewards:
             self._reader.refuse(
@@ -175,56 +179,57 @@ class JointEnv:
                 "selected agent is terminated or truncated, return self._was_dead_step(action).",
             )
         before_any_turn = env._cumulative_rewards.get(agent) or env.rewards.get(agent, 0.0)
-        self._pay(agent, self._owed.pop(str(agent), before_any_turn))
+        self._add_reward(agent, self._pending_rewards.pop(str(agent), before_any_turn))
         terminated, truncated = env.terminations.get(agent, False), env.truncations.get(agent, False)
         if terminated or truncated:
-            obs = self._seen.get(str(agent)) if terminated else copy.deepcopy(env.observe(agent))
-            self._take(agent, obs, terminated, truncated, env.infos.get(agent))
+            obs = self._latest_obs.get(str(agent)) if terminated else copy.deepcopy(env.observe(agent))
+            self._read_agent(agent, obs, terminated, truncated, env.infos.get(agent))
 
     def _compare_with_rewards(self, agent: Any, reported: Any) -> None:
-        owed, self._owed[str(agent)] = self._owed.get(str(agent), reported), 0.0
-        if owed != reported and not np.allclose(owed, reported, atol=1e-5):
+        pending, self._pending_rewards[str(agent)] = self._pending_rewards.get(str(agent), reported), 0.0
+        if pending != reported and not np.allclose(pending, reported, atol=1e-5):
             self._reader.refuse(
                 "reports another reward in last() than its `rewards` add up to",
-                f"{agent} gets {reported}, and not {owed}. In step(), set the mover's _cumulative_rewards to 0 first, "
-                "and call _accumulate_rewards() last.",
+                f"{agent} gets {reported}, and not {pending}. In step(), set the mover's _cumulative_rewards to 0 "
+                "first, and call _accumulate_rewards() last.",
             )
 
-    def _pay(self, agent: Any, reward: Any) -> None:
+    def _add_reward(self, agent: Any, reward: Any) -> None:
         if not isinstance(reward, (float, int, np.number)):
             if (numbers := as_numbers(reward)) is None or numbers.size != 1:
                 raise EnvError(f"{self._reader.name} paid {agent!r} the reward {reward!r}, which must be one number.")
             reward = numbers.item()
-        self._now["reward"][self._place(agent)] += reward
+        self._outcome["reward"][self._index_of(agent)] += reward
 
-    def _take(self, agent: Any, obs: Any, terminated: Any, truncated: Any, info: Any) -> None:
-        place = self._place(agent)
-        name, info = self._names[place], info or {}
+    def _read_agent(self, agent: Any, obs: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        """Records one agent's observation and mask, and whether it acts next or has ended."""
+        index = self._index_of(agent)
+        name, info = self._names[index], info or {}
         self._infos.append(info)
-        if obs is None and not terminated and (name in self._seen or not truncated):
+        if obs is None and not terminated and (name in self._latest_obs or not truncated):
             raise EnvError(
                 f"{self._reader.name} gave no observation for {agent!r}, which needs one unless it has terminated."
             )
         if terminated or truncated:
-            if self._seen.pop(name, None) is None:
+            if self._latest_obs.pop(name, None) is None:
                 return  # it left before, or never had a move
-            self._now["terminated" if terminated else "truncated"][place] = 1
-            self._last_seen[name] = self._blanks[name] if obs is None else obs
+            self._outcome["terminated" if terminated else "truncated"][index] = 1
+            self._final_obs[name] = self._placeholders[name] if obs is None else obs
         else:
-            self._seen[name], self._now["acts"][place] = obs, 1
-            self._acting.append(place)
+            self._latest_obs[name], self._outcome["acts"][index] = obs, 1
+            self._acting.append(index)
         if not terminated:
-            self._take_mask(agent, obs, info, is_last=bool(truncated))
+            self._read_mask(agent, obs, info, is_last=bool(truncated))
 
     def _given_mask(self, agent: Any, obs: Any, info: Mapping[str, Any], *, is_last: bool) -> Any:
         is_in_obs = has_own_mask(self._roster.obs[str(agent)]) and isinstance(obs, Mapping)
         mask = obs.get(MASK) if is_in_obs else info.get(MASK)
-        if mask is None and self._asked_mask and str(agent) in self._masks:
+        if mask is None and self._mask_method and str(agent) in self._masks:
             with contextlib.suppress(Exception) if is_last else contextlib.nullcontext():  # it may have left already
-                return self._asked_mask(agent)
+                return self._mask_method(agent)
         return mask
 
-    def _take_mask(self, agent: Any, obs: Any, info: Mapping[str, Any], *, is_last: bool) -> None:
+    def _read_mask(self, agent: Any, obs: Any, info: Mapping[str, Any], *, is_last: bool) -> None:
         if (mask := self._given_mask(agent, obs, info, is_last=is_last)) is None:
             return
         if (name := str(agent)) not in self._masks:
@@ -236,7 +241,7 @@ class JointEnv:
                     "it cannot be obeyed. Give one from the reset on, of ones where every action is allowed.",
                 )
             return
-        allowed = self._mask_readers[name].read([{MASK: mask}], self._free[name][None])[0]
+        allowed = self._mask_readers[name].read([{MASK: mask}], self._all_allowed[name][None])[0]
         if allowed.any():
             self._masks[name] = allowed.view(np.uint8)
         elif not is_last:  # games blank the mask of whoever is not to move
@@ -245,13 +250,13 @@ class JointEnv:
                 "agent's turn, give parmod the turn-based env."
             )
 
-    def _end_the_vanished(self, live: Iterable[Any]) -> None:
-        for name in sorted(self._seen.keys() - set(map(str, live))):
+    def _terminate_vanished(self, live: Iterable[Any]) -> None:
+        for name in sorted(self._latest_obs.keys() - set(map(str, live))):
             self._reader.warn("dropped an agent that was neither terminated nor truncated", "it counts as terminated.")
-            self._last_seen[name], self._now["terminated"][self._names.index(name)] = self._seen.pop(name), 1
+            self._final_obs[name], self._outcome["terminated"][self._names.index(name)] = self._latest_obs.pop(name), 1
 
     def _observation(self) -> dict[str, Any]:
-        obs = self._now | {"agents": self._blanks | self._last_seen | self._seen}
+        obs = self._outcome | {"agents": self._placeholders | self._final_obs | self._latest_obs}
         if self._masks:
             obs["masks"] = self._masks
         if self._with_state:
@@ -259,7 +264,7 @@ class JointEnv:
         return obs
 
     def _state(self, flags: Mapping[str, Any]) -> Any:
-        """Many envs build it from their agents, so it fails or shrinks once one has left, as Multiwalker's does."""
+        """The global state. Many envs build it from their agents, so it fails or shrinks once one has left."""
         if self._acting and len(self.inner.agents) == len(self._names):
             return self.inner.state()
         try:
@@ -268,7 +273,7 @@ class JointEnv:
             if self._acting or flags["truncated"].any():  # nothing is learned from the state after a termination
                 detail = f"the critic gets zeros in its place, beside its agent's observation. {error!r}"
                 self._reader.warn("has a state() that fails once an agent has left", detail)
-            return _blank(self._roster.state)
+            return _placeholder(self._roster.state)
         return state
 
     def _info(self, is_over: bool) -> dict[str, Any]:
@@ -290,15 +295,20 @@ class SavingJointEnv(JointEnv):
 
     @property
     def np_random(self) -> np.random.Generator:
-        own = getattr(self._joined_layers[-1], "np_random", None)
-        return own if isinstance(own, np.random.Generator) else np.random.default_rng(0)
+        rng = getattr(self.layers[-1], "np_random", None)
+        return rng if isinstance(rng, np.random.Generator) else np.random.default_rng(0)
 
     def get_state(self) -> dict[str, Any]:
-        return {"env": self.saver.get_state(), "seen": self._seen, "owed": self._owed, "acting": self._acting}
+        return {
+            "env": self.saver.get_state(),
+            "seen": self._latest_obs,
+            "owed": self._pending_rewards,
+            "acting": self._acting,
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.saver.set_state(state["env"])
-        self._seen, self._owed, self._acting = state["seen"], state["owed"], list(state["acting"])
+        self._latest_obs, self._pending_rewards, self._acting = state["seen"], state["owed"], list(state["acting"])
 
 
 def joint_class(env: Any) -> type[JointEnv]:

@@ -18,7 +18,7 @@ FLAGS = ("acts", "terminated", "truncated")
 
 
 def has_agents(env: Any) -> bool:
-    """By its form, since an env need not subclass PettingZoo's."""
+    """Whether an env is multi-agent. It goes by the attributes, since one need not subclass PettingZoo's."""
     spaces = getattr(env, "observation_space", None)
     return callable(spaces) or (
         hasattr(env, "possible_agents") and not isinstance(env, (gym.Env, gym.vector.VectorEnv))
@@ -42,22 +42,22 @@ class Roster:
 
     @classmethod
     def of(cls, env: Any, name: str, encoding: Encoding, *, asks_for_masks: bool = True) -> "Roster":
-        """It resets the env, to see its infos and its state."""
+        """Reads an env's roster. It resets the env, to see its infos and its state."""
         ids = list(getattr(env, "possible_agents", None) or ())
         if not ids:
             raise EnvError(f"{name} must list every agent that can ever appear in possible_agents.")
         if len(set(map(str, ids))) < len(ids):
             raise EnvError(f"{name} names an agent twice in possible_agents: {ids}.")
-        obs = {str(own): convert_space(_space(env, name, "observation", own), encoding=encoding) for own in ids}
+        obs = {str(agent): convert_space(_space(env, name, "observation", agent), encoding=encoding) for agent in ids}
         action = {
-            str(own): convert_space(_space(env, name, "action", own), keep_uint8=False, encoding=encoding)
-            for own in ids
+            str(agent): convert_space(_space(env, name, "action", agent), keep_uint8=False, encoding=encoding)
+            for agent in ids
         }
         takes_turns = team_wrappers.takes_turns(env)
         infos = _first_infos(env, EnvReader(name, {}), takes_turns)
         gives_masks = any(isinstance(info, Mapping) and info.get(MASK) is not None for info in infos)
         gives_masks |= asks_for_masks and team_wrappers.method_by_agent(env, MASK_METHOD) is not None
-        has_choices = {agent: any(space.kind != "box" for space in leaves(own)) for agent, own in action.items()}
+        has_choices = {agent: any(space.kind != "box" for space in leaves(part)) for agent, part in action.items()}
         masked = tuple(agent for agent in obs if has_own_mask(obs[agent]) or (gives_masks and has_choices[agent]))
         state = _first_state(env)
         spaces = None if state is None else _state_spaces(env, state, encoding)
@@ -71,7 +71,10 @@ class Roster:
         return choices(self.action[agent]) if agent in self.masked else 0
 
     def spec(self, num_envs: int = 1, make_env: Callable[[], Any] | None = None, *, with_state: bool = False) -> Spec:
-        """That of the whole env. `reward` and the flags have an entry for each agent, and tell of the step before."""
+        """The joint env's Spec.
+
+        `reward` and the flags in its observation have each agent's outcome of the last step.
+        """
         count, encoding = len(self.obs), leaves(self.obs)[0].encoding
 
         def flags(size: int) -> Nest:
@@ -108,7 +111,7 @@ def _first_infos(env: Any, reader: EnvReader, takes_turns: bool) -> list[Any]:
 
 
 def _first_state(env: Any) -> Any:
-    """An env may keep its own data under the name `state`, which hides the method, also beneath a wrapper."""
+    """The result of `state()`, or None. An env may keep data under that name, also beneath a wrapper."""
     if not (callable(getattr(env, "state", None)) and callable(getattr(getattr(env, "unwrapped", env), "state", None))):
         return None
     try:

@@ -1,4 +1,4 @@
-"""A worker's envs with several agents each, and the columns that a policy gets of them."""
+"""A worker's multi-agent envs, and the columns that a policy gets of them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,12 +14,12 @@ from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest, map_nest
 from parmod.utils.team_wrappers import RewardTap, tap_task_rewards
 
-LIVE = -1  # in place of a frozen version's place in its pool
+LIVE = -1  # the version of a policy that is learning. A frozen one has its slot in the pool.
 _SAVED = ("agent_returns", "took_part", "versions")
 
 
 def side_by_side(by_agent: Nest, agents: Sequence[str], axis: int) -> Nest:
-    """Arrays with envs on `axis` become one with a column for each env and agent, an env's agents being neighbours."""
+    """Merges agents' arrays, which have envs on `axis`, into one with `envs * agents` there, env by env."""
 
     def join(*arrays: np.ndarray) -> np.ndarray:
         shape = arrays[0].shape
@@ -28,9 +28,9 @@ def side_by_side(by_agent: Nest, agents: Sequence[str], axis: int) -> Nest:
     return map_nest(join, *(by_agent[agent] for agent in agents))
 
 
-def entries(array: np.ndarray, places: Sequence[int]) -> np.ndarray:
-    """The same for `[..., envs, agents]`."""
-    return array[..., places].reshape(*array.shape[:-2], -1)
+def entries(array: np.ndarray, indices: Sequence[int]) -> np.ndarray:
+    """Picks agents from `[..., envs, agents]`, and lays them out as `side_by_side` does."""
+    return array[..., indices].reshape(*array.shape[:-2], -1)
 
 
 class TeamGroup(EnvGroup):
@@ -47,12 +47,15 @@ class TeamGroup(EnvGroup):
         joints = [joint_class(env)(env, roster, reader, reading.log_info, with_state) for env in envs]
         super().__init__(roster.spec(with_state=with_state), joints, stream, max_log, reading=reading)
         for tracked, joint in zip(self.envs, joints, strict=True):
-            tracked.snapshots.is_complete &= joint.saver is joint.inner  # PettingZoo's wrappers have state of their own
+            tracked.snapshots.is_complete &= joint.saver is joint.inner  # PettingZoo's wrappers have state too
         self.roster = roster
         self._mask_readers = {agent: MaskReader(self.reader, roster.action[agent]) for agent in roster.masked}
         shape = len(envs), len(roster.agents)
         self.agent_returns, self.took_part = np.zeros(shape), np.zeros(shape, bool)
         self.versions = np.full(shape, LIVE)
+
+    def _layers_of(self, env: Any) -> list[Any]:
+        return env.layers
 
     def reset_ended(self, choose_options: Callable[[int], Any]) -> None:
         super().reset_ended(choose_options)
@@ -65,17 +68,17 @@ class TeamGroup(EnvGroup):
         return super().step(action)
 
     def _advance(self, next_obs: Nest, *outcomes: Any) -> dict[str, Any]:
-        beneath = [[np.squeeze(tap.paid.get(agent, 0.0)) for agent in tap.all_agents] for tap in self._taps]
-        self.agent_returns += beneath or next_obs["reward"]
+        task_rewards = [[np.squeeze(tap.paid.get(agent, 0.0)) for agent in tap.all_agents] for tap in self._taps]
+        self.agent_returns += task_rewards or next_obs["reward"]
         self.took_part |= (next_obs["acts"] != 0) | (next_obs["reward"] != 0)
         return super()._advance(next_obs, *outcomes)
 
     def _finish(self, row: int, terminated: bool, success: bool | None) -> None:
         super()._finish(row, terminated, success)
-        places, agents = np.flatnonzero(self.took_part[row]), self.roster.agents
+        indices, agents = np.flatnonzero(self.took_part[row]), self.roster.agents
         returns, is_frozen = self.agent_returns[row], self.versions[row] != LIVE
-        each = {agents[own]: (float(returns[own]), bool(is_frozen[own])) for own in places}
-        self._finished[-1] = (row, float(returns[places].mean()), *self._finished[-1][2:], each)
+        by_agent = {agents[index]: (float(returns[index]), bool(is_frozen[index])) for index in indices}
+        self._finished[-1] = (row, float(returns[indices].mean()), *self._finished[-1][2:], by_agent)
 
     def roll_out(
         self, step: Callable[[int], dict[str, Any]], length: int, steps: list[dict[str, Any]]
@@ -90,8 +93,8 @@ class TeamGroup(EnvGroup):
         for agent, reader in self._mask_readers.items():
             moves = batch["obs"]["acts"][..., self.roster.agents.index(agent)] != 0
             if moves.any():
-                own = {"mask": batch["obs"]["masks"][agent], "action": batch["action"][agent]}
-                reader.check_obeyed(map_nest(lambda column: column[moves][None], own))  # noqa: B023
+                columns = {"mask": batch["obs"]["masks"][agent], "action": batch["action"][agent]}
+                reader.check_obeyed(map_nest(lambda column: column[moves][None], columns))  # noqa: B023
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {name: getattr(self, name) for name in _SAVED}
@@ -100,6 +103,6 @@ class TeamGroup(EnvGroup):
         for name in _SAVED:
             setattr(self, name, state[name].copy())
         if self.roster.masked:  # the env may have had none, or none that were read, when this was saved
-            free = {agent: np.ones_like(mask) for agent, mask in self.obs["masks"].items()}
-            state = state | {"obs": state["obs"] | {"masks": free | state["obs"].get("masks", {})}}
+            all_allowed = {agent: np.ones_like(mask) for agent, mask in self.obs["masks"].items()}
+            state = state | {"obs": state["obs"] | {"masks": all_allowed | state["obs"].get("masks", {})}}
         return super().set_state(state)

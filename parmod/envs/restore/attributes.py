@@ -2,39 +2,25 @@
 
 import copy
 import enum
-import functools
 import random
-import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from parmod.envs.restore.plain_values import (
-    CONTAINERS,
-    SCALARS,
-    NotPlainError,
-    concealed,
-    copied,
-    fingerprint,
-    is_concealed,
-    revealed,
-)
+from parmod.envs.restore.owners import find_owners, is_users_class, left_out
+from parmod.envs.restore.plain_values import CONTAINERS, SCALARS, NotPlainError, copied, fingerprint
+from parmod.envs.restore.redaction import concealed, is_concealed, revealed
 from parmod.system.sources import is_users
 from parmod.utils import secrets, wrappers
 from parmod.utils.seeding import pack_python_rng, unpack_python_rng
 
-# Left to themselves, their envs and wrappers keep nothing across episodes but what snapshots.py reads.
-_LIBRARIES = frozenset({"gymnasium", "parmod", "ale_py", "envpool", "minatar", "pettingzoo", "mpe2"})
 _START_BYTES, _CHECKPOINT_BYTES = 256 * 1024, 4 * 1024**2  # for one attribute
-_DEPTH, _ITEMS = 4, 1_000  # deeper or longer containers are more likely data than state
-_NEVER_SAVED = ("env", "_np_random_seed")
+_MAX_DEPTH, _MAX_ITEMS = 4, 1_000  # deeper or longer containers are more likely data than state
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
-_DATA = ("value", "mutated")
+_DATA_KINDS = ("value", "mutated")
 _RNGS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -43,7 +29,11 @@ class Doubt(str):
 
 
 class Entry(NamedTuple):
-    """One attribute. "mutated" is the object that the env was built with, and "checksum" cannot be written back."""
+    """One saved attribute.
+
+    A "value" replaces the attribute. "mutated" is written into the object that the env was built with, which others may
+    share. "owner" is the path of a helper object. A "checksum" only shows a change, and cannot be written back.
+    """
 
     kind: str  # value, mutated, rng, enum, owner or checksum
     content: Any
@@ -59,7 +49,7 @@ def _rng_state(rng: Any) -> Any:
 
 
 def _with_rng_state(rng: Any, state: Any) -> Any:
-    """`rng` itself if it is of the right kind, since others may share it."""
+    """Sets the state, in `rng` itself if it is of the right kind, since others may share it."""
     if isinstance(state, dict):
         kind = _BIT_GENERATORS[state["bit_generator"]]
         rng = rng if isinstance(getattr(rng, "bit_generator", None), kind) else np.random.Generator(kind())
@@ -82,60 +72,15 @@ def _checksum(value: Any, depth: int = 0) -> int:
         value = value.getstate() if isinstance(value, random.Random) else _rng_state(value)
     elif hasattr(value, "__dict__") and is_users(type(value)):
         value = vars(value)
-    if not isinstance(value, CONTAINERS) or depth == _DEPTH:
+    if not isinstance(value, CONTAINERS) or depth == _MAX_DEPTH:
         return 0
-    items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _ITEMS else [len(value)]
+    items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _MAX_ITEMS else [len(value)]
     parts = [_checksum(item, depth + 1) for item in items]
     return zlib.crc32(repr(sorted(parts) if isinstance(value, (set, frozenset)) else parts).encode())
 
 
-def _package(value: Any) -> str:
-    return str(type(value).__module__).partition(".")[0]
-
-
-_is_users_class: Callable[[type], bool] = functools.lru_cache(1024)(is_users)
-
-
-def _owners(env: Any) -> dict[str, Any]:
-    """The env's layers, and the objects of its authors' classes that those were built with."""
-    layers = getattr(env, "_joined_layers", None) or list(wrappers.layers(env))  # the former around several agents
-    packages = set(map(_package, layers)) - _LIBRARIES - sys.stdlib_module_names
-    owners: dict[str, Any] = {}
-    seen = set(map(id, layers))
-
-    def add(path: str, owner: Any, depth: int) -> None:
-        owners[path] = owner
-        for name, value in vars(owner).items():
-            if name in _left_out(owner):
-                continue
-            is_short = isinstance(value, (dict, list, tuple)) and len(value) <= _ITEMS // 10
-            items = (value.values() if isinstance(value, dict) else value) if is_short else [value]
-            for index, item in enumerate(items):
-                if depth < _DEPTH and id(item) not in seen and is_helper(item):
-                    seen.add(id(item))
-                    add(f"{path}.{name}[{index}]" if is_short else f"{path}.{name}", item, depth + 1)
-
-    def is_helper(value: Any) -> bool:
-        is_authors = _package(value) in packages or _is_users_class(type(value)) or type(value) is SimpleNamespace
-        return is_authors and hasattr(value, "__dict__") and not isinstance(value, (enum.Enum, type, *CONTAINERS))
-
-    if packages or any(_is_users_class(type(layer)) for layer in layers):
-        for layer in layers:
-            is_plumbing = type(layer) in (SyncVectorEnv, AsyncVectorEnv) or type(layer).__name__.endswith("RewardTap")
-            if hasattr(layer, "__dict__") and not is_plumbing:
-                path = type(layer).__name__
-                while path in owners:
-                    path += "'"
-                add(path, layer, 0)
-    return owners
-
-
-def _left_out(owner: Any) -> frozenset[str]:
-    return frozenset((*_NEVER_SAVED, *getattr(type(owner), "transient", ())))
-
-
 def _fill(target: Any, content: Any) -> bool:
-    """Put `content` into the array or container `target`, if it can take it."""
+    """Overwrites the array or container `target` in place. Returns whether `content` fitted."""
     if isinstance(target, np.ndarray) and isinstance(content, np.ndarray):
         if fits := (target.shape, target.dtype) == (content.shape, content.dtype) and target.flags.writeable:
             target[...] = content
@@ -154,14 +99,17 @@ def _fill(target: Any, content: Any) -> bool:
 
 
 class Attributes:
-    """Knows them as they were before the episode's reset, which a replay starts from, and as they are now."""
+    """Tracks them at two moments: before the episode's reset, which a replay starts from, and now.
 
-    def __init__(self, env: Any) -> None:
-        self._owners = _owners(env)
+    `layers` are the env's wrappers and the env itself, where those are not Gymnasium's.
+    """
+
+    def __init__(self, env: Any, layers: list[Any] | None = None) -> None:
+        self._owners = find_owners(layers or list(wrappers.layers(env)))
         self._paths = {id(owner): path for path, owner in self._owners.items()}
-        self._names = [(f"{path}.", owner, _left_out(owner)) for path, owner in self._owners.items()]
+        self._prefixed_owners = [(f"{path}.", owner, left_out(owner)) for path, owner in self._owners.items()]
         self._originals = self._values()
-        self._uncopied: set[str] = set()  # too large to copy at every reset, or no plain data
+        self._not_copied: set[str] = set()  # too large to copy at every reset, or no plain data
         self._as_built = self._capture()
         self._fingerprints = {path: self._fingerprint(path, value) for path, value in self._originals.items()}
         self._captured = self._as_built
@@ -169,8 +117,8 @@ class Attributes:
         self._latest: Entries = {}
         self._saved_owners: list[str] = []  # a wrapper may have been added since the checkpoint
         for path, value in self._originals.items():
-            if isinstance(value, (str, bytes)) or (isinstance(value, dict) and path not in self._uncopied):
-                secrets.note(value, path)  # it may come from the environment, and be copied under another name
+            if isinstance(value, (str, bytes)) or (isinstance(value, dict) and path not in self._not_copied):
+                secrets.note(value, path)  # it may come from an environment variable, and be copied under another name
 
     def __bool__(self) -> bool:
         return bool(self._owners)
@@ -178,9 +126,9 @@ class Attributes:
     def _values(self) -> dict[str, Any]:
         return {
             prefix + name: value
-            for prefix, owner, left_out in self._names
+            for prefix, owner, skipped in self._prefixed_owners
             for name, value in vars(owner).copy().items()
-            if name not in left_out
+            if name not in skipped
         }
 
     def note_start(self) -> None:
@@ -192,11 +140,11 @@ class Attributes:
         """The values, and copies of the small ones that can change in place."""
         values, copies = self._values(), {}
         for path, value in values.items():
-            if type(value) not in SCALARS and path not in self._uncopied:
+            if type(value) not in SCALARS and path not in self._not_copied:
                 try:
                     copies[path] = self._copy(path, value, _START_BYTES)
                 except NotPlainError:
-                    self._uncopied.add(path)
+                    self._not_copied.add(path)
         return values, copies
 
     def _copy(self, path: str, value: Any, max_bytes: int) -> Entry:
@@ -216,20 +164,20 @@ class Attributes:
             return Entry("checksum", _checksum(value))
 
     def _fingerprint(self, path: str, value: Any) -> Any:
-        """Data of any size has one, without being copied."""
+        """A value that is equal for equal data. Arrays and containers of any size are not copied for it."""
         if isinstance(value, (np.ndarray, *CONTAINERS)) and not _holds_objects(value):
             return fingerprint(value)
         return fingerprint(self._entry(path, value).content), type(value)
 
     def _changed(self, values: dict[str, Any], copies: Entries) -> Entries:
-        """RNGs always count, since one that was built without a seed differs in the next process."""
+        """The attributes that differ from when the env was built. RNGs always count, since they may be unseeded."""
         entries = {}
         for path, value in values.items():
             entry = copies.get(path)
-            data = entry.content if entry and entry.kind in _DATA else value
+            data = entry.content if entry and entry.kind in _DATA_KINDS else value
             if type(value) in _RNGS or self._fingerprint(path, data) != self._fingerprints.get(path):
                 kind, content = entry or self._entry(path, value)
-                entries[path] = Entry(kind, concealed(content, path) if kind in _DATA else content)
+                entries[path] = Entry(kind, concealed(content, path) if kind in _DATA_KINDS else content)
         return entries
 
     def get_state(self) -> dict[str, Any]:
@@ -244,7 +192,7 @@ class Attributes:
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """It changes nothing in the env: `rewind` and `restore` do."""
+        """Reads a checkpoint. It changes nothing in the env: `rewind` and `restore` do."""
         if "latest" not in state:  # earlier checkpoints hold checksums alone
             self._latest, self._start = {path: Entry("checksum", crc) for path, crc in state.items()}, None
             return
@@ -258,30 +206,30 @@ class Attributes:
         return bool(self._owners) and self._start is not None
 
     def rewind(self) -> None:
-        """To before the reset of the checkpoint's episode."""
+        """Sets the attributes as they were before the reset of the checkpoint's episode."""
         if self._start is not None:
             self._write(self._start)
 
     def restore(self) -> list[str]:
-        """To the checkpoint. Returns those that could not be."""
+        """Sets the attributes as they were at the checkpoint. Returns the paths of those that still differ."""
         if self._start is not None:
             self._write(self._latest)
         return self.differing()
 
     def differing(self) -> list[str]:
-        """Those of the user's own classes that are not as in the checkpoint."""
+        """The paths of the attributes, in the user's classes, that are not as in the checkpoint."""
         values = self._values()
         return [
             path
             for path, entry in self._latest.items()
-            if _is_users_class(type(self._slot(path)[0])) and not self._holds(path, values.get(path), entry)
+            if is_users_class(type(self._owner_and_name(path)[0])) and not self._matches(path, values.get(path), entry)
         ]
 
-    def _slot(self, path: str) -> tuple[Any, str]:
+    def _owner_and_name(self, path: str) -> tuple[Any, str]:
         owner, _, name = path.rpartition(".")
         return self._owners.get(owner), name
 
-    def _holds(self, path: str, value: Any, entry: Entry) -> bool:
+    def _matches(self, path: str, value: Any, entry: Entry) -> bool:
         if entry.kind == "checksum":
             return _checksum(value) == entry.content
         now = self._entry(path, value)
@@ -289,17 +237,17 @@ class Attributes:
 
     def _write(self, entries: Entries) -> None:
         values = self._values()
-        for path, entry in (dict(self._built_entries(values, entries)) | entries).items():
-            (owner, name), value = self._slot(path), values.get(path)
-            if owner is None or entry.kind == "checksum" or name in _left_out(owner):
+        for path, entry in (dict(self._original_entries(values, entries)) | entries).items():
+            (owner, name), value = self._owner_and_name(path), values.get(path)
+            if owner is None or entry.kind == "checksum" or name in left_out(owner):
                 continue
-            if path not in values or not self._holds(path, value, entry):
+            if path not in values or not self._matches(path, value, entry):
                 rebuilt = self._rebuilt(path, value, entry)
                 if rebuilt is not value or entry.content is None:
                     vars(owner)[name] = rebuilt
 
-    def _built_entries(self, values: dict[str, Any], changed: Entries) -> Iterator[tuple[str, Entry]]:
-        """What the checkpoint had not changed, but the restore's own resets and steps may have."""
+    def _original_entries(self, values: dict[str, Any], changed: Entries) -> Iterator[tuple[str, Entry]]:
+        """The original values of attributes that were unchanged at the checkpoint. A replay may change them."""
         for path, original in self._originals.items():
             if path in changed or path.rpartition(".")[0] not in self._saved_owners:
                 continue
@@ -309,7 +257,7 @@ class Attributes:
                 yield path, Entry("value", original)
 
     def _rebuilt(self, path: str, value: Any, entry: Entry) -> Any:
-        """What the attribute is to be, or `value` where the entry no longer fits, or lacks a secret."""
+        """The attribute's restored value, or `value` if the entry no longer fits or lacks a secret."""
         if entry.kind == "rng":
             return _with_rng_state(value, entry.content)
         if entry.kind == "owner":
@@ -320,18 +268,22 @@ class Attributes:
             return value
         if entry.kind == "mutated" and _fill(self._originals.get(path), content):
             return self._originals[path]
-        is_subclass = isinstance(value, (dict, list)) and type(value) not in CONTAINERS
-        return like if is_subclass and _fill(like := copy.copy(value), content) else content
+        is_subclass = isinstance(value, (dict, list)) and type(value) not in CONTAINERS  # such as a defaultdict
+        if is_subclass and _fill(same_type := copy.copy(value), content):
+            return same_type
+        return content
 
 
 def for_another_env(state: dict[str, Any]) -> dict[str, Any]:
-    """What a new env may take over from the one whose state this is. Its random streams must be its own."""
+    """The state that a new env may take over from this one: all but the RNGs, which must differ."""
     entries = {path: Entry(*entry) for path, entry in state.get("latest", {}).items()}
     latest = {path: Entry("checksum", 0) if entry.kind == "rng" else entry for path, entry in entries.items()}
     return {"latest": latest, "start": {}, "same": [], "owners": state.get("owners", [])}
 
 
 def _holds_objects(value: Any) -> bool:
-    """Going by its first item."""
-    items = () if isinstance(value, np.ndarray) else value.values() if isinstance(value, dict) else value
+    """Whether a container's first item is an object with attributes."""
+    if isinstance(value, np.ndarray):
+        return False
+    items = value.values() if isinstance(value, dict) else value
     return hasattr(next(iter(items), None), "__dict__")

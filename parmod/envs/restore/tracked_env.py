@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parmod.envs.restore.attributes import Attributes, Doubt
-from parmod.envs.restore.plain_values import concealed
+from parmod.envs.restore.redaction import concealed
 from parmod.envs.restore.snapshots import EnvSnapshots
 from parmod.envs.validation import EnvReader
 from parmod.utils import nest
@@ -14,7 +14,7 @@ from parmod.utils.archive import copy_plain, digest
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec, split_actions
 
-_OUTCOMES = ("obs", "next_obs", "reward", "terminated", "truncated")
+_CHECKED_COLUMNS = ("obs", "next_obs", "reward", "terminated", "truncated")
 
 
 def extend_checksums(checksums: list[int], columns: Nest) -> list[int]:
@@ -25,14 +25,17 @@ def extend_checksums(checksums: list[int], columns: Nest) -> list[int]:
 
 
 class TrackedEnv:
-    """`max_log` bounds the actions kept for replay; 0 keeps none."""
+    """A restore loads the env's snapshot if that is complete, or else replays the episode's actions from its seed.
 
-    def __init__(self, env: Any, spec: Spec, max_log: int, reader: EnvReader | None = None) -> None:
+    `max_log` bounds the actions kept for that; 0 keeps none. `layers` are as for `Attributes`.
+    """
+
+    def __init__(self, env: Any, spec: Spec, max_log: int, reader: EnvReader, layers: list[Any] | None = None) -> None:
         self.env = env
         self.snapshots = EnvSnapshots(env)
         self._spec = spec
-        self._reader = reader or EnvReader("The env", spec.obs)
-        self.attributes = Attributes(env)
+        self._reader = reader
+        self.attributes = Attributes(env, layers)
         self._max_log = max_log
         self.episodes = 0  # begun so far
         self.options: Any = None
@@ -43,8 +46,9 @@ class TrackedEnv:
 
     def reset(self, seed: int, options: Any) -> tuple[Nest, dict[str, Any]]:
         """The observation is a fresh `[1, ...]` batch."""
-        has_anchor = self._max_log and self.snapshots.has_own_state and self.episodes
-        anchor = self.snapshots.own_state() if has_anchor else None
+        # The anchor is the env's state before the reset, on which the episode may depend.
+        has_anchor = self._max_log and self.snapshots.saves_itself and self.episodes
+        anchor = self.snapshots.core_state() if has_anchor else None
         self._start = {"seed": seed, "statistics": self.snapshots.statistics(), "anchor": anchor}
         self.attributes.note_start()
         self.options = None if options is None else copy_plain(options, "The options for reset")
@@ -61,14 +65,14 @@ class TrackedEnv:
         return self._reader.observations(result[:1]), result[1]
 
     def record(self, batch: dict[str, Any], column: int, length: int) -> None:
-        """Note the steps of the current episode, now `length` long, that are new in `batch`."""
+        """Logs the current episode's actions and checksums that are new in `batch`. It is now `length` steps long."""
         new, self._recorded = length - self._recorded, length
         if length > self._max_log:
             self._actions = None
         if self._actions is not None:
-            own = slice(-new, None), column
-            self._actions.append(nest.map_nest(lambda array: array[own].copy(), batch["action"]))
-            outcomes = [array[own] for name in _OUTCOMES for array in nest.leaves(batch[name])]
+            new_steps = slice(-new, None), column
+            self._actions.append(nest.map_nest(lambda array: array[new_steps].copy(), batch["action"]))
+            outcomes = [array[new_steps] for name in _CHECKED_COLUMNS for array in nest.leaves(batch[name])]
             self._checksums = extend_checksums(self._checksums, outcomes)
 
     def get_state(self) -> dict[str, Any]:
@@ -104,8 +108,8 @@ class TrackedEnv:
                 attributes.restore()
                 return None
         elif attributes.can_rewind and self.episodes > 1:
-            self._reset_again()  # what an env sets up in its first reset must be there before a flag says that it is
-        failure = self._repeat_episode(state["actions"])
+            self._reset_again()  # lazy setup must have run before its "done" flag is restored
+        failure = self._try_replay(state["actions"])
         if failure and complete is not None:
             self._set_complete(complete)
         elif failure and attributes.can_rewind and self.episodes == 1:
@@ -119,7 +123,7 @@ class TrackedEnv:
         return Doubt(", ".join(missed)) if missed else None
 
     def adopt(self, attributes: dict[str, Any]) -> None:
-        """Take over another env's, before the first episode."""
+        """Takes over another env's attributes, before the first episode."""
         if attributes["latest"]:
             self._reset(0, None)
             self.attributes.set_state(attributes)
@@ -133,9 +137,10 @@ class TrackedEnv:
         return self.snapshots.set_complete(complete)
 
     def _is_as_saved(self, complete: Any) -> bool:
-        return digest(concealed(self.snapshots.own_state())) == digest(concealed(complete["own"]))
+        return digest(concealed(self.snapshots.core_state())) == digest(concealed(complete["own"]))
 
-    def _repeat_episode(self, actions: Nest) -> str | None:
+    def _try_replay(self, actions: Nest) -> str | None:
+        """Returns why the episode could not be replayed, or None if it was."""
         if not self._max_log:
             return "replay_envs is off"
         if actions is None:
@@ -143,9 +148,10 @@ class TrackedEnv:
         return None if self._replay(actions) else "repeating its episode gave other results"
 
     def _replay(self, actions: Nest) -> bool:
-        if self._start["anchor"] is not None and self.snapshots.has_own_state:
+        """Returns whether the env gave the same results as before."""
+        if self._start["anchor"] is not None and self.snapshots.saves_itself:
             self._reset_again()
-            self.snapshots.set_own_state(self._start["anchor"])
+            self.snapshots.set_core_state(self._start["anchor"])
         self.attributes.rewind()
         self.snapshots.set_statistics(self._start["statistics"])
         obs, checksums = self._reset_again(), list[int]()

@@ -13,6 +13,7 @@ import gymnasium as gym
 
 from parmod.envs.episode_info import warn_of_missing_key
 from parmod.envs.factory import EnvMaker, canonical_env_name
+from parmod.envs.normalization import KeepsObservations
 from parmod.envs.stored_spaces import store_spaces
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.code_reader import changes_as_state
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 _ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 _SETTINGS = (
     *(*_ENV_ARGUMENTS, "eval_env", "eval_max_steps", "log_info", "seed"),
-    *("preprocessors", "vector", "action_masks", "returns", "timeout_seconds", "policies", "eval_policies"),
+    *("preprocessors", "vector", "returns", "timeout_seconds", "policies", "eval_policies"),
 )
 _run_here: dict[Path, JobSpec] = {}
 
@@ -48,7 +49,7 @@ def checked_episodes(given: Any) -> int:
     return episodes
 
 
-class _Borrowed(gym.Wrapper):
+class _Borrowed(KeepsObservations, gym.Wrapper):
     def close(self) -> None:
         pass  # it is the caller's
 

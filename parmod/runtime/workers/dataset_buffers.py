@@ -1,4 +1,4 @@
-"""Puts recorded steps in a module's replay buffers, by way of its own `store_transitions`."""
+"""Fills a module's replay buffers with a dataset, through the module's `store_transitions`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,14 +12,15 @@ from parmod.utils.errors import UsageError
 
 
 class DatasetBuffers:
-    """Those that get the whole dataset at each start, and so need not be saved."""
+    """The buffers that get the whole dataset at each start, and so need not be saved."""
 
     def __init__(self, scope: str) -> None:
         self._scope, self._buffers = scope, list[ReplayBuffer]()
 
     def begin(self, module: Any, steps: int) -> bool:
-        """Returns whether the module has any."""
-        self._buffers = [own for own in StateTree(module).buffers.values() if is_plain_replay(own) and not len(own)]
+        """Prepares the module's empty buffers for so many steps. Returns whether it has any."""
+        buffers = StateTree(module).buffers.values()
+        self._buffers = [buffer for buffer in buffers if is_plain_replay(buffer) and not len(buffer)]
         for buffer in self._buffers:
             buffer._begin_dataset(steps)
         return bool(self._buffers)
@@ -34,18 +35,16 @@ class DatasetBuffers:
         return bool(self._buffers)
 
     def store_again(self, module: Any, batch: Batch, info: RoundInfo) -> None:
-        """Give the module a round's batch, which these buffers pass over."""
-        for buffer in self._buffers:
-            buffer._expects_repeats = True
-        try:
-            module.store_transitions(batch, info)
-        finally:
+        """Gives the module a round's batch. These buffers hold its steps already, so they ignore it."""
+        with contextlib.ExitStack() as stack:
             for buffer in self._buffers:
-                buffer._expects_repeats = False
+                stack.enter_context(buffer._ignoring_adds())
+            module.store_transitions(batch, info)
 
 
 @contextlib.contextmanager
 def naming_lacking_columns(module: Any, batch: Batch) -> Iterator[None]:
+    """Explains the KeyError of a module that reads a column which datasets lack."""
     try:
         yield
     except KeyError as error:

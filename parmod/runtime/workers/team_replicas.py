@@ -158,4 +158,4 @@ def replicas_for(resolved: ResolvedJob, stream: GlobalStream, *, for_training: b
         return TeamReplicas(resolved, stream, for_training=for_training)
     if resolved.config.dataset and resolved.eval_env:
         return CloneReplicas(resolved, stream)
-    return Replicas(resolved, stream, records_episodes=for_training and resolved.config.episode_columns)
+    return Replicas(resolved, stream, records_episodes=for_training)

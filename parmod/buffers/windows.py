@@ -1,4 +1,4 @@
-"""Ways to read runs of steps from a ring, none of which crosses an episode's end or the write position."""
+"""Windows of consecutive steps in a ring, which never cross an episode's end or the write position."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from parmod.utils.nest import Nest
 
 
 class Windows:
-    """`length` steps from each of `ids` on, as `[..., length]`. Where a run stops early, its last step repeats."""
+    """`length` steps from each of `ids` on, as `[..., length]`. Where a window stops early, its last step repeats."""
 
     def __init__(self, ring: Ring, ids: np.ndarray, length: int) -> None:
         self.ring = ring
@@ -22,6 +22,7 @@ class Windows:
         self.edit_obs: Callable[[Nest], Nest] = lambda obs: obs
 
     def stop_after(self, counts: np.ndarray) -> None:
+        """Shortens each window to its number of steps in `counts`."""
         self.counts = counts
         offsets = np.arange(self.ids.shape[-1])
         self.valid = offsets < counts[..., None]
@@ -32,11 +33,12 @@ class Windows:
         return self.edit_obs(column) if name in ("obs", "next_obs") else column
 
     def other_names(self) -> list[str]:
+        """The columns besides `reward` and `terminated`, which hindsight may have relabelled."""
         return [name for name in self.ring.column_names if name not in ("reward", "terminated")]
 
 
-def transitions(windows: Windows, gamma: float) -> dict[str, Any]:
-    """Each window as one transition. `truncated` and the columns named next_* come from its last step."""
+def as_transitions(windows: Windows, gamma: float) -> dict[str, Any]:
+    """Each window as one n-step transition. `truncated` and the columns named next_* come from its last step."""
     first, last = windows.ids[..., 0], windows.ids[..., -1]
     from_last = [name for name in windows.ring.column_names if name.startswith("next_") or name == "truncated"]
     batch = {name: windows.read(name, last if name in from_last else first) for name in windows.other_names()}
@@ -50,7 +52,8 @@ def transitions(windows: Windows, gamma: float) -> dict[str, Any]:
     return batch | {"reward": reward, "terminated": terminated, "discount": discount * ~terminated}
 
 
-def sequences(windows: Windows) -> dict[str, Any]:
+def as_sequences(windows: Windows) -> dict[str, Any]:
+    """Each window as `length` steps, with the column `valid`."""
     batch = {name: windows.read(name, windows.ids) for name in windows.other_names()}
     offsets = (windows.ids - windows.ids[..., :1]) // windows.ring.envs
     reward, terminated = (np.take_along_axis(column, offsets, -1) for column in (windows.reward, windows.terminated))

@@ -21,7 +21,7 @@ _OUTPUTS = ("sound_obs", "sound", "display_screen", "record_screen_dir", "record
 
 
 def avoid_rom_reloads(env: Any) -> None:
-    """Leaves other envs alone, and ALE envs that reset, load or seed in their own way."""
+    """Speeds up an ALE env's `reset`, unless the env overrides how it resets, loads or seeds."""
     core, plain = wrappers.core(env), getattr(sys.modules.get("ale_py.env"), "AtariEnv", None)
     if plain is None or not isinstance(core, plain):
         return
@@ -29,7 +29,7 @@ def avoid_rom_reloads(env: Any) -> None:
         vars(core)["reset"] = _Resetter(core).reset
 
 
-def _generator(seed: int) -> bytes:
+def _rng_bytes(seed: int) -> bytes:
     """A newly seeded std::mt19937, as ALE's states spell it: the length of the text, the words, and the position."""
     words = np.random.RandomState(seed % 2**32).get_state(legacy=False)["state"]["key"].tolist()
     text = " ".join(map(str, [*words, len(words)])).encode()
@@ -37,13 +37,13 @@ def _generator(seed: int) -> bytes:
 
 
 class _Resetter:
-    """In most games, all that a load takes from the seed is the generator of sticky actions."""
+    """Restores the state after a ROM load, with a new RNG. In most games the seed only drives sticky actions."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
         self._setup: list[Any] = []  # what `_load` last ran with
         self._loaded: Any = None  # the state after that, if that serves other seeds
-        self._before_generator = b""
+        self._state_before_rng = b""
         self._start: tuple[bytes, bytes] | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -74,14 +74,14 @@ class _Resetter:
         type(self._env).load_game(self._env)
         state = ale.cloneState(include_rng=True)
         emulator = state.serialize()[28:-8]  # without the counters around it
-        generator = _generator(ale.getInt("random_seed"))
+        rng_bytes = _rng_bytes(ale.getInt("random_seed"))
         # Not found if the load has drawn from it, as Berzerk's does, or if this ALE lays out its states otherwise.
-        self._loaded = state if emulator.endswith(generator) else None
-        self._before_generator, self._setup = emulator.removesuffix(generator), self._read_setup()
+        self._loaded = state if emulator.endswith(rng_bytes) else None
+        self._state_before_rng, self._setup = emulator.removesuffix(rng_bytes), self._read_setup()
 
     def _restore(self) -> None:
         ale = self._env.ale
-        emulator = self._before_generator + _generator(ale.getInt("random_seed"))
+        emulator = self._state_before_rng + _rng_bytes(ale.getInt("random_seed"))
         ale.restoreState(type(self._loaded)(self._loaded, emulator))
 
     def _read_setup(self) -> list[Any]:

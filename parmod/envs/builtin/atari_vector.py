@@ -1,4 +1,4 @@
-"""Clips rewards and ends episodes at a lost life outside ale-py's vector env, where the game's score can be seen."""
+"""Does ALE's reward clipping and episodic life outside its vector env, so that the game's true score can be seen."""
 
 import sys
 from collections.abc import Callable
@@ -8,16 +8,17 @@ import numpy as np
 
 from parmod.utils import wrappers
 
+# The user's factory builds the env and returns nothing else, so the env carries its tap.
 _HANDLE = "_parmod_games"
 
 
 def vector_class() -> Any:
-    """None until something has imported it."""
+    """ALE's vector env class, or None until something has imported it."""
     return getattr(sys.modules.get("ale_py.vector_env"), "AtariVectorEnv", None)
 
 
-class Games:
-    """`paid` is the score since it was last zeroed, as in a reward tap."""
+class ScoreTap:
+    """Takes over the env's `step` and `reset`. `paid` is the unclipped score since it was last zeroed."""
 
     def __init__(self, env: Any, *, clips_rewards: bool, ends_at_lost_life: bool) -> None:
         self._step, self._reset = env.step, env.reset
@@ -46,17 +47,17 @@ class Games:
         return lost
 
 
-def init_with_whole_games(init: Callable[..., None], env: Any, /, *arguments: Any, **keywords: Any) -> None:
-    """In the place of AtariVectorEnv.__init__. Its own episodic_life would restart the game after the first life."""
+def init_with_score_tap(init: Callable[..., None], env: Any, /, *arguments: Any, **keywords: Any) -> None:
+    """Replaces AtariVectorEnv.__init__. ALE's episodic_life would restart the game after the first life."""
     init(env, *arguments, **keywords | {"reward_clipping": False, "episodic_life": False, "life_loss_info": False})
     ends_at_lost_life = bool(keywords.get("episodic_life") or keywords.get("life_loss_info"))
-    Games(env, clips_rewards=keywords.get("reward_clipping", True), ends_at_lost_life=ends_at_lost_life)
+    ScoreTap(env, clips_rewards=keywords.get("reward_clipping", True), ends_at_lost_life=ends_at_lost_life)
 
 
-def games_of(env: Any) -> Games | None:
+def score_tap_of(env: Any) -> ScoreTap | None:
     return getattr(wrappers.core(env), "__dict__", {}).get(_HANDLE)
 
 
-def is_unreached(env: Any) -> bool:
-    """Whether it is ale-py's, and was built in its own way."""
-    return isinstance(wrappers.core(env), vector_class() or ()) and games_of(env) is None
+def lacks_score_tap(env: Any) -> bool:
+    """Whether it is ALE's vector env, and was built without `init_with_score_tap`."""
+    return isinstance(wrappers.core(env), vector_class() or ()) and score_tap_of(env) is None

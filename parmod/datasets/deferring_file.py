@@ -7,7 +7,7 @@ from typing import Any
 
 
 class DeferringFile(io.FileIO):
-    """From a failed write on, it keeps what it is given in memory. Raise `failure` once HDF5 has closed it."""
+    """From a failed write on, it keeps the data in RAM. Raise `failure` once HDF5 has closed it."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "r+")
