@@ -20,8 +20,7 @@ import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.datasets import minari_writer
-from parmod.datasets import deferring_file
+from parmod.datasets import deferring_file, minari_writer
 from tests.support.datasets import Slide, numbered, random_episodes, read, write_flat, write_minari
 from tests.support.jobs import parmod_process, small_job
 from tests.support.modules import Linear
