@@ -1,7 +1,10 @@
-"""Rewrites the tables that these pages mark with a comment, from the Config classes, presets and recipes."""
+"""Rewrites the tables that these pages mark with a comment, from the source: settings, presets, recipes and the API."""
 
+import functools
 import re
 from pathlib import Path
+
+import griffe
 
 import parmod as pm
 from parmod.agents import cwyc
@@ -12,24 +15,26 @@ from parmod.runtime.config.foreign_names import COUNTERPARTS
 from parmod.runtime.config.job_config import JobConfig
 from parmod.tuning.space import SearchConfig
 
+ROOT = Path(__file__).parent.parent
+SHARED_CONFIG, MEMORY_CONFIG = OpenConfig, ReplayMemoryConfig
 REPLAY_AGENTS = {"dqn": "DQN", "sac": "SAC", "tqc": "TQC", "td3": "TD3", "crossq": "CrossQ", "muzero": "MuZero"}
 AGENTS = {"ppo": "PPO", "pqn": "PQN"} | REPLAY_AGENTS
 NETWORK_SETTINGS = {"lr", "anneal_steps", "gamma", "hidden", "model"}
 REPLAY = {name: text for name, _, text in describe_settings(pm.OffPolicyAgent.Config) if name not in NETWORK_SETTINGS}
-SHARED = {name: text for name, _, text in [*describe_settings(OpenConfig), *describe_settings(ReplayMemoryConfig)]}
+SHARED = {name: text for name, _, text in [*describe_settings(SHARED_CONFIG), *describe_settings(MEMORY_CONFIG)]}
 
 
 def table(head, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
 
 
-def own_rows(module):
+def module_rows(module):
     return describe_module(pm.lookup("module", module))[0]
 
 
 def settings_table(topic):
     config = {"job": JobConfig, "search": SearchConfig}.get(topic)
-    rows = describe_settings(config) if config else own_rows(topic)
+    rows = describe_settings(config) if config else module_rows(topic)
     stated_elsewhere = (REPLAY if topic in REPLAY_AGENTS else {}) | (
         SHARED if topic in AGENTS.keys() - {"muzero"} else {}
     )
@@ -37,7 +42,7 @@ def settings_table(topic):
     return table(["Setting", "Default", "Meaning"], rows)
 
 
-def shared_table(config=OpenConfig):
+def config_table(config):
     return table(["Setting", "Default", "Meaning"], [(f"`{name}`", *rest) for name, *rest in describe_settings(config)])
 
 
@@ -55,27 +60,27 @@ def cwyc_table():
 
 
 def offline_table():
-    rows = [{name: rest for name, *rest in own_rows(agent)} for agent in ("bc", "td3bc", "iql")]
-    texts = {name: text for own in rows for name, (_, text) in own.items() if name not in REPLAY | SHARED}
-    cells = [(f"`{name}`", *(own.get(name, [""])[0] for own in rows), text) for name, text in texts.items()]
+    agents = [{name: rest for name, *rest in module_rows(agent)} for agent in ("bc", "td3bc", "iql")]
+    texts = {name: text for agent in agents for name, (_, text) in agent.items() if name not in REPLAY | SHARED}
+    cells = [(f"`{name}`", *(agent.get(name, [""])[0] for agent in agents), text) for name, text in texts.items()]
     return table(["Setting", "BC", "TD3+BC", "IQL", "Meaning"], cells)
 
 
-def script(name):
-    return f"```python\n{(Path(__file__).parent.parent / f'jobs/{name}.py').read_text()}```\n"
+def recipe(name):
+    return f"```python\n{(ROOT / f'jobs/recipe_{name}.py').read_text()}```\n"
 
 
 def replay_table():
-    values = [{name: value for name, value, _ in own_rows(agent)} for agent in REPLAY_AGENTS]
-    rows = [(f"`{name}`", *(own.get(name, "") for own in values), text) for name, text in REPLAY.items()]
+    values = [{name: value for name, value, _ in module_rows(agent)} for agent in REPLAY_AGENTS]
+    rows = [(f"`{name}`", *(agent.get(name, "") for agent in values), text) for name, text in REPLAY.items()]
     return table(["Setting", *REPLAY_AGENTS.values(), "Meaning"], rows)
 
 
 def rounds_table():
     defaults = {name: value for name, value, _ in describe_settings(JobConfig)}
     changed = [{name: value for name, value, _ in describe_module(pm.lookup("module", agent))[1]} for agent in AGENTS]
-    names = [name for name in defaults if any(name in own for own in changed)]
-    rows = [(f"`{name}`", *((defaults | own)[name] for own in changed)) for name in names]
+    names = [name for name in defaults if any(name in preset for preset in changed)]
+    rows = [(f"`{name}`", *((defaults | preset)[name] for preset in changed)) for name in names]
     return table(["Setting", *AGENTS.values()], rows)
 
 
@@ -97,18 +102,58 @@ def flattened(preset):
 
 
 def names_table():
-    rows = [(f"`{name}`", f"`{ours}`" if ours else "none", note) for name, (ours, note) in COUNTERPARTS.items()]
+    rows = [(f"`{name}`", f"`{here}`" if here else "none", note) for name, (here, note) in COUNTERPARTS.items()]
     return table(["Stable-Baselines3 or its Zoo", "parmod", "Note"], rows)
 
 
+@functools.cache
+def public_modules():
+    """Those that have an `__all__`, read from the source as the built site reads them."""
+    paths = [path for path in ROOT.glob("parmod/**/*.py") if re.search(r"^__all__\b", path.read_text(), re.M)]
+    names = [".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in paths]
+    package = griffe.load("parmod", search_paths=[ROOT], allow_inspection=False)
+    return [package.modules_collection[name] for name in sorted(names)]
+
+
+def signature(member):
+    """The parameters of a function or a constructor without their types, or else the kind of name."""
+    if not (member.is_class or member.is_function):
+        return "constant" if member.name.isupper() else "type"
+    parts, kinds = [], griffe.ParameterKind
+    for parameter in list(member.parameters)[1 if member.is_class else 0 :]:
+        if parameter.name.startswith("_"):
+            continue
+        stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(parameter.kind, "")
+        if parameter.kind is kinds.keyword_only and not any(part.startswith("*") for part in parts):
+            parts.append("*")
+        default = "..." if isinstance(parameter.default, griffe.Expr) else parameter.default  # only literals say much
+        parts.append(stars + parameter.name + ("" if default is None or stars else f"={default}"))
+    call = f"`({', '.join(parts)})`"
+    return call if member.is_function else f"class {call}" if parts else "class"
+
+
+def summary(member):
+    return " ".join(member.docstring.value.partition("\n\n")[0].split()) if member.docstring else ""
+
+
+def api_tables():
+    """The built site expands each `:::` line into the full docstrings."""
+    sections = []
+    for module in public_modules():
+        rows = [(f"`{name}`", signature(module[name]), summary(module[name])) for name in map(str, module.exports)]
+        names = table(["Name", "Signature or kind", "Summary"], rows)
+        sections.append(f"## {module.path}\n\n{names}\n::: {module.path}\n")
+    return "\n".join(sections)
+
+
 TABLES = {
+    "api": api_tables,
     "settings": settings_table,
-    "shared": shared_table,
-    "memory": lambda: shared_table(ReplayMemoryConfig),
+    "shared": lambda: config_table(SHARED_CONFIG),
+    "memory": lambda: config_table(MEMORY_CONFIG),
     "cwyc": cwyc_table,
     "offline": offline_table,
-    "recipe": lambda name: script(f"recipe_{name}"),
-    "script": script,
+    "recipe": recipe,
     "replay": replay_table,
     "rounds": rounds_table,
     "presets": presets_table,
@@ -124,5 +169,5 @@ def with_tables(page):
 
 
 if __name__ == "__main__":
-    for path in Path(__file__).parent.rglob("*.md"):
+    for path in ROOT.glob("docs/**/*.md"):
         path.write_text(with_tables(path.read_text()))
