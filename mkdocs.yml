@@ -32,38 +32,44 @@ plugins:
             allow_inspection: false  # reading the source is enough, and needs no TensorFlow
             docstring_style: null
             filters: public
+            heading_level: 3
             inherited_members: [with_settings]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_labels: false
-            show_root_heading: true
+            show_root_heading: false  # api.md has the headings, so that it also reads in a checkout
+            show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false
 
 nav:
   - index.md
-  - Guide:
+  - Getting started:
       - tutorial.md
+      - migrating.md
+  - Training:
       - jobs.md
       - envs.md
+      - memory.md
+      - several-agents.md
+      - datasets.md
+  - Getting results:
       - experiments.md
       - evaluating.md
-      - memory.md
+      - tuning.md
+  - Writing agents:
       - changing-an-agent.md
       - recipes.md
       - writing-a-module.md
       - hierarchies.md
-      - several-agents.md
-      - datasets.md
+  - Long and large jobs:
       - checkpoints.md
       - parallel.md
       - stores.md
       - clusters.md
-      - tuning.md
       - speed.md
-      - migrating.md
-  - Agents:
+  - Built-in agents:
       - agents/ppo.md
       - agents/dqn.md
       - agents/pqn.md
