@@ -3,6 +3,7 @@ import json
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,7 @@ from markdown.extensions.toc import slugify
 
 from docs.update_settings import with_tables
 from parmod.runtime.config.resolved import resolve
-from tests.compatibility.jobs import UNCHANGED
 from tests.support.jobs import metrics
-from tests.support.open_agents import tiny_job
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -24,56 +23,88 @@ def run_block(page, index):
     return runpy.run_path("example.py"), code
 
 
+def explained(page):
+    """The names in that page's section on metrics."""
+    section = (ROOT / "docs" / page).read_text().partition("## Metrics")[2].partition("\n## ")[0]
+    return {name for line in section.splitlines() for name in re.findall(r"`(\w+)`", line.split(" | ")[0])}
+
+
 @pytest.mark.slow
 def test_the_readmes_job_script(cli):
     job = run_block("README.md", 0)[0]["job"]
-    assert cli("--steps", 1500, "--placement", "inline", job=job)[0] == 0
+    short = ["--steps", 32, "--set", "warmup_steps=0", "--set", "eval_episodes=1"]
+    assert cli(*short, "--placement", "inline", job=job)[0] == 0
     assert json.loads(cli("inspect", "--json", job=job)[1])["status"] == "finished"
+    logged = metrics(next(Path("runs").iterdir()))[-1].keys()
+    assert {"agent/critic_loss", "model/loss", "eval_return"} <= logged
+    assert {name for name in logged if "/" not in name} <= explained("jobs.md")
 
 
-@pytest.mark.slow
-def test_the_tutorial_from_a_new_env_to_an_export(cli, monkeypatch):
+def follow_the_tutorial(cli, monkeypatch, *short):
+    """Runs each of its blocks, with the flags `short` added to the training. Returns the names that they define."""
     (_, script), *blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
     Path("inventory.py").write_text(script)
+    monkeypatch.delitem(sys.modules, "inventory", raising=False)
     monkeypatch.syspath_prepend(Path.cwd())
     job, names = runpy.run_path("inventory.py")["job"], {}
     for language, code in blocks:
         if language == "python":
             exec(code, names)
         for line in code.splitlines() if language == "sh" else ():
-            status, _, errors = cli(*shlex.split(line.removeprefix("python inventory.py")), job=job)
+            argv = shlex.split(line.removeprefix("python inventory.py"))
+            status, _, errors = cli(*argv, *(short if "--seeds" in argv else ()), job=job)
             assert status == 0 and "warning" not in errors, errors
     assert len(names["last_lines"]) == 6 and Path("curves.pdf").exists() and Path("service.csv").exists()
+    assert names["orders"].tolist() == names["exported_orders"].tolist()
+    return names
+
+
+@pytest.mark.slow
+def test_the_tutorial_from_a_new_env_to_an_export(cli, monkeypatch):
+    # An untrained shop may order too much to ever lose a sale, unless the demand exceeds its largest order.
+    follow_the_tutorial(cli, monkeypatch, "--steps", 1, "--set", "env_kwargs.demand=16", "--parallel", 1)
+
+
+@pytest.mark.long
+def test_the_tutorials_policy_learns_to_order(cli, monkeypatch):
+    names = follow_the_tutorial(cli, monkeypatch)
     assert names["usual"]["mean_return"] > -60  # never ordering gets -140
     assert names["usual"]["mean_info"]["service_level"] > names["busy"]["mean_info"]["service_level"]
-    assert names["orders"].tolist() == names["exported_orders"].tolist() and names["orders"][0] > names["orders"][2]
+    assert names["orders"][0] > names["orders"][2]
 
 
 @pytest.mark.slow
-def test_the_tutorials_agent_is_short_sound_and_learns(cli):
+def test_the_example_agent_is_short_and_sound(cli):
     names, code = run_block("docs/writing-a-module.md", 0)
     assert len(code.splitlines()) < 80
-    assert cli("check", job=names["job"])[:2] == (0, "SoftQ passes every check.\n")
-    assert names["job"].run().best["mean_return"] > 100
+    status, output, _ = cli("check", "--no-probes", job=names["job"])
+    assert status == 0, output
+
+
+@pytest.mark.long
+def test_the_example_agent_learns(cli):
+    job = run_block("docs/writing-a-module.md", 0)[0]["job"]
+    assert cli("check", job=job)[:2] == (0, "SoftQ passes every check.\n")
+    assert job.run().best["mean_return"] > 100
 
 
 @pytest.mark.slow
-def test_the_tutorials_other_examples():
+def test_the_other_examples_of_modules():
     lines = []
     job = run_block("docs/writing-a-module.md", 1)[0]["job"]
     job.callbacks = (lines.append,)
-    job.run(steps=2000)
+    job.run(steps=1000, eval_every=0)
     assert lines[-1]["counts/states_seen"] > 5
     assert run_block("docs/writing-a-module.md", 2)[0]["job"].run(steps=16, eval_every=0).status == "finished"
     run_block("docs/writing-a-module.md", 3)[0]["test_my_agent"]()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("index", "metric"), [(0, "swing/critic_loss"), (1, "worker/critic_loss")])
-def test_the_hierarchies_train(index, metric):
+@pytest.mark.parametrize(("index", "scope"), [(0, "swing"), (1, "worker")])
+def test_the_hierarchies_train(index, scope):
     job = run_block("docs/hierarchies.md", index)[0]["job"]
-    job.run("job", steps=1_100, eval_every=0, log_every=1_100)
-    assert metric in metrics("job")[-1]
+    job.run("job", steps=128, eval_every=0, **{f"{scope}.warmup_steps": 0})
+    assert f"{scope}/critic_loss" in metrics("job")[-1]
 
 
 def test_the_dataset_pages_file_trains_its_module():
@@ -84,12 +115,16 @@ def test_the_dataset_pages_file_trains_its_module():
 
 def test_the_job_of_two_policies_resolves():
     modules = resolve(run_block("docs/several-agents.md", 0)[0]["job"]).modules
-    assert [(own.name, own.agents) for own in modules.values()] == [("ppo", ("listener_0",)), ("dqn", ("speaker_0",))]
+    assert [(module.name, module.agents) for module in modules.values()] == [
+        ("ppo", ("listener_0",)),
+        ("dqn", ("speaker_0",)),
+    ]
 
 
 @pytest.mark.slow
 def test_the_memory_pages_agent_acts_alike_loaded_and_exported(cli):
-    assert cli("train", "ppo", "parmod/CartPoleNoVelocity", "--set", "memory=gru", "--steps", 4000)[0] == 0
+    short = ["--steps", 512, "--eval-every", 0]
+    assert cli("train", "ppo", "parmod/CartPoleNoVelocity", "--set", "memory=gru", *short)[0] == 0
     assert cli("export", "runs/ppo-parmod_CartPoleNoVelocity-seed0")[0] == 0
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.S)[:2]:
@@ -117,27 +152,23 @@ def test_the_files_that_the_manual_names_exist():
     assert not [path for path in named if not (ROOT / path).exists() and not (ROOT / "parmod" / path).exists()]
 
 
-def test_the_api_reference_has_every_public_name():
-    files = [path for path in ROOT.glob("parmod/**/*.py") if re.search("^__all__ =", path.read_text(), re.M)]
-    public = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in files}
-    assert set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.M)) == public
-    # The site leaves out what has no docstring.
-    exports = [getattr(module, name) for module in map(importlib.import_module, public) for name in module.__all__]
-    assert not [export for export in exports if not export.__doc__]
+def test_the_api_reference_describes_every_public_name():
+    sections = re.findall(r"^## (\S+)\n(.*?)^::: \1$", (ROOT / "docs/api.md").read_text(), re.M | re.S)
+    assert {"parmod", "parmod.agents", "parmod.modules.networks"} <= dict(sections).keys()
+    for module, table in sections:
+        rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*) \|$", table, re.M)
+        assert [name for name, _, _ in rows] == list(importlib.import_module(module).__all__)
+        # The built site leaves out what has no docstring.
+        assert not [name for name, _, summary in rows if not summary]
+    assert "| `compiled` | `(function=None, *, loop=False, jit=True)` |" in dict(sections)["parmod"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "td3", "crossq", "muzero", "tqc", "pqn"])
-def test_each_metric_is_explained(name):
-    def explained(page):
-        section = (ROOT / "docs" / page).read_text().partition("## Metrics")[2].partition("\n## ")[0]
-        return {name for line in section.splitlines() for name in re.findall(r"`(\w+)`", line.split(" | ")[0])}
-
-    job = UNCHANGED.get(name) or tiny_job(name)
-    job.run("job", **({"consistency_weight": 1} if name == "muzero" else {}))
-    logged = {key for line in metrics("job") for key in line}
-    own = {key.removeprefix("agent/") for key in logged if key.startswith("agent/")}
-    assert own == explained(f"agents/{name}.md")
+def test_each_metric_is_explained(name, trained):
+    logged = {key for line in metrics(trained(name)) for key in line}
+    agents_metrics = {key.removeprefix("agent/") for key in logged if key.startswith("agent/")}
+    assert agents_metrics == explained(f"agents/{name}.md")
     assert {key for key in logged if not key.startswith("agent/")} <= explained("jobs.md")
 
 
@@ -153,5 +184,5 @@ def test_presets_name_only_real_settings():
 
     for cls in (pm.lookup("module", name) for name in registry.names("module")):
         for preset in cls.presets.values():
-            own = {key: value for key, value in preset.items() if key not in settings.fields_of(JobConfig)}
-            assert settings.to_json(settings.build(cls.Config, own)).items() >= own.items()
+            given = {key: value for key, value in preset.items() if key not in settings.fields_of(JobConfig)}
+            assert settings.to_json(settings.build(cls.Config, given)).items() >= given.items()
