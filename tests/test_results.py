@@ -1,4 +1,4 @@
-"""The results page and its bars. benchmarks/test_results_suite.py trains, stops and records real studies."""
+"""The results page and its bars. tests/long/test_results_suite.py trains, stops and records real studies."""
 
 import re
 from pathlib import Path
