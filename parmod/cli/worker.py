@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 
 from parmod.cli.job_arguments import known_job
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.trained.trained_job import job_for
 from parmod.stores import DataStore
@@ -30,7 +31,7 @@ def join(arguments: Namespace) -> None:
     if arguments.helper and not stored["job"]["helpers"]:
         raise UsageError("This job runs its side tasks itself. Start it with --set helpers=1 to hand them out.")
     job = job_for(stored, store.url, known_job(arguments, stored))
-    resolved = resolve(job.with_settings(store=store.url), stored)
+    resolved = resolve(job.with_settings(store=store.url), migrate.settings(stored))
     libraries.set_threads(libraries.default_threads())
 
     from parmod.runtime.workers.async_worker import AsyncWorker

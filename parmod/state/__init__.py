@@ -1,1 +1,5 @@
 """A module's state, discovered by walking its attributes."""
+
+from parmod.system.imports import import_tensorflow
+
+import_tensorflow()

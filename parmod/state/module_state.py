@@ -62,14 +62,14 @@ def live_parts(tree: StateTree) -> set[str]:
     return {path for path, leaf in leaves if not isinstance(leaf, DataLeaf)} | {*tree.buffers, *tree.optimizers}
 
 
-def frozen_paths(tree: StateTree) -> list[str]:
+def _frozen_paths(tree: StateTree) -> list[str]:
     variables = {path: leaf.value for path, leaf in tree.select(Kind.WEIGHT).items() if isinstance(leaf, VariableLeaf)}
     return [path for path, variable in variables.items() if variable.trainable and freezing.is_frozen(variable)]
 
 
 def _without_slots_of_frozen(state: dict[str, Any], tree: StateTree) -> dict[str, Any]:
     """An optimizer may once have been given variables that it is not given now."""
-    endings, optimizers = tuple(f"/{path}" for path in frozen_paths(tree)), list(tree.optimizers)
+    endings, optimizers = tuple(f"/{path}" for path in _frozen_paths(tree)), list(tree.optimizers)
     spare = {path for path in state if path.endswith(endings) and is_under(path, optimizers)} - tree.leaves.keys()
     return {path: value for path, value in state.items() if path not in spare}
 
@@ -83,8 +83,8 @@ def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = F
     for getter, value in saved["own"].items():
         getattr(module, getter.replace("get_", "set_"))(archive.copy_plain(value))
     state = {path: value for path, value in state.items() if path not in keep} | kept
-    live_settings.adopt(module, saved.get("settings", {}))
-    module._reach_step(saved.get("env_steps", 0))
+    live_settings.adopt(module, saved["settings"])
+    module._reach_step(saved["env_steps"])
     try:
         tree = StateTree(module)
         write_state(tree, _without_slots_of_frozen(state, tree), new_attributes=True)

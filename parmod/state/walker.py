@@ -74,7 +74,7 @@ def _is_config(value: Any) -> bool:
 
     def holds_constant(field: dataclasses.Field) -> bool:
         item = getattr(value, field.name)
-        return is_constant(item) or ("was" in field.metadata and isinstance(item, dict))  # a table of settings
+        return is_constant(item) or ("help" in field.metadata and isinstance(item, dict))  # a table of settings
 
     is_frozen = dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
     return is_frozen and all(map(holds_constant, dataclasses.fields(value)))
@@ -136,7 +136,7 @@ class StateTree:
         attributes = [
             (name, value)
             for name, value in vars(owner).items()
-            if name not in skipped and not name.startswith(_TF_MODULE_INTERNALS) and type(value) is not config_class
+            if name not in skipped and not name.startswith(_TF_MODULE_INTERNALS) and value.__class__ is not config_class
         ]
         self._visit_children(owner, path, attributes, vars(owner).__setitem__, tolerant)
 
@@ -190,8 +190,8 @@ class StateTree:
         known = len(self.leaves)
         self._visit_attributes(network, path, tolerant)
         found = dict(list(self.leaves.items())[known:])
-        is_ours = type(network).__module__.startswith("parmod.")  # these never gain or rebind attributes
-        if is_ours and all(isinstance(leaf, VariableLeaf) for leaf in found.values()):
+        is_built_in = type(network).__module__.startswith("parmod.")  # these never gain or rebind attributes
+        if is_built_in and all(isinstance(leaf, VariableLeaf) for leaf in found.values()):
             self._layer_cache[id(network), path] = network, found
 
     def _visit_keras(self, holder: Any, path: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import learning_settings
@@ -39,17 +40,6 @@ def _definition(job: JobSpec, search: SearchConfig, resolved: ResolvedJob) -> De
     return described | as_strict_json({"scoring": scoring, "settings": learning_settings(stored), "code": code})
 
 
-def _with_earlier_defaults(job: JobSpec, resolved: ResolvedJob, settings: dict[str, Any]) -> JobSpec:
-    """A search that was begun with fewer settings keeps the values that it had."""
-    job, flat = job.with_settings(), settings.items()
-    modules = {
-        scope: {"config": {key.partition(".")[2]: value for key, value in flat if key.startswith(f"{scope}.")}}
-        for scope in resolved.modules
-    }
-    job._earlier = {"job": {key: value for key, value in flat if "." not in key}, "modules": modules}
-    return job
-
-
 def _differences(stored: Definition, wanted: Definition) -> tuple[list[str], list[str]]:
     """The differences that make it another search, and the changes to the job that --allow-changes accepts."""
     codes = stored["code"], wanted["code"]
@@ -80,11 +70,12 @@ def claim(state: SearchState, job: JobSpec, search: SearchConfig, space: Space, 
         return Claim(job, resolved, wanted)
     stored = upgraded_definition(stored, wanted, state.storage, space)
     earlier = stored.get("earlier") or stored["settings"]
-    if stored.get("job") == job.identity and earlier.keys() < wanted["settings"].keys():
-        job = _with_earlier_defaults(job, resolved, earlier)
+    if stored.get("job") == job.identity and earlier.keys() != wanted["settings"].keys():
+        job = job.with_settings()  # a search that was begun with other settings keeps the values that it had
+        job._earlier = migrate.search_settings(earlier, resolved.modules)
         resolved = resolve(job)
         wanted = _definition(job, search, resolved) | {"earlier": hidden(earlier)}
-        implied = as_strict_json(learning_settings(resolved.completed(job._earlier or {})))
+        implied = as_strict_json(learning_settings(resolved.completed(job._earlier)))
         stored = stored | {"settings": implied | stored["settings"], "earlier": earlier}
     others, changes = _differences(stored, wanted)
     place = state.storage.root

@@ -103,7 +103,7 @@ class Study:
         for run in self.runs:
             run.overwrites = options.overwrite or self._record.holds_old_job(run.name)
         records = [None if run.overwrites else run.folder.read_record() for run in self.runs]
-        libraries.use_onednn(next((record.get("onednn", "") for record in records if record), ""))
+        libraries.use_onednn(next((record["onednn"] for record in records if record), ""))
         ForkServer.shared()  # it imports TensorFlow while this process does
         self.bundle = _pack(job)  # before any env is built here, which may change the script's globals
         self._resolved: dict[str, tuple[ResolvedJob, Digests] | None] = {}  # building an env may be slow
@@ -157,14 +157,14 @@ class Study:
         newest, options = next(run.folder.checkpoints.newest_first(), None), self.options
         if newest is None or not newest.manifest:
             return
+        edits = edits_since(newest.manifest, code, options.init_from)
         if not options.allow_changes:
-            edits = edits_since(newest.manifest, code, options.init_from)
             require_allowed(edits, str(run.folder.path), allow_changes=False)
         if run.status == "finished":
             config = dataclasses.replace(resolved.config, seed=run.values["seed"])
             resolved = dataclasses.replace(resolved, config=config, jobdir=run.folder.path)
             try:
-                require_same_results(resolved, newest, code, options.init_from)
+                require_same_results(resolved, newest, code, edits)
             except FinishedJobError as error:
                 if not options.allow_changes:
                     raise
@@ -221,7 +221,7 @@ def _pack(job: JobSpec) -> CodeBundle:
 def _resolved(run: StudyRun, record: Any, options: StartOptions) -> ResolvedJob | None:
     try:
         if record:
-            place, given = str(run.job.folder), record.get("given")
+            place, given = str(run.job.folder), record["given"]
             resolved = resolve_for_resume(
                 run.job, record["settings"], place, allow_changes=options.allow_changes, given=given
             )

@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any
 
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.folder import METRICS, RECORD
 from parmod.runtime.checkpoints.format import MANIFEST, SEGMENTS
 from parmod.runtime.config.resolved import resolve
@@ -65,7 +66,7 @@ class TuneTrials:
         needed |= {f"{SEGMENTS}/{name}": entry for name, entry in manifest["segments"].items()}
         if any(sizes[name] != entry["size"] for name, entry in needed.items()):
             raise ValueError(f"{place} is not whole")
-        point = self._point(record["settings"], drawn.point) if self._method == "pbt" else drawn.point
+        point = self._point(migrate.settings(record["settings"]), drawn.point) if self._method == "pbt" else drawn.point
         trial = Trial(drawn.name, point, drawn.seed, checkpoint=number, env_steps=manifest["env_steps"])
         has_ended, result = self._last_results.get(trial.name, (False, {}))
         if record["status"] == "finished":

@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?(?:\d+(?:_\d+)*)?|\.\d+)(?:e[+-]?
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SYNONYMS = (("false", "no", "off", "none", "null"), ("true", "yes", "on"))
-_PLAIN = (type(None), int, float, str, tuple, dict)
+_PLAIN = (type(None), int, float, str, tuple, list, dict)
 _EXPECTED = {
     bool: "true or false",
     int: "a whole number, such as 64, 100_000, 100k or 1e6",
@@ -315,10 +315,10 @@ def to_json(settings: Any) -> dict[str, Any]:
         )
 
     values = dataclasses.asdict(settings)
-    own = {
+    tagged = {
         name: _tagged(values[name]) if isinstance(values[name], dict) else values[name] for name in fields_of(settings)
     }
-    return as_strict_json(own, default=refuse)
+    return as_strict_json(tagged, default=refuse)
 
 
 def as_strict_json(value: Any, **options: Any) -> Any:
@@ -326,8 +326,16 @@ def as_strict_json(value: Any, **options: Any) -> Any:
     return json.loads(json.dumps(value, **options), parse_constant=lambda name: {"__float__": name})
 
 
-def completed(cls: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored settings as they would be stored today. One that was added since has the value that it `was`."""
-    added = {name: field.metadata.get("was", field.default) for name, field in fields_of(cls).items()}
+def completed(cls: Any, stored: Mapping[str, Any], implied: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Stored settings with those that `cls` has gained since.
+
+    Each gets the value that it `was`, or else what `implied` has for a base class's name, or else its default.
+    """
+    inherited = {
+        name: value for base in cls.__mro__[::-1] for name, value in implied.get(base.__qualname__, {}).items()
+    }
+    added = {
+        name: field.metadata.get("was", inherited.get(name, field.default)) for name, field in fields_of(cls).items()
+    }
     plain = {name: value for name, value in added.items() if isinstance(value, _PLAIN)}
     return as_strict_json(plain | dict(stored))

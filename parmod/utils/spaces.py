@@ -237,6 +237,10 @@ class Spec:
             spec = replace(spec, action=own, _has_own_actions=True, _has_mask_in_obs=False)
         return spec if num_envs is None else replace(spec, num_envs=num_envs)
 
+    def with_obs_encoding(self, encoding: Encoding) -> "Spec":
+        """A copy for a module that loads params which were trained with another `obs_encoding`."""
+        return replace(self, obs=map_nest(lambda space: replace(space, encoding=encoding), self.obs))
+
     @property
     def _encoding(self) -> Encoding:
         return leaves(self.obs)[0].encoding

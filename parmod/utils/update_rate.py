@@ -12,7 +12,7 @@ PER_STEP, PER_ROUND = "updates_per_step", "updates_per_round"
 
 def per_step_setting() -> float | None:
     summary = "gradient steps for each env step; whichever of this and `updates_per_round` is set later counts"
-    return setting(None, summary, above=0, high=limits.UPDATES, was=None)
+    return setting(None, summary, above=0, high=limits.UPDATES)
 
 
 class PlannedRate(float):

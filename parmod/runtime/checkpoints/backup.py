@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from parmod.runtime.checkpoints.backup_targets import BackupTarget, MirrorCopy, Record, StoreCopy
+from parmod.runtime.checkpoints.backup_targets import BackupTarget, MirrorCopy, Record, StoreCopy, job_in
 from parmod.runtime.checkpoints.format import Checkpoint, Checkpoints
 from parmod.runtime.config.job_config import JobConfig
 from parmod.stores import DataStore, LeaseLostError, StoreError
@@ -126,7 +126,7 @@ class Backups:
         """Prove that the store works, before anything slow. Returns what it says about the job that it holds."""
         store = DataStore(url, timeout=timeout)
         store.deploy()
-        about = store.first_contact(store.about_files)
+        about = store.first_contact(lambda: job_in(store))
         if policy := store.first_contact(store.eviction_policy):
             danger = (
                 f"The Redis at {store.url} has maxmemory-policy {policy}, so when it is full it may drop this run, "

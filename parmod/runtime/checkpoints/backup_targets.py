@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.copies import for_elsewhere
 from parmod.runtime.checkpoints.folder import LOG, METRICS, RECORD, TENSORBOARD, JobFolder, Summary, summarise
-from parmod.runtime.checkpoints.format import CHECKPOINTS, MANIFEST, SEGMENTS, Checkpoint, Checkpoints, sealed
+from parmod.runtime.checkpoints.format import CHECKPOINTS, MANIFEST, SEGMENTS, Checkpoint, Checkpoints
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import without_folders
 from parmod.stores import DataStore, StoreError
@@ -73,7 +74,7 @@ class StoreCopy:
         checksums: dict[str, str | None] = dict.fromkeys(artifacts(self._jobdir))
         for one in checkpoints:
             checksums |= {name: entry["sha256"] for name, entry in one.entries().items()}
-            checksums[f"{one.name}/{MANIFEST}"] = files.sha256_of_bytes(sealed(one.manifest))
+            checksums[f"{one.name}/{MANIFEST}"] = one.manifest_sha256
         manifests = [{key: one.manifest[key] for key in _SUMMARISED} for one in checkpoints]
         record = for_elsewhere(record) | {"settings": without_folders(record["settings"])}
         self.store.save_to_store(checksums, {"record": record, "manifests": manifests})
@@ -81,7 +82,7 @@ class StoreCopy:
     def pull(self) -> None:
         """Fetch all of it if the store is ahead of the folder, and otherwise only what mends a local checkpoint."""
         self.store.setup_checkpoint_dir(self._jobdir)
-        about, local = self.store.about_files(), Checkpoints(self._jobdir)
+        about, local = job_in(self.store), Checkpoints(self._jobdir)
         if about is None:
             return
         found = {one.name: local.verify(one) for one in local.newest_first()}
@@ -104,24 +105,30 @@ class StoreCopy:
                 logger.warning("The store's copy of %s is damaged.", name)
 
 
+def job_in(store: DataStore) -> dict[str, Any] | None:
+    """The `record` of the job that the store holds, and a summary of its `manifests`."""
+    about = store.about_files()
+    return about and about | {"record": migrate.record(about["record"])}
+
+
 def record_from(about: Any, places: Mapping[str, Any] | None = None) -> Record:
     """A store's data may not send parmod elsewhere, so the settings that name places come from `places` or go."""
     record = about["record"]
-    own = record["settings"]["job"] | {key: (places or {}).get(key) for key in ("store", "policy_store", "ray_address")}
-    return record | {"settings": as_strict_json(record["settings"] | {"job": own}), "has_checkpoint": True}
+    job = record["settings"]["job"] | {key: (places or {}).get(key) for key in ("store", "policy_store", "ray_address")}
+    return record | {"settings": as_strict_json(record["settings"] | {"job": job}), "has_checkpoint": True}
 
 
-def refuse_another_job(ours: Record, theirs: Record, place: str) -> None:
+def refuse_another_job(local: Record, remote: Record, place: str) -> None:
     """A job gets its id at its first start, and every copy of it keeps that id."""
-    if ours["id"] != theirs["id"]:
+    if local["id"] != remote["id"]:
         raise UsageError(
-            f"{place} holds another job than the folder ({JobSpec.identity_of(theirs['settings'])}, started apart). "
+            f"{place} holds another job than the folder ({JobSpec.identity_of(remote['settings'])}, started apart). "
             f"Choose another place for this one, or an empty {caller.option('jobdir')} to go on with that one."
         )
 
 
 def stored_job(store: DataStore) -> dict[str, Any]:
-    about = store.first_contact(store.about_files)
+    about = store.first_contact(lambda: job_in(store))
     if about is None:
         raise UsageError(f"There is no job in {store.url}.")
     return about
@@ -164,26 +171,26 @@ class MirrorCopy:
 
     def pull(self, may_take: Callable[[Record], bool]) -> Record | None:
         """Fetch the mirror, and take its files if it is further on than the folder. Returns its record."""
-        local = JobFolder(self._jobdir)
+        folder = JobFolder(self._jobdir)
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir(exist_ok=True)
         try:
             # Sending nothing creates the target. After that, a failed fetch cannot be mistaken for a new job.
             self._mirror.push(str(self._staging))
             self._mirror.pull(str(self._staging))
-            fetched, ours = JobFolder(self._staging), local.read_record()
-            theirs, self._sent = fetched.read_record(), self._prunable(self._staging)
-            if ours and theirs:
-                refuse_another_job(ours, theirs, redact(self._mirror.target))
-            self.is_ahead = bool(theirs) and not (ours and local.summary().round >= fetched.summary().round)
-            if theirs and self.is_ahead and may_take(theirs):
+            fetched, local = JobFolder(self._staging), folder.read_record()
+            remote, self._sent = fetched.read_record(), self._prunable(self._staging)
+            if local and remote:
+                refuse_another_job(local, remote, redact(self._mirror.target))
+            self.is_ahead = bool(remote) and not (local and folder.summary().round >= fetched.summary().round)
+            if remote and self.is_ahead and may_take(remote):
                 self.is_ahead = False
                 paths = [path for path in self._staging.rglob("*") if path.is_file()]
                 for path in sorted(paths, key=lambda path: path.name != RECORD):
                     target = self._jobdir / path.relative_to(self._staging)
                     target.parent.mkdir(parents=True, exist_ok=True)
                     path.replace(target)
-            return theirs
+            return remote
         except StoreError as error:
             raise UsageError(str(error)) from None
         finally:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.format import (
     CHECKPOINTS,
     DAMAGED,
@@ -22,7 +23,7 @@ from parmod.runtime.checkpoints.format import (
     read_checkpoint,
     refuse_newer_format,
 )
-from parmod.runtime.config.stored_settings import without_secrets
+from parmod.runtime.config.stored_settings import IMPLIED, without_secrets
 from parmod.stores.parameters import is_url, redact
 from parmod.system import files
 from parmod.system.temporary import temporary_name
@@ -97,12 +98,12 @@ class JobFolder:
             if isinstance(record, dict):
                 refuse_newer_format(record, self.path / RECORD)
                 if record.keys() >= {"settings", "status", "exact", "resumed_from", "has_checkpoint"}:
-                    return record
+                    return migrate.record(record)
         for checkpoint in self.checkpoints.newest_first():
             if checkpoint.manifest:
-                known = {key: checkpoint.manifest[key] for key in ("id", "settings", "exact", "resumed_from")}
-                known["init_from"] = checkpoint.manifest.get("init_from")
-                return known | {"format": FORMAT, "status": "stopped", "has_checkpoint": True}
+                keys = "revision", "id", "settings", "exact", "resumed_from", "init_from"
+                known = {key: checkpoint.manifest[key] for key in keys}
+                return migrate.record(known | {"format": FORMAT, "status": "stopped", "has_checkpoint": True})
         return None
 
     def require_record(self) -> dict[str, Any]:
@@ -257,10 +258,10 @@ def summarise(place: str, record: dict[str, Any], manifests: list[dict[str, Any]
         digest=newest.get("digest"),
         resumed_from=record["resumed_from"],
         best=best if has_score(best) else None,
-        error=record.get("error"),
+        error=record["error"],
         checkpoints=[manifest["env_steps"] for manifest in reversed(manifests)],
-        settings=without_secrets(record["settings"]),
-        init_from=secrets.hidden(record.get("init_from")),
+        settings={key: part for key, part in without_secrets(record["settings"]).items() if key != IMPLIED},
+        init_from=secrets.hidden(record["init_from"]),
         dataset=newest.get("dataset"),
     )
 
@@ -273,7 +274,7 @@ def read_whole(folder: JobFolder, *, best: bool) -> tuple[Checkpoint, dict[str, 
         checkpoint, latest = newest, max(latest, newest.round)
         if best and newest.manifest:
             if not has_score(newest.manifest["best"]):
-                metric = newest.manifest["settings"]["job"].get("best_by", "eval_return")
+                metric = newest.manifest["settings"]["job"]["best_by"]
                 cause = "it was never evaluated" + ("" if metric == "eval_return" else f", or never had {metric} there")
                 raise UsageError(f"The job in {folder.path} has no best checkpoint, because {cause}.")
             checkpoint = read_checkpoint(folder.checkpoints.folder(newest.manifest["best"]["round"]))

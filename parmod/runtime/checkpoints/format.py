@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from parmod.runtime.checkpoints import migrate
 from parmod.system import files
 from parmod.system.temporary import TEMPORARY, temporary_name
 from parmod.utils import caller
@@ -38,6 +39,7 @@ class Checkpoint:
     manifest: Manifest = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     lost_segments: set[str] = field(default_factory=set)
+    manifest_sha256: str = ""  # of the file, since `manifest` has been upgraded
 
     @property
     def round(self) -> int:
@@ -58,18 +60,14 @@ class Checkpoint:
 
     def entries(self) -> dict[str, dict[str, Any]]:
         """The size and SHA-256 of every file that it needs, by path within the job folder."""
-        own = {f"{self.name}/{name}": entry for name, entry in self.manifest["files"].items()}
-        return own | {f"{SEGMENTS}/{name}": entry for name, entry in self.manifest["segments"].items()}
+        in_folder = {f"{self.name}/{name}": entry for name, entry in self.manifest["files"].items()}
+        return in_folder | {f"{SEGMENTS}/{name}": entry for name, entry in self.manifest["segments"].items()}
 
 
-def former_bests(manifest: Manifest) -> list[int]:
-    """The rounds that were the best until the task, or the way of judging, changed."""
-    return manifest.get("former_bests", [])
-
-
-def refuse_newer_format(record: dict[str, Any], path: object) -> None:
-    if isinstance(record.get("format"), int) and record["format"] > FORMAT:
-        raise UsageError(f"{path} has format {record['format']}, and this parmod reads up to {FORMAT}. Upgrade parmod.")
+def refuse_newer_format(record: dict[str, Any], path: object, key: str = "format") -> None:
+    newest = {"format": FORMAT, "revision": migrate.REVISION}[key]
+    if isinstance(record.get(key), int) and record[key] > newest:
+        raise UsageError(f"{path} has {key} {record[key]}, and this parmod reads up to {newest}. Upgrade parmod.")
 
 
 def sealed(manifest: Manifest) -> bytes:
@@ -93,7 +91,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         refuse_newer_format(manifest, path)  # unless the number itself is what was damaged
     if sealed(manifest) != data:
         return Checkpoint(folder, problems=[f"{path} does not match its checksum"])
-    return Checkpoint(folder, manifest)
+    refuse_newer_format(manifest, path, "revision")
+    return Checkpoint(folder, migrate.manifest(manifest), manifest_sha256=files.sha256_of_bytes(data))
 
 
 def problem_with(path: Path, entry: dict[str, Any]) -> str | None:
@@ -127,7 +126,9 @@ class Checkpoints:
 
     def verify(self, checkpoint: Checkpoint, *, buffers: bool = True) -> Checkpoint:
         """Adds what is wrong with its files to its `problems`."""
-        for name, entry in checkpoint.entries().items() if checkpoint.manifest else ():
+        if not checkpoint.manifest:
+            return checkpoint
+        for name, entry in checkpoint.entries().items():
             is_segment = name.startswith(SEGMENTS)
             if buffers or not (is_segment or ".buffers" in name):
                 problem = problem_with(files.inside(self.jobdir, name), entry)
@@ -165,8 +166,8 @@ class Checkpoints:
                     listed["segments"][name] = self._write_segment(next(parts))
                 else:
                     listed["files"][name] = _write_file(staging, name, (part.data for part in parts))
-            manifest = {"format": FORMAT, "round": round_number} | describe() | listed
-            _write_file(staging, MANIFEST, [sealed(manifest)])
+            manifest = {"format": FORMAT, "revision": migrate.REVISION, "round": round_number} | describe() | listed
+            written = _write_file(staging, MANIFEST, [sealed(manifest)])
             with files.naming_failures(folder):
                 for inner in {(staging / name).parent for name in [MANIFEST, *listed["files"]]}:
                     files.sync_folder(inner)
@@ -175,7 +176,7 @@ class Checkpoints:
                 files.sync_folder(self.root)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        return Checkpoint(folder, manifest)
+        return Checkpoint(folder, migrate.manifest(manifest), manifest_sha256=written["sha256"])
 
     def _write_segment(self, piece: Piece) -> dict[str, Any]:
         path = files.inside(self.jobdir / SEGMENTS, piece.name)
@@ -196,9 +197,8 @@ class Checkpoints:
         names = sorted(fnmatch.filter(os.listdir(self.root), _ROUND), reverse=True)  # noqa: PTH208 (no Path for each)
         known = {name: self._kept.get(name) or read_checkpoint(self.root / name) for name in names}
         newest = known[names[0]].manifest
-        spared = {
-            self.folder(number).name for number in [(newest["best"] or {}).get("round", -1), *former_bests(newest)]
-        }
+        bests = [newest["best"]["round"]] if newest["best"] else []
+        spared = {self.folder(number).name for number in [*bests, *newest["former_bests"]]}
         wanted = {name: known[name] for age, name in enumerate(names) if age < keep or name in spared}
         kept = wanted | {name: known[name] for number in in_use if (name := self.folder(number).name) in known}
         if len(kept) < len(known) or not self._kept:

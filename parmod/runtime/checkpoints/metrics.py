@@ -22,7 +22,7 @@ class Averages:
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         self._sums: dict[str, list[float]] = dict(state["sums"]) if state else {}
         self._histograms: dict[str, np.ndarray] = dict(state["histograms"]) if state else {}
-        self.reports_success: bool = state.get("reports_success", "episode_success" in self._sums) if state else False
+        self.reports_success: bool = state["reports_success"] if state else False
 
     def add(self, name: str, value: Any) -> None:
         """NaN stands for no value. An infinity is one, and makes the mean infinite."""

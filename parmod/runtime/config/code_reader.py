@@ -23,7 +23,7 @@ _NOT_DEFINING = {"presets", "transient"}  # a job stores what its presets gave
 
 
 class CodeReader:
-    """Bytecode and numbers, which is all that digests of version 1 cover."""
+    """Reads bytecode and numbers."""
 
     def __init__(self) -> None:
         self._seen: dict[int, Any] = {}
@@ -221,14 +221,20 @@ class CodeAndDataReader(CodeReader):
         return super()._visit_code(code)
 
 
-@contextlib.contextmanager
-def changes_as_state(values: Iterable[Any]) -> Iterator[None]:
+def changes_as_state(values: Iterable[Any]) -> contextlib.AbstractContextManager:
     """Surrounds a run of the user's code, so that a log that it fills by another name is no edit next time."""
     (reader := CodeAndDataReader()).digest(values)
+    return watching([reader])
+
+
+@contextlib.contextmanager
+def watching(readers: Iterable[CodeAndDataReader]) -> Iterator[None]:
+    """`changes_as_state` for code that has been read already."""
     try:
         yield
     finally:
-        note_state(reader.snapshots, reader.records)
+        for reader in readers:
+            note_state(reader.snapshots, reader.records)
 
 
 def _defaults(function: FunctionType) -> dict[str, Any]:

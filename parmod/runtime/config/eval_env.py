@@ -62,7 +62,7 @@ def probe_eval_env(name: str, make: EnvMaker, changes: Mapping[str, Any], config
     make = dataclasses.replace(make, kwargs=laid_over(make.kwargs, changes))
     heeds_mask = trained._has_mask_in_obs or bool(config.dataset or trained._roster)
     spec = make.probe(
-        1, vector=config.vector, obs_encoding=config.obs_encoding, heeds_obs_mask=heeds_mask, of_evaluation=True
+        1, vector=config.vector, obs_encoding=trained._encoding, heeds_obs_mask=heeds_mask, of_evaluation=True
     )
     # A dataset may not have shown all of the env's actions, and a file states no spaces.
     if not (config.dataset and clone_spaces.can_play(spec, trained, is_guessed=clone_spaces.is_file(config))):

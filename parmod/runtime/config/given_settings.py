@@ -4,17 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from parmod.runtime.config.job_config import AFFECT_LEARNING, AFFECT_SCORES
 from parmod.runtime.config.setting_layers import JOB
-from parmod.runtime.config.stored_settings import Stored, flatten
+from parmod.runtime.config.stored_settings import Stored
 from parmod.utils.update_rate import PER_ROUND, PER_STEP
 
 Given = Mapping[str, Sequence[str]]  # dotted paths, by owner
 _DEFINE_THE_JOB = {*AFFECT_LEARNING, *AFFECT_SCORES, "dataset"} - {"threads"}  # whose default is the machine's
 _DERIVED = {PER_STEP: PER_ROUND, "best_by": "best_mode"}
-
-
-def surely_given(stored: Stored) -> Given:
-    """For a job that kept no list. Any other of its settings may be from a preset that has been retuned since."""
-    return {JOB: [path for path, _ in flatten(stored["job"]["env_kwargs"], "env_kwargs.")]}
 
 
 def joined(first: Given, second: Given) -> Given:

@@ -31,67 +31,58 @@ class JobConfig:
     envs_per_worker: int = setting(1, "envs that each worker steps as one batch", low=1, high=limits.ENVS)
     rollout_steps: int = setting(64, "steps that each env takes in a round", low=1, high=limits.ROLLOUT)
     threads: int = setting(
-        0, "TensorFlow's threads in each process; 0 follows the usable cores, up to 8", low=0, high=limits.THREADS
+        0, "TensorFlow's threads in each process; 0 is one per usable core, up to 8", low=0, high=limits.THREADS
     )
     lag: Literal[0, 1] = setting(0, "1 collects the next round while this one trains")
-    mode: Literal["lockstep", "async"] = setting("lockstep", "async lets workers run free, and gives up exactness")
+    mode: Literal["lockstep", "async"] = setting(
+        "lockstep", "async lets workers collect without waiting, and is not reproducible"
+    )
     env_kwargs: dict[str, Any] = setting({}, "arguments for the env, as in env_kwargs.g=9.81")
     vector: bool = setting(False, "give each worker one native vector env; a factory then takes num_envs")
     preprocessors: tuple[str, ...] = setting((), "registered wrappers to put around the env")
     info_keys: tuple[str, ...] = setting((), "entries of the env's step info to add to batches as columns")
-    episode_columns: bool = setting(True, "batches have the columns first and, if there is one, carry", was=False)
-    obs_encoding: Literal["bounds", "bytes"] = setting(
-        "bounds", "how encoders read Boxes of whole numbers; bytes only divides uint8 by 255", was="bytes"
-    )
-    action_masks: Literal["auto", "info"] = setting(
-        "auto", "info takes masks only from the info of an env whose reset gives one", was="info"
-    )
     returns: Literal["task", "wrapped"] = setting(
-        "task", "report returns from beneath the env's reward wrappers, or as they come out", was="wrapped"
+        "task", "task reports returns before the env's reward wrappers, and wrapped after them"
     )
     precision: Literal["float32", "bfloat16"] = setting(
-        "float32", "bfloat16 rounds the operands of large matrix products in compiled updates", was="float32"
-    )
-    kernels: Literal["tuned", "plain"] = setting(
-        "tuned", "plain compiles updates as they are written, which is slower and rounds otherwise", was="plain"
+        "float32", "bfloat16 rounds the operands of large matrix products in compiled updates"
     )
     policies: dict[str, Any] = setting(
-        {}, "several agents: the scope for each name or pattern, as in policies.red_*=red; or own, or random", was={}
+        {}, "multi-agent: a scope, own or random for each agent or pattern, as in policies.red_*=red"
     )
-    teams: dict[str, Any] = setting({}, "several agents: the team for each name or pattern; else by name", was={})
+    teams: dict[str, Any] = setting({}, "multi-agent: the team of each agent or pattern; the default goes by name")
     self_play: float = setting(
-        0.0, "several agents: share of episodes in which one side meets frozen earlier policies", low=0, high=1, was=0.0
+        0.0, "multi-agent: share of episodes in which one side meets frozen earlier policies", low=0, high=1
     )
-    pool_size: int = setting(10, "frozen versions that self-play keeps of a policy", low=1, high=limits.POOL, was=10)
-    pool_every: int = setting(10_000, "env steps between those versions", low=1, was=10_000)
+    pool_size: int = setting(10, "frozen versions that self-play keeps of a policy", low=1, high=limits.POOL)
+    pool_every: int = setting(10_000, "env steps between two frozen versions", low=1)
     dataset: str | None = setting(
-        None, "recorded data to learn from, in place of the env; steps then count gradient updates", was=None
+        None, "recorded data to learn from, in place of the env; steps then count gradient updates"
     )
     holdout: float | None = setting(
         None,
         "share of a dataset's episodes that are kept for scoring; none is 0.1 without an env, and 0 with one",
         low=0,
         high=0.9,
-        was=None,
     )
 
     placement: Literal["inline", "process", "ray"] = setting("inline", "where workers and modules run")
     module_processes: int = setting(
-        0, "most processes or Ray actors that the modules share; 0 is one for each core, and at least 4", low=0, was=0
+        0, "most processes or Ray actors that the modules share; 0 is one for each core, and at least 4", low=0
     )
     ray_address: str | None = setting(None, "a Ray cluster to join; none is RAY_ADDRESS, or else a local Ray")
     cpus: dict[str, Any] = setting({}, "Ray CPUs for a module or each worker, as in cpus.agent=4 or cpus.workers=1")
     gpus: dict[str, Any] = setting({}, "Ray GPUs for a module or each worker, as in gpus.agent=0.5")
     devices: dict[str, Any] = setting(
-        {}, "where each module learns: auto, cpu, gpu or gpu:N. Set it as device=gpu, or SCOPE.device=cpu", was={}
+        {}, "where each module learns: auto, cpu, gpu or gpu:N. Set it as device=gpu, or SCOPE.device=cpu"
     )
     timeout_seconds: float = setting(
         600.0, "how long a rollout may take before its worker counts as hung", above=0, high=limits.SECONDS
     )
-    max_restarts: int = setting(5, "how often a start may roll back after losing a worker or module", low=0)
+    max_restarts: int = setting(5, "rollbacks allowed per start after a worker or module is lost", low=0)
     store: str | None = setting(None, "a folder, s3:// or redis:// URL that keeps the job's checkpoints and artifacts")
     policy_store: str | None = setting(None, "async: another store for weights and batches")
-    lease_seconds: float = setting(20.0, "how long a silent trainer keeps its run in a store", above=0)
+    lease_seconds: float = setting(20.0, "how long a silent trainer keeps its lease in a store", above=0)
     store_timeout: float = setting(300.0, "seconds that a wait for a store may take while it is down or slow", above=0)
     max_staleness: int = setting(2, "async: rounds that a batch's weights may be behind; 0 is synchronous", low=0)
     local_workers: int | None = setting(
@@ -100,10 +91,12 @@ class JobConfig:
     helpers: int = setting(
         0, "async: workers for modules' side tasks; with 0 they run in the learner", low=0, high=limits.WORKERS
     )
-    replay_envs: bool = setting(True, "restore envs by repeating their episode; turn off if steps have side effects")
-    max_replay_steps: int = setting(100_000, "the longest episode whose actions are kept for that", low=1)
-    checkpoint_every: int = setting(0, "env steps between checkpoints; 0 goes by minutes alone", low=0)
-    checkpoint_minutes: float = setting(5.0, "minutes between checkpoints; 0 goes by steps alone", low=0)
+    replay_envs: bool = setting(
+        True, "restore envs by replaying their episode's actions; turn off if steps have side effects"
+    )
+    max_replay_steps: int = setting(100_000, "the longest episode that is restored by replaying its actions", low=1)
+    checkpoint_every: int = setting(0, "env steps between checkpoints; 0 uses only checkpoint_minutes", low=0)
+    checkpoint_minutes: float = setting(5.0, "minutes between checkpoints; 0 uses only checkpoint_every", low=0)
     keep_checkpoints: int = setting(3, "newest checkpoints to keep, besides the best", low=1)
     grace_seconds: float = setting(60.0, "how long a round may take to finish once the job is asked to stop", above=0)
     eval_every: int = setting(10_000, "env steps between evaluations; 0 turns them off", low=0)
@@ -111,21 +104,21 @@ class JobConfig:
     eval_max_steps: int | None = setting(
         None, "steps after which an evaluation episode is cut; none plays it to the env's own end", low=1
     )
-    eval_env: str | None = setting(None, "the env to evaluate on; none is the training env", was=None)
-    eval_env_kwargs: dict[str, Any] = setting({}, "arguments for that env, laid over env_kwargs", was={})
+    eval_env: str | None = setting(None, "the env to evaluate on; none is the training env")
+    eval_env_kwargs: dict[str, Any] = setting({}, "arguments for the evaluation env, which override env_kwargs")
     eval_policies: dict[str, Any] = setting(
-        {}, "several agents: who plays some of them in evaluation, as in eval_policies.player_1=random", was={}
+        {}, "multi-agent: who plays some of them in evaluation, as in eval_policies.player_1=random"
     )
-    best_by: str = setting("eval_return", "the evaluation metric that picks the best checkpoint", was="eval_return")
-    best_mode: Literal["max", "min"] = setting("max", "whether its highest or its lowest value is best", was="max")
+    best_by: str = setting("eval_return", "the evaluation metric that picks the best checkpoint")
+    best_mode: Literal["max", "min"] = setting("max", "whether the highest or the lowest best_by is best")
     log_info: dict[str, Any] = setting(
-        {}, "info keys to log, each by its last, sum, mean, max or min in an episode, as in log_info.cost=sum", was={}
+        {}, "info keys to log, each by its last, sum, mean, max or min in an episode, as in log_info.cost=sum"
     )
     log_every: int = setting(1_000, "env steps between lines of metrics", low=1)
     tensorboard: bool = setting(True, "also write the metrics for TensorBoard")
-    tracker: tuple[Literal["mlflow", "wandb"], ...] = setting((), "also send them to mlflow, wandb or both", was=())
+    tracker: tuple[Literal["mlflow", "wandb"], ...] = setting((), "also send the metrics to mlflow, wandb or both")
     tracker_timeout: float = setting(
-        30.0, "seconds that a job's end waits for a silent tracker", above=0, high=limits.SECONDS, was=30.0
+        30.0, "seconds that a job's end waits for a silent tracker", above=0, high=limits.SECONDS
     )
 
     def __post_init__(self) -> None:
@@ -170,7 +163,8 @@ class JobConfig:
 
 def first_store_timeout(layers: Sequence[Mapping[str, Any]]) -> float:
     """The first contact with a store comes before the settings are resolved."""
-    return build(JobConfig, {key: own[key] for own in layers for key in own if key == "store_timeout"}).store_timeout
+    given = {key: value for layer in layers for key, value in layer.items() if key == "store_timeout"}
+    return build(JobConfig, given).store_timeout
 
 
 def _metrics(config: JobConfig) -> list[str]:
@@ -183,15 +177,15 @@ def unknown_best_by(config: JobConfig, others: Sequence[str] = ()) -> str:
     return unknown("evaluation metric for best_by:", config.best_by, [*_metrics(config), *others]) + advice
 
 
-ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "obs_encoding", "action_masks", "returns")
+ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "returns")
 TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
-AFFECT_LEARNING |= {"precision", "kernels", "episode_columns", "holdout", *TEAM_SETTINGS}
+AFFECT_LEARNING |= {"precision", "holdout", *TEAM_SETTINGS}
 # And those that change what an evaluation measures, or which one is the best.
 AFFECT_SCORES = {"eval_env", "eval_env_kwargs", "eval_policies", "eval_max_steps", "best_by", "best_mode", "log_info"}
 # Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
 # and one with a leading dot is the job's.
 YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
-YIELD_TO_MODULES |= {"precision", "kernels", "episode_columns", "module_processes", "eval_policies", *TEAM_SETTINGS}
+YIELD_TO_MODULES |= {"precision", "module_processes", "eval_policies", *TEAM_SETTINGS}
 YIELD_TO_MODULES |= {"dataset", "holdout", "devices"}

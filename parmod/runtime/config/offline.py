@@ -14,11 +14,11 @@ from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.utils import caller, settings
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
-from parmod.utils.spaces import Spec, convert_space
+from parmod.utils.spaces import Encoding, Spec, convert_space
 from parmod.utils.update_rate import PER_ROUND, PER_STEP
 
 _NEED_AN_ENV = {"env_kwargs", "vector", "preprocessors", "eval_env", "eval_env_kwargs", "log_info"}
-_NEED_AN_ENV |= {"eval_episodes", "eval_max_steps", "returns", "action_masks"}
+_NEED_AN_ENV |= {"eval_episodes", "eval_max_steps", "returns"}
 _NEED_WORKERS = ("lag", "mode", "replay_envs", "max_replay_steps")
 _LEAST_BUFFER = 10_000  # a usual capacity might not fit in memory, where the dataset does
 
@@ -84,19 +84,19 @@ def _refuse_text(source: Source, space: gym.Space, column: str) -> None:
         raise UsageError(f"{source.name}: the column {column} is text, which no agent reads.{advice * can_be_left_out}")
 
 
-def spec_of_data(source: Source, config: JobConfig, wanted_obs: Nest = None) -> Spec:
+def spec_of_data(source: Source, config: JobConfig, encoding: Encoding = "bounds", wanted_obs: Nest = None) -> Spec:
     obs, action = source.spaces()
     obs = _narrowed(obs, wanted_obs)
     _refuse_text(source, obs, "observations")
     _refuse_text(source, action, "actions")
-    encoding, num_envs = config.obs_encoding, config.workers * config.envs_per_worker
+    num_envs = config.workers * config.envs_per_worker
     return Spec(
         convert_space(obs, encoding=encoding), convert_space(action, keep_uint8=False, encoding=encoding), num_envs
     )
 
 
-def spec_without_env(config: JobConfig, *, is_strict: bool) -> Spec:
-    spec = spec_of_data(open_source(str(config.dataset), is_strict=is_strict), config)
+def spec_without_env(config: JobConfig, encoding: Encoding, *, is_strict: bool) -> Spec:
+    spec = spec_of_data(open_source(str(config.dataset), is_strict=is_strict), config, encoding)
     return dataclasses.replace(spec, _has_mask_in_obs=is_strict and has_mask_in_obs(spec))
 
 
@@ -106,7 +106,7 @@ def source_for(name: str, spec: Spec, config: JobConfig, *, is_strict: bool = Tr
         raise UsageError("A dataset holds the steps of one agent, and this env has several.")
     source = open_source(name, is_strict=is_strict)
     if source.states_its_spaces:
-        stated = spec_of_data(source, config, spec.obs)
+        stated = spec_of_data(source, config, spec._encoding, spec.obs)
         require_same_spaces(f"The dataset {source.name}", stated, spec, in_any_order=True)
     return source
 

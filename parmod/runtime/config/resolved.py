@@ -19,7 +19,7 @@ from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.module_configs import layered, module_config
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import NO_ENV, JobSpec, ModuleRecipe, eval_label
-from parmod.runtime.config.stored_settings import Stored, completed, learning_changes, without_secrets
+from parmod.runtime.config.stored_settings import Flags, Stored, completed, learning_changes, without_secrets
 from parmod.runtime.config.team import Team, check_settings, team_of, with_namesakes
 from parmod.stores.parameters import DataStoreParameters
 from parmod.system import devices, libraries
@@ -69,6 +69,7 @@ class ResolvedJob:
     eval_team: Team | None = None
     is_strict: bool = True  # false for a job that began when what does not act only brought a warning
     given: Given = dataclasses.field(default_factory=dict)  # the author's settings, by owner
+    flags: Flags = dataclasses.field(default_factory=Flags)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -96,7 +97,7 @@ class ResolvedJob:
         return bool(self.team and self.config.self_play and len(self.team.sides) > 1)
 
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic(self.config.precision, self.config.kernels)
+        return Arithmetic(self.config.precision)
 
     def for_evaluation(self) -> tuple["ResolvedJob", Spec]:
         """The job with its evaluation env in the training env's place, and that env's own spaces."""
@@ -107,9 +108,10 @@ class ResolvedJob:
     def stored(self) -> Stored:
         """The settings as they are written down, without secrets."""
         modules = {scope: module.stored() for scope, module in self.modules.items()}
-        own = settings.to_json(self.config)
-        own |= {key: DataStoreParameters.from_url(own[key]).url for key in ("store", "policy_store") if own[key]}
-        return without_secrets({"env": self.env_name, "job": own, "modules": modules, "strict": self.is_strict})
+        job = settings.to_json(self.config)
+        job |= {key: DataStoreParameters.from_url(job[key]).url for key in ("store", "policy_store") if job[key]}
+        flags = {"flags": dataclasses.asdict(self.flags), "strict": self.is_strict}
+        return without_secrets({"env": self.env_name, "job": job, "modules": modules} | flags)
 
     def stored_module_spaces(self) -> dict[str, Any]:
         return {
@@ -195,34 +197,44 @@ def _able_to_act(factories: Mapping[str, Any]) -> list[str]:
 
 
 def resolve(
-    job: JobSpec, stored: Stored | None = None, spaces: dict[str, Any] | None = None, *, evaluates: bool = True
+    job: JobSpec,
+    stored: Stored | None = None,
+    spaces: dict[str, Any] | None = None,
+    *,
+    evaluates: bool = True,
+    flags: Flags | None = None,
 ) -> ResolvedJob:
     """Defaults, then presets, then what was given. `stored` settings stand in for the presets on resume.
 
-    With stored `spaces`, no env is built. Without `evaluates`, the evaluation env is not.
+    With stored `spaces`, no env is built. Without `evaluates`, the evaluation env is not. `flags` replace the job's.
     """
     env_name = stored["env"] if stored and spaces else job.env_name
     recipes, copies = job.modules, dict[str, str]()
     able = _able_to_act({scope: recipe.factory for scope, recipe in recipes.items()})
     leads = ["agent"] if "agent" in able else able or list(recipes)[: job.env is None]  # without an env, none need act
     layers = layered(job, env_name, stored, recipes, leads)
-    config, is_strict = layers.job_config(), stored is None or stored.get("strict", False)
+    config, is_strict = layers.job_config(), stored is None or stored["strict"]
+    earlier = stored or job._earlier
+    flags = flags or settings.build(Flags, earlier["flags"] if earlier else {})
     secrets.note(vars(config))  # before any env is built, whose errors may repeat its arguments
     threads = config.threads or (stored["job"]["threads"] if stored else libraries.default_threads())
     config, num_envs = dataclasses.replace(config, threads=threads), config.workers * config.envs_per_worker
     if not spaces:
         offline.check_settings(config, layers.not_implied(JOB), has_env=job.env is not None)
-        config = offline.completed(config, layers.not_implied(JOB), stored["job"].get("best_by") if stored else None)
+        config = offline.completed(config, layers.not_implied(JOB), stored["job"]["best_by"] if stored else None)
     if spaces:
         make_env = EnvMaker(lambda **_: training_env(job, config).spare(vector=config.vector)(), {}, ())
-        spec = spec_from(spaces, num_envs, make_env, config.obs_encoding)
+        spec = spec_from(spaces, num_envs, make_env, flags.obs_encoding)
     elif job.env is None:
-        make_env, spec = training_env(job, config), offline.spec_without_env(config, is_strict=is_strict)
+        make_env, spec = (
+            training_env(job, config),
+            offline.spec_without_env(config, flags.obs_encoding, is_strict=is_strict),
+        )
     else:
         make_env = training_env(job, config)
         with changes_as_state([getattr(make_env.source, "entry_point", make_env.source), *make_env.wrappers]):
             spec = make_env.probe(
-                num_envs, vector=config.vector, obs_encoding=config.obs_encoding, heeds_obs_mask=is_strict
+                num_envs, vector=config.vector, obs_encoding=flags.obs_encoding, heeds_obs_mask=is_strict
             )
         if config.dataset:
             offline.source_for(config.dataset, spec, config)
@@ -250,7 +262,7 @@ def resolve(
     eval_team = team and team.replayed_by("eval_policies", config.eval_policies)
     resolved = ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team, eval_team)
     resolved.note_secrets()
-    return dataclasses.replace(resolved, is_strict=is_strict, given=layers.given_paths())
+    return dataclasses.replace(resolved, is_strict=is_strict, given=layers.given_paths(), flags=flags)
 
 
 def _modules(

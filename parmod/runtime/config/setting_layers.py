@@ -24,6 +24,12 @@ _OF_MEMORY = dict.fromkeys(
 ) | dict.fromkeys(
     ("sequence_length", "burn_in"), "It is for dqn, sac, tqc and td3. PPO's sequences are its rollout_steps."
 )
+_REMOVED = {
+    "kernels": "Leave it out: updates are always tuned.",
+    "episode_columns": "Leave it out, and let modules pass over the columns first and carry.",
+    "obs_encoding": "Leave it out: a job that had it keeps it, and init_from passes it on.",
+    "action_masks": "Leave it out: a job that had it keeps it. For a new one, hide the env's masks with a wrapper.",
+}
 
 
 class SettingLayers:
@@ -119,6 +125,8 @@ class SettingLayers:
         keys = [known for owner in owners for known in self._fields[owner]]
         keys += [_DEVICE] + [f"{owner}.{known}" for owner in others for known in self._fields[owner]]
         keys += [f"{owner}.{known}" for owner in owners[1:] if len(owners) > 2 for known in self._fields[owner]]
+        if name in _REMOVED and not any(known.endswith(f".{name}") for known in keys):
+            return f"{name} is no longer a setting. {_REMOVED[name]}"
         if hint := foreign_hint(name):
             return f"Unknown setting {key!r}. {hint}"
         if name in _FUNCTIONS:

@@ -223,8 +223,8 @@ def check_settings(
         for name in (name for name in (*TEAM_SETTINGS, "eval_policies") if name in changed):
             raise UsageError(f"{name} is for an env with several agents, and {env_name} is no PettingZoo env.")
         return
-    if unread := [name for name in ("info_keys", "action_masks", "episode_columns") if name in changed]:
-        raise UsageError(f"{unread[0]} has no say where an env has several agents. Leave it out.")
+    if "info_keys" in changed:
+        raise UsageError("info_keys has no say where an env has several agents. Leave it out.")
     if config.self_play and "self_play" in given and len(team.sides) < 2:
         text = "Only one side has a policy, so self_play has no opponent to freeze. Leave it out, or name other teams."
         if is_strict:

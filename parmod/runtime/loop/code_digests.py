@@ -3,22 +3,23 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from parmod.envs.factory import EnvMaker
-from parmod.runtime.config.code_reader import CodeAndDataReader, CodeReader, changes_as_state
+from parmod.runtime.checkpoints import migrate
+from parmod.runtime.config.code_reader import CodeAndDataReader, CodeReader, changes_as_state, watching
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.value_digests import Snapshot, fields_of, is_record, snapshot
 from parmod.system.sources import is_users
 from parmod.utils import registry, wrappers
 from parmod.utils.seeding import GlobalStream
 
-# `parts`, `classes` and `tables` map names to digests, and `values` has those of each part's variables. `version_1`
-# has the parts as that version read them.
+# `parts`, `classes` and `tables` map names to digests, and `values` has those of each part's variables.
+# It is empty where a checkpoint does not know its code.
 Digests = dict[str, Any]
 Parts = dict[str, list[Any]]
 _PYTHON = sys.implementation.cache_tag  # bytecode differs between versions
@@ -43,14 +44,23 @@ def module_parts(resolved: ResolvedJob, scope: str) -> Parts:
     return parts
 
 
-def digests_of(parts: Parts) -> Digests:
+def _read(parts: Parts) -> tuple[dict[str, str], dict[str, CodeAndDataReader]]:
+    """The digest of each part, and its reader."""
     readers = {name: CodeAndDataReader() for name in parts}
     # parmod's own classes may be renamed, and the job's settings name them anyway.
     users = {name: [value for value in values if not _is_built_in(value)] for name, values in parts.items()}
-    digests = {name: reader.digest(users[name]) for name, reader in readers.items()}
+    return {name: reader.digest(users[name]) for name, reader in readers.items()}, readers
+
+
+def _digests(parts: Parts) -> tuple[Digests, list[CodeAndDataReader]]:
+    by_part, readers = _read(parts)
     values = {name: found for name, reader in readers.items() if (found := reader.digests_by_name())}
-    first = {name: CodeReader().digest(values) for name, values in parts.items()}
-    return {"python": _PYTHON, "version": 2, "parts": digests, "values": values, "version_1": first}
+    digests = {"python": _PYTHON, "version": 2, "parts": by_part, "values": values}
+    return digests | migrate.first_code_digests(parts), list(readers.values())
+
+
+def digests_of(parts: Parts) -> Digests:
+    return _digests(parts)[0]
 
 
 def _is_built_in(value: Any) -> bool:
@@ -75,15 +85,22 @@ def running(resolved: ResolvedJob) -> contextlib.AbstractContextManager:
     return changes_as_state([value for values in parts for value in values])
 
 
+@contextlib.contextmanager
+def reading(resolved: ResolvedJob, callbacks: Sequence[Any]) -> Iterator[Digests]:
+    """Like `running`, and yields the digests from the same pass over the code."""
+    digests, readers = _digests(_parts(resolved))
+    of_eval_env, eval_readers = _read(_eval_parts(resolved) if resolved.config.eval_env else {})
+    digests["eval_env"] = "".join(of_eval_env.values()) or None
+    digests["callbacks"] = CodeReader().digest(callbacks) if callbacks else None
+    if resolved.has_env:
+        digests |= as_built(resolved.env_name, resolved.make_env, vector=resolved.config.vector)
+    with watching([*readers, *eval_readers.values()]):
+        yield digests
+
+
 def code_digests(resolved: ResolvedJob, callbacks: Sequence[Any]) -> Digests:
-    judged_on = digests_of(_eval_parts(resolved))["parts"] if resolved.config.eval_env else {}
-    digests = digests_of(_parts(resolved)) | {
-        "eval_env": "".join(judged_on.values()) or None,
-        "callbacks": CodeReader().digest(callbacks) if callbacks else None,
-    }
-    return digests | (
-        as_built(resolved.env_name, resolved.make_env, vector=resolved.config.vector) if resolved.has_env else {}
-    )
+    with reading(resolved, callbacks) as digests:
+        return digests
 
 
 def as_built(name: str, make: EnvMaker, *, vector: bool) -> Digests:
@@ -92,7 +109,7 @@ def as_built(name: str, make: EnvMaker, *, vector: bool) -> Digests:
     if not (is_users(factories[0]) or isinstance(factories[0], functools.partial)):
         return {}
     (reader := CodeAndDataReader()).digest(factories)
-    with changes_as_state(factories):
+    with watching([reader]):
         classes, tables = _look_inside(make, vector, reader, seed=0)
         classes_again, tables_again = _look_inside(make, vector, reader, seed=1) if classes or tables else ({}, {})
     return {
@@ -139,13 +156,11 @@ def _entries(value: Any) -> list[Any]:
 
 def edited(before: Digests | None, now: Digests) -> list[str]:
     """The names of the parts that both have, and that differ."""
-    if before is None:
+    if not before:
         return []
     pairs = [(before.get("tables", {}), now.get("tables", {}))]
     if before["python"] == now["python"]:
-        are_alike = before.get("version") == now.get("version")
-        old, new = (code["parts"] if are_alike else code.get("version_1", code["parts"]) for code in (before, now))
-        pairs = [(old, new), (before.get("classes", {}), now.get("classes", {})), *pairs]
+        pairs = [migrate.comparable_parts(before, now), (before.get("classes", {}), now.get("classes", {})), *pairs]
     return [name for old, new in pairs for name, digest in new.items() if old.get(name, digest) != digest]
 
 
@@ -164,20 +179,20 @@ def described(name: str) -> str:
 
 
 def has_other_eval_env(before: Digests | None, now: Digests) -> bool:
-    if before is None or before["python"] != now["python"]:
+    if not before or before["python"] != now["python"]:
         return False
     return before.get("eval_env", now["eval_env"]) != now["eval_env"]
 
 
 def likeness(code: Digests | None) -> Hashable:
     """Equal for runs of the same code and data."""
-    if code is None:
+    if not code:
         return None
     digests = code["parts"] | code.get("classes", {}) | code.get("tables", {})
     return code["python"], code.get("eval_env"), tuple(sorted(digests.items()))
 
 
 def has_same_callbacks(before: Digests | None, now: Digests) -> bool:
-    if before is None or before["python"] != now["python"]:
+    if not before or before["python"] != now["python"]:
         return now["callbacks"] is not None
     return before["callbacks"] == now["callbacks"]

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.folder import JobFolder, read_whole
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.stores.parameters import is_url
 from parmod.utils import archive, caller, nest
 from parmod.utils.errors import UsageError, unknown
+from parmod.utils.spaces import Encoding
 
-_NORMALIZE, _ENCODING = "normalize_obs", "obs_encoding"
+_NORMALIZE = "normalize_obs"
 
 
 @dataclass(frozen=True)
@@ -33,33 +35,33 @@ class Source:
         templates = [module.copy_of for module in resolved.modules.values() if module.copy_of]
         path, scope, parts = _split(source, [*resolved.modules, *templates])
         checkpoint, files = read_whole(JobFolder.to_read(path), best=False)
-        theirs = checkpoint.manifest["settings"]["modules"]
-        origins = {name: name for name in theirs if name in resolved.modules}
-        players = {agent: name for name, module in theirs.items() for agent in module.get("agents", ())}
+        stored = checkpoint.manifest["settings"]["modules"]
+        origins = {name: name for name in stored if name in resolved.modules}
+        players = {agent: name for name, module in stored.items() for agent in module.get("agents", ())}
         for name, module in resolved.modules.items():  # a policy of another name starts from whatever played its agents
             origin = players.get(module.agents[0], module.copy_of) if module.agents else None
-            if name not in theirs and origin in theirs:
+            if name not in stored and origin in stored:
                 origins[name] = origin
         shared = list(dict.fromkeys(origins.values()))
         if not shared or (scope and scope not in shared):
             kind = f"scope for {caller.option('init_from')}:"
-            raise UsageError(unknown(kind, scope or next(iter(theirs)), shared or resolved.modules))
+            raise UsageError(unknown(kind, scope or next(iter(stored)), shared or resolved.modules))
         chosen = {name: origin for name, origin in origins.items() if scope in ("", origin)}
         return cls(path, parts, chosen, checkpoint.manifest, files)
 
     def saved(self, scope: str) -> dict[str, Any]:
         """The module that this job's `scope` starts from."""
-        return archive.from_bytes(self.files[f"{self.origins[scope]}.npz"])
+        return migrate.module_state(archive.from_bytes(self.files[f"{self.origins[scope]}.npz"]))
 
     def config(self, scope: str) -> dict[str, Any]:
         return self.manifest["settings"]["modules"][self.origins[scope]]["config"]
 
-    def other_encoding(self, resolved: ResolvedJob) -> str | None:
+    def other_encoding(self, resolved: ResolvedJob) -> Encoding | None:
         """The other job's `obs_encoding`, if this job's would give its networks other inputs."""
-        encoding = self.manifest["settings"]["job"].get(_ENCODING, "bytes")
+        encoding = self.manifest["settings"]["flags"]["obs_encoding"]
         specs = [resolved.modules[scope].spec or resolved.spec for scope in self.origins]
-        spaces = [replace(space, encoding="bounds") for spec in specs for space in nest.leaves(spec.obs)]
-        differs = encoding != resolved.config.obs_encoding and any(space.is_read_by_bounds for space in spaces)
+        spaces = [space for spec in specs for space in nest.leaves(spec.with_obs_encoding("bounds").obs)]
+        differs = encoding != resolved.flags.obs_encoding and any(space.is_read_by_bounds for space in spaces)
         return encoding if differs else None
 
 
@@ -73,10 +75,10 @@ def _split(source: str, scopes: Collection[str]) -> tuple[str, str, list[str]]:
 
 
 def with_inputs_of(init_from: str, job: JobSpec, resolved: ResolvedJob) -> ResolvedJob:
-    """The other job's `obs_encoding` and `normalize_obs` replace defaults and presets, but nothing that was given."""
+    """With the other job's `obs_encoding`, and with its `normalize_obs` unless that was given."""
     source = Source.open(init_from, resolved)
-    if (encoding := source.other_encoding(resolved)) and job.given(_ENCODING, str | None, None) is None:
-        resolved = replace(resolve(job.with_settings(**{_ENCODING: encoding})), given=resolved.given)
+    if encoding := source.other_encoding(resolved):
+        resolved = resolve(job, flags=replace(resolved.flags, obs_encoding=encoding))
     modules = dict(resolved.modules)
     for scope in source.origins:
         module = modules[scope]

@@ -6,6 +6,7 @@ import numpy as np
 
 from parmod.envs.normalization import MEAN, of_observations
 from parmod.envs.stored_spaces import spec_from
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.format import JOB_FILE
 from parmod.runtime.config.eval_env import require_same_spaces
 from parmod.runtime.loop.collectors.base import Collector
@@ -13,7 +14,7 @@ from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.loop.inherited_settings import Source
 from parmod.runtime.loop.teachers import teacher_digest
 from parmod.state.parts import reads_observations
-from parmod.utils import archive, caller
+from parmod.utils import archive
 from parmod.utils.errors import StateError, UsageError
 from parmod.utils.secrets import hidden
 from parmod.utils.spaces import Spec
@@ -29,16 +30,16 @@ def _require_same_spaces(place: str, stored: dict[str, Any], spec: Spec) -> None
 
 def _pass_on_statistics(place: str, statistics: list, collector: Collector, *, is_whole: bool) -> None:
     """Gives this job's NormalizeObservation wrappers those of the other job's."""
-    theirs, ours = of_observations(statistics), of_observations(collector.env_statistics())
-    if len(theirs) != len(ours):
-        had, has, advice = ("with", "lacks", "Add") if len(theirs) > len(ours) else ("without", "has", "Remove")
+    of_source, of_job = of_observations(statistics), of_observations(collector.env_statistics())
+    if len(of_source) != len(of_job):
+        had, has, advice = ("with", "lacks", "Add") if len(of_source) > len(of_job) else ("without", "has", "Remove")
         raise UsageError(
             f"{place} was trained {had} a NormalizeObservation wrapper that this job's env {has}, so its weights "
             f"would get other inputs. {advice} the wrapper."
         )
-    if [np.shape(entry[MEAN]) for entry in theirs] == [np.shape(entry[MEAN]) for entry in ours]:
-        if theirs:
-            collector.set_env_statistics(theirs)
+    if [np.shape(entry[MEAN]) for entry in of_source] == [np.shape(entry[MEAN]) for entry in of_job]:
+        if of_source:
+            collector.set_env_statistics(of_source)
     elif is_whole:
         raise UsageError(f"{place} had NormalizeObservation around observations of another shape than this job's.")
 
@@ -47,16 +48,17 @@ def initialise_from(hosts: HostGroup, init_from: str, collector: Collector) -> d
     """Returns what was taken."""
     resolved = hosts.placement.resolved
     source = Source.open(init_from, resolved)
-    place, parts, job_state = hidden(source.path), source.parts, archive.from_bytes(source.files[JOB_FILE])
+    place, parts = hidden(source.path), source.parts
+    job_state = migrate.job_state(archive.from_bytes(source.files[JOB_FILE]))
     saved = {scope: source.saved(scope) for scope in source.origins}
     if not parts or any(reads_observations(module["state"], parts) for module in saved.values()):
-        if encoding := source.other_encoding(resolved):
+        if source.other_encoding(resolved):
             raise UsageError(
-                f"{place} saw other inputs than this job would. Add {caller.assignment('obs_encoding', encoding)}."
+                f"{place} saw other inputs than this job does. Start a new job from it, in another folder."
             )
         _pass_on_statistics(place, job_state["env_statistics"], collector, is_whole=not parts)
     for scope, module in saved.items():
-        if source.manifest.get("dataset") and not parts and scope == resolved.acting_scope:
+        if source.manifest["dataset"] and not parts and scope == resolved.acting_scope:
             _require_same_spaces(place, job_state["spaces"], resolved.spec)
         try:
             hosts.call_learner(scope, "init_from", module, parts, source.config(scope))

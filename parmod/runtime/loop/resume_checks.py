@@ -50,10 +50,10 @@ def find_job(job: JobSpec, folder: JobFolder, backups: Backups) -> Found:
     is_away = local is not None and not copies.is_at_home(folder, local)
     is_copy = local is not None and copies.is_beside_its_original(folder, local)
 
-    def has_parted(theirs: dict[str, Any]) -> bool:
-        return is_copy or bool(local and learning_changes(local["settings"], theirs["settings"]))
+    def has_parted(remote: dict[str, Any]) -> bool:
+        return is_copy or bool(local and learning_changes(local["settings"], remote["settings"]))
 
-    mirrored = backups.pull_mirror(lambda theirs: not has_parted(theirs))
+    mirrored = backups.pull_mirror(lambda remote: not has_parted(remote))
     old = folder.read_record()
     found = Found(old, str(folder.path), is_away, is_copy or backups.is_mirror_ahead)
     if mirrored and job.mirror:
@@ -86,9 +86,7 @@ def refuse_shared_place(found: Found) -> None:
         )
 
 
-def resolve_for_resume(
-    job: JobSpec, stored: Stored, place: str, *, allow_changes: bool, given: Given | None = None
-) -> ResolvedJob:
+def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_changes: bool, given: Given) -> ResolvedJob:
     """`given` is the record's list of what the job's author gave before."""
 
     def another_job(difference: str) -> UsageError:
@@ -97,15 +95,14 @@ def resolve_for_resume(
 
     if job.identity != JobSpec.identity_of(stored):
         raise another_job(f"{JobSpec.identity_of(stored)}, not {job.identity}")
-    if job.given_dataset and not stored["job"].get("dataset"):
+    if job.given_dataset and not stored["job"]["dataset"]:
         raise another_job("it learns from its env, and not from a dataset")
     resolved = resolve(job, stored)
-    given = given_settings.surely_given(stored) if given is None else given
     if job._is_from_folder:
         resolved = dataclasses.replace(resolved, given=given_settings.joined(given, resolved.given))
     elif names := given_settings.taken_out(given, resolved.given):
         resolved = resolve(job, given_settings.with_values_of(resolve(job).stored(), stored, names))
-    if stored["job"].get("dataset") and not resolved.config.dataset:
+    if stored["job"]["dataset"] and not resolved.config.dataset:
         raise another_job("it learns from a dataset, and not from its env")
     changes = resolved.changes_since(stored)
     if "seed" in changes:
@@ -126,13 +123,13 @@ def require_allowed(changes: list[str], place: str, *, allow_changes: bool) -> N
 
 def edits_since(manifest: Manifest, code: code_digests.Digests, init_from: str | None) -> list[str]:
     """What differs from a checkpoint, settings aside."""
-    edits = code_digests.explained(manifest.get("code"), code)
+    edits = code_digests.explained(manifest["code"], code)
     return edits + [f"init_from {redact(str(init_from))}"] * is_new_source(manifest, init_from)
 
 
 def is_new_source(manifest: Manifest, init_from: str | None) -> bool:
     """The same job in another place is none, and another job in the same place is."""
-    origin = manifest.get("init_from")
+    origin = manifest["init_from"]
     if not (init_from and origin):
         return bool(init_from)
     folder, _, parts = os.fspath(init_from).partition(":")
@@ -174,9 +171,9 @@ def require_same_data(resolved: ResolvedJob, checkpoint: Checkpoint) -> None:
 
 
 def require_same_results(
-    resolved: ResolvedJob, checkpoint: Checkpoint, code: code_digests.Digests, init_from: str | None
+    resolved: ResolvedJob, checkpoint: Checkpoint, code: code_digests.Digests, edits: list[str]
 ) -> None:
-    """For a job that has finished, or its results would pass for those of the changed job."""
+    """For a finished job, whose results would pass for the changed job's. `edits` are those since the checkpoint."""
     manifest = checkpoint.manifest
     before, now = resolved.completed(manifest["settings"])["job"], resolved.stored()["job"]
 
@@ -184,8 +181,8 @@ def require_same_results(
         return _described({name: (before[name], now[name]) for name in names if before[name] != now[name]})
 
     changes = _described(resolved.changes_since(manifest["settings"])) + changed(sorted(AFFECT_SCORES))
-    changes += edits_since(manifest, code, init_from)
-    changes += ["the code or data of its evaluation env"] * code_digests.has_other_eval_env(manifest.get("code"), code)
+    changes += edits
+    changes += ["the code or data of its evaluation env"] * code_digests.has_other_eval_env(manifest["code"], code)
     if changes:
         raise FinishedJobError(
             f"The job in {resolved.jobdir} has finished, so its results know nothing of this change: "
@@ -210,7 +207,7 @@ def note_resume(
         if key != "parmod" and here.get(key, was) != was
     ]
     flaws = [f"the machine differs ({'; '.join(changed)})"] if changed else []
-    env, doubts = record["settings"]["env"], {own for own in env_failures if isinstance(own, Doubt)}
+    env, doubts = record["settings"]["env"], {reason for reason in env_failures if isinstance(reason, Doubt)}
     if reasons := "; ".join(sorted(set(env_failures) - doubts)):
         flaws.append(f"{env} could not be restored ({reasons}), so its episodes end as truncated")
     if doubts:

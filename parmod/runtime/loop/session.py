@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from parmod.runtime.checkpoints import copies, overwritten_job
+from parmod.runtime.checkpoints import copies, migrate, overwritten_job
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import FolderMovedError, JobFolder
 from parmod.runtime.checkpoints.format import FORMAT, Checkpoint, choose_checkpoint
@@ -85,86 +85,106 @@ class Session:
 
     def open(self) -> None:
         """Afterwards `trainer` is ready to advance, or is None if the job had already finished."""
-        options = self._options
         self.folder.lock()
-        overwritten_job.settle(self.folder)
-        self._replaces_a_job = options.overwrite and job_to_overwrite(self._job, self.folder)
-        found = Found(None, "") if options.overwrite else find_job(self._job, self.folder, self.backups)
+        found = self._find()
         self._resolve(found)
-        self._stopper.grace_seconds = self.resolved.config.grace_seconds
-        require_trackers(self.resolved.config)
         old = self._as_a_job_of_its_own(found) if self._goes_its_own_way(found) else found.record
         self.backups.open(self.resolved.config)
-        resumes = old is not None and (old["has_checkpoint"] or any(self.folder.checkpoints.newest_first()))
-        checkpoint, damaged = self._choose_checkpoint() if resumes else (None, [])
-        if old and checkpoint:
-            edits = edits_since(checkpoint.manifest, self._code, options.init_from) + self._dropped_source(old)
-            require_allowed(edits, found.place, allow_changes=options.allow_changes)
-        home = {"home": copies.home_of(self.folder)}
-        record: dict[str, Any] = {"format": FORMAT, "exact": True, "resumed_from": [], "id": token_hex(8)}
-        record |= (old or {}) | home | {"given": self.resolved.given}
-        record |= {"settings": self.resolved.stored(), "onednn": libraries.describe_machine()["onednn"]}
-        record |= {"status": "running", "error": None, "has_checkpoint": resumes}
-        record |= {} if self._job._is_from_folder else {"asks_for_init_from": bool(options.init_from)}
-        record |= {"submission": options.submission} if options.submission else {}
-        if not resumes:
-            record["init_from"] = None
+        if old and (old["has_checkpoint"] or any(self.folder.checkpoints.newest_first())):
+            self._resume(old, found)
+        else:
+            self._launch(self._new_record(old) | {"has_checkpoint": False, "init_from": None}, None, [])
 
-        from parmod.runtime.loop.trainer import Progress
-
-        progress = checkpoint and Progress.of(checkpoint, self._code)
-        if checkpoint and progress and old and not damaged and progress.is_finished(self.resolved.config.steps):
-            require_same_data(self.resolved, checkpoint)
-            require_same_results(self.resolved, checkpoint, self._code, options.init_from)
-            logger.info("The job in %s has already finished.", self.folder.path)
-            if progress.env_steps < self.resolved.config.steps:
-                logger.info(
-                    "A callback ended it. It goes on with other callbacks, or with other %s.", caller.option("steps")
-                )
-            if old["status"] != "finished":  # it was killed while tidying up
-                self.folder.checkpoints.prune(self.resolved.config.keep_checkpoints)
-            places = {
-                key: record["settings"]["job"][key] for key in ("store", "policy_store") if old is not found.record
-            }
-            self._finish(
-                old | home | {"settings": old["settings"] | {"job": old["settings"]["job"] | places}}, "finished"
-            )
-            self._followers.start(self.resolved.config, old["id"])
-            return
-        self.resolved.require_room()
-        self._placement = self._open_placement()
-        self._start(record, checkpoint, damaged)
+    def _find(self) -> Found:
+        overwritten_job.settle(self.folder)
+        if not self._options.overwrite:
+            return find_job(self._job, self.folder, self.backups)
+        self._replaces_a_job = job_to_overwrite(self._job, self.folder)
+        return Found(None, "")
 
     def _resolve(self, found: Found) -> None:
         options = self._options
         if old := found.record:
-            libraries.use_onednn(old.get("onednn", "default"))
+            libraries.use_onednn(old["onednn"])
             self.resolved = resolve_for_resume(
-                self._job, old["settings"], found.place, allow_changes=options.allow_changes, given=old.get("given")
+                self._job, old["settings"], found.place, allow_changes=options.allow_changes, given=old["given"]
             )
         else:
             self.resolved = resolve(self._job)
             if options.init_from:
                 self.resolved = with_inputs_of(os.fspath(options.init_from), self._job, self.resolved)
-        self._code = code_digests.code_digests(self.resolved, self._job.callbacks)
-        self._running.enter_context(code_digests.running(self.resolved))
+        self._code = self._running.enter_context(code_digests.reading(self.resolved, self._job.callbacks))
         if edited := code_digests.edited(options.code, self._code):
             raise UsageError(
                 f"The code of {' and '.join(edited)} is not what the command began with. Its file has been edited, or "
                 "the script changes a value in an imported module, which does not reach other processes."
             )
+        self._stopper.grace_seconds = self.resolved.config.grace_seconds
+        require_trackers(self.resolved.config)
 
-    def _dropped_source(self, old: dict[str, Any]) -> list[str]:
-        is_dropped = old.get("asks_for_init_from") and not (self._options.init_from or self._job._is_from_folder)
-        return ["init_from, which is no longer given"] if is_dropped else []
+    def _resume(self, old: dict[str, Any], found: Found) -> None:
+        options = self._options
+        checkpoint, damaged = self._choose_checkpoint()
+        edits = edits_since(checkpoint.manifest, self._code, options.init_from)
+        drops_source = old["asks_for_init_from"] and not (options.init_from or self._job._is_from_folder)
+        changes = edits + ["init_from, which is no longer given"] * drops_source
+        require_allowed(changes, found.place, allow_changes=options.allow_changes)
+
+        from parmod.runtime.loop.trainer import Progress
+
+        if damaged or not Progress.of(checkpoint, self._code).is_finished(self.resolved.config.steps):
+            self._launch(self._new_record(old) | {"has_checkpoint": True}, checkpoint, damaged)
+            return
+        require_same_data(self.resolved, checkpoint)
+        require_same_results(self.resolved, checkpoint, self._code, edits)
+        self._confirm_finished(old, checkpoint, is_copy=old is not found.record)
+
+    def _confirm_finished(self, old: dict[str, Any], checkpoint: Checkpoint, *, is_copy: bool) -> None:
+        """Complete any pruning, uploads and tracking. The stored settings stay, but for a copy's stores."""
+        config = self.resolved.config
+        logger.info("The job in %s has already finished.", self.folder.path)
+        if checkpoint.manifest["env_steps"] < config.steps:
+            logger.info(
+                "A callback ended it. It goes on with other callbacks, or with other %s.", caller.option("steps")
+            )
+        if old["status"] != "finished":  # it was killed while tidying up
+            self.folder.checkpoints.prune(config.keep_checkpoints)
+        settings = old["settings"]
+        if is_copy:
+            stores = {key: self.resolved.stored()["job"][key] for key in ("store", "policy_store")}
+            settings = settings | {"job": settings["job"] | stores}
+        self._finish(old | {"home": copies.home_of(self.folder), "settings": settings}, "finished")
+        self._followers.start(config, old["id"])
+
+    def _new_record(self, old: dict[str, Any] | None) -> dict[str, Any]:
+        """The job.json of this start."""
+        record = old or {"format": FORMAT, "id": token_hex(8), "exact": True, "resumed_from": []}
+        asked_before = bool(old and old["asks_for_init_from"])
+        return record | {
+            "revision": migrate.REVISION,
+            "status": "running",
+            "error": None,
+            "home": copies.home_of(self.folder),
+            "settings": self.resolved.stored(),
+            "given": self.resolved.given,
+            "onednn": libraries.describe_machine()["onednn"],
+            "asks_for_init_from": asked_before if self._job._is_from_folder else bool(self._options.init_from),
+            "submission": self._options.submission or record.get("submission"),
+        }
+
+    def _launch(self, record: dict[str, Any], checkpoint: Checkpoint | None, damaged: list[Checkpoint]) -> None:
+        self.resolved.require_room()
+        self._placement = self._open_placement()
+        self._start(record, checkpoint, damaged)
 
     def _goes_its_own_way(self, found: Found) -> bool:
         """A folder from another disk may have been moved or copied. Unchanged, it ends with the same bits anyway."""
-        if found.is_another_job or not (found.is_away and found.record):
+        if found.is_another_job or not (found.is_away and found.record and self._options.allow_changes):
             return found.is_another_job
+        if self.resolved.changes_since(found.record["settings"]):
+            return True
         newest = next((one.manifest for one in self.folder.checkpoints.newest_first() if one.manifest), None)
-        edits = edits_since(newest, self._code, self._options.init_from) if newest else []
-        return self._options.allow_changes and bool(edits or self.resolved.changes_since(found.record["settings"]))
+        return bool(newest and edits_since(newest, self._code, self._options.init_from))
 
     def _as_a_job_of_its_own(self, found: Found) -> dict[str, Any]:
         assert found.record is not None

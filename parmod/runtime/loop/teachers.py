@@ -11,8 +11,8 @@ from parmod.system.files import sha256_of_bytes
 
 def teacher_digest(manifest: Mapping[str, Any]) -> str:
     """The same for checkpoints whose training differed only in its seeds."""
-    stored, origin = manifest["settings"], manifest.get("init_from") or {}
+    stored, origin = manifest["settings"], manifest["init_from"] or {}
     settings = {key: value for key, value in learning_settings(stored).items() if key not in ("seed", "threads")}
-    facts = [JobSpec.identity_of(stored), settings, manifest["env_steps"], (manifest.get("code") or {}).get("parts")]
-    facts += [manifest.get("dataset"), origin.get("teacher") or origin.get("digest")]
+    facts = [JobSpec.identity_of(stored), settings, manifest["env_steps"], manifest["code"].get("parts")]
+    facts += [manifest["dataset"], origin.get("teacher") or origin.get("digest")]
     return sha256_of_bytes(json.dumps(facts, sort_keys=True).encode())[:16]

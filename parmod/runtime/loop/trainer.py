@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,29 +14,28 @@ import numpy as np
 from parmod.envs.episode_info import split_episode
 from parmod.envs.stored_spaces import store_spaces
 from parmod.modules.base import Episode, RoundInfo
-from parmod.runtime.checkpoints import overwritten_job
+from parmod.runtime.checkpoints import migrate, overwritten_job
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import JobFolder, has_score
-from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Piece, former_bests
+from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Manifest, Piece
 from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
 from parmod.runtime.config.spec import Callback
-from parmod.runtime.config.stored_settings import without_folders
+from parmod.runtime.config.stored_settings import without_folders, without_secrets
 from parmod.runtime.loop import code_digests, job_datasets, scores
 from parmod.runtime.loop.collectors import DatasetCollector, open_collector
 from parmod.runtime.loop.evaluations import Judge
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.placements.base import Placement
-from parmod.runtime.workers import revisions
 from parmod.runtime.workers.worker import Rollout
 from parmod.system import libraries
 from parmod.utils import archive
 
 logger = logging.getLogger(__name__)
 # Changes to these start new episodes. After the first kind, normalising wrappers keep their statistics.
-_COUNT_ENVS = {"workers", "envs_per_worker", "info_keys", "mode", "action_masks", "returns", "policies", "teams"}
+_COUNT_ENVS = {"workers", "envs_per_worker", "info_keys", "mode", "returns", "policies", "teams"}
 _COUNT_ENVS |= {"self_play", "pool_size"}
 _DEFINE_ENVS = {"vector", "env_kwargs", "preprocessors"}
-_DEFINE_SCORES = {*_DEFINE_ENVS, "action_masks", "returns", "policies", "teams"}
+_DEFINE_SCORES = {*_DEFINE_ENVS, "returns", "policies", "teams"}
 
 
 @dataclass
@@ -59,13 +58,12 @@ class Progress:
         return self.env_steps >= steps or self.ended_early_for == steps
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, code: code_digests.Digests | None = None) -> "Progress":
-        """Given today's `code`, a job goes on if the callbacks that ended it have gone or changed."""
-        stored: dict[str, Any] = checkpoint.manifest | {"former_bests": former_bests(checkpoint.manifest)}
-        progress = cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
+    def of(cls, checkpoint: Checkpoint, code: code_digests.Digests) -> "Progress":
+        """A job goes on if the callbacks that ended it are not those in today's `code`."""
+        progress = cls(**{field.name: checkpoint.manifest[field.name] for field in dataclasses.fields(cls)})
         if not has_score(progress.best):
             progress.best = None
-        if code and not code_digests.has_same_callbacks(checkpoint.manifest.get("code"), code):
+        if not code_digests.has_same_callbacks(checkpoint.manifest["code"], code):
             progress.ended_early_for = None
         return progress
 
@@ -80,7 +78,7 @@ class Trainer:
         record: dict[str, Any],
         callbacks: Sequence[Callback],
         backups: Backups,
-        code: code_digests.Digests | None = None,
+        code: code_digests.Digests,
     ) -> None:
         resolved = placement.resolved
         self.resolved, self.folder, self.record = resolved, folder, record
@@ -90,7 +88,7 @@ class Trainer:
         self._callbacks, self._backups = callbacks, backups
         self.env_failures: list[str] = []  # why any envs could not be restored
         self.other_flaws: list[str] = []  # what else keeps a resume from being exact
-        self.code = code or code_digests.code_digests(resolved, callbacks)
+        self.code = code
         self._mask_size: int | None = None
         self._averages = Averages()
         self._info_log = scores.InfoLog(resolved.config, resolved.env_name)
@@ -115,54 +113,53 @@ class Trainer:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load a verified checkpoint, writing nothing."""
-        manifest, now = checkpoint.manifest, self.resolved.stored()["job"]
-        changes, before = (
-            self.resolved.changes_since(manifest["settings"]),
-            self.resolved.completed(manifest["settings"])["job"],
-        )
+        manifest = checkpoint.manifest
+        changes = self.resolved.changes_since(manifest["settings"]).keys()
+        edited = code_digests.edited(manifest["code"], self.code)
         self.hosts.restore_learners(checkpoint, bool(changes))
-        self.other_flaws = self._flaws_since(manifest, changes)
-        state = archive.read(checkpoint.folder / JOB_FILE)
-        spaces = state.get("module_spaces", {}), self.resolved.stored_module_spaces()
-        for scope in self.resolved.modules:
-            if len({archive.digest(own.get(scope)) for own in spaces}) > 1:
-                self.other_flaws.append(f"the spec of {scope} has changed")
-        self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
+        state = migrate.job_state(archive.read(checkpoint.folder / JOB_FILE))
+        self.other_flaws = self._flaws(manifest, state, changes, edited)
         self.progress, self.last_checkpoint = Progress.of(checkpoint, self.code), checkpoint
-        self._mask_size = state.get("mask_size")
-        edited = code_digests.edited(manifest.get("code"), self.code)
+        self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
+        self._mask_size, self._info_log.seen = state["mask_size"], set(state["info_seen"])
+        self._forget_outdated_scores(manifest, edited)
+        self._restore_envs(checkpoint, state["env_statistics"], changes)
+
+    def _flaws(self, manifest: Manifest, state: dict[str, Any], changes: Set[str], edited: list[str]) -> list[str]:
+        flaws = [f"{code_digests.described(name)} has been edited" for name in edited]
+        if changed := changes - _DEFINE_ENVS - (set() if self._data else _COUNT_ENVS):
+            flaws.append(f"{', '.join(sorted(changed))} changed on the way")
+        if manifest["changed_since"]:
+            flaws.append(f"parmod has changed since this job began ({'; '.join(manifest['changed_since'])})")
+        before, now = state["module_spaces"], self.resolved.stored_module_spaces()
+        for scope in self.resolved.modules:
+            if archive.digest(before.get(scope)) != archive.digest(now.get(scope)):
+                flaws.append(f"the spec of {scope} has changed")
+        return flaws
+
+    def _forget_outdated_scores(self, manifest: Manifest, edited: list[str]) -> None:
+        before, now = without_secrets(manifest["settings"])["job"], self.resolved.stored()["job"]
         is_env_edited = any(name.endswith(self.resolved.env_name) for name in edited)
         if is_env_edited or any(before[key] != now[key] for key in _DEFINE_SCORES):  # the scores are another task's
             self.progress.judge_anew()
             self.progress.episode_return, self._averages = None, Averages()
-        elif scores.ranks_differently(before, now) or code_digests.has_other_eval_env(manifest.get("code"), self.code):
+        elif scores.ranks_differently(before, now) or code_digests.has_other_eval_env(manifest["code"], self.code):
             self.progress.judge_anew()
-        self._info_log.seen = set(state.get("info_seen", ()))
         self._averages.forget(
-            scores.INFO + key for key, own in before["log_info"].items() if now["log_info"].get(key) != own
+            scores.INFO + key for key, reduction in before["log_info"].items() if now["log_info"].get(key) != reduction
         )
-        if self._data or not (_COUNT_ENVS | _DEFINE_ENVS) & changes.keys():
-            self.env_failures = self.collector.set_state(archive.read(checkpoint.folder / WORKERS_FILE))
+
+    def _restore_envs(self, checkpoint: Checkpoint, statistics: list, changes: Set[str]) -> None:
+        state = migrate.collector_state(archive.read(checkpoint.folder / WORKERS_FILE))
+        if self._data or not (_COUNT_ENVS | _DEFINE_ENVS) & changes:
+            self.env_failures = self.collector.set_state(state)
             return
+        before = checkpoint.manifest["settings"]["job"]
         self.hosts.call_learners("cut_episodes", np.ones(before["workers"] * before["envs_per_worker"], bool))
         self.env_failures = ["its settings have changed"]
-        if not _DEFINE_ENVS & changes.keys():
-            self.collector.set_env_statistics(state["env_statistics"])
-            self.collector.succeed(archive.read(checkpoint.folder / WORKERS_FILE))
-
-    def _flaws_since(self, manifest: dict[str, Any], changes: dict[str, Any]) -> list[str]:
-        flaws = [
-            f"{code_digests.described(name)} has been edited"
-            for name in code_digests.edited(manifest.get("code"), self.code)
-        ]
-        if changed := changes.keys() - _DEFINE_ENVS - (set() if self._data else _COUNT_ENVS):
-            flaws.append(f"{', '.join(sorted(changed))} changed on the way")
-        if revisions.is_first(manifest):
-            replies = [*self.hosts.call_learners("revised_behaviour").values()]
-            replies += self.hosts.call(self.hosts.workers[:1], "revised_behaviour")
-            if revised := [text for own in replies for text in own]:
-                flaws.append(f"parmod has changed since this job began ({'; '.join(dict.fromkeys(revised))})")
-        return flaws
+        if not _DEFINE_ENVS & changes:
+            self.collector.set_env_statistics(statistics)
+            self.collector.succeed(state)
 
     def begin(self) -> None:
         """Start writing: cut the logs back to the checkpoint, or write the first one."""
@@ -213,7 +210,7 @@ class Trainer:
         self._averages.add_episodes(() if self._data else episodes)  # a dataset's say nothing of the policy
         if self.resolved.team:
             scores.add_team_returns(self.resolved.team, rollout.episodes, self._averages)
-        self._info_log.add((own for _, own in ended), self._averages)
+        self._info_log.add((episode_info for _, episode_info in ended), self._averages)
         for name, value in metrics.items():
             self._averages.add(name, value)
 
@@ -223,9 +220,10 @@ class Trainer:
         is_best = is_due(config.eval_every) and self._evaluate()
         if is_due(config.log_every) or is_due(config.eval_every):
             self._log()
-        for scope in self.resolved.team.scopes if self.resolved.team and self.is_finished else ():
-            if not self._weights[scope]["own_steps"]:
-                logger.warning("The policy %s has learned nothing: its agents' moves never filled a batch.", scope)
+        if self.resolved.team and self.is_finished:
+            for scope in self.resolved.team.scopes:
+                if not self._weights[scope]["own_steps"]:
+                    logger.warning("The policy %s has learned nothing: its agents' moves never filled a batch.", scope)
         self.is_between_rounds = True
         is_overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
         if is_best or is_overdue or is_due(config.checkpoint_every) or self.is_finished:
@@ -288,18 +286,22 @@ class Trainer:
         assert self._writer is not None
         yield from self.hosts.save_learners(known_segments, self.progress.env_steps)
         yield Piece(WORKERS_FILE, archive.to_bytes(self.collector.get_state()))
-        own: dict[str, Any] = {"averages": self._averages.get_state(), "log_sizes": self._writer.sync()}
-        own |= {"spaces": store_spaces(self.resolved.spec), "mask_size": self._mask_size}
-        own_steps = {scope: state["own_steps"] for scope, state in self._weights.items() if "own_steps" in state}
-        own |= {"module_spaces": self.resolved.stored_module_spaces(), "own_steps": own_steps}
-        own |= {"info_seen": sorted(self._info_log.seen)}
-        yield Piece(JOB_FILE, archive.to_bytes(own | {"env_statistics": self.collector.env_statistics()}))
+        state = {
+            "averages": self._averages.get_state(),
+            "log_sizes": self._writer.sync(),
+            "spaces": store_spaces(self.resolved.spec),
+            "mask_size": self._mask_size,
+            "module_spaces": self.resolved.stored_module_spaces(),
+            "own_steps": {scope: part["own_steps"] for scope, part in self._weights.items() if "own_steps" in part},
+            "info_seen": sorted(self._info_log.seen),
+            "env_statistics": self.collector.env_statistics(),
+        }
+        yield Piece(JOB_FILE, archive.to_bytes(state))
 
     def _describe(self) -> dict[str, Any]:
-        lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from")}
-        lineage |= {"settings": without_folders(self.record["settings"])}
-        lineage |= {"init_from": self.record.get("init_from"), "code": self.code, "revision": revisions.REVISION}
-        lineage |= {"dataset": job_datasets.facts_of(self._data.dataset)} if self._data else {}
+        lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from", "init_from")}
+        lineage |= {"settings": without_folders(self.record["settings"]), "code": self.code}
+        lineage |= {"dataset": job_datasets.facts_of(self._data.dataset) if self._data else None}
         machine = self.machine() | {"threads": str(self.resolved.config.threads)}
         return dataclasses.asdict(self.progress) | {"digest": self.hosts.saved_digest(), "machine": machine} | lineage
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from parmod.envs.factory import canonical_env_name, is_registered
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.folder import JobFolder, read_at, read_whole
 from parmod.runtime.checkpoints.format import JOB_FILE, Checkpoint
 from parmod.runtime.config import module_spaces
@@ -97,13 +98,13 @@ def _without_settings(known: JobSpec, stored: Stored, folder: Path | str) -> Job
     modules = {scope: dataclasses.replace(recipe, settings={}) for scope, recipe in known.modules.items()}
     job = JobSpec(known.env, modules, jobdir=folder, callbacks=known.callbacks, mirror=known.mirror)
     job._eval_factory, job._is_from_folder, job._author = known._eval_factory, True, known._author or known
-    if stored["job"].get("eval_env") and ":" in (name := known.given("eval_env", str | None, None) or ""):
+    if stored["job"]["eval_env"] and ":" in (name := known.given("eval_env", str | None, None) or ""):
         canonical_env_name(name)  # which imports the package that registers it
     return job
 
 
 def require_as_trained(checkpoint: Checkpoint, code: code_digests.Digests) -> None:
-    if edited := code_digests.explained(checkpoint.manifest.get("code"), code):
+    if edited := code_digests.explained(checkpoint.manifest["code"], code):
         way = caller.either("Open it through the script that trained it", "Pass the job that trained it as job=")
         raise UsageError(
             f"This differs from what the job in {checkpoint.folder.parent.parent} was trained with: "
@@ -189,10 +190,10 @@ class Trained:
         needs_env: bool,
         allow_changes: bool,
     ) -> "Trained":
-        stored, job_state = checkpoint.manifest["settings"], archive.from_bytes(states[JOB_FILE])
-        spaces = None if needs_env else job_state.get("spaces")
+        stored, job_state = checkpoint.manifest["settings"], migrate.job_state(archive.from_bytes(states[JOB_FILE]))
+        spaces = None if needs_env else job_state["spaces"]
         job = job_for(stored, checkpoint.folder.parent.parent, known, needs_env=spaces is None, needs_helpers=False)
-        for scope, own in job_state.get("module_spaces", {}).items():
+        for scope, own in job_state["module_spaces"].items():
             job.modules[scope] = dataclasses.replace(job.modules[scope], spec=module_spaces.from_stored(own))
         resolved = resolve(job, stored, spaces, evaluates=needs_env)
 
@@ -203,7 +204,7 @@ class Trained:
                 require_as_trained(checkpoint, code_digests.digests_of(code_digests.module_parts(resolved, scope)))
             with GlobalStream(0), devices.on(devices.CPU):
                 module = resolved.build_module(scope)
-                module_state.restore(module, archive.from_bytes(states[f"{scope}.npz"]))
+                module_state.restore(module, migrate.module_state(archive.from_bytes(states[f"{scope}.npz"])))
             return module
 
         libraries.start_for_loading()
@@ -235,7 +236,7 @@ class Trained:
         """None if the checkpoint does not say."""
         if team := self.resolved.team:
             return team.roster.mask_size(team.agents_of(self.resolved.acting_scope)[0])
-        return self.job_state.get("mask_size")
+        return self.job_state["mask_size"]
 
     @property
     def helpers(self) -> Mapping[str, Any]:
@@ -254,7 +255,7 @@ class Trained:
     @property
     def own_steps(self) -> dict[str, int]:
         """Of each module that the agent calls."""
-        return self.job_state.get("own_steps", {})
+        return self.job_state["own_steps"]
 
     @property
     def env_statistics(self) -> list:

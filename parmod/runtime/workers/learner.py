@@ -15,10 +15,10 @@ from parmod.graphs.matmuls import BFLOAT16_FROM
 from parmod.modules import cloned_policy
 from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.calls import Steps
+from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.buffer_files import BufferFiles
 from parmod.runtime.checkpoints.format import Piece
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.workers import revisions
 from parmod.runtime.workers.call_router import Router
 from parmod.runtime.workers.dataset_buffers import DatasetBuffers, naming_lacking_columns
 from parmod.runtime.workers.module_view import View
@@ -126,18 +126,14 @@ class Learner:
     def _train_on(self, batch: Batch, info: RoundInfo, job_steps: int) -> dict[str, Any]:
         with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module._reach_step(job_steps)
-            try:
-                if self._dataset_buffers:
-                    self._dataset_buffers.store_again(self.module, nest.read_only(batch), info)
-                else:
-                    self.module.store_transitions(nest.read_only(batch), info)
-                for task in [] if self._has_helpers else self.module.side_tasks():
+            if self._dataset_buffers:
+                self._dataset_buffers.store_again(self.module, nest.read_only(batch), info)
+            else:
+                self.module.store_transitions(nest.read_only(batch), info)
+            if not self._has_helpers:
+                for task in self.module.side_tasks():
                     self.module.finish_side_task(self.module.run_side_task(task))
-                metrics = self.module.train()
-            except (KeyError, TypeError) as error:
-                if any(name in batch and repr(name) in str(error) for name in ("first", "carry")):
-                    error.add_note("For batches without the columns first and carry, set episode_columns=false.")
-                raise
+            metrics = self.module.train()
         if not self._has_trained:  # so that a module which cannot be saved fails now, and not minutes later
             self._has_trained = True
             self._saveable_tree()
@@ -176,9 +172,6 @@ class Learner:
 
     def is_deterministic(self) -> bool:
         return not devices.is_gpu(self.device) or devices.wants_determinism()
-
-    def revised_behaviour(self) -> list[str]:
-        return revisions.of_module(self.module)
 
     def _checked(self, metrics: Any, env_steps: int) -> dict[str, np.ndarray]:
         try:
@@ -268,7 +261,8 @@ class Learner:
             saved = module_state.capture(self.module, tree, self._as_built)
         waiting: dict[str, Any] = {"router": self._router.get_state()} if self._router else {}
         waiting |= {"pool": self._pool.versions} if self._pool else {}
-        data = archive.to_bytes(saved | waiting | {"globals": self._stream.get_state(), "env_steps": env_steps})
+        context = {"globals": self._stream.get_state(), "env_steps": env_steps, "revision": migrate.REVISION}
+        data = archive.to_bytes(saved | waiting | context)
         for start in range(0, len(data), files.CHUNK_BYTES):
             yield Piece(f"{self._scope}.npz", data[start : start + files.CHUNK_BYTES])
         buffers = BufferFiles(self._scope, tree.buffers)
@@ -287,7 +281,7 @@ class Learner:
         return self._inbox
 
     def restore(self, jobdir: Path, checkpoint: str, lost_segments: set[str], settings_changed: bool) -> None:
-        saved = archive.read(jobdir / checkpoint / f"{self._scope}.npz")
+        saved = migrate.module_state(archive.read(jobdir / checkpoint / f"{self._scope}.npz"))
         with self._stream, job_context(self._jobdir), self._arithmetic:
             module_state.restore(self.module, saved, settings_changed=settings_changed)
             BufferFiles(self._scope, StateTree(self.module).buffers).restore(jobdir, checkpoint, lost_segments)

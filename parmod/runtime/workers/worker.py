@@ -15,7 +15,6 @@ from parmod.envs.vector_constructors import build_in_reach
 from parmod.modules.base import Batch
 from parmod.modules.calls import Steps, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.workers import revisions
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.team_replicas import replicas_for
 from parmod.utils import nest
@@ -51,7 +50,7 @@ def join_rollouts(rollouts: list[Rollout]) -> Rollout:
 def env_attributes_in(collector_state: dict[str, Any]) -> list[list]:
     """Those of each worker's envs, from the state of a collector of either mode."""
     of_workers = [attributes_in(worker["envs"]) for worker in collector_state["workers"]]
-    return of_workers or [collector_state.get("env_attributes", [])]
+    return of_workers or [collector_state["env_attributes"]]
 
 
 def _vector_env(resolved: ResolvedJob, count: int, env_kwargs: dict[str, Any], seed: int) -> Any:
@@ -67,7 +66,9 @@ def make_group(
     resolved: ResolvedJob, count: int, stream: tuple, max_log: int = 0, use: str = "evaluation", /, **env_kwargs: Any
 ) -> EnvGroup:
     config, for_training = resolved.config, use == "training"
-    reading = Reading(resolved.env_name, config.action_masks, config.returns, config.log_info, resolved.is_strict, use)
+    reading = Reading(
+        resolved.env_name, resolved.flags.action_masks, config.returns, config.log_info, resolved.is_strict, use
+    )
     info_keys = config.info_keys * for_training
     if clashes := [key for key in info_keys if key in COLUMNS]:
         raise UsageError(f"info_keys names {clashes[0]!r}, which is a column already. Rename it in the env's info.")
@@ -164,9 +165,6 @@ class Worker:
                     f"{array.shape}. act() returns one row for each env."
                 )
 
-    def revised_behaviour(self) -> list[str]:
-        return revisions.of_envs(self._envs)
-
     def env_statistics(self) -> list:
         return self._envs.statistics()
 
@@ -202,9 +200,8 @@ class Worker:
         for name, own in state["replica_rngs"].items():
             generators[name].bit_generator.state = own
         self._ctx.carry = None if state["carry"] is None else nest.map_nest(np.array, state["carry"])
-        reward = state.get("reward")
-        self._ctx.reward = np.zeros(self._envs.count) if reward is None else np.array(reward)
-        if self._ctx._calls and state.get("calls"):
+        self._ctx.reward = np.zeros(self._envs.count) if state["reward"] is None else np.array(state["reward"])
+        if self._ctx._calls and state["calls"]:
             self._ctx._calls.set_state(state["calls"])
         return outcome
 

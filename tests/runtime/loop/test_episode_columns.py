@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.runtime.config.job_config import JobConfig
-from parmod.utils import nest, settings
+from parmod.utils import nest
 from tests.support.envs import Walk
 from tests.support.jobs import assert_resumes_exactly, small_job
 
@@ -73,15 +72,6 @@ def test_an_agents_own_columns_keep_those_names():
     assert (batch["first"] == 7).all() and (batch["carry"] == 8).all()
 
 
-def test_a_job_from_before_the_columns_goes_on_without_them(cli):
-    job = small_job(agent=Counting, **SHAPE)
-    job.run("job", steps=15, episode_columns=False)
-    assert settings.completed(JobConfig, {})["episode_columns"] is False
-    assert cli("resume", "job", "--steps", SHAPE["steps"], job=job)[0] == 0
-    batches = pm.load("job", job=job).batches
-    assert len(batches) == 10 and not any({"first", "carry"} & batch.keys() for batch in batches)
-
-
 def test_an_off_policy_agent_chooses_its_columns_and_its_samples():
     seen = []
 
@@ -134,13 +124,3 @@ def test_one_number_may_stand_for_a_whole_initial_carry():
 
     [batch] = batches_of(small_job(agent=Spreading, **SHAPE | {"steps": 15}))
     assert (batch["carry"][0] == 1).all() and np.allclose(batch["carry"][1], 1 + batch["obs"][0])
-
-
-def test_a_module_that_cannot_take_the_columns_is_told_the_way_out():
-    class Strict(Counting):
-        def store_transitions(self, batch, info):
-            (lambda obs, action, reward, next_obs, terminated, truncated, paid: None)(**batch)
-
-    with pytest.raises(TypeError, match="episode_columns=false"):
-        small_job(agent=Strict, **SHAPE).run("with")
-    assert small_job(agent=Strict, episode_columns=False, **SHAPE).run("without").status == "finished"

@@ -198,7 +198,7 @@ class AsyncCollector:
         self._env_attributes = env_attributes_in(state)[0]
 
     def set_state(self, state: dict[str, Any]) -> list[str]:
-        self._statistics = state.get("statistics")
+        self._statistics = state["statistics"]
         self.succeed(state)
         return []
 

@@ -40,9 +40,8 @@ class DatasetCollector:
         self._stream = GlobalStream(0)
         self._annotators: Replicas | None = None
         self._has_warned = False
-        self._probe: tuple[Batch, str, dict[str, str]] | None = (
-            None  # some steps, their annotators, and what buffers got of them
-        )
+        # Some steps, the scopes that annotate them, and digests of the columns that the buffers got.
+        self._probe: tuple[Batch, str, dict[str, str]] | None = None
 
     def _open(self) -> Dataset:
         """A job goes on with the reading of its file that it began with."""
@@ -78,14 +77,14 @@ class DatasetCollector:
             self._annotators = Replicas(self._resolved, self._stream)
             self._load(weights := hosts.call_learners("weights"), 0)
         have_buffers = hosts.call_learners("begin_dataset", lanes.length * self._resolved.spec.num_envs)
-        job_datasets.fill(hosts, [scope for scope, answer in have_buffers.items() if answer], lanes, self._as_batch)
+        job_datasets.fill(hosts, [scope for scope, answer in have_buffers.items() if answer], lanes, self._annotated)
         if any(hosts.call_learners("end_dataset").values()) and annotators:
             steps = lanes.batch(0, _PROBED_ROWS)[0]
             self._probe = steps, " and ".join(annotators), self._annotations_of(steps, weights)
 
     def _annotations_of(self, steps: Batch, weights: Weights) -> dict[str, str]:
         self._load(weights, 0)
-        return {name: archive.digest(column) for name, column in self._as_batch(steps).items()}
+        return {name: archive.digest(column) for name, column in self._annotated(steps).items()}
 
     def _require_lasting_annotations(self, weights: Weights, rounds: int) -> None:
         """Buffers keep what was annotated before training. It is checked in ever longer gaps."""
@@ -110,10 +109,7 @@ class DatasetCollector:
             self._annotators.seed(self._resolved.config.seed, "annotating", rounds)
             self._stream.seed(derive_seed(self._resolved.config.seed, "annotating", rounds))
 
-    def _as_batch(self, batch: Batch) -> Batch:
-        config = self._resolved.config
-        if not (config.episode_columns or "first" in config.info_keys):
-            batch = {name: own for name, own in batch.items() if name != "first"}
+    def _annotated(self, batch: Batch) -> Batch:
         if not self._annotators:
             return batch
         with self._stream, job_context(self._resolved.jobdir):
@@ -133,13 +129,14 @@ class DatasetCollector:
             self._cursor += len(batch["reward"])
         self._require_lasting_annotations(weights, rounds)
         self._load(weights, rounds + 1)
-        return Rollout(self._as_batch(nest.concatenate(parts)), episodes, rounds)
+        return Rollout(self._annotated(nest.concatenate(parts)), episodes, rounds)
 
     def held_out_batches(self, weights: Weights) -> Iterator[Batch]:
         """`[time, 1, ...]`, and always the same steps."""
         self._load(weights, 0)
-        for batch, _ in Lanes(self.dataset, self._held_out, 1).batches(_SCORED_STEPS) if len(self._held_out) else ():
-            yield {"first": batch["first"]} | self._as_batch(batch)
+        if len(self._held_out):
+            for batch, _ in Lanes(self.dataset, self._held_out, 1).batches(_SCORED_STEPS):
+                yield self._annotated(batch)
 
     def finish_round(self, averages: Averages) -> None:
         pass

@@ -1,0 +1,165 @@
+"""Upgrades what earlier versions stored, as it is read and after its checksum. No other file knows their formats.
+
+Records, manifests and modules' files carry the `revision` of the parmod that wrote them. It covers the runtime and the
+built-in modules, so that `state_version` is left to users' classes. Raise it with any new entry in a table below.
+Every function here leaves today's data as it is, so it may be applied twice.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from parmod.runtime.config.stored_settings import IMPLIED, Stored, flatten
+
+Data = dict[str, Any]
+REVISION = 3  # the first release is 1, and the second 2
+
+# A job that was stored without one of these settings had this value, whatever the default is now.
+_JOB_SETTINGS: Data = {
+    "returns": "wrapped",
+    "precision": "float32",
+    "policies": {},
+    "teams": {},
+    "self_play": 0.0,
+    "pool_size": 10,
+    "pool_every": 10_000,
+    "dataset": None,
+    "holdout": None,
+    "module_processes": 0,
+    "devices": {},
+    "eval_env": None,
+    "eval_env_kwargs": {},
+    "eval_policies": {},
+    "best_by": "eval_return",
+    "best_mode": "max",
+    "log_info": {},
+    "tracker": [],
+    "tracker_timeout": 30.0,
+}
+# The same for modules. An entry holds for every Config that inherits from the one named, and the nearest wins.
+_MODULE_SETTINGS: dict[str, Data] = {
+    "Agent.Config": {
+        "model": "auto",
+        "model_kwargs": {},
+        "schedules": {},
+        "schedule_steps": 0,
+        "freeze": [],
+        "beta1": 0.9,
+        "beta2": 0.999,
+        "weight_decay": 0.0,
+        "memory": "none",
+        "memory_size": 64,
+        "previous_action": True,
+        "previous_reward": False,
+    },
+    "OffPolicyAgent.Config": {
+        "updates_per_step": None,
+        "beta_steps": 0,
+        "prefill": None,
+        "sequence_length": 16,
+        "burn_in": 4,
+    },
+    "PPO.Config": {"central_critic": False},
+    "DQN.Config": {"epsilon": 1.0, "eval_epsilon": 0.0, "atoms": 0, "layer_norm": False},
+    "SAC.Config": {"entropy_share": 0.7},
+    "CrossQ.Config": {"beta1": 0.5, "entropy_share": 0.7},
+    "MuZero.Config": {"updates_per_step": None, "prioritized": True, "beta_steps": 0, "priority_floor": 1e-3},
+    "ForwardModel.Config": {"updates_per_step": None},
+}
+# The same for the flags that a job's policies need. The second release stored the first two among its settings.
+_FLAGS: Data = {"obs_encoding": "bytes", "action_masks": "info"}
+# Settings that are gone: the value that every job has now, and what that changes for a job which had another.
+_REMOVED = {
+    "kernels": ("tuned", "updates may round differently"),
+    "episode_columns": (True, "batches have the columns first and carry"),
+}
+# What learns differently than up to each revision.
+_CHANGED_AFTER = {
+    1: [
+        *(change for _, change in _REMOVED.values()),
+        "any next-step vector env loses no steps",
+        "any Keras layers learn in training mode, with their regularisers and constraints, unless frozen",
+        "any relabelled rewards are processed like the others",
+    ],
+}
+
+
+def settings(stored: Stored, revision: int = 1) -> Stored:
+    """A job without `strict` began when what does not act only brought a warning, and must be able to go on.
+
+    Only a module's class tells which built-in settings it inherits, so their table is passed on with the settings.
+    """
+    job = {name: value for name, value in stored["job"].items() if name not in _FLAGS and name not in _REMOVED}
+    job |= {name: value for name, value in _JOB_SETTINGS.items() if name not in job}
+    flags = {name: stored["job"].get(name, value) for name, value in _FLAGS.items()} | stored.get("flags", {})
+    implied = {IMPLIED: _MODULE_SETTINGS} if revision < REVISION else {}
+    return stored | {"job": job, "flags": flags, "strict": stored.get("strict", False)} | implied
+
+
+def search_settings(flat: Mapping[str, Any], scopes: Iterable[str]) -> Stored:
+    """A search keeps only the settings that affect learning, by dotted keys."""
+    modules = {
+        scope: {"config": {key.partition(".")[2]: value for key, value in flat.items() if key.startswith(f"{scope}.")}}
+        for scope in scopes
+    }
+    return settings({"job": {key: value for key, value in flat.items() if "." not in key}, "modules": modules})
+
+
+def record(stored: Data) -> Data:
+    """A job.json. Without a list of what was given, any setting but `env_kwargs` may be from a retuned preset."""
+    given = {"": [path for path, _ in flatten(stored["settings"]["job"]["env_kwargs"], "env_kwargs.")]}
+    lacking = {"revision": 1, "given": given, "onednn": "default", "init_from": None, "asks_for_init_from": False}
+    upgraded = lacking | {"error": None} | stored
+    return upgraded | {"settings": settings(stored["settings"], upgraded["revision"])}
+
+
+def manifest(stored: Data) -> Data:
+    """`changed_since` lists what keeps a resume from the bits that the job would have had. It is never written."""
+    upgraded = {"revision": 1, "init_from": None, "dataset": None, "code": {}, "former_bests": []} | stored
+    revision, job = upgraded["revision"], stored["settings"]["job"]
+    changes = [change for last, changes in _CHANGED_AFTER.items() if revision <= last for change in changes]
+    changes += [change for name, (value, change) in _REMOVED.items() if job.get(name, value) != value]
+    return upgraded | {"settings": settings(stored["settings"], revision), "changed_since": changes}
+
+
+def job_state(state: Data) -> Data:
+    """A checkpoint's _job.npz. Without `spaces`, loading the agent needs the env."""
+    averages = {"reports_success": "episode_success" in state["averages"]["sums"]} | state["averages"]
+    lacking: Data = {"spaces": None, "mask_size": None, "module_spaces": {}, "own_steps": {}, "info_seen": []}
+    return lacking | state | {"averages": averages}
+
+
+def module_state(saved: Data) -> Data:
+    """A checkpoint's SCOPE.npz. No built-in's attribute paths have changed yet: rename them here when they do."""
+    return {"revision": 1, "settings": {}, "env_steps": 0} | saved
+
+
+def collector_state(state: Data) -> Data:
+    """A checkpoint's _workers.npz."""
+    workers = [_worker_state(worker) for worker in state.get("workers", ())]
+    return {"statistics": None, "env_attributes": []} | state | {"workers": workers}
+
+
+def _worker_state(state: Data) -> Data:
+    group = {"restart": 0, "info": {}} | state["envs"]
+    count = len(group["ended"])
+    if isinstance(group["envs"], dict):  # a native vector env
+        lacking: Data = {"built_for": 0, "attributes": {}, "sub_env_attributes": [{}] * count}
+        lacking |= {"statistics": ([], []), "sub_env_statistics": ([], [])}
+        group = {"surplus": {}, "filler": {}} | group | {"envs": lacking | group["envs"]}
+    else:
+        group["envs"] = [{"attributes": {}} | env for env in group["envs"]]
+    return {"reward": None, "calls": None} | state | {"envs": group}
+
+
+def first_code_digests(parts: Mapping[str, list[Any]]) -> Data:
+    """The second release's digests of today's code. Checkpoints keep them, so that its runs can be told from edits."""
+    from parmod.runtime.config.code_reader import CodeReader
+
+    return {"version_1": {name: CodeReader().digest(values) for name, values in parts.items()}}
+
+
+def comparable_parts(first: Data, second: Data) -> tuple[Data, Data]:
+    """The digests of each part of the user's code, in a version that both have."""
+    if first.get("version") == second.get("version"):
+        return first["parts"], second["parts"]
+    return first.get("version_1", first["parts"]), second.get("version_1", second["parts"])

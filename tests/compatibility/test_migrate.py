@@ -1,0 +1,106 @@
+"""What old data gets for the settings, flags and keys that it lacks."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import parmod as pm
+from parmod.agents import DQN, CrossQ
+from parmod.runtime.checkpoints import migrate
+from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.checkpoints.format import sealed
+from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.stored_settings import IMPLIED, completed, flat_settings
+from parmod.utils import registry
+from parmod.utils.settings import fields_of
+from tests.support.jobs import small_job
+
+HERE = Path(__file__).parent
+
+
+def rewrite(folder, edit):
+    """Calls `edit` on the job's record and on each of its manifests."""
+    for path in [Path(folder, "job.json"), *Path(folder).glob("checkpoints/*/manifest.json")]:
+        edit(content := json.loads(path.read_text()))
+        path.write_bytes(sealed(content) if "checksum" in content else json.dumps(content).encode())
+
+
+def test_no_setting_of_an_old_job_depends_on_todays_default():
+    """A new setting fails here until migrate.py says what the jobs without it had."""
+    records = [JobFolder(path.parent).require_record() for path in HERE.glob("*/*/job.json")]
+    assert len(records) > 25
+    for stored in (record["settings"] for record in records):
+        assert stored["job"].keys() == fields_of(JobConfig).keys()
+        for module in stored["modules"].values():
+            if registry.canonical_name("module", module["name"]):
+                config = registry.lookup("module", module["name"]).Config
+                implied = [name for base in config.__mro__ for name in stored[IMPLIED].get(base.__qualname__, ())]
+                declared = [name for name, field in fields_of(config).items() if "was" in field.metadata]
+                assert not fields_of(config).keys() - {*module["config"], *implied, *declared}, module["name"]
+
+
+def test_a_subclass_inherits_the_old_values_and_another_class_does_not():
+    @dataclasses.dataclass(frozen=True)
+    class Inheriting(DQN.Config):
+        bonus: float = pm.setting(0.5, "added later", was=0.0)
+
+    unrelated = dataclasses.make_dataclass("Config", [("beta_steps", int, 7)])
+    classes = {"a": Inheriting, "b": unrelated, "c": CrossQ.Config}
+    stored = migrate.settings({"job": {}, "modules": {scope: {"config": {}} for scope in classes}})
+    a, b, c = (module["config"] for module in completed(stored, classes)["modules"].values())
+    assert Inheriting().beta_steps == 100_000
+    assert (a["beta_steps"], a["bonus"], a["beta1"], b["beta_steps"], c["beta1"]) == (0, 0.0, 0.9, 7, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("old", "change"),
+    [
+        ({"kernels": "plain"}, "may round differently"),
+        ({"episode_columns": False}, "the columns first and carry"),
+        ({"obs_encoding": "bytes", "action_masks": "info"}, None),
+    ],
+)
+def test_a_job_with_a_setting_that_is_gone_goes_on(old, change, caplog):
+    usual = {"kernels": "tuned", "episode_columns": True, "obs_encoding": "bounds", "action_masks": "auto"}
+
+    def as_the_second_release_stored_it(content):
+        content["revision"] = 2
+        content["settings"]["job"] |= usual | old
+        content.get("given", {}).setdefault("", []).extend(old)
+        del content["settings"]["flags"]
+
+    small_job().run("job", steps=20)
+    rewrite("job", as_the_second_release_stored_it)
+    summary = small_job().run("job", steps=40)
+    assert (summary.env_steps, summary.exact) == (40, change is None) and (change or "") in caplog.text
+    assert {key: value for key, value in flat_settings(summary.settings).items() if key in usual} == (
+        {} if change else old
+    )
+
+
+@pytest.mark.parametrize("name", ["kernels", "episode_columns", "obs_encoding", "action_masks"])
+def test_a_setting_that_is_gone_is_refused_with_the_upgrade(cli, name):
+    Path("job.toml").write_text(f"{name} = false")
+    status, _, errors = cli("--config", "job.toml", job=small_job())
+    assert status == 2 and f"{name} is no longer a setting. Leave it out" in errors
+
+
+def test_an_old_checkpoint_reaches_a_store_with_its_own_bytes(cli):
+    shutil.copytree(HERE / "format_1/dqn", "job")
+    assert cli("resume", "job", "--store", "store")[0] == 0
+    status, _, errors = cli("resume", "store", "--jobdir", "fetched")
+    assert status == 0 and "damaged" not in errors
+    [kept], [fetched] = (
+        folder.glob("checkpoints/*/manifest.json") for folder in (HERE / "format_1/dqn", Path("fetched"))
+    )
+    assert fetched.read_bytes() == kept.read_bytes()
+
+
+def test_a_checkpoint_of_a_later_revision_is_refused():
+    small_job().run("job", steps=10)
+    rewrite("job", lambda content: content.update(revision=migrate.REVISION + 1))
+    with pytest.raises(pm.UsageError, match=f"has revision {migrate.REVISION + 1}.*Upgrade parmod"):
+        pm.load("job", job=small_job())
