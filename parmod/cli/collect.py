@@ -8,7 +8,7 @@ from parmod.runtime.trained.collection import write_dataset
 
 
 def collect(arguments: Namespace) -> None:
-    settings = assignments(arguments.set) | ({} if arguments.seed is None else {"seed": arguments.seed})
+    settings = assignments(arguments.set) | ({} if arguments.seed is None else {"job.seed": arguments.seed})
     choices = arguments.out, arguments.episodes, arguments.noise, arguments.env, settings
     summary = write_dataset(open_trained(arguments), *choices, replay=arguments.replay)
     print("Wrote {episodes:,} episodes, {steps:,} steps, mean return {mean_return:.1f}, to {path}".format(**summary))

@@ -30,12 +30,12 @@ def dimensions(arguments: Namespace, fixed: Mapping[str, Any]) -> dict[str, list
     seeds = [f"seed={','.join(arguments.seeds)}"] if arguments.seeds else []
     for text in [*arguments.vary, *seeds]:
         [(key, values)] = assignments([text], "--vary", "lr=1e-3,3e-4").items()
-        key = key if "." in key else key.replace("-", "_")
-        if _bare_key(key) in map(_bare_key, [*varied, *fixed]):
+        key = "seed" if key == "job.seed" else key if "." in key else key.replace("-", "_")
+        if any(_is_same_setting(key, other) for other in [*varied, *fixed]):
             raise UsageError(
                 f"{key} is given twice. Give all of its values in one {'--seeds' if key == 'seed' else '--vary'}."
             )
-        if key in ("jobdir", "store", "policy_store"):
+        if key.removeprefix("job.") in ("jobdir", "store", "policy_store"):
             raise UsageError(f"{key} cannot vary. Each run gets a subfolder of the one that you give.")
         varied[key] = _seeds(values) if key == "seed" else _split(key, values)
     if (count := math.prod(map(len, varied.values()))) > limits.RUNS:
@@ -45,8 +45,9 @@ def dimensions(arguments: Namespace, fixed: Mapping[str, Any]) -> dict[str, list
     return varied
 
 
-def _bare_key(key: str) -> str:
-    return key.removeprefix("agent.").lstrip(".").replace("-", "_")
+def _is_same_setting(first: str, second: str) -> bool:
+    first, second = first.replace("-", "_"), second.replace("-", "_")
+    return any(first.removeprefix(prefix) == second.removeprefix(prefix) for prefix in ("agent.", "job."))
 
 
 def _split(key: str, text: str) -> list[Any]:

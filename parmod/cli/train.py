@@ -14,7 +14,7 @@ from parmod.cli.progress import progress_display
 from parmod.envs.factory import canonical_env_name
 from parmod.runtime.checkpoints.backup_targets import stored_job
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.runtime.config.job_config import first_store_timeout
+from parmod.runtime.config.job_config import first_store_timeout, job_keys
 from parmod.runtime.config.settings_files import read_settings
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.interruptions import run_job
@@ -27,12 +27,13 @@ from parmod.utils.settings import Untyped, convert
 
 
 def _flag_settings(arguments: Namespace) -> dict[str, Any]:
-    flags = {name: value for name in (*FLAGS, "jobdir") if (value := getattr(arguments, name)) is not None}
-    trackers = {".tracker": Untyped(",".join(arguments.tracker))} if arguments.tracker else {}
+    flags = {name: value for name in FLAGS if (value := getattr(arguments, name)) is not None}
+    trackers = {"tracker": Untyped(",".join(arguments.tracker))} if arguments.tracker else {}
     if arguments.dataset and (len(arguments.dataset) > 1 or not arguments.dataset[0]):
         raise UsageError("--dataset takes one dataset. Join several into one first, as `minari combine` does.")
-    dataset = {".dataset": arguments.dataset[0]} if arguments.dataset else {}
-    return assignments(arguments.set) | flags | trackers | dataset
+    dataset = {"dataset": arguments.dataset[0]} if arguments.dataset else {}
+    jobdir = {} if arguments.jobdir is None else {"jobdir": arguments.jobdir}
+    return assignments(arguments.set) | job_keys(flags | trackers | dataset) | jobdir
 
 
 def take_names(table: dict[str, Any]) -> tuple[str | None, str | None]:
@@ -65,7 +66,7 @@ def train(arguments: Namespace) -> int:
             if name and name.lower() not in map(str.lower, varied.get(key, [name])):
                 raise UsageError(f"--vary {key} leaves out {name}, which is named too. Add it there, or drop it.")
         agent, env = varied.get("agent", [agent])[0], varied.get("env", [env])[0]
-        if not (agent and (env or {"dataset", ".dataset"} & {*table, *flags, *varied})):
+        if not (agent and (env or {"dataset", "job.dataset"} & {*table, *flags, *varied})):
             raise UsageError(
                 "Name an agent and an env, as in `parmod train ppo CartPole-v1`, or in a --config file. With "
                 "--dataset, the env may be left out."
@@ -94,7 +95,7 @@ def resume(arguments: Namespace) -> int:
     if store := store_at(place, seconds):
         stored = stored_job(store)["record"]["settings"]
         job = job_for(stored, store.url, known_job(arguments, stored))
-        job = job.with_settings(jobdir=None, store=place, seed=stored["job"]["seed"])
+        job = job._with_job_settings(jobdir=None, store=place, seed=stored["job"]["seed"])
     else:
         folder = JobFolder(place)
         if arguments.jobdir and JobFolder(arguments.jobdir).path != folder.path:

@@ -33,7 +33,7 @@ def tune(arguments: Namespace) -> int:
     path = Path(arguments.file)
     table = read_settings(path)
     agent, env = take_names(table)
-    if arguments.job is None and not (agent and (env or "dataset" in table)):
+    if arguments.job is None and not (agent and (env or {"dataset", "job.dataset"} & table.keys())):
         raise UsageError(f"{path} must name an agent, and an env or a dataset.")
     config = settings.build(
         SearchConfig, {key: table.pop(key) for key in settings.fields_of(SearchConfig) if key in table}
@@ -42,8 +42,8 @@ def tune(arguments: Namespace) -> int:
     folder = Path(arguments.jobdir or in_file["jobdir"] or Path("runs", path.stem)).absolute()
     job = arguments.job or JobSpec(env or None, {"agent": str(agent)})
     refuse_other_names(job, agent, env, path)
-    table = {"threads": job.given("threads", int, 1)} | table  # trials share the cores
-    job = job.with_settings(**table, **({"ray_address": arguments.ray_address} if arguments.ray_address else {}))
+    table = {"job.threads": job.given("threads", int, 1)} | table  # trials share the cores
+    job = job.with_settings(**table, **({"job.ray_address": arguments.ray_address} if arguments.ray_address else {}))
     refuse_trackers(job)
     space = checked_space(config, job)
     search = Search(job, config, space, _report)

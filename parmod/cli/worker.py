@@ -31,7 +31,7 @@ def join(arguments: Namespace) -> None:
     if arguments.helper and not stored["job"]["helpers"]:
         raise UsageError("This job runs its side tasks itself. Start it with --set helpers=1 to hand them out.")
     job = job_for(stored, store.url, known_job(arguments, stored))
-    resolved = resolve(job.with_settings(store=store.url), migrate.settings(stored))
+    resolved = resolve(job._with_job_settings(store=store.url), migrate.settings(stored))
     libraries.set_threads(libraries.default_threads())
 
     from parmod.runtime.workers.async_worker import AsyncWorker

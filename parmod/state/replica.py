@@ -26,26 +26,25 @@ class ReplicaLink:
     def __post_init__(self) -> None:
         self._layer_cache: dict = {}
         self._vector = WeightVector([])
-        self._is_all_ours = _is_all_ours(StateTree(self.module, self.within))
         self._roots = [path.partition("/")[0] for path in self.within or ()]
         self._settled: tuple[list[Any], Walk] | None = None
         self._sends_own_format = self.module._overrides("get_params") and self.within != ()
 
     def read(self) -> dict[str, Any]:
         _, others, _ = self._walk()
-        own = copy_plain(self.module.get_params()[1]) if self._sends_own_format else None
+        params = copy_plain(self.module.get_params()[1]) if self._sends_own_format else None
         settings = live_settings.changed(self.module)
-        return {"vector": self._vector.read(), "others": read_leaves(others), "own": own, "settings": settings}
+        return {"vector": self._vector.read(), "others": read_leaves(others), "own": params, "settings": settings}
 
     def write(self, state: dict[str, Any]) -> None:
         tree, _, floats = self._walk()
         others: Snapshot = state["others"]
-        live_settings.adopt(self.module, state.get("settings", {}))
+        live_settings.adopt(self.module, state["settings"])
         if others:
             write_state(tree, others, Kind.REPLICATED, self.within, new_attributes=True, keep=floats)
         if self._sends_own_format:
             self.module.set_params(copy_plain(state["own"]))
-        self._vector.assign_and_mirror(np.asarray(state["vector"]), is_sole_writer=self._is_all_ours)
+        self._vector.assign_and_mirror(np.asarray(state["vector"]))
 
     def _walk(self) -> Walk:
         roots = list(map(vars(self.module).get, self._roots))
@@ -61,9 +60,3 @@ class ReplicaLink:
         are_fixed = all((id(root), name) in self._layer_cache for root, name in zip(roots, self._roots, strict=True))
         self._settled = (roots, walk) if self.within is not None and are_fixed and not walk[1] else None
         return walk
-
-
-def _is_all_ours(tree: StateTree) -> bool:
-    """Then nothing in a replica assigns to a variable, or gathers from one."""
-    parts = [own for own in tree.owners.values() if not isinstance(own, (dict, list, tuple))]
-    return not tree.keras_layers and all(type(own).__module__.startswith("parmod.") for own in parts)

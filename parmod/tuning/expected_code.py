@@ -20,7 +20,7 @@ def expected_elsewhere(code: Digests | None, resolved: ResolvedJob) -> Digests |
 
 def common_to_trials(code: Digests | None, searched: Iterable[str]) -> Digests | None:
     """The part of `code` that no searched setting can change by changing the env."""
-    names = {key.lstrip(".").partition(".")[0] for key in searched}
+    names = {key.removeprefix("job.").partition(".")[0] for key in searched}
     if code is None or names & {"preprocessors", "vector"}:
         return None
     return code | {"tables": {}} if "env_kwargs" in names else code

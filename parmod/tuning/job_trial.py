@@ -15,6 +15,7 @@ import numpy as np
 
 from parmod.runtime.checkpoints.backup_targets import export_job
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.config.job_config import last_given
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.resume_checks import FinishedJobError
@@ -37,7 +38,7 @@ def report_interval(report_every: int | None, steps: int) -> int:
 
 
 def refuse_trackers(job: JobSpec) -> None:
-    if any(key.lstrip(".") == "tracker" for layer in job._layers for key in layer) and resolve(job).config.tracker:
+    if last_given("tracker", job._layers) and resolve(job).config.tracker:
         raise UsageError("A search's trials cannot have a tracker, since they move, and copy each other's ids.")
 
 
@@ -64,11 +65,11 @@ class JobTrial:
     def _open_session(self) -> Session:
         """The session, opened on first use, because Tune may load a checkpoint right after `setup`."""
         if self._session is None:
-            job = self._job.with_settings(jobdir=self._folder, store=None)
+            job = self._job._with_job_settings(jobdir=self._folder, store=None)
             job.mirror = None
             refuse_trackers(job)
             if record := JobFolder(self._folder).read_record():  # after a PBT exploit, the donor's
-                job = job.with_settings(seed=record["settings"]["job"]["seed"])
+                job = job._with_job_settings(seed=record["settings"]["job"]["seed"])
             self._session = Session(job, self.options)
             with contextlib.suppress(FinishedJobError):  # a donor at its very end has nothing left to change
                 self._session.open()

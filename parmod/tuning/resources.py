@@ -45,7 +45,7 @@ def default_bundle(job: JobSpec) -> dict[str, float] | None:
     layers = [*job._layers, *(recipe.settings for recipe in job.modules.values())]
     if not _names(key for layer in layers for key, _ in flatten(layer)) & _DEVICE_SETTINGS:
         return None  # without resolving it, since it may be complete only with a trial's config
-    resolved = resolve(job.with_settings(threads=job.given("threads", int, 1)))
+    resolved = resolve(job._with_job_settings(threads=job.given("threads", int, 1)))
     if not any(map(devices.is_gpu, resolved.config.devices.values())):
         return None
     return {kind.upper(): count for kind, count in trial_resources(resolved).items()}

@@ -100,9 +100,9 @@ def checked_space(search: SearchConfig, job: JobSpec) -> Space:
     if not space:
         raise UsageError("The search needs a [space] table, such as lr = [1e-4, 1e-3].")
     for key, dimension in space.items():
-        if key in ("seed", "steps", "threads"):
+        if key.removeprefix("job.") in ("seed", "steps", "threads"):
             raise UsageError(f"{key} cannot be searched. For several seeds, set seeds = N.")
-        if key in (".best_by", ".best_mode", "best_by", "best_mode"):
+        if key.removeprefix("job.") in ("best_by", "best_mode"):
             raise UsageError(f"{key} cannot be searched, since the trials are ranked by it.")
         if isinstance(dimension, Range) and search.method == "grid":
             raise UsageError(

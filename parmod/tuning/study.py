@@ -205,11 +205,12 @@ def job_of(study: JobSpec, name: str, combination: Mapping[str, Any]) -> JobSpec
     values, job = dict(combination), copy.copy(study)
     job.env = str(values.pop("env")) if "env" in values else job.env
     job.modules = {"agent": module(str(values.pop("agent")))} if "agent" in values else job.modules
+    of_job = {"seed": values.pop("seed")}
     for key in ("store", "policy_store"):
         if url := job.given(key, str | None, None):
-            values[key] = _subfolder_url(url, name)
+            of_job[key] = _subfolder_url(url, name)
     job.mirror = job.mirror and dataclasses.replace(job.mirror, target=f"{job.mirror.target.rstrip('/')}/{name}")
-    return job.with_settings(jobdir=study.folder / name, **values)
+    return job.with_settings(**values)._with_job_settings(jobdir=study.folder / name, **of_job)
 
 
 def _pack(job: JobSpec) -> CodeBundle:

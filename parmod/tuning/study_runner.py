@@ -49,7 +49,7 @@ class Runner:
         self._steps, self._reported_at = 0, 0.0
         try:
             with caller.command_line():
-                summary = run_job(job_of(job, name, values).with_settings(threads=threads), options, self._observe)
+                summary = run_job(job_of(job, name, values)._with_job_settings(threads=threads), options, self._observe)
         except KeyboardInterrupt:  # its round outlasted the grace period
             return "stopped", self._steps, ""
         except Exception as error:

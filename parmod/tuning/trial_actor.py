@@ -66,7 +66,7 @@ class SearchTrial(JobTrial):
     def _load(self, trial: Trial, values: dict[str, Any]) -> None:
         self.close()
         secrets.note(values)
-        self.setup(values | {"seed": trial.seed})
+        self.setup(values | {"job.seed": trial.seed})
         self._loaded = trial.name, trial.checkpoint
         if trial.saved_at:
             self._storage.fetch_job(trial.saved_at, self._folder)

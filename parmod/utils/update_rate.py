@@ -15,18 +15,6 @@ def per_step_setting() -> float | None:
     return setting(None, summary, above=0, high=limits.UPDATES)
 
 
-class PlannedRate(float):
-    """Remembers the updates_per_round that a job made of it, so that a subclass which replaces that one is obeyed."""
-
-    per_round: int
-
-
-def planned_rate(rate: float, steps_per_round: int) -> PlannedRate:
-    planned = PlannedRate(rate)
-    planned.per_round = max(round(rate * steps_per_round), 1)
-    return planned
-
-
 @functools.lru_cache
 def _as_fraction(rate: float) -> Fraction:
     return Fraction(rate).limit_denominator(10**9)  # so that a sixth of 240 steps is 40 in every round
@@ -35,7 +23,7 @@ def _as_fraction(rate: float) -> Fraction:
 def updates_due(config: Any, env_steps: int, new_steps: int) -> int:
     """For the `new_steps` that end at `env_steps`. What a round leaves over counts towards the next."""
     rate = config.updates_per_step
-    if rate is None or (isinstance(rate, PlannedRate) and rate.per_round != config.updates_per_round):
+    if rate is None:
         return config.updates_per_round
     updates, steps = _as_fraction(rate).as_integer_ratio()
     return env_steps * updates // steps - (env_steps - new_steps) * updates // steps

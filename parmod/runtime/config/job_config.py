@@ -10,6 +10,7 @@ from parmod.utils import caller, limits, missing_secrets
 from parmod.utils.errors import unknown
 from parmod.utils.settings import build, setting
 
+JOB_PREFIX = "job."  # tells a job's setting from a module's of the same name
 # The names of an evaluation's scores in the job's metrics, and in what `parmod eval` returns.
 EVAL_METRICS = {
     "eval_return": "mean_return",
@@ -161,10 +162,22 @@ class JobConfig:
         return (self.workers if self.local_workers is None else self.local_workers) + self.helpers
 
 
+def job_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings of the job, by keys that no module takes."""
+    return {JOB_PREFIX + name: value for name, value in settings.items()}
+
+
+def last_given(name: str, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A table with the last value that the layers give for this setting of the job, or an empty one."""
+    values = [
+        value for layer in layers for key, value in layer.items() if key.removeprefix(JOB_PREFIX).lstrip(".") == name
+    ]
+    return {name: values[-1]} if values else {}
+
+
 def first_store_timeout(layers: Sequence[Mapping[str, Any]]) -> float:
     """The first contact with a store comes before the settings are resolved."""
-    given = {key: value for layer in layers for key, value in layer.items() if key == "store_timeout"}
-    return build(JobConfig, given).store_timeout
+    return build(JobConfig, last_given("store_timeout", layers)).store_timeout
 
 
 def _metrics(config: JobConfig) -> list[str]:

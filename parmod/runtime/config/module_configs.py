@@ -7,7 +7,7 @@ from typing import Any
 
 from parmod.envs.factory import is_atari
 from parmod.runtime.config import offline
-from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
+from parmod.runtime.config.job_config import AFFECT_LEARNING, JOB_PREFIX, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe
 from parmod.runtime.config.stored_settings import Stored, completed, flatten
@@ -81,7 +81,7 @@ def layered(
 def _settings_in(job: JobSpec | None, scopes: list[str]) -> Callable[[str], Any]:
     """Looks up what `job` gives for a dotted path, with one of the `scopes` before it or with none."""
     tables = [{scope: recipe.settings for scope, recipe in job.modules.items()}, *job._layers] if job else []
-    given = {path.lstrip("."): value for table in tables for path, value in flatten(table)}
+    given = {path.removeprefix(JOB_PREFIX): value for table in tables for path, value in flatten(table)}
     prefixes = [*(f"{scope}." for scope in scopes), ""]
     return lambda path: next((given[prefix + path] for prefix in prefixes if prefix + path in given), None)
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from parmod.runtime.config.foreign_names import COUNTERPARTS, foreign_hint
-from parmod.runtime.config.job_config import YIELD_TO_MODULES
+from parmod.runtime.config.job_config import JOB_PREFIX, YIELD_TO_MODULES
 from parmod.runtime.config.log_info import with_log_info
 from parmod.runtime.config.stored_settings import flatten
 from parmod.system import devices
 from parmod.utils import findings, limits, secrets, settings
 from parmod.utils.errors import UsageError, unknown
-from parmod.utils.update_rate import PER_ROUND, PER_STEP, planned_rate
+from parmod.utils.update_rate import PER_ROUND, PER_STEP
 
 JOB = ""  # the owner of the job's own settings; a module's owner is its scope
 _DEVICE, _DEVICES = "device", "devices"  # every module takes the first, and the job's table keeps them all
@@ -94,6 +94,9 @@ class SettingLayers:
     def _entries(self, layer: Mapping[str, Any], owners: tuple[str, ...]) -> Any:
         for key, value in layer.items():
             first, *rest = parts = key.strip().split(".")
+            if JOB in owners and key.strip().startswith(JOB_PREFIX):
+                yield key, (JOB, first) if first in self._fields else (JOB,), rest, value
+                continue
             if JOB in owners and "*" in first and (scopes := fnmatch.filter(filter(None, self._fields), first)):
                 yield from self._entries({".".join([scope, *rest]): value for scope in scopes}, owners)
                 continue
@@ -181,15 +184,15 @@ class SettingLayers:
         config = settings.build(cls, {name: value for name, value in values.items() if name in fields}, prefix)
         if (rate := settings.convert(prefix + PER_STEP, values.pop(PER_STEP), float | None)) is None:
             return config
-        rate = planned_rate(rate, steps_per_round)
-        is_torn = per_round == per_step > self.stored_layers and rate.per_round != getattr(config, PER_ROUND)
-        if is_torn:
+        updates = max(round(rate * steps_per_round), 1)
+        is_conflict = per_round == per_step > self.stored_layers and updates != getattr(config, PER_ROUND)
+        if is_conflict:
             findings.refuse_setting(PER_STEP, f"{prefix}{PER_STEP} is given beside {PER_ROUND}, so it is not used.")
-        if is_torn or per_round > per_step:
+        if is_conflict or per_round > per_step:
             return settings.build(cls, values, prefix)
-        if rate.per_round > limits.UPDATES:
-            raise UsageError(f"A round may have {limits.UPDATES:,} updates, and {PER_STEP} gives {rate.per_round:,}.")
-        planned = {PER_ROUND: rate.per_round} | ({PER_STEP: rate} if PER_STEP in fields else {})
+        if updates > limits.UPDATES:
+            raise UsageError(f"A round may have {limits.UPDATES:,} updates, and {PER_STEP} gives {updates:,}.")
+        planned = {PER_ROUND: updates} | ({PER_STEP: rate} if PER_STEP in fields else {})
         return dataclasses.replace(config, **planned)
 
     @property

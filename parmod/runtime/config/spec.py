@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from parmod.runtime.config.job_config import JOB_PREFIX, job_keys, last_given
 from parmod.system import sources
 from parmod.utils import registry, secrets
 from parmod.utils.archive import is_plain
@@ -134,21 +135,28 @@ class JobSpec:
         job._layers = [*self._layers, job._with_names(settings)]
         return job
 
+    def _with_job_settings(self, **settings: Any) -> Self:
+        """`with_settings` for parmod's own callers, which cannot know what settings the modules have."""
+        return self.with_settings(jobdir=settings.pop("jobdir", self.jobdir), **job_keys(settings))
+
     def _with_names(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Like `env`, `eval_env` may be a factory. Its name is what is stored."""
         require_shallow(settings)
         secrets.note(settings)
-        paths = [key for key in settings if key.rpartition(".")[2] in ("dataset", "prefill")]
-        settings = settings | {key: os.fspath(settings[key]) for key in paths if isinstance(settings[key], os.PathLike)}
-        source = settings.get("eval_env")
-        if is_live_env(source):
-            raise UsageError(
-                f"eval_env is a name or a function that builds the env, since each evaluation does: {source}"
-            )
-        if not callable(source):
-            return settings
-        self._eval_factory = source
-        return settings | {"eval_env": eval_label(source)}
+        named: dict[str, Any] = {}
+        for key, value in settings.items():
+            is_job_table = f"{key}." == JOB_PREFIX and is_table(value)
+            named |= job_keys(value) if is_job_table else {key: value}
+        for key, value in named.items():
+            if key.rpartition(".")[2] in ("dataset", "prefill") and isinstance(value, os.PathLike):
+                named[key] = os.fspath(value)
+            elif key.removeprefix(JOB_PREFIX) == "eval_env" and is_live_env(value):
+                raise UsageError(
+                    f"eval_env is a name or a function that builds the env, since each evaluation does: {value}"
+                )
+            elif key.removeprefix(JOB_PREFIX) == "eval_env" and callable(value):
+                self._eval_factory, named[key] = value, eval_label(value)
+        return named
 
     @property
     def env_name(self) -> str:
@@ -189,18 +197,16 @@ class JobSpec:
 
     @property
     def given_dataset(self) -> str | None:
-        """Without its dot, the key is the acting module's if that has such a setting."""
-        given = [(key, layer[key]) for layer in self._layers for key in ("dataset", ".dataset") if key in layer]
-        if any(key == "dataset" for key, _ in given):
-            acting = [own for scope, own in self.modules.items() if scope == "agent" or "agent" not in self.modules]
-            if any(
-                "dataset" in getattr(getattr(own.factory, "Config", None), "__dataclass_fields__", ()) for own in acting
-            ):
-                given = [pair for pair in given if pair[0] != "dataset"]
+        given = [
+            (key, layer[key])
+            for layer in self._layers
+            for key in ("dataset", ".dataset", "job.dataset")
+            if key in layer
+        ]
         if given and is_table(given[-1][1]):
             raise UsageError("dataset is a path, so that a resume can find it. Save the arrays with np.savez.")
-        return convert("dataset", given[-1][1], str | None) if given else None
+        return self.given("dataset", str | None, None)
 
     def given(self, name: str, kind: Any, default: Any) -> Any:
         """A job setting as it was given, for the few that are needed before all are resolved."""
-        return convert(name, next((layer[name] for layer in self._layers[::-1] if name in layer), default), kind)
+        return convert(name, last_given(name, self._layers).get(name, default), kind)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.job_config import JOB_PREFIX, JobConfig
 from parmod.runtime.config.module_configs import add_presets, config_class
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
@@ -21,10 +21,10 @@ def preset_settings(factory: Any, env_name: str = "") -> tuple[dict[str, Any], d
     layers = SettingLayers({JOB: JobConfig, "agent": cls})
     add_presets(layers, factory, env_name, (JOB, "agent") if hasattr(factory, "act") else ("agent",))
     job, given = layers.job_config(), layers.given("agent")
-    own = settings.defaults_of(cls) | given
-    if own.keys() >= settings.fields_of(cls).keys():
-        own = dataclasses.asdict(layers.module_config("agent", "", job.steps_per_round))
-    return {name: getattr(job, name) for name in layers.given(JOB)}, own
+    values = settings.defaults_of(cls) | given
+    if values.keys() >= settings.fields_of(cls).keys():
+        values = dataclasses.asdict(layers.module_config("agent", "", job.steps_per_round))
+    return {name: getattr(job, name) for name in layers.given(JOB)}, values
 
 
 def given_settings(job: JobSpec, *sources: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,10 +34,11 @@ def given_settings(job: JobSpec, *sources: Mapping[str, Any]) -> dict[str, Any]:
     for source in sources:
         layers.add(source, owners)
     stored = resolved.stored()
-    table = {name: stored["job"][name] for name in layers.given(JOB)}
+    shared = {name for scope in owners[1:] for name in stored["modules"][scope]["config"]}
+    table = {JOB_PREFIX * (name in shared) + name: stored["job"][name] for name in layers.given(JOB)}
     taken = {*stored["job"], *stored["modules"], "env", "jobdir"}  # a file reads these as the job's
-    for scope, own in stored["modules"].items():
+    for scope, module in stored["modules"].items():
         for name in layers.given(scope):
             is_bare = owners == (JOB, scope) and name not in taken
-            table[name if is_bare else f"{scope}.{name}"] = own["config"][name]
+            table[name if is_bare else f"{scope}.{name}"] = module["config"][name]
     return table
