@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 import parmod as pm
-from parmod.modules.ppo import PPO
+from parmod.agents import PPO
 
 KEPT_AT, RESUMED_TO = 120, 160
 

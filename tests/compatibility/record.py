@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import parmod as pm
-from parmod.runtime.trained import Trained
+from parmod.runtime.trained.trained_job import Trained
 from parmod.utils import archive, nest
 from tests.compatibility.jobs import CHANGED, RESUMED_TO, SEARCH, UNCHANGED
 
