@@ -156,7 +156,7 @@ class ResolvedJob:
         seed_globals(seed)
         in_job = job_context(self.jobdir, seed, replica=not learns)
         determinism = contextlib.nullcontext() if learns else devices.OpDeterminism()  # which __init__ may turn on
-        with in_job, determinism, self.arithmetic(), building(recipe.config) as note_built:
+        with in_job, determinism, self.arithmetic(), building(recipe.config, is_strict=self.is_strict) as note_built:
             arguments = scope, recipe.spec or self.spec, copy.copy(recipe.config)
             try:
                 built = recipe.factory(*_accepted(recipe.factory, arguments))
