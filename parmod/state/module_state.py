@@ -30,12 +30,14 @@ def check_finite(tree: StateTree, scope: str, env_steps: int) -> None:
 
 
 def capture(module: Any, tree: StateTree, as_built: dict[str, str]) -> dict[str, Any]:
-    own = {name: getattr(module, name)()[1] for name in ("get_params", "get_global_params") if module._overrides(name)}
+    custom = {
+        name: getattr(module, name)()[1] for name in ("get_params", "get_global_params") if module._overrides(name)
+    }
     changed = live_settings.changed(module)
     return {
         "version": module.state_version,
         "state": secret_values.concealed(module, read_leaves(tree.leaves)),
-        "own": own,
+        "own": custom,
         "settings": {name: pair for name, pair in changed.items() if name not in module._set_by_schedules()},
         "as_built": [path for path, digest in constants(tree).items() if as_built.get(path) == digest],
     }

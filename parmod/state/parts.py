@@ -29,7 +29,7 @@ def _roots(part: str, paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _own_roots(module: Any, tree: StateTree, part: str, purpose: str) -> list[str]:
+def _module_roots(module: Any, tree: StateTree, part: str, purpose: str) -> list[str]:
     """An encoder comes with the statistics that standardise its inputs, and PPO's heads with their memories."""
     weights = tree.select(Kind.WEIGHT)
     if not (roots := _roots(part, [*weights, *filter(None, tree.owners)])):
@@ -48,17 +48,18 @@ def _own_roots(module: Any, tree: StateTree, part: str, purpose: str) -> list[st
 def freeze(module: Any, parts: Iterable[str]) -> None:
     tree = StateTree(module)
     for part in parts:
-        roots = _own_roots(module, tree, part, "freeze")
+        roots = _module_roots(module, tree, part, "freeze")
         variables = [leaf.value for leaf in tree.select(Kind.WEIGHT, roots).values() if isinstance(leaf, VariableLeaf)]
         if not variables:
             raise UsageError(f"{type(module).__name__}'s {part} is no variable, so freeze cannot keep it as it is.")
-        networks = [own for path, own in tree.owners.items() if is_under(path, roots) and callable(own)]
+        networks = [owner for path, owner in tree.owners.items() if is_under(path, roots) and callable(owner)]
         for frozen in [*variables, *networks]:
             freezing.freeze(frozen)
     # A Keras layer must know too, or batch norm would go on learning its statistics.
-    for layer in (layer for root in tree.keras_layers for layer in root._flatten_layers()):
-        if layer.weights and all(freezing.is_marked_frozen(weight.value) for weight in layer.weights):
-            layer.trainable = False
+    for outermost in tree.keras_layers:
+        for layer in outermost._flatten_layers():
+            if layer.weights and all(freezing.is_marked_frozen(weight.value) for weight in layer.weights):
+                layer.trainable = False
 
 
 def take(module: Any, state: Mapping[str, Any], parts: Iterable[str]) -> None:
@@ -67,13 +68,15 @@ def take(module: Any, state: Mapping[str, Any], parts: Iterable[str]) -> None:
     taken: dict[str, Any] = {}
     parts = list(parts)
     for part in parts:
-        theirs, (network, _, inner) = _roots(part, state), part.strip().replace(".", "/").partition("/")
-        if inner and theirs and network not in tree.owners:  # it names the other agent's network, which this one lacks
+        saved_roots, (network, _, inner) = _roots(part, state), part.strip().replace(".", "/").partition("/")
+        if (
+            inner and saved_roots and network not in tree.owners
+        ):  # it names the other agent's network, which this one lacks
             part = inner
-        roots = _own_roots(module, tree, part, "take")
+        roots = _module_roots(module, tree, part, "take")
         for root in roots:
-            is_added = root == _STATISTICS or root.removesuffix(_MEMORY) in theirs
-            source = root if is_added or root in theirs else max(theirs, default=root)  # the critic's
+            is_added = root == _STATISTICS or root.removesuffix(_MEMORY) in saved_roots
+            source = root if is_added or root in saved_roots else max(saved_roots, default=root)  # the critic's
             if source != root:
                 logger.info("%s starts from the other job's %s.", root, source)
             if root != _STATISTICS or _under(state, root) or roots == [root]:
@@ -129,7 +132,7 @@ def is_standardised(state: Iterable[str]) -> bool:
 def _has_same_inputs(tree: StateTree, state: Mapping[str, Any]) -> bool:
     """A head may move to other observations behind a new encoder, where the old statistics mean nothing."""
     pairs = ((state.get(path), leaf.get()) for path, leaf in tree.select(Kind.WEIGHT, [_STATISTICS]).items())
-    return all(theirs is None or np.shape(theirs) == np.shape(ours) for theirs, ours in pairs)
+    return all(saved is None or np.shape(saved) == np.shape(current) for saved, current in pairs)
 
 
 def require_same_standardising(module: Any, state: Mapping[str, Any]) -> None:

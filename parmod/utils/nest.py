@@ -48,7 +48,7 @@ def pack_as(structure: Nest, values: Iterable[Any]) -> Nest:
 def stack(nests: Sequence[Nest]) -> Nest:
     first = nests[0]
     if isinstance(first, dict):
-        return {key: stack([own[key] for own in nests]) for key in first}
+        return {key: stack([nest[key] for nest in nests]) for key in first}
     if isinstance(first, (tuple, list)):
         items = list(map(stack, zip(*nests, strict=True)))
         return items if isinstance(first, list) else tuple(items)

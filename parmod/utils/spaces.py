@@ -186,7 +186,7 @@ def choice_sizes(spaces: Nest) -> np.ndarray:
 def at_choices(flat: np.ndarray, spaces: Nest, actions: Nest) -> np.ndarray:
     """Of rows that are laid out like a flat mask, the entries of the choices that `actions` make."""
     sizes = choice_sizes(spaces)
-    taken = np.concatenate([own.reshape(len(own), -1) for own in leaves_like(spaces, actions)], 1)
+    taken = np.concatenate([part.reshape(len(part), -1) for part in leaves_like(spaces, actions)], 1)
     return np.take_along_axis(flat[: len(taken)], taken + sizes.cumsum() - sizes, 1)
 
 
@@ -233,8 +233,8 @@ class Spec:
         if obs is not None:
             spec = replace(spec, obs=convert_space(obs, encoding=encoding), _has_mask_in_obs=False)
         if action is not None:
-            own = convert_space(action, keep_uint8=False, encoding=encoding)
-            spec = replace(spec, action=own, _has_own_actions=True, _has_mask_in_obs=False)
+            actions = convert_space(action, keep_uint8=False, encoding=encoding)
+            spec = replace(spec, action=actions, _has_own_actions=True, _has_mask_in_obs=False)
         return spec if num_envs is None else replace(spec, num_envs=num_envs)
 
     def with_obs_encoding(self, encoding: Encoding) -> "Spec":

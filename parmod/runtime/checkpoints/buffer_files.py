@@ -15,7 +15,7 @@ from parmod.utils.errors import StateError
 
 
 def is_plain_replay(buffer: Any) -> bool:
-    """Any other may save more."""
+    """Whether it saves as ReplayBuffer does, so that its segments hold all of its state."""
     return getattr(type(buffer), "save", None) is ReplayBuffer.save
 
 
@@ -90,7 +90,8 @@ class BufferFiles:
 def read_replay(checkpoint: Checkpoint, scope: str) -> list[ReplayBuffer]:
     """A module's plain buffers that hold steps of their own, without the module."""
     index_file, buffers = checkpoint.folder / f"{scope}.buffers.npz", []
-    for saved in archive.read(index_file).values() if index_file.exists() else ():
+    index = archive.read(index_file) if index_file.exists() else {}
+    for saved in index.values():
         if ring := saved.get("header", {}).get("ring"):
             buffers.append(ReplayBuffer(ring["capacity"]))
             segments = _read_segments(checkpoint.folder.parent.parent / SEGMENTS, saved["segments"], set())

@@ -21,15 +21,15 @@ class JobLog(logging.handlers.MemoryHandler):
         self._has_listener = self._source.hasHandlers()
         self._source.setLevel(min(logging.INFO, self._source.getEffectiveLevel()))
         self._source.addHandler(self)
-        self._slips: set[str] = set()
+        self._seen: set[str] = set()
         for logger in _SAID_ONCE:
-            logger.addFilter(self._is_new_slip)
+            logger.addFilter(self._is_new)
 
-    def _is_new_slip(self, record: logging.LogRecord) -> bool:
-        """Every worker and evaluation meets the same slip of an env or a module, with other values after the colon."""
-        slip = record.getMessage().partition(": ")[0]
-        is_new = slip not in self._slips
-        self._slips.add(slip)
+    def _is_new(self, record: logging.LogRecord) -> bool:
+        """Every worker and evaluation meets the same mistake, with other values after the colon."""
+        topic = record.getMessage().partition(": ")[0]
+        is_new = topic not in self._seen
+        self._seen.add(topic)
         return is_new
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -48,7 +48,7 @@ class JobLog(logging.handlers.MemoryHandler):
     def close(self) -> None:
         self._source.removeHandler(self)
         for logger in _SAID_ONCE:
-            logger.removeFilter(self._is_new_slip)
+            logger.removeFilter(self._is_new)
         self._source.setLevel(self._old_level)
         if self.target:
             with contextlib.suppress(OSError):

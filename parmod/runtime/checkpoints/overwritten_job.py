@@ -19,7 +19,7 @@ def holds_replaced_job(folder: JobFolder) -> bool:
 
 
 def set_aside(folder: JobFolder) -> None:
-    """Make room for a new job. One that has yet to replace its own forerunner is just deleted."""
+    """Make room for a new job. One that has yet to replace its own predecessor is just deleted."""
     if holds_replaced_job(folder):
         folder.clear()
         return

@@ -19,7 +19,7 @@ def _range(space: Space) -> tuple[np.ndarray, np.ndarray]:
     return space.low.ravel() + start_of(space), space.high.ravel() + start_of(space)
 
 
-def _is_whole(space: Space) -> bool:
+def _is_integer(space: Space) -> bool:
     return space.source.dtype.kind != "f"
 
 
@@ -36,20 +36,20 @@ def _same_shape(env: Space, policy: Space, is_guessed: bool) -> bool:
     return env.shape == policy.shape or (is_guessed and {env.shape, policy.shape} == {(), (1,)})
 
 
-def _shows(env: list[Space], policy: Space, is_guessed: bool) -> bool:
+def _has_observation(env: list[Space], policy: Space, is_guessed: bool) -> bool:
     if not env or (len(env) == 1 and not _same_shape(env[0], policy, is_guessed)):
         return False
     if not is_guessed:
         same_choices = policy.kind == "box" or np.array_equal(_range(env[0]), _range(policy))
         return len(env) == 1 and (env[0].kind, env[0].dtype) == (policy.kind, policy.dtype) and same_choices
     if policy.kind != "box":
-        return _is_whole(env[0]) and bool(_range(policy)[1] <= _range(env[0])[1])
+        return _is_integer(env[0]) and bool(_range(policy)[1] <= _range(env[0])[1])
     if policy.dtype == np.uint8:
-        return all(_is_whole(part) and _range(part)[0].min() >= 0 and _range(part)[1].max() <= 255 for part in env)
+        return all(_is_integer(part) and _range(part)[0].min() >= 0 and _range(part)[1].max() <= 255 for part in env)
     return not env[0].is_image  # floats may be pixels from 0 to 1
 
 
-def _offers(env: Space, policy: Space, is_guessed: bool) -> bool:
+def _has_actions(env: Space, policy: Space, is_guessed: bool) -> bool:
     is_guessed_choice = is_guessed and policy.kind != "box"
     if not (_same_shape(env, policy, is_guessed) and (env.kind == policy.kind or is_guessed_choice)):
         return False
@@ -70,7 +70,9 @@ def can_play(env: Spec, policy: Spec, *, is_guessed: bool) -> bool:
     shown = dict(nest.named_leaves(env.obs))
     offered, taken = dict(nest.named_leaves(env.action)), dict(nest.named_leaves(policy.action))
     sees = all(
-        _shows([shown[name] for name in parts_for(space, path, shown)], space, is_guessed)
+        _has_observation([shown[name] for name in parts_for(space, path, shown)], space, is_guessed)
         for path, space in nest.named_leaves(policy.obs)
     )
-    return sees and offered.keys() == taken.keys() and all(_offers(offered[n], taken[n], is_guessed) for n in taken)
+    return (
+        sees and offered.keys() == taken.keys() and all(_has_actions(offered[n], taken[n], is_guessed) for n in taken)
+    )

@@ -154,7 +154,9 @@ class CodeAndDataReader(CodeReader):
                     self._meet("field", name, value)
                 continue
             reach, name, value = self._waiting.popleft()
-            for key, item in [] if name in self._transient else self._usage.constants_in(reach, name, value):
+            if name in self._transient:
+                continue
+            for key, item in self._usage.constants_in(reach, name, value):
                 self.snapshots.append(taken := snapshot(item, key, self._home))
                 constants.append((key, taken.digest))
                 for part in taken.parts:

@@ -33,7 +33,7 @@ def eval_source(job: JobSpec, config: JobConfig) -> str | Callable[..., Any]:
     if not is_registered(name) and ":" in name:
         advice = caller.either(f"add --import {name}", "pass the job as job=")
         raise UsageError(
-            f"The job evaluates on {name!r}, and a stored name may not run code. If it is yours, {advice}."
+            f"The job evaluates on {name!r}, and a stored name may not run code. If it is yexpected, {advice}."
         )
     if not is_registered(name):
         raise UsageError(f"The job evaluates on {name!r}, which is not registered. {how_to_open()}")
@@ -52,7 +52,7 @@ def inherited(kwargs: Mapping[str, Any], make: EnvMaker) -> dict[str, Any]:
     if not callable(make.source):
         return dict(kwargs)
     parameters = inspect.signature(make.source).parameters
-    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     fixed = getattr(make.source, "keywords", {})  # a partial's
     return {key: value for key, value in kwargs.items() if (takes_any or key in parameters) and key not in fixed}
 
@@ -76,8 +76,8 @@ def require_same_spaces(name: str, spec: Spec, trained: Spec, *, in_any_order: b
         _require_same_agents(name, spec._roster, trained._roster)
         return
     for kind, same_boxes in (("obs", False), ("action", True)):
-        theirs, ours = (_layout(getattr(own, kind), same_boxes) for own in (spec, trained))
-        if sorted(theirs) != sorted(ours) if in_any_order else theirs != ours:
+        found, expected = _layout(getattr(spec, kind), same_boxes), _layout(getattr(trained, kind), same_boxes)
+        if sorted(found) != sorted(expected) if in_any_order else found != expected:
             attribute = "observation_space" if kind == "obs" else "action_space"
             raise UsageError(
                 f"{name} has the {attribute} {getattr(spec, attribute)}, but the policy is made "
@@ -86,11 +86,14 @@ def require_same_spaces(name: str, spec: Spec, trained: Spec, *, in_any_order: b
 
 
 def _require_same_agents(name: str, roster: Any, trained: Any) -> None:
-    theirs, ours = (f"the agents {', '.join(own.agents)}" if own else "a single agent" for own in (roster, trained))
-    if theirs != ours:
-        raise UsageError(f"{name} has {theirs}, but the job is made for {ours}.")
+    def described(of_env: Any) -> str:
+        return f"the agents {', '.join(of_env.agents)}" if of_env else "a single agent"
+
+    found, expected = described(roster), described(trained)
+    if found != expected:
+        raise UsageError(f"{name} has {found}, but the job is made for {expected}.")
     for agent in roster.agents:
-        specs = (Spec(own.obs[agent], own.action[agent]) for own in (roster, trained))
+        specs = Spec(roster.obs[agent], roster.action[agent]), Spec(trained.obs[agent], trained.action[agent])
         require_same_spaces(f"{name}, for {agent},", *specs)
 
 
@@ -100,4 +103,4 @@ def _layout(spaces: nest.Nest, same_boxes: bool) -> list[tuple]:
             return None
         return [np.asarray(part).tolist() for part in (space.low, space.high, getattr(space.source, "start", 0))]
 
-    return [(path, own.kind, own.shape, own.dtype, choices(own)) for path, own in nest.named_leaves(spaces)]
+    return [(path, space.kind, space.shape, space.dtype, choices(space)) for path, space in nest.named_leaves(spaces)]

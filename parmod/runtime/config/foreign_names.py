@@ -64,6 +64,6 @@ COUNTERPARTS = {
 def foreign_hint(name: str) -> str | None:
     if name not in COUNTERPARTS:
         return None
-    ours, note = COUNTERPARTS[name]
-    verdict = f"here it is {ours!r}" if ours else "parmod has no such setting"
+    counterpart, note = COUNTERPARTS[name]
+    verdict = f"here it is {counterpart!r}" if counterpart else "parmod has no such setting"
     return f"That is a name of Stable-Baselines3 or its Zoo; {verdict}." + (f" {note}." if note else "")

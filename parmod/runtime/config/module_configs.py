@@ -54,19 +54,19 @@ def layered(
     classes = {scope: config_class(recipe.factory) for scope, recipe in recipes.items()}
     layers = SettingLayers({JOB: JobConfig} | classes, copies)
     layers.defers = copies is None
-    for scope, recipe in recipes.items() if stored is None else ():
-        add_presets(layers, recipe.factory, env_name, (JOB, scope) if scope in leads[:1] else (scope,))
-    if stored is None and job.given_dataset:
-        offline.add_implied(layers, {scope: own.factory for scope, own in recipes.items()}, has_env=job.env is not None)
+    if stored is None:
+        factories = {scope: recipe.factory for scope, recipe in recipes.items()}
+        for scope, factory in factories.items():
+            add_presets(layers, factory, env_name, (JOB, scope) if scope in leads[:1] else (scope,))
+        if job.given_dataset:
+            offline.add_implied(layers, factories, has_env=job.env is not None)
     if earlier := stored or job._earlier:
         earlier = completed(earlier, classes)
-        for scope, own in earlier["modules"].items():
-            config = missing_secrets.revealed(
-                own["config"], _settings_in(job._author, [scope, own.get("copy_of", scope)])
-            )
-            layers.add(config, (scope,), skip_unknown=True)
-        own = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
-        layers.add(missing_secrets.revealed(own, _settings_in(job._author, [])), (JOB,), skip_unknown=True)
+        for scope, module in earlier["modules"].items():
+            given = _settings_in(job._author, [scope, module.get("copy_of", scope)])
+            layers.add(missing_secrets.revealed(module["config"], given), (scope,), skip_unknown=True)
+        of_job = {key: value for key, value in earlier["job"].items() if stored or key in AFFECT_LEARNING}
+        layers.add(missing_secrets.revealed(of_job, _settings_in(job._author, [])), (JOB,), skip_unknown=True)
     layers.stored_layers = layers.count if earlier else 0
     for scope, recipe in recipes.items():
         layers.add(recipe.defaults, (scope,))
@@ -106,8 +106,9 @@ def _with_schedule_length(factory: Any, config: Any, steps: int, given: tuple[st
         return config
     scheduled = schedules.given(config.schedules)
     for name, text in scheduled.items():
-        for ramp in (own for own in schedules.RAMPS.get(name, ()) if own in given and getattr(config, own)):
-            findings.refuse_setting(ramp, f"{name} has a schedule, so {ramp} is not used.")
+        for ramp in schedules.RAMPS.get(name, ()):
+            if ramp in given and getattr(config, ramp):
+                findings.refuse_setting(ramp, f"{name} has a schedule, so {ramp} is not used.")
         if name in given and schedules.first_value(text) not in (None, getattr(config, name)):
             findings.refuse_setting(
                 name, f"The schedule of {name} has a point at step 0, so its own value is not used."

@@ -22,7 +22,7 @@ def patterns_of(factory: Any) -> tuple[str, ...]:
 
 
 def is_delegate(scope: str, factories: Mapping[str, Any]) -> bool:
-    others = (own for caller, factory in factories.items() if caller != scope for own in patterns_of(factory))
+    others = (pattern for caller, factory in factories.items() if caller != scope for pattern in patterns_of(factory))
     return any(fnmatch.fnmatchcase(scope, pattern) for pattern in others)
 
 

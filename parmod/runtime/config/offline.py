@@ -31,8 +31,9 @@ def add_implied(layers: SettingLayers, factories: Mapping[str, Any], *, has_env:
     """They go over the presets, which are made for learning from an env."""
     best = {} if has_env else {"best_by": HELD_OUT_LOSS}
     layers.add({"lag": 0, "mode": "lockstep"} | best, (JOB,))
-    for scope in (scope for scope, factory in factories.items() if is_off_policy(factory)):
-        layers.add({"warmup_steps": 0, "buffer_size": _LEAST_BUFFER}, (scope,), skip_unknown=True)
+    for scope, factory in factories.items():
+        if is_off_policy(factory):
+            layers.add({"warmup_steps": 0, "buffer_size": _LEAST_BUFFER}, (scope,), skip_unknown=True)
 
 
 def check_settings(config: JobConfig, given: Collection[str], *, has_env: bool) -> None:
@@ -128,10 +129,10 @@ def checked_config(factory: Any, config: Any, name: str, given: Collection[str],
 
 def require_data(modules: Iterable[Any]) -> None:
     """For a job without a dataset."""
-    for own in modules:
-        if getattr(own.factory, "_needs_recorded_data", False) and not prefill_of(own.factory, own.config):
+    for module in modules:
+        if getattr(module.factory, "_needs_recorded_data", False) and not prefill_of(module.factory, module.config):
             raise UsageError(
-                f"{own.name} learns from recorded data. Give {caller.option('dataset')}, or set prefill to go on "
+                f"{module.name} learns from recorded data. Give {caller.option('dataset')}, or set prefill to go on "
                 "from such data in the env."
             )
 

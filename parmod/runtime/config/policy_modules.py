@@ -18,7 +18,9 @@ def with_copies(
     copies = {scope: str(template) for scope in team.scopes if scope not in recipes}
     modules: dict[str, ModuleRecipe] = {}
     for scope, recipe in recipes.items():
-        names = [own for own in team.scopes if own in copies or own == scope] if scope == template else [scope]
+        names = (
+            [policy for policy in team.scopes if policy in copies or policy == scope] if scope == template else [scope]
+        )
         modules |= dict.fromkeys(names, recipe)
     if stored and modules.keys() != stored["modules"].keys():
         raise UsageError(

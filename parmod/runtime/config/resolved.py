@@ -49,10 +49,10 @@ class ResolvedModule:
 
     def stored(self) -> dict[str, Any]:
         functions = [name for name in ("spec", "view")[bool(self.agents) :] if getattr(self, name)]
-        own = {"name": self.name, "config": settings.to_json(self.config)}
+        stored = {"name": self.name, "config": settings.to_json(self.config)}
         parts: dict[str, Any] = {"functions": functions, "delegates_to": list(module_spaces.patterns_of(self.factory))}
         parts |= {"agents": list(self.agents), "copy_of": self.copy_of}
-        return own | {name: part for name, part in parts.items() if part}
+        return stored | {name: part for name, part in parts.items() if part}
 
 
 @dataclass(frozen=True)
@@ -115,19 +115,23 @@ class ResolvedJob:
 
     def stored_module_spaces(self) -> dict[str, Any]:
         return {
-            scope: module_spaces.stored(own.spec) for scope, own in self.modules.items() if own.spec and not own.agents
+            scope: module_spaces.stored(module.spec)
+            for scope, module in self.modules.items()
+            if module.spec and not module.agents
         }
 
     def new_layers(self) -> tuple[SettingLayers, tuple[str, ...]]:
         """Empty layers for this job's settings, and the owners that a key without a scope may have."""
-        classes = {scope: type(own.config) for scope, own in self.modules.items()}
-        copies = {scope: own.copy_of for scope, own in self.modules.items() if own.copy_of}
+        classes = {scope: type(module.config) for scope, module in self.modules.items()}
+        copies = {scope: module.copy_of for scope, module in self.modules.items() if module.copy_of}
         leads = self.team.scopes if self.team else [self.acting_scope]
         return SettingLayers({JOB: JobConfig} | classes, copies), (JOB, *leads)
 
     def completed(self, stored: Stored) -> Stored:
         """Settings that were stored earlier, with the values that they imply for those added since."""
-        return without_secrets(completed(stored, {scope: type(own.config) for scope, own in self.modules.items()}))
+        return without_secrets(
+            completed(stored, {scope: type(module.config) for scope, module in self.modules.items()})
+        )
 
     def changes_since(self, stored: Stored) -> dict[str, tuple[Any, Any]]:
         return learning_changes(self.completed(stored), self.stored())
@@ -254,7 +258,7 @@ def resolve(
     modules = _modules(recipes, layers, config, spec, leads, team, is_strict=is_strict)
     if not (config.dataset or spaces or job._is_stand_in):
         offline.require_data(modules.values())
-    modules = {scope: dataclasses.replace(own, copy_of=copies.get(scope)) for scope, own in modules.items()}
+    modules = {scope: dataclasses.replace(module, copy_of=copies.get(scope)) for scope, module in modules.items()}
     eval_env = None
     if evaluates and not spaces and (config.eval_env or config.eval_env_kwargs):
         eval_env = probe_eval_env(*evaluation_env(job, config), config.eval_env_kwargs, config, spec)
@@ -286,21 +290,25 @@ def _modules(
         columns = (spec or env).num_envs * max(len(agents), 1)
         given, prefix = layers.not_implied(scope), "" if [scope] == leads else f"{scope}."
         with findings.refusing(is_strict, given):
-            own = module_config(layers, scope, recipe.factory, config, columns, prefix)
+            its_config = module_config(layers, scope, recipe.factory, config, columns, prefix)
             if scope in called:
-                module_spaces.report_short_runs(scope, own, config.rollout_steps)
+                module_spaces.report_short_runs(scope, its_config, config.rollout_steps)
         if team and agents:
-            spec = team.spec_of(scope, env, with_state=bool(getattr(own, "central_critic", False)))
+            spec = team.spec_of(scope, env, with_state=bool(getattr(its_config, "central_critic", False)))
         if config.dataset:
-            own = offline.checked_config(recipe.factory, own, recipe.name, given, is_called=scope in called)
+            its_config = offline.checked_config(
+                recipe.factory, its_config, recipe.name, given, is_called=scope in called
+            )
         modules[scope] = ResolvedModule(
-            recipe.name, recipe.factory, own, given, spec, recipe.view, scope in called, agents
+            recipe.name, recipe.factory, its_config, given, spec, recipe.view, scope in called, agents
         )
     return modules
 
 
 def _env_maker(source: str | Callable[..., Any], kwargs: dict[str, Any], config: JobConfig) -> EnvMaker:
-    return EnvMaker.create(source, kwargs, tuple(registry.lookup("preprocessor", own) for own in config.preprocessors))
+    return EnvMaker.create(
+        source, kwargs, tuple(registry.lookup("preprocessor", name) for name in config.preprocessors)
+    )
 
 
 def _no_env(**_arguments: Any) -> NoReturn:

@@ -81,13 +81,13 @@ class SettingLayers:
             return
         if name == _DEVICE and name not in self._fields[owner]:
             return self._set(JOB, _DEVICES, [owner, *inner], value)
-        own = self._values[owner]
+        values = self._values[owner]
         if (owner, name) == (JOB, "log_info"):
             # A script's whole table replaces the stored one, or a key could not be taken out of it.
             is_stored = self._set_in.get((owner, name), 0) <= self.stored_layers
-            own[name] = with_log_info({} if is_stored and not inner else own.get(name, {}), inner, value)
+            values[name] = with_log_info({} if is_stored and not inner else values.get(name, {}), inner, value)
         else:
-            _merge(own, [name, *inner], value)
+            _merge(values, [name, *inner], value)
         self._set_in[owner, name] = self._layer
         self._entries_set.append((self._layer, owner, ".".join([name, *inner]), value))
 
@@ -100,7 +100,11 @@ class SettingLayers:
             if JOB in owners and "*" in first and (scopes := fnmatch.filter(filter(None, self._fields), first)):
                 yield from self._entries({".".join([scope, *rest]): value for scope in scopes}, owners)
                 continue
-            scopes = [first] if first in self._fields else [own for own, of in self._copies.items() if of == first]
+            scopes = (
+                [first]
+                if first in self._fields
+                else [scope for scope, template in self._copies.items() if template == first]
+            )
             if not (JOB in owners and scopes and (rest or value is None or settings.is_table(value))):
                 yield key, owners, parts, value
                 continue
@@ -143,7 +147,9 @@ class SettingLayers:
         if name in self._fields[JOB]:
             return f"Unknown setting {key!r}. {name!r} is a setting of the job, and not of a module."
         if settings.is_table(value) and value.keys() & COUNTERPARTS:
-            hints = ", ".join(f"{own} is {COUNTERPARTS[own].name!r}" for own in value if COUNTERPARTS.get(own, [0])[0])
+            hints = ", ".join(
+                f"{entry} is {COUNTERPARTS[entry].name!r}" for entry in value if COUNTERPARTS.get(entry, [0])[0]
+            )
             return (
                 f"Unknown setting {key!r}. A file of the Zoo has a table for each env; parmod's holds one job. {hints}"
             )
@@ -160,7 +166,9 @@ class SettingLayers:
         """By owner. Secrets are left out, since they may come another way next time."""
         paths: dict[str, set[str]] = {}
         for layer, owner, key, value in self._entries_set:
-            for path, leaf in flatten({key: value}) if layer > self.implied_layers else ():
+            if layer <= self.implied_layers:
+                continue
+            for path, leaf in flatten({key: value}):
                 if not any(secrets.lacking(secrets.hidden(leaf, path), path)):
                     paths.setdefault(owner, set()).add(path)
         return {owner: sorted(found) for owner, found in paths.items()}
@@ -173,7 +181,7 @@ class SettingLayers:
         given = self._values[JOB].get(_DEVICES, {})
         if scope := next((scope for scope in given if scope not in self._fields), None):
             raise UsageError(unknown("scope in devices:", scope, filter(None, self._fields)))
-        return {scope: devices.canonical(f"{scope}.{_DEVICE}", own) for scope, own in given.items()}
+        return {scope: devices.canonical(f"{scope}.{_DEVICE}", device) for scope, device in given.items()}
 
     def module_config(self, scope: str, prefix: str, steps_per_round: int) -> Any:
         """With updates_per_round worked out from updates_per_step, unless it was set later."""

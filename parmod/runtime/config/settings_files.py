@@ -131,21 +131,21 @@ def _parse_yaml(text: str) -> Any:
         if isinstance(node, yaml.SequenceNode):
             return [build(item) for item in node.value]
         merged: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
+        entries: dict[Any, Any] = {}
         for key, item in node.value:
             name: Any = str(build(key))
             value = build(item)
             if node is not root and key.tag.endswith((":int", ":float")):
                 name = guess_value(name)
-            if name in own:
+            if name in entries:
                 raise ValueError(f"line {key.start_mark.line + 1}: {name!r} is set twice")
             if name != "<<":
-                own[name] = value
+                entries[name] = value
                 continue
             for table in value if isinstance(value, list) else [value]:
                 if not isinstance(table, dict):
                     raise ValueError(f"{line}: << takes a table")
                 merged = table | merged
-        return merged | own
+        return merged | entries
 
     return {} if root is None else build(root)

@@ -91,7 +91,7 @@ def module(source: str | Callable[..., Any], /, **settings: Any) -> ModuleRecipe
 
 def as_given(stored_modules: Mapping[str, Any]) -> dict[str, Any]:
     """By the scopes that the job's author wrote: the copies of one module for several policies are one again."""
-    return {own.get("copy_of", scope): own for scope, own in stored_modules.items()}
+    return {module.get("copy_of", scope): module for scope, module in stored_modules.items()}
 
 
 class JobSpec:
@@ -177,7 +177,7 @@ class JobSpec:
     @staticmethod
     def identity_of(stored: Mapping[str, Any]) -> str:
         given = as_given(stored["modules"]).items()
-        modules = [("" if scope == "agent" else f"{scope}=") + own["name"] for scope, own in given]
+        modules = [("" if scope == "agent" else f"{scope}=") + module["name"] for scope, module in given]
         return f"{', '.join(modules)} on {stored['env']}"
 
     @property

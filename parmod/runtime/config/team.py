@@ -34,7 +34,7 @@ class Team:
         return list(dict.fromkeys(filter(None, self.policies.values())))
 
     def agents_of(self, scope: str | None) -> list[str]:
-        return [agent for agent, own in self.policies.items() if own == scope]
+        return [agent for agent, policy in self.policies.items() if policy == scope]
 
     def spec_of(self, scope: str, env: Spec, *, with_state: bool) -> Spec:
         agents, roster = self.agents_of(scope), self.roster
@@ -49,8 +49,9 @@ class Team:
         """An episode's mean return for each policy's scope and for each teams/NAME, without frozen agents."""
         groups: dict[str, list[float]] = {name: [] for name in self.scored}
         for agent, (total, is_frozen) in of_agents.items():
-            for name in () if is_frozen else (self.policies[agent], TEAMS + self.teams[agent]):
-                groups.get(name or "", []).append(total)
+            if not is_frozen:
+                for name in (self.policies[agent], TEAMS + self.teams[agent]):
+                    groups.get(name or "", []).append(total)
         return {name: sum(totals) / len(totals) for name, totals in groups.items() if totals}
 
     @property
@@ -76,8 +77,8 @@ class Team:
     def replayed_by(self, setting: str, table: Mapping[str, Any]) -> "Team":
         """For an evaluation, in which `table` gives some agents another of the policies, or random play."""
         changes = matched(setting, table, self.roster.agents, needs_all=False)
-        for name in sorted(set(changes.values()) - {RANDOM, *self.scopes}):
-            raise UsageError(unknown("policy", name, [*self.scopes, RANDOM]))
+        if names := set(changes.values()) - {RANDOM, *self.scopes}:
+            raise UsageError(unknown("policy", min(names), [*self.scopes, RANDOM]))
         changed = {agent: scope if scope in self.scopes else None for agent, scope in changes.items()}
         for agent, scope in changed.items():
             if scope:
@@ -86,7 +87,7 @@ class Team:
 
 
 def stem(agent: str) -> str:
-    """PettingZoo names agents as KIND_NUMBER."""
+    """The KIND of an agent, which PettingZoo names KIND_NUMBER."""
     return re.sub(r"[_\- ]?\d+$", "", agent) or "agent"
 
 
@@ -120,8 +121,10 @@ def _spaces_digest(roster: Roster, agent: str) -> str:
 
 
 def _require_alike(roster: Roster, scope: str, agents: list[str]) -> None:
-    for other in (own for own in agents if _spaces_digest(roster, own) != _spaces_digest(roster, agents[0])):
-        first, second = (Spec(roster.obs[own], roster.action[own]) for own in (agents[0], other))
+    for other in agents[1:]:
+        if _spaces_digest(roster, other) == _spaces_digest(roster, agents[0]):
+            continue
+        first, second = (Spec(roster.obs[agent], roster.action[agent]) for agent in (agents[0], other))
         kind = "observation_space" if first.action_space == second.action_space else "action_space"
         raise UsageError(
             f"{agents[0]} and {other} cannot share the policy {scope}: the {kind} of one is {getattr(first, kind)}, "
@@ -167,7 +170,7 @@ def _policies(
         return _by_spaces(roster, template, scopes)
     if not table:
         named = {agent: agent if agent in scopes else stem(agent) for agent in roster.agents}
-        for agent in (agent for agent, scope in named.items() if scope not in scopes):
+        if agent := next((agent for agent, scope in named.items() if scope not in scopes), None):
             raise UsageError(
                 f"The agent {agent} has no policy. Give a module the scope {stem(agent)!r}, or map the agents "
                 f"({', '.join(roster.agents)}) to the scopes ({', '.join(scopes)}) with the setting policies."
@@ -195,7 +198,11 @@ def team_of(roster: Roster, config: JobConfig, scopes: Collection[str], able: li
     """`able` are those of the job's `scopes` that can act. A policy outside them is a copy of the template."""
     template = template_of(roster, able)
     policies = _policies(roster, config.policies, scopes, template)
-    teams = matched("teams", config.teams, roster.agents) if config.teams else {own: stem(own) for own in roster.agents}
+    teams = (
+        matched("teams", config.teams, roster.agents)
+        if config.teams
+        else {agent: stem(agent) for agent in roster.agents}
+    )
     sides = [[agent for agent in teams if teams[agent] == name] for name in dict.fromkeys(teams.values())]
     if len(sides) == 1 and not config.teams:
         sides = [[agent] for agent in roster.agents]
@@ -204,7 +211,7 @@ def team_of(roster: Roster, config: JobConfig, scopes: Collection[str], able: li
         raise UsageError("With policies, every agent plays at random, so there is nothing to train.")
     for scope in team.scopes:
         _require_alike(roster, scope, team.agents_of(scope))
-    for idle in (scope for scope in able if scope not in team.scopes and scope != template):
+    if idle := next((scope for scope in able if scope not in team.scopes and scope != template), None):
         raise UsageError(f"The module {idle} plays no agent. Give it some in policies: {', '.join(roster.agents)}.")
     return team
 
@@ -220,8 +227,8 @@ def check_settings(
     if "/" in config.best_by and not config.best_by.startswith(EVAL_INFO) and config.best_by not in returns:
         raise UsageError(unknown_best_by(config, returns))
     if team is None:
-        for name in (name for name in (*TEAM_SETTINGS, "eval_policies") if name in changed):
-            raise UsageError(f"{name} is for an env with several agents, and {env_name} is no PettingZoo env.")
+        if unused := [name for name in (*TEAM_SETTINGS, "eval_policies") if name in changed]:
+            raise UsageError(f"{unused[0]} is for an env with several agents, and {env_name} is no PettingZoo env.")
         return
     if "info_keys" in changed:
         raise UsageError("info_keys has no say where an env has several agents. Leave it out.")
@@ -230,5 +237,6 @@ def check_settings(
         if is_strict:
             raise UsageError(text)
         logger.warning("%s", text)
-    for name in (name for name in ("pool_size", "pool_every") if name in given and not config.self_play):
-        logger.warning("There is no pool, so %s is not used. Add %s.", name, caller.assignment("self_play", 0.5))
+    for name in ("pool_size", "pool_every"):
+        if name in given and not config.self_play:
+            logger.warning("There is no pool, so %s is not used. Add %s.", name, caller.assignment("self_play", 0.5))

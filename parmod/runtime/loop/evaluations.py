@@ -16,8 +16,8 @@ from parmod.system import devices
 logger = logging.getLogger(__name__)
 
 
-class Judge:
-    """It leaves training as it was."""
+class Evaluations:
+    """Runs a job's evaluations, which change nothing that training depends on."""
 
     def __init__(self, resolved: ResolvedJob, hosts: HostGroup, collector: Collector) -> None:
         self._resolved, self._hosts, self._collector = resolved, hosts, collector
@@ -29,20 +29,24 @@ class Judge:
     def keys_seen(self) -> set[str]:
         return self._evaluator.keys_seen if self._evaluator else set()
 
-    def judge(self, weights: Weights, env_steps: int) -> tuple[dict[str, float], str]:
+    def run(self, weights: Weights, env_steps: int) -> tuple[dict[str, float], str]:
         """The metrics, and a line that shows the main ones."""
         with devices.on(devices.CPU):
             metrics, shown = self._play(weights, env_steps) if self._resolved.has_env else ({}, [])
             if isinstance(self._collector, DatasetCollector):
                 held_out = self._held_out(self._collector, weights, env_steps)
-                metrics, shown = metrics | held_out, [*shown, *(f"{name} {own:.4g}" for name, own in held_out.items())]
+                metrics, shown = (
+                    metrics | held_out,
+                    [*shown, *(f"{name} {value:.4g}" for name, value in held_out.items())],
+                )
         return metrics, ", ".join(shown)
 
     def _play(self, weights: Weights, env_steps: int) -> tuple[dict[str, float], list[str]]:
         config = self._resolved.config
         self._evaluator = self._evaluator or Evaluator(self._resolved, config.eval_episodes, "evaluation")
         played = self._evaluator.play(weights, env_steps, self._collector.env_statistics())
-        by_policy = own if len(own := played.get("policy_returns", {})) > 1 or config.eval_policies else {}
+        policy_returns = played.get("policy_returns", {})
+        by_policy = policy_returns if len(policy_returns) > 1 or config.eval_policies else {}
         others = [f"{key} {value:.4g}" for key, value in [*by_policy.items(), *played["mean_info"].items()]]
         return scores.evaluation_metrics(played), [f"{played['mean_return']:.1f} ± {played['std_return']:.1f}", *others]
 

@@ -58,14 +58,14 @@ class HostGroup:
 
     def _by_scope(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
         """In the job's order, however the modules are spread."""
-        joined = {scope: own for part in parts for scope, own in part.items()}
+        joined = {scope: reply for part in parts for scope, reply in part.items()}
         return {scope: joined[scope] for scope in self._resolved.modules}
 
     def learn(self, batch: Batch, info: RoundInfo, calls: Mapping[str, Steps]) -> tuple[dict[str, np.ndarray], Weights]:
         for host, scopes in self._groups.items():
             host.send("learn", batch, info, {scope: calls[scope] for scope in scopes if scope in calls})
         replies = self._by_scope(self.placement.gather(list(self._groups)))
-        metrics = {name: value for own, _ in replies.values() for name, value in own.items()}
+        metrics = {name: value for of_module, _ in replies.values() for name, value in of_module.items()}
         return metrics, {scope: weights for scope, (_, weights) in replies.items()}
 
     def save_learners(self, known_segments: set[str], env_steps: int) -> Iterator[Piece]:
@@ -86,9 +86,10 @@ class HostGroup:
         jobdir = checkpoint.folder.parent.parent
         for scope, learner in self.learners.items():
             source = jobdir
-            for name in () if learner.shares_disk else _files_of(checkpoint, scope):
-                for chunk in files.read_chunks(files.inside(jobdir, name)):
-                    source = self.call_learner(scope, "receive", name, chunk)
+            if not learner.shares_disk:
+                for name in _files_of(checkpoint, scope):
+                    for chunk in files.read_chunks(files.inside(jobdir, name)):
+                        source = self.call_learner(scope, "receive", name, chunk)
             self.call_learner(scope, "restore", source, checkpoint.name, checkpoint.lost_segments, settings_changed)
 
     def close(self) -> None:
@@ -98,8 +99,8 @@ class HostGroup:
 
 
 def _files_of(checkpoint: Checkpoint, scope: str) -> list[str]:
-    own = [f"{checkpoint.name}/{name}" for name in checkpoint.manifest["files"] if name.startswith(f"{scope}.")]
+    names = [f"{checkpoint.name}/{name}" for name in checkpoint.manifest["files"] if name.startswith(f"{scope}.")]
     index = checkpoint.folder / f"{scope}.buffers.npz"
     buffers = archive.read(index).values() if index.exists() else ()
     segments = {receipt["file"] for buffer in buffers for receipt in buffer.get("segments", {}).values()}
-    return own + [f"segments/{name}" for name in sorted(segments - checkpoint.lost_segments)]
+    return names + [f"segments/{name}" for name in sorted(segments - checkpoint.lost_segments)]

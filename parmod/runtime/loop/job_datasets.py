@@ -27,13 +27,13 @@ def open_dataset(resolved: ResolvedJob, name: str) -> Dataset:
 
 
 def facts_of(dataset: Dataset) -> dict[str, Any]:
-    """All that a checkpoint holds of it."""
+    """What a checkpoint stores to recognise the dataset."""
     return {"sha256": dataset.digest, "episodes": len(dataset.ends), "steps": int(dataset.ends[-1])}
 
 
 def require_unchanged(dataset: Dataset, manifest: Mapping[str, Any]) -> None:
     if (now := facts_of(dataset)) != (then := manifest["dataset"]):
-        sizes = ("{episodes:,} episodes, {steps:,} steps, hash {sha256:.12}".format(**own) for own in (then, now))
+        sizes = ("{episodes:,} episodes, {steps:,} steps, hash {sha256:.12}".format(**facts) for facts in (then, now))
         raise UsageError(
             "{} is not the data that this job began with: that had {}, and this has {}. ".format(dataset.name, *sizes)
             + f"Give {caller.option('dataset')} the old data, or start a job with another {caller.option('jobdir')}, "
@@ -42,7 +42,9 @@ def require_unchanged(dataset: Dataset, manifest: Mapping[str, Any]) -> None:
 
 
 def fill(hosts: HostGroup, scopes: list[str], lanes: Lanes, shaped: Callable[[Batch], Batch]) -> None:
-    for batch, ended in lanes.batches() if scopes else ():
+    if not scopes:
+        return
+    for batch, ended in lanes.batches():
         batch, info = shaped(batch), RoundInfo(episodes=tuple(Episode(*fields) for fields in ended))
         for scope in scopes:
             hosts.call_learner(scope, "take_recorded", batch, info)
@@ -61,15 +63,15 @@ class Prefills:
         self._has_seen_env = False
 
     def read(self) -> None:
-        for scope, own in self._resolved.modules.items():
-            if not (name := prefill_of(own.factory, own.config)):
+        for scope, module in self._resolved.modules.items():
+            if not (name := prefill_of(module.factory, module.config)):
                 continue
-            if own.is_called or getattr(own.config, "memory", None) in ("gru", "lstm"):
-                kind = "with a memory" if not own.is_called else "that plays among several, or that another calls"
+            if module.is_called or getattr(module.config, "memory", None) in ("gru", "lstm"):
+                kind = "with a memory" if not module.is_called else "that plays among several, or that another calls"
                 raise UsageError(f"prefill cannot fill the buffer of a module {kind}.")
             dataset = self._datasets[scope] = open_dataset(self._resolved, name)
             width = self._resolved.spec.num_envs
-            if (needed := -(-int(dataset.ends[-1]) // width) * width) > own.config.buffer_size:
+            if (needed := -(-int(dataset.ends[-1]) // width) * width) > module.config.buffer_size:
                 raise UsageError(f"To hold {dataset.name}, buffer_size must be at least {needed:,}.")
 
     def normalise_like(self, collector: "Collector") -> None:
@@ -97,7 +99,7 @@ class Prefills:
                 batch[name] = np.ones((*batch["reward"].shape, like[name].shape[-1]), bool)
             if normalise := self._normalization:
                 batch |= {name: normalise(batch[name]) for name in ("obs", "next_obs")}
-            return {name: own for name, own in batch.items() if name in like}
+            return {name: column for name, column in batch.items() if name in like}
 
         while self._datasets:
             scope, dataset = self._datasets.popitem()

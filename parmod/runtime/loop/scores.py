@@ -16,7 +16,7 @@ _PATIENCE = 100  # episodes without a key of log_info, before it is taken for a 
 
 
 def evaluation_metrics(scores: Mapping[str, Any]) -> dict[str, float]:
-    metrics = {name: scores[own] for name, own in EVAL_METRICS.items() if own in scores}
+    metrics = {name: scores[key] for name, key in EVAL_METRICS.items() if key in scores}
     metrics |= {f"{scope}/eval_return": value for scope, value in scores.get("policy_returns", {}).items()}
     metrics |= {f"{TEAMS}{name}/eval_return": value for name, value in scores.get("team_returns", {}).items()}
     return metrics | {EVAL_INFO + key: value for key, value in scores["mean_info"].items()}
@@ -34,7 +34,7 @@ def add_team_returns(team: Team, episodes: Iterable[tuple], averages: Averages) 
 def ranked_returns(team: Team | None, config: JobConfig, episodes: Iterable[tuple]) -> list[float]:
     """Those of the policy or team that `best_by` names, or else the episodes' own."""
     if team and (name := config.best_by.removesuffix("/eval_return")) in team.scored:
-        return [own[name] for own in map(team.returns, map(agent_returns, episodes)) if name in own]
+        return [returns[name] for returns in map(team.returns, map(agent_returns, episodes)) if name in returns]
     return [episode[1] for episode in episodes]
 
 

@@ -23,7 +23,7 @@ from parmod.runtime.config.spec import Callback
 from parmod.runtime.config.stored_settings import without_folders, without_secrets
 from parmod.runtime.loop import code_digests, job_datasets, scores
 from parmod.runtime.loop.collectors import DatasetCollector, open_collector
-from parmod.runtime.loop.evaluations import Judge
+from parmod.runtime.loop.evaluations import Evaluations
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.placements.base import Placement
 from parmod.runtime.workers.worker import Rollout
@@ -48,8 +48,8 @@ class Progress:
     ended_early_for: int | None = None  # the `steps` that the job had when a callback finished it
     former_bests: list[int] = dataclasses.field(default_factory=list)  # rounds, which are never pruned
 
-    def judge_anew(self) -> None:
-        """The scores so far cannot be compared with those to come."""
+    def reset_best(self) -> None:
+        """For when the scores so far cannot be compared with those to come. The best checkpoint is kept."""
         if self.best:
             logger.info("The best is now judged anew. The checkpoint at %d steps is kept.", self.best["env_steps"])
             self.former_bests, self.best = sorted({*self.former_bests, self.best["round"]}), None
@@ -102,7 +102,7 @@ class Trainer:
             self.hosts.close()
             raise
         self._data = self.collector if isinstance(self.collector, DatasetCollector) else None
-        self._judge = Judge(resolved, self.hosts, self.collector)
+        self._evaluations = Evaluations(resolved, self.hosts, self.collector)
 
     def read_data(self, checkpoint: Checkpoint | None) -> None:
         """Any dataset or prefill. It comes before `restore`, and writes nothing."""
@@ -141,10 +141,10 @@ class Trainer:
         before, now = without_secrets(manifest["settings"])["job"], self.resolved.stored()["job"]
         is_env_edited = any(name.endswith(self.resolved.env_name) for name in edited)
         if is_env_edited or any(before[key] != now[key] for key in _DEFINE_SCORES):  # the scores are another task's
-            self.progress.judge_anew()
+            self.progress.reset_best()
             self.progress.episode_return, self._averages = None, Averages()
         elif scores.ranks_differently(before, now) or code_digests.has_other_eval_env(manifest["code"], self.code):
-            self.progress.judge_anew()
+            self.progress.reset_best()
         self._averages.forget(
             scores.INFO + key for key, reduction in before["log_info"].items() if now["log_info"].get(key) != reduction
         )
@@ -236,7 +236,7 @@ class Trainer:
         metrics, shown = self.judge()
         if "eval_return" in metrics and self._averages.reports_success:
             metrics.setdefault("eval_success", 0.0)
-        self._info_log.seen |= self._judge.keys_seen
+        self._info_log.seen |= self._evaluations.keys_seen
         for name, value in metrics.items():
             self._averages.add(name, value)
         if not metrics:
@@ -253,7 +253,7 @@ class Trainer:
         return best is not None
 
     def judge(self) -> tuple[dict[str, float], str]:
-        return self._judge.judge(self._weights, self.progress.env_steps)
+        return self._evaluations.run(self._weights, self.progress.env_steps)
 
     def _log(self) -> None:
         assert self._writer is not None

@@ -71,8 +71,8 @@ def job_for(
     if missing:
         shown = ", ".join(map(repr, dict.fromkeys(missing)))
         raise UsageError(f"The job in {folder} uses {shown}, which is not registered. {how_to_open()}")
-    for scope, module in stored["modules"].items() if needs_helpers else ():
-        if functions := module.get("functions"):
+    for scope, module in stored["modules"].items():
+        if needs_helpers and (functions := module.get("functions")):
             raise UsageError(
                 f"The job in {folder} gives {scope} a {' and a '.join(functions)}, and code is never stored. "
                 "Go on through its job script."
@@ -88,7 +88,8 @@ def _has_agent(names: Mapping[str, str], lacking: Mapping[str, Missing]) -> bool
         return "agent" not in lacking
     factories = {scope: lacking.get(scope) or registry.lookup("module", name) for scope, name in names.items()}
     return any(
-        hasattr(own, "act") and not module_spaces.is_delegate(scope, factories) for scope, own in factories.items()
+        hasattr(factory, "act") and not module_spaces.is_delegate(scope, factories)
+        for scope, factory in factories.items()
     )
 
 
@@ -173,12 +174,13 @@ class Trained:
                 )
             return [self]
         scopes = team.scopes if name is None else [team.scope_named(str(name))]
-        each = [
-            dataclasses.replace(self, resolved=dataclasses.replace(self.resolved, acting_scope=own)) for own in scopes
+        policies = [
+            dataclasses.replace(self, resolved=dataclasses.replace(self.resolved, acting_scope=scope))
+            for scope in scopes
         ]
-        for own in each:
-            own.agent._loaded_from = own
-        return each
+        for policy in policies:
+            policy.agent._loaded_from = policy
+        return policies
 
     @classmethod
     def _of(
@@ -193,8 +195,8 @@ class Trained:
         stored, job_state = checkpoint.manifest["settings"], migrate.job_state(archive.from_bytes(states[JOB_FILE]))
         spaces = None if needs_env else job_state["spaces"]
         job = job_for(stored, checkpoint.folder.parent.parent, known, needs_env=spaces is None, needs_helpers=False)
-        for scope, own in job_state["module_spaces"].items():
-            job.modules[scope] = dataclasses.replace(job.modules[scope], spec=module_spaces.from_stored(own))
+        for scope, its_spaces in job_state["module_spaces"].items():
+            job.modules[scope] = dataclasses.replace(job.modules[scope], spec=module_spaces.from_stored(its_spaces))
         resolved = resolve(job, stored, spaces, evaluates=needs_env)
 
         from parmod.state import module_state
@@ -244,7 +246,7 @@ class Trained:
 
     @property
     def lacks_parts(self) -> bool:
-        parts = [self.job.env, *(own.factory for own in self.resolved.modules.values())]
+        parts = [self.job.env, *(module.factory for module in self.resolved.modules.values())]
         lacks_eval_env = bool(self.resolved.config.eval_env) and self.job._eval_factory is None
         return lacks_eval_env or any(isinstance(part, Missing) for part in parts)
 

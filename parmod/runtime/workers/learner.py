@@ -61,7 +61,7 @@ class Learner:
         self._live_parts = module_state.live_parts(tree)
         self._has_trained = False
         has_updates = bool(tree.optimizers) or scope == resolved.acting_scope
-        self._owes_bfloat16 = has_updates and resolved.config.precision == "bfloat16"
+        self._must_check_bfloat16 = has_updates and resolved.config.precision == "bfloat16"
         self._link = ReplicaLink(self.module, self.module._replicated())
         self._target_link = ReplicaLink(self.module, self.module.target_scopes)
         self._has_helpers = resolved.config.mode == "async" and resolved.config.helpers > 0
@@ -82,26 +82,28 @@ class Learner:
             self._router = Router(self._view, resolved.config.rollout_steps, resolved.spec.num_envs, lanes)
 
     def weights(self) -> dict[str, Any]:
-        return self._own_weights() | ({"pool": self._pool.versions} if self._pool else {})
+        return self._current_weights() | ({"pool": self._pool.versions} if self._pool else {})
 
-    def _own_weights(self) -> dict[str, Any]:
+    def _current_weights(self) -> dict[str, Any]:
         return self._link.read() | ({"own_steps": self._router.own_steps} if self._router else {})
 
     def learn(self, batch: Batch, info: RoundInfo, steps: Steps | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
         """One round. Returns the metrics by their names in the job, and the new weights for the replicas."""
         if self._pool:
-            self._pool.add_if_due(info.env_steps - batch["reward"].size, self._own_weights)
+            self._pool.add_if_due(info.env_steps - batch["reward"].size, self._current_weights)
         if self._router:
             metrics = self._learn_from_calls(self._router, batch, info, steps)
         elif self._dataset_buffers:
             with naming_lacking_columns(self.module, batch):
-                metrics = self._train_on(self._seen(batch), info, info.env_steps)
+                metrics = self._train_on(self._viewed(batch), info, info.env_steps)
         else:
-            metrics = self._train_on(self._seen(batch), info, info.env_steps)
+            metrics = self._train_on(self._viewed(batch), info, info.env_steps)
         bare = self.module._metrics_of_the_job
-        return {name if name in bare else f"{self._scope}/{name}": own for name, own in metrics.items()}, self.weights()
+        return {
+            name if name in bare else f"{self._scope}/{name}": value for name, value in metrics.items()
+        }, self.weights()
 
-    def _seen(self, batch: Batch) -> Batch:
+    def _viewed(self, batch: Batch) -> Batch:
         if not self._view:
             return batch
         with self._stream:
@@ -112,14 +114,14 @@ class Learner:
             batches = list(router.route(batch, steps, info))
         with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module._reach_step_between_batches(info.env_steps)  # also without one, as its replicas go on acting
-        reports = [self._train_on(*own, info.env_steps) for own in batches]
+        reports = [self._train_on(routed, its_info, info.env_steps) for routed, its_info in batches]
         metrics = {}
         for name in dict.fromkeys(name for report in reports for name in report):
             values = [report[name] for report in reports if name in report]
             metrics[name] = np.concatenate(values, None) if np.ndim(values[0]) else np.mean(values)
         if self._is_policy:
             return metrics
-        if returns := [stretch.total_reward for _, own in batches for stretch in own.episodes]:
+        if returns := [episode.total_reward for _, its_info in batches for episode in its_info.episodes]:
             metrics["stretch_return"] = np.mean(returns)
         return metrics | {"step_share": len(steps["env"]) / batch["reward"].size if steps else 0.0}
 
@@ -138,12 +140,12 @@ class Learner:
             self._has_trained = True
             self._saveable_tree()
         self._report_outdated_settings()
-        if self._owes_bfloat16 and (self._arithmetic.has_compiled or (metrics and not _compiles(self.module))):
+        if self._must_check_bfloat16 and (self._arithmetic.has_compiled or (metrics and not _compiles(self.module))):
             self._report_unused_precision()
         return self._checked(metrics, job_steps) | self.module._round_report()
 
     def _report_unused_precision(self) -> None:
-        self._owes_bfloat16 = False
+        self._must_check_bfloat16 = False
         if not self._arithmetic.has_used_bfloat16:
             logger.warning(
                 "precision=bfloat16 has changed nothing in the first update of %s. It acts in pm.compiled methods, on "
@@ -195,7 +197,7 @@ class Learner:
         return bool(self._dataset_buffers and self._dataset_buffers.begin(self.module, steps))
 
     def take_recorded(self, batch: Batch, info: RoundInfo) -> None:
-        seen = nest.read_only(self._seen(batch))
+        seen = nest.read_only(self._viewed(batch))
         with self._stream, job_context(self._jobdir), self._arithmetic, naming_lacking_columns(self.module, batch):
             self.module.store_transitions(seen, info)
 
@@ -207,7 +209,7 @@ class Learner:
         if not self.module._overrides("held_out_losses"):
             return {}
         states = self._stream.get_state(), self.module.rng.bit_generator.state
-        seen = nest.read_only(self._seen(batch))
+        seen = nest.read_only(self._viewed(batch))
         with self._stream, job_context(self._jobdir), self._arithmetic:
             losses = self.module.held_out_losses(seen)
         self._stream.set_state(states[0])
@@ -292,10 +294,10 @@ class Learner:
             self._pool.restore(saved.get("pool", []))
         self._empty_inbox()
 
-    def init_from(self, saved: Mapping[str, Any], parts: Sequence[str], their_settings: Mapping[str, Any]) -> None:
+    def init_from(self, saved: Mapping[str, Any], parts: Sequence[str], source_settings: Mapping[str, Any]) -> None:
         with self._stream, job_context(self._jobdir), self._arithmetic:
             if cloned_policy.MARK in saved["state"] and not parts:
-                cloned_policy.take_policy(self.module, saved, their_settings)
+                cloned_policy.take_policy(self.module, saved, source_settings)
                 return
             if not (parts or saved["own"] or saved["version"] != self.module.state_version):  # or paths may differ
                 require_same_standardising(self.module, saved["state"])
@@ -312,5 +314,5 @@ class Learner:
 
 
 def _compiles(module: Any) -> bool:
-    members = [own for cls in type(module).__mro__ for own in vars(cls).values()]
-    return any(isinstance(own, Compiled) and own.options["jit"] for own in members)
+    members = [member for cls in type(module).__mro__ for member in vars(cls).values()]
+    return any(isinstance(member, Compiled) and member.options["jit"] for member in members)

@@ -21,7 +21,7 @@ Weights = dict[str, Any]  # by scope, what its ReplicaLink read
 
 
 def _copied_like(structure: nest.Nest, rows: nest.Nest) -> nest.Nest:
-    return nest.map_nest(lambda _, own: np.array(own), structure, rows)
+    return nest.map_nest(lambda _, column: np.array(column), structure, rows)
 
 
 def _note_the_carry(error: Exception, agent: Any, ctx: Context) -> None:
@@ -51,10 +51,10 @@ class Replicas:
             for scope, module in self.modules.items()
             if module._overrides("annotate")
         ]
-        self._called = tuple(scope for scope, own in resolved.modules.items() if own.is_called)
+        self._called = tuple(scope for scope, module in resolved.modules.items() if module.is_called)
         self._own_steps: dict[str, int] = {}
         self._wants_env_reward = any(
-            getattr(self.modules[own], "_wants_env_reward", False) for own in (resolved.acting_scope, *self._called)
+            getattr(self.modules[scope], "_wants_env_reward", False) for scope in (resolved.acting_scope, *self._called)
         )
         self.first_env = 0  # the job's column of its first env
 

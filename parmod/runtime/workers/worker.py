@@ -37,14 +37,16 @@ def join_rollouts(rollouts: list[Rollout]) -> Rollout:
     if len({"next_mask" in rollout.batch for rollout in rollouts}) > 1:
         raise EnvError(f"Only some of the workers' envs began with an action mask: {LATE_MASK_ADVICE}")
     width = rollouts[0].batch["reward"].shape[1]
-    episodes = [(index * width + env, *rest) for index, own in enumerate(rollouts) for env, *rest in own.episodes]
-    version = min(own.weights_version for own in rollouts)
+    episodes = [
+        (index * width + env, *rest) for index, rollout in enumerate(rollouts) for env, *rest in rollout.episodes
+    ]
+    version = min(rollout.weights_version for rollout in rollouts)
     calls = join_by_scope(
         (scope, steps | {"env": index * width + steps["env"]})
-        for index, own in enumerate(rollouts)
-        for scope, steps in (own.calls or {}).items()
+        for index, rollout in enumerate(rollouts)
+        for scope, steps in (rollout.calls or {}).items()
     )
-    return Rollout(nest.concatenate([own.batch for own in rollouts], 1), episodes, version, calls)
+    return Rollout(nest.concatenate([rollout.batch for rollout in rollouts], 1), episodes, version, calls)
 
 
 def env_attributes_in(collector_state: dict[str, Any]) -> list[list]:
@@ -82,7 +84,9 @@ def make_group(
             on_refusal.pop_all()
     elif roster := resolved.spec._roster:
         envs = [resolved.make_env(**env_kwargs) for _ in range(count)]
-        with_state = for_training and any(own.spec.state is not None for own in resolved.modules.values() if own.spec)
+        with_state = for_training and any(
+            module.spec.state is not None for module in resolved.modules.values() if module.spec
+        )
         group = TeamGroup(roster, envs, stream, max_log, reading, with_state=with_state)
     else:
         envs = [resolved.make_env(**env_kwargs) for _ in range(count)]
@@ -184,7 +188,7 @@ class Worker:
             "carry": None if self._ctx.carry is None else nest.map_nest(np.asarray, self._ctx.carry),
             "reward": self._ctx.reward,
             "calls": self._ctx._calls and self._ctx._calls.get_state(),
-            "replica_rngs": {name: own.bit_generator.state for name, own in self._replicas.generators().items()},
+            "replica_rngs": {name: rng.bit_generator.state for name, rng in self._replicas.generators().items()},
             "globals": self._stream.get_state(),
             "envs": self._envs.get_state(),
         }
@@ -197,8 +201,8 @@ class Worker:
         self._stream.set_state(state["globals"])
         self._ctx.rng.bit_generator.state = state["rng"]
         generators = self._replicas.generators()
-        for name, own in state["replica_rngs"].items():
-            generators[name].bit_generator.state = own
+        for name, rng_state in state["replica_rngs"].items():
+            generators[name].bit_generator.state = rng_state
         self._ctx.carry = None if state["carry"] is None else nest.map_nest(np.array, state["carry"])
         self._ctx.reward = np.zeros(self._envs.count) if state["reward"] is None else np.array(state["reward"])
         if self._ctx._calls and state["calls"]:

@@ -133,7 +133,9 @@ class AsyncCollector:
 
     def _replace_lost_workers(self) -> None:
         hosts = self._hosts
-        for host in hosts.placement.wait(hosts.workers, 0) if hosts.workers and self._published >= 0 else ():
+        if not hosts.workers or self._published < 0:
+            return
+        for host in hosts.placement.wait(hosts.workers, 0):
             index = hosts.workers.index(host)
             try:
                 host.receive()

@@ -58,15 +58,15 @@ class LockstepCollector:
 
     def set_state(self, state: dict[str, Any]) -> list[str]:
         self._ahead = state["ahead"] and Rollout(*state["ahead"])
-        for worker, own in zip(self._hosts.workers, state["workers"], strict=True):
-            worker.send("set_state", own)
+        for worker, worker_state in zip(self._hosts.workers, state["workers"], strict=True):
+            worker.send("set_state", worker_state)
         cuts, failures = zip(*self._hosts.worker_replies(), strict=True)
         cut = np.concatenate(cuts)
         if cut.any() and self._ahead:
             self._ahead.batch["truncated"][-1] |= cut
         elif cut.any():
             self._hosts.call_learners("cut_episodes", cut)
-        return [failure for own in failures for failure in own]
+        return [failure for of_worker in failures for failure in of_worker]
 
     def close(self) -> None:
         pass
