@@ -1,16 +1,13 @@
 """Through the command line: writes that fail, kills, and files that claim more than they hold."""
 
 import errno
-import functools
 import io
 import itertools
 import json
 import os
 import resource
 import signal
-import subprocess
-import sys
-import time
+import threading
 import zipfile
 from pathlib import Path
 
@@ -22,7 +19,9 @@ import pytest
 import parmod as pm
 from parmod.datasets import deferring_file, minari_writer
 from tests.support.datasets import Slide, numbered, random_episodes, read, write_flat, write_minari
-from tests.support.jobs import parmod_process, small_job
+from tests.support.envs import Walk
+from tests.support.forking import forked_parmod, wait_until
+from tests.support.jobs import small_job
 from tests.support.modules import Linear
 
 
@@ -37,15 +36,12 @@ def collecting(episodes):
     return "collect", "job", "--import", "mine", "--episodes", str(episodes), "--out", "out/a-v0"
 
 
-IMPORTS_TESTS = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-
-
 @pytest.mark.slow
 def test_a_write_past_the_limit_of_a_files_size_is_one_line(job):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
-    ended = parmod_process(*collecting(30), preexec_fn=limit, env=IMPORTS_TESTS)
+    ended = forked_parmod(*collecting(30), preexec_fn=limit)
     assert ended.stderr.endswith(f"error: Could not write {Path.cwd()}/out/a-v0: File too large\n")
     assert ended.returncode == 1 and "Traceback" not in ended.stderr
     assert not any(Path("out").iterdir())
@@ -71,19 +67,43 @@ def test_a_disk_that_fills_at_any_write_leaves_nothing(job, cli, monkeypatch):
     assert good_writes > 26 and len(read("out/a-v0")[0]["reward"]) == 9
 
 
+def test_a_write_has_no_time_limit_and_its_failure_ends_the_episodes(monkeypatch):
+    open_envs, handlers = set(), []
+
+    class Closing(Walk):
+        def reset(self, **arguments):
+            open_envs.add(id(self))
+            return super().reset(**arguments)
+
+        def close(self):
+            open_envs.discard(id(self))
+
+    def failing(*_):
+        handlers.append(signal.getsignal(signal.SIGALRM))
+        raise ZeroDivisionError
+
+    small_job(Closing, steps=5, eval_every=0).run("job")
+    monkeypatch.setattr(minari_writer, "_as_minari", failing)
+    global_rng = np.random.get_bit_generator()
+    with pytest.raises(ZeroDivisionError) as kept:  # whose traceback keeps the generators alive
+        pm.collect("job", "out", 5)
+    assert kept.tb and handlers == [signal.SIG_DFL] == [signal.getsignal(signal.SIGALRM)]
+    assert not open_envs and np.random.get_bit_generator() is global_rng
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_leaves_no_dataset_and_the_next_collect_tidies_up(job, cli, monkeypatch, kill):
-    command = [sys.executable, "-m", "parmod", *collecting(100_000), "--set", "eval_max_steps=2"]
-    heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores them
-    with subprocess.Popen(
-        command, env=IMPORTS_TESTS, stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts
-    ) as process:
-        while process.poll() is None and not any(path.stat().st_size for path in Path().glob("out/.*/data/*.hdf5")):
-            time.sleep(0.01)
-        process.send_signal(kill)
-        assert "Traceback" not in process.communicate()[1]
-    assert process.returncode not in (0, -signal.SIGSEGV)
+    def kill_while_writing():
+        wait_until(lambda: any(path.stat().st_size for path in Path().glob("out/.*/data/*.hdf5")))
+        os.kill(os.getpid(), kill)
+
+    def prepare():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+        threading.Thread(target=kill_while_writing, daemon=True).start()
+
+    ended = forked_parmod(*collecting(100_000), "--set", "eval_max_steps=2", preexec_fn=prepare)
+    assert "Traceback" not in ended.stderr and ended.returncode not in (0, -signal.SIGSEGV)
     monkeypatch.setenv("MINARI_DATASETS_PATH", "out")
     assert not minari.list_local_datasets()
     assert cli("collect", "job", "--episodes", 1, "--out", "out/a-v0")[0] == 0

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,8 @@ def write_dataset(
             lengths.append(len(steps["reward"]))
             yield steps
 
-    minari_writer.write(folder, tallied(), spec, env_spec, {"algorithm_name": agent, "description": description})
+    with contextlib.closing(recorded):  # if a write fails, the episodes under way must end too
+        minari_writer.write(folder, tallied(), spec, env_spec, {"algorithm_name": agent, "description": description})
     return {
         "path": str(folder),
         "episodes": len(returns),
@@ -85,7 +86,7 @@ def _env_spec(playing: ResolvedJob) -> gym.envs.registration.EnvSpec | None:
     return None
 
 
-def _replay_episodes(trained: Trained) -> Iterator[Steps]:
+def _replay_episodes(trained: Trained) -> Generator[Steps, None, None]:
     scope = trained.resolved.acting_scope
     if dataset := trained.resolved.config.dataset:
         raise UsageError(f"This job's buffer held the dataset {dataset}, of which it keeps no copy.")
@@ -141,7 +142,7 @@ def _require_plain_steps(buffer: ReplayBuffer, spec: Spec, scope: str) -> None:
             )
 
 
-def _episodes_of(buffer: ReplayBuffer) -> Iterator[Steps]:
+def _episodes_of(buffer: ReplayBuffer) -> Generator[Steps, None, None]:
     """The buffer's episodes, in the order in which they began."""
     ring = buffer._ring
     ids = np.arange(ring.steps.start, ring.steps.end)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -117,24 +117,24 @@ class Evaluation:
 
     def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
         evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
-        with self._requiring_settings_read():
+        with self._requiring_settings_read(evaluator.modules):
             scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._is_live)
         for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
             warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
         return scores
 
-    def record(self, noise: float) -> Iterator[dict[str, Any]]:
+    def record(self, noise: float) -> Generator[dict[str, Any], None, None]:
         """Yields each episode's steps. Their seeds differ from any evaluation's, which would else flatter a clone."""
         trained = self._trained
         evaluator = trained.evaluator(self.resolved, self._episodes, "recording")
         arguments = trained.weights_for(evaluator), trained.env_steps, trained.env_statistics, noise
-        with self._requiring_settings_read():
+        with self._requiring_settings_read(evaluator.modules):
             yield from evaluator.record(*arguments, seed=self._seed, in_turn=self._is_live)
 
     @contextmanager
-    def _requiring_settings_read(self) -> Iterator[None]:
+    def _requiring_settings_read(self, modules: Mapping[str, Any]) -> Iterator[None]:
         """Surrounds playing. Afterwards it refuses any given setting that its module did not read."""
-        from parmod.graphs.frozen_values import settings_read
+        from parmod.state.live_settings import settings_read_by
 
         playing = self.resolved.for_evaluation()[0]
         arguments = ", ".join(
@@ -145,9 +145,7 @@ class Evaluation:
         with ExitStack() as watching:
             watching.enter_context(code_digests.running(self.resolved))
             changed = [scope for scope, names in self._module_settings.items() if names]
-            read = {
-                scope: watching.enter_context(settings_read(self.resolved.modules[scope].config)) for scope in changed
-            }
+            read = {scope: watching.enter_context(settings_read_by(modules[scope])) for scope in changed}
             yield
         for scope in changed:
             if unused := [name for name in self._module_settings[scope] if name not in read[scope]]:

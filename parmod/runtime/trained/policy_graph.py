@@ -70,8 +70,7 @@ def _trace(trained: Trained, initial_carry: dict[str, np.ndarray], mask_size: in
         actions = zip(outputs.values(), leaves_like(spec.action, action), strict=True)
         return [_to_env_action(space, part) for space, part in actions] + next_carry
 
-    method = type(agent).greedy_step if initial_carry else type(agent).greedy_action
-    concrete = tracing.trace(policy, specs, of=getattr(method, "function", method))
+    concrete = tracing.trace(policy, specs)
     if has_reward and not concrete.inputs[len(specs) - 1].consumers():  # the policy ignores the reward
         return _trace(trained, initial_carry, mask_size, has_reward=False)
     output_names = [*outputs, *(f"next_{name}" for name in initial_carry)]

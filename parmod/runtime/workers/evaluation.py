@@ -62,16 +62,15 @@ class Evaluator:
         played = list(self._episodes_played(weights, env_steps, statistics, seed, in_turn, watch))
         episodes = [(Episode._make(fields), info) for fields, info in map(split_episode, played)]
         self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
-        scores = _summarise([episode for episode, _ in episodes]) | _by_episode(
-            episodes, self._resolved.config.log_info
-        )
+        scores = _summarise([episode for episode, _ in episodes])
+        scores |= _by_episode(episodes, self._resolved.config.log_info)
         scores |= {"cut_episodes": self._cut_episodes} if self._cut_episodes else {}
         return scores | (_by_agent(played, self._resolved.team) if self._resolved.team else {})
 
     def record(
         self, weights: Weights, env_steps: int, statistics: list, noise: float, *, seed: int, in_turn: bool
     ) -> Iterator[Batch]:
-        """Each episode's `[steps, ...]` columns, as it ends."""
+        """Yields each episode's `[steps, ...]` columns. Until it is closed, it holds envs and the global RNGs."""
         return self._episodes_played(weights, env_steps, statistics, seed, in_turn, noise=noise)
 
     def _episodes_played(
@@ -117,25 +116,29 @@ class Evaluator:
         max_steps = config.eval_max_steps or max(_ENDLESS, group.time_limit())
         acting_envs = NormalizedEnvs(envs, normalize) if normalize else envs
         playing = set(np.flatnonzero(remaining).tolist())
-        with alarm("an evaluation step", config.timeout_seconds) as restart_alarm:
-            while playing:
-                self._replicas.step(acting_envs, ctx)
-                restart_alarm()
-                if watch and remaining[0]:
-                    watch(group.envs[0].env)
-                cut = playing.intersection(group.cut(group.lengths >= max_steps))
-                for fields in group.take_finished():
-                    row = fields[0]
-                    episode = envs.take_episode(row) if isinstance(envs, RecordedEnvs) else fields
-                    if row in playing:
-                        remaining[row] -= 1
-                        if not remaining[row] or (is_vector and row in cut):
-                            playing.remove(row)
-                        yield episode
-                self._cut_episodes += len(cut)
-                if cut and not config.eval_max_steps:
-                    advice = "its return so far counts. Give the env a TimeLimit, or set eval_max_steps."
-                    group.reader.warn(f"had an episode cut after {max_steps:,} steps", advice)
+        while playing:
+            ended: list[Any] = []
+            # No alarm is held across a yield, where it would time the caller, and outlive one that fails.
+            with alarm("an evaluation step", config.timeout_seconds) as restart_alarm:
+                while playing and not ended:
+                    self._replicas.step(acting_envs, ctx)
+                    restart_alarm()
+                    if watch and remaining[0]:
+                        watch(group.envs[0].env)
+                    cut = playing.intersection(group.cut(group.lengths >= max_steps))
+                    for fields in group.take_finished():
+                        row = fields[0]
+                        episode = envs.take_episode(row) if isinstance(envs, RecordedEnvs) else fields
+                        if row in playing:
+                            ended.append(episode)
+                            remaining[row] -= 1
+                            if not remaining[row] or (is_vector and row in cut):
+                                playing.remove(row)
+                    self._cut_episodes += len(cut)
+                    if cut and not config.eval_max_steps:
+                        advice = "its return so far counts. Give the env a TimeLimit, or set eval_max_steps."
+                        group.reader.warn(f"had an episode cut after {max_steps:,} steps", advice)
+            yield from ended
         if isinstance(group, VectorEnvGroup):
             group.start_again()
 
