@@ -17,7 +17,7 @@ _NEEDS = "Hindsight needs a goal env: Dict observations with achieved_goal and d
 
 @dataclass(frozen=True)
 class Hindsight:
-    """Gives a `share` of the samples a goal that their episode reached.
+    """Hindsight experience replay: relabels a `share` of the samples with a goal that their episode reached.
 
     Both functions take `(achieved_goal, desired_goal, info)` for a batch, with an empty `info`. Without
     `compute_terminated`, relabelled steps keep their stored flag. Each of `processing` maps an array of rewards.

@@ -23,7 +23,9 @@ _RESERVED = {"discount", "index", "weight", "valid"}
 
 
 class ReplayBuffer:
-    """Holds the last `capacity` steps, rounded down to a multiple of the envs. It allocates at the first `add`.
+    """A replay buffer with n-step returns, priorities, hindsight relabelling and frame stacking.
+
+    It holds the last `capacity` steps, rounded down to a multiple of the envs, and allocates at the first `add`.
 
     The options combine. `alpha` above 0 draws in proportion to priority ** alpha. `frame_stack` says that an
     observation's first axis holds that many frames, newest last, so that each is stored once. With `example_obs`,

@@ -1,4 +1,4 @@
-"""The five primitives that each kind of store supplies. Keys are `folder/name`, within one run."""
+"""The five primitives that each kind of store supplies. Keys are `folder/name`, within one job."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ from parmod.system.temporary import temporary_name
 from parmod.utils.errors import UsageError, import_extra, unknown
 from parmod.utils.settings import convert
 
-# Everything of a run lies under this name, so a run whose URL is inside another's is still apart from it.
+# Everything of a job lies under this name, so a job whose URL is inside another's is still apart from it.
 STORE_ROOT = "parmod-store"
 # A request's timeouts. No client retries by itself, since the caller must know that the first try may yet arrive.
 _CONNECT_SECONDS, _READ_SECONDS = 4, 30
@@ -37,7 +37,7 @@ class Backend(Protocol):
     def names(self, folder: str) -> list[str]: ...
 
     def delete(self, key: str) -> None:
-        """A missing key is no error, and the key "" is the whole run."""
+        """A missing key is no error, and the key "" is the whole job."""
 
 
 class MemoryBackend:
@@ -179,7 +179,7 @@ _ALREADY_THERE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
 class RedisBackend:
-    """redis://HOST:PORT[/DB]/RUN. A run is one hash, so listing it never scans the other keys of the server."""
+    """redis://HOST:PORT[/DB]/RUN. A job is one hash, so listing it never scans the other keys of the server."""
 
     def __init__(self, parameters: DataStoreParameters) -> None:
         redis = import_extra("redis", "redis", "A redis:// store")
@@ -214,7 +214,7 @@ class RedisBackend:
 
     @functools.cached_property
     def _client(self) -> Any:
-        """The first release ignored ?db=, so such a run may lie in database 0. Its record there names this URL."""
+        """The first release ignored ?db=, so such a job may lie in database 0. Its record there names this URL."""
         if self._database_zero is None or self._named.exists(self._hash):
             return self._named
         pointers = [value for _, value in self._database_zero.hscan_iter(self._hash, "files-pointer/*")]
@@ -241,7 +241,7 @@ class RedisBackend:
             self._client.unlink(self._hash)
 
     def eviction_policy(self) -> str | None:
-        """The server's policy, if it may drop a run. Volatile ones drop only keys that expire, and all need a limit."""
+        """The server's policy, if it may drop a job. Volatile ones drop only keys that expire, and all need a limit."""
         try:
             memory = self._named.info("memory")  # hosted servers often forbid CONFIG
         except self._response_error:

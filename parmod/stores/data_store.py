@@ -21,9 +21,9 @@ FILES, POLICY, TARGET, SETUP = _BUNDLES = ("files", "policy", "target", "setup")
 
 
 class DataStore:
-    """One run's place in a folder, S3, Redis, memory (memory://NAME) or a Ray actor (actor://NAME).
+    """One job's place in a folder, S3, Redis, memory (memory://NAME) or a Ray actor (actor://NAME).
 
-    Any number of readers may use it. The first write takes the run's lease, which makes this object its trainer.
+    Any number of readers may use it. The first write takes the job's lease, which makes this object its trainer.
     A request that takes over `timeout` seconds raises a StoreError.
     """
 
@@ -47,7 +47,7 @@ class DataStore:
         self._is_ready = False
 
     def deploy(self) -> None:
-        """Prepare the run's place, and prove that it takes writes and can refuse a second one."""
+        """Prepare the job's place, and prove that it takes writes and can refuse a second one."""
 
         def probe() -> bool:
             key = f"probe/{secrets.token_hex(8)}"
@@ -70,7 +70,7 @@ class DataStore:
             raise UsageError(f"{str(error).rstrip('.')}. Check {parts}.") from None
 
     def undeploy(self) -> None:
-        """Remove this run's data, and nothing else."""
+        """Remove this job's data, and nothing else."""
         if self.lease:
             self.lease.stop_renewing(self._timeout)
         self.backend.delete("")
@@ -94,7 +94,7 @@ class DataStore:
         return self._watcher.state()
 
     def acquire(self) -> Lease:
-        """Become the run's trainer. Refuses a live run, and waits out the lease of a killed one."""
+        """Become the job's trainer. Refuses a live job, and waits out the lease of a killed one."""
         if self.lease is None:
             lease = Lease(self.backend, self.url, self._lease_seconds)
             try:
@@ -108,7 +108,7 @@ class DataStore:
         return self.lease
 
     def eviction_policy(self) -> str | None:
-        """The policy of a Redis server that drops whole runs when it is full, or None."""
+        """The policy of a Redis server that drops whole jobs when it is full, or None."""
         return self.backend.eviction_policy() if self.parameters.store_type in ("redis", "rediss") else None
 
     def mark_ready(self) -> None:

@@ -1,4 +1,4 @@
-"""A trainer's expiring lease on its run, and the markers that tell others how it is doing."""
+"""A trainer's expiring lease on its job, and the markers that tell others how it is doing."""
 
 import contextlib
 import enum
@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 class SyncFiles(enum.StrEnum):
-    """Each marker is kept per epoch, and only the highest epoch's counts."""
+    """The markers of a trainer's state in a store.
+
+    Each is kept per epoch, and only the highest epoch's counts.
+    """
 
     LOCK = "lock"
     READY = "ready"
@@ -25,7 +28,7 @@ class SyncFiles(enum.StrEnum):
 
 
 class LeaseLostError(ParmodError):
-    """Another trainer has taken over the run."""
+    """Another trainer has taken over the job."""
 
 
 def epoch_key(folder: str, epoch: int) -> str:

@@ -11,7 +11,9 @@ from parmod.utils.errors import UsageError
 
 @dataclass(frozen=True)
 class Mirror:
-    """`sync` copies what is in {source} into {target}, in either direction. `delete` removes the path {target}.
+    """Keeps a copy of a job's folder with a transfer command of yours.
+
+    `sync` copies what is in {source} into {target}, in either direction. `delete` removes the path {target}.
 
     A template is split into words before the paths go in, and no shell sees it, so a path stays one word.
     """

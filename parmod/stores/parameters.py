@@ -28,7 +28,10 @@ def redact(url: str) -> str:
 
 @dataclass(frozen=True)
 class DataStoreParameters:
-    """Plain data: `dataclasses.asdict` gives JSON. `orchestrator_type` records the placement that the store serves."""
+    """The plain data from which another process opens the same store.
+
+    `dataclasses.asdict` gives JSON. `orchestrator_type` records the placement that the store serves.
+    """
 
     store_type: str
     orchestrator_type: str = "process"

@@ -15,7 +15,10 @@ _WORKER_LOGS, _EVALUATION_LOGS = "worker-logs", "evaluation-logs"
 
 
 class SharedStorage:
-    """Each process makes its own over the same store. Only the learner sets weights and the start signal."""
+    """The weights, counters and logs that async mode shares through a store.
+
+    Each process makes its own over the same store. Only the learner sets weights and the start signal.
+    """
 
     def __init__(self, store: DataStore) -> None:
         self.store = store
