@@ -139,7 +139,7 @@ def test_a_replay_buffer_is_written_whole_after_it_has_wrapped(cli):
     )
 
 
-def test_a_registered_env_can_be_recovered_and_slips_are_refused(cli):
+def test_a_registered_env_can_be_recovered_and_mistakes_are_refused(cli):
     pm.register_module("linear", Linear)
     small_job("Pendulum-v1", "linear", steps=5, env_kwargs={"g": 3.0}).run("job")
     assert cli("collect", "job", "--episodes", 2, "--set", "eval_max_steps=7", "--out", "my data")[0] == 0

@@ -44,8 +44,8 @@ def vectors(env, kind=SyncVectorEnv, **options):
 )
 def test_each_mask_belongs_to_its_observation(env, is_vector):
     seen = []
-    job = small_job(env, Obeying, {"log": recorder(seen)}, vector=is_vector, envs_per_worker=2, eval_every=50)
-    assert_resumes_exactly(job, [50], 100)
+    job = small_job(env, Obeying, {"log": recorder(seen)}, vector=is_vector, envs_per_worker=2)
+    assert_resumes_exactly(job.with_settings(eval_every=100, eval_episodes=2), [50], 100)
     for batch, _ in seen:
         goes_on = ~batch["terminated"]
         assert (batch["mask"] == batch["obs"]).all() and (batch["next_mask"] == batch["next_obs"])[goes_on].all()

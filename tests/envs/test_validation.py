@@ -1,4 +1,4 @@
-"""An env's slip is named with the env and the field, and shows no traceback."""
+"""An env's mistake is named with the env and the field, and shows no traceback."""
 
 import sys
 import time
@@ -28,40 +28,40 @@ class Still(Linear):
         pass
 
 
-def slip(**members):
-    return type("Slip", (Walk,), members)
+def faulty(**members):
+    return type("Faulty", (Walk,), members)
 
 
 def stepping(change):
-    return slip(step=lambda self, action: change(*Walk.step(self, action)))
+    return faulty(step=lambda self, action: change(*Walk.step(self, action)))
 
 
 def observing(space, value):
-    return slip(observation_space=space, observe=lambda self: value)
+    return faulty(observation_space=space, observe=lambda self: value)
 
 
 def limited(env):
-    return type("Slip", (), {"__new__": lambda _: gym.wrappers.TimeLimit(env(), 99)})
+    return type("Faulty", (), {"__new__": lambda _: gym.wrappers.TimeLimit(env(), 99)})
 
 
 OLD_STEP = stepping(lambda obs, reward, over, cut, info: (obs, reward, over, info))
 PARTS = spaces.Dict(place=spaces.Box(0, 9), speed=spaces.Box(0, 9))
 ERRORS = {
-    "old step": (OLD_STEP, "Slip's step() must return (obs, reward, terminated, truncated, info), not 4 values"),
+    "old step": (OLD_STEP, "Faulty's step() must return (obs, reward, terminated, truncated, info), not 4 values"),
     "old step, wrapped": (limited(OLD_STEP), "old Gym API"),
-    "old reset": (slip(reset=lambda self: np.zeros(2)), "Slip's reset() must take seed and options"),
-    "bare obs": (slip(reset=lambda self, **_: np.zeros(2)), "reset() must return (obs, info), not an array"),
+    "old reset": (faulty(reset=lambda self: np.zeros(2)), "Faulty's reset() must take seed and options"),
+    "bare obs": (faulty(reset=lambda self, **_: np.zeros(2)), "reset() must return (obs, info), not an array"),
     "no return": (stepping(lambda *_: None), "not None"),
-    "info": (stepping(lambda *step: (*step[:4], None)), "Slip's step() must return a dict as info, not None"),
-    "no reward": (stepping(lambda obs, _, *rest: (obs, None, *rest)), "Slip returned None as reward"),
+    "info": (stepping(lambda *step: (*step[:4], None)), "Faulty's step() must return a dict as info, not None"),
+    "no reward": (stepping(lambda obs, _, *rest: (obs, None, *rest)), "Faulty returned None as reward"),
     "two rewards": (stepping(lambda obs, _, *rest: (obs, np.ones(2), *rest)), "shape (2,) as reward"),
-    "no flag": (stepping(lambda *step: (*step[:3], None, {})), "Slip returned None as truncated"),
-    "no obs": (stepping(lambda _, *rest: (None, *rest)), "Slip returned None as obs"),
+    "no flag": (stepping(lambda *step: (*step[:3], None, {})), "Faulty returned None as truncated"),
+    "no obs": (stepping(lambda _, *rest: (None, *rest)), "Faulty returned None as obs"),
     "shape": (observing(spaces.Box(0, 1, (2,)), np.zeros((2, 1))), "shape (2, 1) as obs, which must be a value of Box"),
-    "ragged": (observing(spaces.Box(0, 1, (2,)), [0, [1, 1]]), "Slip returned [0, [1, 1]] as obs"),
-    "key": (observing(PARTS, {"place": [0]}), "Slip returned no obs/speed"),
-    "array for dict": (observing(PARTS, np.zeros(2)), "Slip returned no obs/place"),
-    "no space": (slip(action_space=None), "Slip has no action_space"),
+    "ragged": (observing(spaces.Box(0, 1, (2,)), [0, [1, 1]]), "Faulty returned [0, [1, 1]] as obs"),
+    "key": (observing(PARTS, {"place": [0]}), "Faulty returned no obs/speed"),
+    "array for dict": (observing(PARTS, np.zeros(2)), "Faulty returned no obs/place"),
+    "no space": (faulty(action_space=None), "Faulty has no action_space"),
     "mask": (stepping(lambda *step: (*step[:4], {"action_mask": [1, 1, 1]})), "mask of 3 entries, for 2 choices"),
     "discrete": (observing(spaces.Discrete(3, start=5), 8), "obs outside its space: 8 is not in Discrete"),
     "multi-discrete": (observing(spaces.MultiDiscrete([2, 2]), [0, -1]), "-1 is not in MultiDiscrete"),
@@ -73,12 +73,12 @@ ERRORS = {
         "Give one from the first reset on",
     ),
     "undeclared mask": (observing(PARTS, {"place": 0, "speed": 0, "action_mask": [0, 1]}), "see ['action_mask']"),
-    "mask of logits": (slip(action_masks=lambda self: [0, -np.inf]), "1 allows, and 0 forbids"),
-    "empty mask": (slip(action_masks=lambda self: [0, 0]), "an action mask that allows nothing"),
+    "mask of logits": (faulty(action_masks=lambda self: [0, -np.inf]), "1 allows, and 0 forbids"),
+    "empty mask": (faulty(action_masks=lambda self: [0, 0]), "an action mask that allows nothing"),
     "success": (stepping(lambda *step: (*step[:4], {"success": 0.3})), "gave 0.3 as success"),
-    "exit in step": (stepping(lambda *_: sys.exit()), "Slip called sys.exit(None) in step()"),
-    "exit in reset": (slip(reset=lambda self, **_: sys.exit(3)), "Slip called sys.exit(3) in reset()"),
-    "exit in init": (slip(__init__=lambda self: sys.exit(0)), "Slip called sys.exit(0) while it was being built"),
+    "exit in step": (stepping(lambda *_: sys.exit()), "Faulty called sys.exit(None) in step()"),
+    "exit in reset": (faulty(reset=lambda self, **_: sys.exit(3)), "Faulty called sys.exit(3) in reset()"),
+    "exit in init": (faulty(__init__=lambda self: sys.exit(0)), "Faulty called sys.exit(0) while it was being built"),
 }
 
 
@@ -86,12 +86,19 @@ ERRORS = {
 def test_what_cannot_be_read_is_one_line(cli, name):
     env, message = ERRORS[name]
     status, _, errors = cli("--quiet", "--envs-per-worker", 2, job=small_job(env, Still))
-    assert status == 2 and message in errors and "Slip" in errors and len(errors.splitlines()) == 1
+    assert status == 2 and message in errors and "Faulty" in errors and len(errors.splitlines()) == 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [["--placement", "process"], ["--mode", "async"], ["--placement", "ray"]])
-def test_a_slip_elsewhere_is_one_line_too(cli, request, flags):
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--placement", "process"],
+        ["--mode", "async"],
+        pytest.param(["--placement", "ray"], marks=pytest.mark.xdist_group("ray")),
+    ],
+)
+def test_a_mistake_elsewhere_is_one_line_too(cli, request, flags):
     if "ray" in flags:
         request.getfixturevalue("local_ray")
     env, message = ERRORS["exit in step"]
@@ -100,7 +107,7 @@ def test_a_slip_elsewhere_is_one_line_too(cli, request, flags):
 
 
 @pytest.mark.parametrize("name", ["old step", "exit in step"])
-def test_a_slip_in_a_vector_env_is_one_line_too(cli, name):
+def test_a_mistake_in_a_vector_env_is_one_line_too(cli, name):
     job = small_job(lambda num_envs: SyncVectorEnv([ERRORS[name][0]] * num_envs), Still, vector=True)
     status, _, errors = cli("--quiet", job=job)
     assert status == 2 and "step()" in errors and len(errors.splitlines()) == 1
@@ -114,9 +121,9 @@ def test_a_fraction_that_a_vector_env_cannot_hold_is_refused(cli, kind):
 
 
 WARNINGS = {
-    "box": (observing(PARTS, {"place": [0], "speed": [-2]}), "Slip returned obs/speed outside its space: -2"),
+    "box": (observing(PARTS, {"place": [0], "speed": [-2]}), "Faulty returned obs/speed outside its space: -2"),
     "extra key": (observing(PARTS, {"place": 0, "speed": 0, "fuel": 0}), "no module will see ['fuel']"),
-    "disobeyed mask": (slip(action_masks=lambda self: [True, False]), "Slip got an action that its mask forbids"),
+    "disobeyed mask": (faulty(action_masks=lambda self: [True, False]), "Faulty got an action that its mask forbids"),
 }
 
 
@@ -133,7 +140,7 @@ def test_one_element_arrays_count_as_their_element(cli):
         wrap = np.atleast_1d if self.np_random.random() < 0.5 else float
         return obs, wrap(reward), wrap(over), [cut], info
 
-    env = slip(observation_space=spaces.Discrete(13), observe=lambda self: [self.left], step=step)
+    env = faulty(observation_space=spaces.Discrete(13), observe=lambda self: [self.left], step=step)
     job = small_job(env, Still, jobdir="job", envs_per_worker=3, log_every=300)
     for steps in (150, 300):
         status, _, errors = cli("--steps", steps, job=job)
@@ -166,5 +173,5 @@ def test_an_env_cannot_swallow_the_timeout(cli, caught):
             self.left = 1
         return Walk.step(self, action)
 
-    status, _, errors = cli(job=small_job(slip(step=step), Still, timeout_seconds=0.1, max_restarts=0))
+    status, _, errors = cli(job=small_job(faulty(step=step), Still, timeout_seconds=0.1, max_restarts=0))
     assert status == 1 and "worker 0 gave no answer within 0.1 s" in errors

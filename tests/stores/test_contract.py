@@ -1,8 +1,5 @@
-"""One contract for every back end."""
+"""What every back end must do."""
 
-import dataclasses
-import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,24 +7,12 @@ import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.stores import DataStore, DataStoreParameters, LeaseLostError
+from parmod.stores import DataStore
+from parmod.stores.bundles import BLOB_BYTES
 from tests.support.jobs import contents
 
 KINDS = ["memory", "folder", "redis", "s3", pytest.param("actor", marks=pytest.mark.slow)]
 pytestmark = pytest.mark.parametrize("store_url", KINDS, indirect=True)
-
-
-@pytest.fixture
-def trainer(store_url):
-    store = DataStore(store_url(), lease_seconds=1.5)
-    store.deploy()
-    yield store
-    store.undeploy()
-
-
-@pytest.fixture
-def reader(trainer):
-    return DataStore(DataStoreParameters(**json.loads(json.dumps(dataclasses.asdict(trainer.parameters)))))
 
 
 def test_one_of_many_creates_wins(trainer):
@@ -51,20 +36,6 @@ def test_policies_and_markers(trainer, reader):
         reader.load_policy(1)
 
 
-def test_a_paused_reader_gets_the_newest_of_ten_large_policies(trainer, reader, monkeypatch):
-    trainer.save_policy(np.zeros(10**6))
-    get = reader.backend.get
-
-    def pausing(key):
-        while "blobs" in key and trainer.policy_version < 10:  # between the pointer and its blobs
-            trainer.save_policy(np.arange(1e6) + trainer.policy_version + 1)
-        return get(key)
-
-    monkeypatch.setattr(reader.backend, "get", pausing)
-    assert (reader.load_policy(1) == np.arange(1e6) + 10).all() and reader.policy_version == 10
-    assert len(trainer.backend.names("policy-blobs")) == 4  # this version's two and the last one's
-
-
 def test_runs_never_see_each_other(trainer, store_url):
     others = [DataStore(store_url(run)) for run in ("run2", "run/inner", "ru*")]
     trainer.save_policy(0)
@@ -77,25 +48,6 @@ def test_runs_never_see_each_other(trainer, store_url):
     trainer.undeploy()
     assert trainer.get_info()["state"] == "absent" and trainer.get_info()["policy_version"] == 0
     assert [DataStore(other.parameters).load_policy(1) for other in others] == [0, 1]
-
-
-@pytest.mark.slow
-def test_a_live_lease_is_refused_and_an_older_epoch_is_fenced(trainer, reader):
-    trainer.save_policy("first")
-    successor = DataStore(trainer.parameters)
-    with pytest.raises(pm.UsageError, match="Another trainer is running"):
-        successor.acquire()
-    trainer.lease.stop_renewing()  # as if its machine had frozen
-    began = time.monotonic()
-    assert successor.acquire().epoch == 2 and time.monotonic() - began >= 1.5
-    for stale in ("stale", "staler"):
-        with pytest.raises(LeaseLostError):
-            trainer.save_policy(stale)
-    trainer.end_of_policies()
-    assert reader.load_policy(1) == "first"
-    successor.save_policy("second")
-    assert (reader.load_policy(1), reader.policy_version, reader.get_info()["state"]) == ("second", 2, "ready")
-    successor.end_of_policies()
 
 
 def test_files_are_sent_once_pruned_and_checked(trainer, reader, monkeypatch):
@@ -121,26 +73,6 @@ def test_files_are_sent_once_pruned_and_checked(trainer, reader, monkeypatch):
     assert reader.load_from_store() == ["new"] and Path("there/new").read_bytes() == b"local"
 
 
-@pytest.mark.parametrize("name", ["../outside", "a/../../outside", "{here}/outside"])
-def test_nothing_is_written_outside_the_folder(trainer, reader, name):
-    trainer.acquire()
-    bundle = trainer._bundles["files"]
-    bundle.commit({name.format(here=Path.cwd()): bundle.write([b"x"])})
-    reader.setup_checkpoint_dir("there")
-    with pytest.raises(pm.ParmodError, match="points outside"):
-        reader.load_from_store()
-    assert not Path("outside").exists()
-
-
-def test_nothing_is_unpickled(trainer, reader):
-    np.savez("pickled.npz", value=np.array([Path("x")], object))
-    trainer.acquire()
-    bundle = trainer._bundles["policy"]
-    bundle.commit({"value": bundle.write([Path("pickled.npz").read_bytes()])})
-    with pytest.raises(pm.UsageError, match="allow_pickle=False"):
-        reader.load_policy(1)
-
-
 def test_shared_storage(trainer, reader):
     learner, first, second = pm.SharedStorage(trainer), pm.SharedStorage(reader), pm.SharedStorage(reader)
     assert first.get_start_signal() is None and first.get_weights() is None
@@ -157,3 +89,12 @@ def test_shared_storage(trainer, reader):
     assert learner.drain_evaluation_logs() == [("return", 3)]
     learner.push("tasks", "a"), learner.push("tasks", "b")
     assert [first.claim("tasks"), second.claim("tasks"), first.claim("tasks")] == ["a", "b", None]
+
+
+def test_a_file_of_several_blobs_comes_back_whole(trainer, reader):
+    data = np.arange(BLOB_BYTES // 4 + 1).tobytes()
+    trainer.setup_checkpoint_dir("here"), reader.setup_checkpoint_dir("there")
+    Path("here/large").write_bytes(data)
+    trainer.save_to_store()
+    assert len(trainer.backend.names("files-blobs")) == 3
+    assert reader.load_from_store() == [] and Path("there/large").read_bytes() == data

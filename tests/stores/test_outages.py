@@ -32,7 +32,7 @@ def failing_at(moment, proxy, fault, **settings):
 
 @pytest.mark.parametrize("fault", ["mute", "reset", "slow"])
 def test_the_last_upload_ends_by_store_timeout(cli, proxy, fault):
-    job, began = failing_at(100, proxy, fault, store_timeout=2), time.monotonic()
+    job, began = failing_at(100, proxy, fault, store_timeout=1), time.monotonic()
     status, _, errors = cli(job=job)
     assert status == 1 and errors.count("only on this disk") == 1 and time.monotonic() - began < 20  # a read has 30 s
     assert JobFolder("job").summary().env_steps == 100 and ("reset by peer" in errors) == (fault == "reset")

@@ -30,7 +30,9 @@ while True:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("store_url", ["folder", "redis", "s3"], indirect=True)
+@pytest.mark.parametrize(
+    "store_url", ["folder", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("redis", "s3"))], indirect=True
+)
 def test_readers_never_get_a_torn_or_older_policy_from_a_writer_that_is_killed(store_url):
     url, done, rng = store_url(), threading.Event(), random.Random(0)
 
@@ -63,7 +65,7 @@ def test_readers_never_get_a_torn_or_older_policy_from_a_writer_that_is_killed(s
         watcher.load_policy(30)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("store_url", ["redis", "s3"], indirect=True)
 def test_a_file_over_512_mb(store_url):
     store = DataStore(store_url())
@@ -81,15 +83,16 @@ def test_a_file_over_512_mb(store_url):
 @pytest.mark.parametrize(
     ("store_url", "fault"),
     [(kind, fault) for kind in ("redis", "s3") for fault in ("password", "closed")]
-    + [("s3", "bucket"), pytest.param("redis", "mute", marks=pytest.mark.slow)],
+    + [("s3", "bucket"), ("redis", "mute")],
     indirect=["store_url"],
 )
-def test_a_bad_store_gives_one_message_without_the_password(cli, store_url, fault):
+def test_a_bad_store_gives_one_message_without_the_password(cli, monkeypatch, store_url, fault):
     url = store_url()
     with socket.socket() as other:
         other.bind(("127.0.0.1", 0))
         if fault == "mute":
             other.listen()
+            monkeypatch.setattr("parmod.stores.data_store.FIRST_CONTACT_SECONDS", 0.3)
         port = url.partition("127.0.0.1:")[2].partition("/")[0]
         wrong = {"password": (PASSWORD, PASSWORD + "x"), "bucket": ("@bucket", "@absent")}
         url = url.replace(*wrong.get(fault, (f":{port}", f":{other.getsockname()[1]}")))
