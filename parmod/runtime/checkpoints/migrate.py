@@ -107,14 +107,14 @@ def search_settings(flat: Mapping[str, Any], scopes: Iterable[str]) -> Stored:
 def record(stored: Data) -> Data:
     """A job.json. Without a list of what was given, any setting but `env_kwargs` may be from a retuned preset."""
     given = {"": [path for path, _ in flatten(stored["settings"]["job"]["env_kwargs"], "env_kwargs.")]}
-    lacking = {"revision": 1, "given": given, "onednn": "default", "init_from": None, "asks_for_init_from": False}
-    upgraded = lacking | {"error": None} | stored
+    lacking: Data = {"revision": 1, "given": given, "onednn": "default", "init_from": None, "asks_for_init_from": False}
+    upgraded: Data = lacking | {"error": None} | stored
     return upgraded | {"settings": settings(stored["settings"], upgraded["revision"])}
 
 
 def manifest(stored: Data) -> Data:
     """`changed_since` lists what keeps a resume from the bits that the job would have had. It is never written."""
-    upgraded = {"revision": 1, "init_from": None, "dataset": None, "code": {}, "former_bests": []} | stored
+    upgraded: Data = {"revision": 1, "init_from": None, "dataset": None, "code": {}, "former_bests": []} | stored
     revision, job = upgraded["revision"], stored["settings"]["job"]
     changes = [change for last, changes in _CHANGED_AFTER.items() if revision <= last for change in changes]
     changes += [change for name, (value, change) in _REMOVED.items() if job.get(name, value) != value]
@@ -162,4 +162,4 @@ def comparable_parts(first: Data, second: Data) -> tuple[Data, Data]:
     """The digests of each part of the user's code, in a version that both have."""
     if first.get("version") == second.get("version"):
         return first["parts"], second["parts"]
-    return first.get("version_1", first["parts"]), second.get("version_1", second["parts"])
+    return first.get("version_1") or first["parts"], second.get("version_1") or second["parts"]

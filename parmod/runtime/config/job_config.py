@@ -116,7 +116,6 @@ class JobConfig:
         {}, "info keys to log, each by its last, sum, mean, max or min in an episode, as in log_info.cost=sum"
     )
     log_every: int = setting(1_000, "env steps between lines of metrics", low=1)
-    episode_columns = True  # until its last reader goes
     tensorboard: bool = setting(True, "also write the metrics for TensorBoard")
     tracker: tuple[Literal["mlflow", "wandb"], ...] = setting((), "also send the metrics to mlflow, wandb or both")
     tracker_timeout: float = setting(
