@@ -16,6 +16,7 @@ from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.stored_settings import IMPLIED, completed, flat_settings
 from parmod.utils import registry
 from parmod.utils.settings import fields_of
+from tests.compatibility.jobs import UNCHANGED
 from tests.support.jobs import small_job
 
 HERE = Path(__file__).parent
@@ -67,7 +68,7 @@ def test_a_job_with_a_setting_that_is_gone_goes_on(old, change, caplog):
     usual = {"kernels": "tuned", "episode_columns": True, "obs_encoding": "bounds", "action_masks": "auto"}
 
     def as_the_second_release_stored_it(content):
-        content["revision"] = 2
+        content.update(format=1, revision=2)
         content["settings"]["job"] |= usual | old
         content.get("given", {}).setdefault("", []).extend(old)
         del content["settings"]["flags"]
@@ -99,8 +100,9 @@ def test_an_old_checkpoint_reaches_a_store_with_its_own_bytes(cli):
     assert fetched.read_bytes() == kept.read_bytes()
 
 
-def test_a_checkpoint_of_a_later_revision_is_refused():
-    small_job().run("job", steps=10)
-    rewrite("job", lambda content: content.update(revision=migrate.REVISION + 1))
-    with pytest.raises(pm.UsageError, match=f"has revision {migrate.REVISION + 1}.*Upgrade parmod"):
-        pm.load("job", job=small_job())
+def test_a_resumed_job_has_a_format_that_the_releases_refuse():
+    """They would take its lack of obs_encoding for their oldest value."""
+    shutil.copytree(HERE / "format_1/dqn", "job")
+    UNCHANGED["dqn"].run("job")
+    assert json.loads(Path("job/job.json").read_text())["format"] == migrate.FORMAT > 1
+    assert JobFolder("job").summary().settings["flags"] == {"obs_encoding": "bytes", "action_masks": "info"}

@@ -16,7 +16,6 @@ from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.format import (
     CHECKPOINTS,
     DAMAGED,
-    FORMAT,
     SEGMENTS,
     Checkpoint,
     Checkpoints,
@@ -101,9 +100,9 @@ class JobFolder:
                     return migrate.record(record)
         for checkpoint in self.checkpoints.newest_first():
             if checkpoint.manifest:
-                keys = "revision", "id", "settings", "exact", "resumed_from", "init_from"
+                keys = "format", "id", "settings", "exact", "resumed_from", "init_from"
                 known = {key: checkpoint.manifest[key] for key in keys}
-                return migrate.record(known | {"format": FORMAT, "status": "stopped", "has_checkpoint": True})
+                return migrate.record(known | {"status": "stopped", "has_checkpoint": True})
         return None
 
     def require_record(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from parmod.system.temporary import TEMPORARY, temporary_name
 from parmod.utils import caller
 from parmod.utils.errors import ParmodError, UsageError
 
-FORMAT = 1
+FORMAT = migrate.FORMAT
 CHECKPOINTS, SEGMENTS, DAMAGED, MANIFEST = "checkpoints", "segments", "damaged", "manifest.json"
 JOB_FILE, WORKERS_FILE = "_job.npz", "_workers.npz"  # no scope starts with an underscore
 _ROUND = "[0-9]" * 12
@@ -64,10 +64,9 @@ class Checkpoint:
         return in_folder | {f"{SEGMENTS}/{name}": entry for name, entry in self.manifest["segments"].items()}
 
 
-def refuse_newer_format(record: dict[str, Any], path: object, key: str = "format") -> None:
-    newest = {"format": FORMAT, "revision": migrate.REVISION}[key]
-    if isinstance(record.get(key), int) and record[key] > newest:
-        raise UsageError(f"{path} has {key} {record[key]}, and this parmod reads up to {newest}. Upgrade parmod.")
+def refuse_newer_format(record: dict[str, Any], path: object) -> None:
+    if isinstance(record.get("format"), int) and record["format"] > FORMAT:
+        raise UsageError(f"{path} has format {record['format']}, and this parmod reads up to {FORMAT}. Upgrade parmod.")
 
 
 def sealed(manifest: Manifest) -> bytes:
@@ -87,11 +86,11 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         return Checkpoint(folder, problems=[f"{path} is missing"])
     except (TypeError, ValueError):
         return Checkpoint(folder, problems=[f"{path} is not valid JSON"])
-    if json.loads(sealed(manifest | {"format": FORMAT}))["checksum"] != manifest.get("checksum"):
+    checksums = (json.loads(sealed(manifest | {"format": number}))["checksum"] for number in range(FORMAT, 0, -1))
+    if manifest.get("checksum") not in checksums:
         refuse_newer_format(manifest, path)  # unless the number itself is what was damaged
     if sealed(manifest) != data:
         return Checkpoint(folder, problems=[f"{path} does not match its checksum"])
-    refuse_newer_format(manifest, path, "revision")
     return Checkpoint(folder, migrate.manifest(manifest), manifest_sha256=files.sha256_of_bytes(data))
 
 
@@ -166,7 +165,7 @@ class Checkpoints:
                     listed["segments"][name] = self._write_segment(next(parts))
                 else:
                     listed["files"][name] = _write_file(staging, name, (part.data for part in parts))
-            manifest = {"format": FORMAT, "revision": migrate.REVISION, "round": round_number} | describe() | listed
+            manifest = {"format": FORMAT, "round": round_number} | describe() | listed
             written = _write_file(staging, MANIFEST, [sealed(manifest)])
             with files.naming_failures(folder):
                 for inner in {(staging / name).parent for name in [MANIFEST, *listed["files"]]}:

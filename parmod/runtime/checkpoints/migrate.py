@@ -1,6 +1,6 @@
 """Upgrades what earlier versions stored, as it is read and after its checksum. No other file knows their formats.
 
-Records, manifests and modules' files carry the `revision` of the parmod that wrote them. It covers the runtime and the
+Records, manifests and modules' files carry the `format` that they were written in. It covers the runtime and the
 built-in modules, so that `state_version` is left to users' classes. Raise it with any new entry in a table below.
 Every function here leaves today's data as it is, so it may be applied twice.
 """
@@ -11,7 +11,7 @@ from typing import Any
 from parmod.runtime.config.stored_settings import IMPLIED, Stored, flatten
 
 Data = dict[str, Any]
-REVISION = 3  # the first release is 1, and the second 2
+FORMAT = 3  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
 
 # A job that was stored without one of these settings had this value, whatever the default is now.
 _JOB_SETTINGS: Data = {
@@ -72,7 +72,7 @@ _REMOVED = {
     "kernels": ("tuned", "updates may round differently"),
     "episode_columns": (True, "batches have the columns first and carry"),
 }
-# What learns differently than up to each revision.
+# What learns differently than up to each format.
 _CHANGED_AFTER = {
     1: [
         *(change for _, change in _REMOVED.values()),
@@ -83,16 +83,22 @@ _CHANGED_AFTER = {
 }
 
 
-def settings(stored: Stored, revision: int = 1) -> Stored:
+def _filled(stored: Data, lacking: Data) -> Data:
+    """Keeps the order of the stored keys, so that today's JSON is written back with the same bytes."""
+    return stored | {key: value for key, value in lacking.items() if key not in stored}
+
+
+def settings(stored: Stored, written_in: int = 1) -> Stored:
     """A job without `strict` began when what does not act only brought a warning, and must be able to go on.
 
     Only a module's class tells which built-in settings it inherits, so their table is passed on with the settings.
     """
     job = {name: value for name, value in stored["job"].items() if name not in _FLAGS and name not in _REMOVED}
-    job |= {name: value for name, value in _JOB_SETTINGS.items() if name not in job}
     flags = {name: stored["job"].get(name, value) for name, value in _FLAGS.items()} | stored.get("flags", {})
-    implied = {IMPLIED: _MODULE_SETTINGS} if revision < REVISION else {}
-    return stored | {"job": job, "flags": flags, "strict": stored.get("strict", False)} | implied
+    implied = {IMPLIED: _MODULE_SETTINGS} if written_in < FORMAT else {}
+    return (
+        stored | {"job": _filled(job, _JOB_SETTINGS), "flags": flags, "strict": stored.get("strict", False)} | implied
+    )
 
 
 def search_settings(flat: Mapping[str, Any], scopes: Iterable[str]) -> Stored:
@@ -107,18 +113,18 @@ def search_settings(flat: Mapping[str, Any], scopes: Iterable[str]) -> Stored:
 def record(stored: Data) -> Data:
     """A job.json. Without a list of what was given, any setting but `env_kwargs` may be from a retuned preset."""
     given = {"": [path for path, _ in flatten(stored["settings"]["job"]["env_kwargs"], "env_kwargs.")]}
-    lacking: Data = {"revision": 1, "given": given, "onednn": "default", "init_from": None, "asks_for_init_from": False}
-    upgraded: Data = lacking | {"error": None} | stored
-    return upgraded | {"settings": settings(stored["settings"], upgraded["revision"])}
+    lacking = {"given": given, "onednn": "default", "init_from": None, "asks_for_init_from": False, "error": None}
+    upgraded = {"format": FORMAT, "settings": settings(stored["settings"], stored.get("format", 1))}
+    return _filled(stored, lacking) | upgraded
 
 
 def manifest(stored: Data) -> Data:
     """`changed_since` lists what keeps a resume from the bits that the job would have had. It is never written."""
-    upgraded: Data = {"revision": 1, "init_from": None, "dataset": None, "code": {}, "former_bests": []} | stored
-    revision, job = upgraded["revision"], stored["settings"]["job"]
-    changes = [change for last, changes in _CHANGED_AFTER.items() if revision <= last for change in changes]
+    written_in, job = max(stored["format"], stored.get("revision", 1)), stored["settings"]["job"]
+    changes = [change for last, changes in _CHANGED_AFTER.items() if written_in <= last for change in changes]
     changes += [change for name, (value, change) in _REMOVED.items() if job.get(name, value) != value]
-    return upgraded | {"settings": settings(stored["settings"], revision), "changed_since": changes}
+    upgraded = {"settings": settings(stored["settings"], written_in), "changed_since": changes}
+    return _filled(stored, {"init_from": None, "dataset": None, "code": {}, "former_bests": []}) | upgraded
 
 
 def job_state(state: Data) -> Data:
@@ -130,7 +136,7 @@ def job_state(state: Data) -> Data:
 
 def module_state(saved: Data) -> Data:
     """A checkpoint's SCOPE.npz. No built-in's attribute paths have changed yet: rename them here when they do."""
-    return {"revision": 1, "settings": {}, "env_steps": 0} | saved
+    return {"format": 1, "settings": {}, "env_steps": 0} | saved
 
 
 def collector_state(state: Data) -> Data:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from parmod.runtime.checkpoints import copies, migrate, overwritten_job
+from parmod.runtime.checkpoints import copies, overwritten_job
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import FolderMovedError, JobFolder
 from parmod.runtime.checkpoints.format import FORMAT, Checkpoint, choose_checkpoint
@@ -161,7 +161,6 @@ class Session:
         record = old or {"format": FORMAT, "id": token_hex(8), "exact": True, "resumed_from": []}
         asked_before = bool(old and old["asks_for_init_from"])
         return record | {
-            "revision": migrate.REVISION,
             "status": "running",
             "error": None,
             "home": copies.home_of(self.folder),

@@ -263,7 +263,7 @@ class Learner:
             saved = module_state.capture(self.module, tree, self._as_built)
         waiting: dict[str, Any] = {"router": self._router.get_state()} if self._router else {}
         waiting |= {"pool": self._pool.versions} if self._pool else {}
-        context = {"globals": self._stream.get_state(), "env_steps": env_steps, "revision": migrate.REVISION}
+        context = {"globals": self._stream.get_state(), "env_steps": env_steps, "format": migrate.FORMAT}
         data = archive.to_bytes(saved | waiting | context)
         for start in range(0, len(data), files.CHUNK_BYTES):
             yield Piece(f"{self._scope}.npz", data[start : start + files.CHUNK_BYTES])
