@@ -59,12 +59,21 @@ def test_resumes_to_the_weights_that_it_would_have_had(name):
 @pytest.mark.parametrize(
     ("name", "change"), [("vector", "loses no steps"), ("normed", "training mode"), ("hindsight", "relabelled rewards")]
 )
-def test_says_once_what_has_changed(cli, name, change):
+def test_says_what_has_changed(cli, name, change):
     copy_of(name)
     status, _, errors = cli("--jobdir", name, "--steps", RESUMED_TO, job=CHANGED[name])
     assert status == 0 and "parmod has changed since this job began" in errors and change in errors
     assert not JobFolder(name).summary().exact
-    assert "warning" not in cli("--jobdir", name, "--steps", RESUMED_TO + 20, job=CHANGED[name])[2]
+
+
+def test_says_it_only_once(cli):
+    copy_of("dqn")
+    first, second = (cli("resume", "dqn", "--steps", steps)[2] for steps in (KEPT_AT + 20, RESUMED_TO))
+    assert (
+        "parmod has changed" in first
+        and JobFolder("dqn").summary().resumed_from == [KEPT_AT, KEPT_AT + 20]
+        and "warning" not in second
+    )
 
 
 def test_a_setting_that_is_newer_than_the_job_counts_as_a_change():
@@ -86,7 +95,10 @@ def test_params_that_saw_bytes_over_255_load_only_into_a_module_that_sees_the_sa
 
 
 def test_init_from_passes_the_encoding_on_to_a_new_job_and_to_no_other():
-    expected, job = copy_of("codes"), UNCHANGED["codes"].with_settings(steps=20, eval_every=0, keep_checkpoints=3)
+    expected, job = (
+        copy_of("codes"),
+        UNCHANGED["codes"].with_settings(steps=20, eval_every=0, keep_checkpoints=3, warmup_steps=100),
+    )
     job.run("new", init_from="codes")
     summary = job.run("new", init_from="codes", steps=40)
     assert summary.exact and summary.settings["flags"] == {"obs_encoding": "bytes", "action_masks": "auto"}

@@ -65,7 +65,7 @@ def test_a_pbt_search_opens_whole(cli):
     assert [group["scores"] for group in compared(cli, "pbt", "--at", EXPLOITED_AT)] == [[donors_return]] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_pbt_search_goes_on_to_its_end(cli, local_ray):
     copy_of("pbt")
     shutil.copy(KEPT / "pbt.toml", ".")

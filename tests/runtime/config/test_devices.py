@@ -3,8 +3,6 @@
 import dataclasses
 import json
 import logging
-import subprocess
-import sys
 from pathlib import Path
 
 import keras
@@ -21,6 +19,7 @@ from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
 from parmod.runtime.placements.ray_actors import ray_requests
 from parmod.system import devices
+from tests.support.forking import forked_python
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear
 from tests.support.teams import mixed_job
@@ -185,7 +184,8 @@ assert context.context()._initialized and context.context().config.device_count[
 @pytest.mark.slow
 def test_a_job_on_the_cpu_and_its_evaluation_start_no_gpu():
     for argv in (["--set", "device=cpu"], ["eval"]):
-        subprocess.run([sys.executable, "-c", _WITH_A_GPU, *argv], check=True, timeout=300)
+        ended = forked_python("-c", _WITH_A_GPU, *argv)
+        assert ended.returncode == 0, ended.stderr
 
 
 def test_a_later_job_that_may_use_a_withheld_gpu_learns_in_a_child(monkeypatch):
@@ -210,7 +210,8 @@ assert step(np.float32([1, 10, 100])).tolist() == [1, 21, 321] and count.numpy()
 @pytest.mark.slow
 def test_an_update_reaches_a_variable_on_another_device():
     Path("two.py").write_text(_ON_TWO_DEVICES)
-    subprocess.run([sys.executable, "two.py"], check=True, timeout=300)
+    ended = forked_python("two.py")
+    assert ended.returncode == 0, ended.stderr
 
 
 def test_max_pooling_learns_under_determinism():

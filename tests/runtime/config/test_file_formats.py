@@ -38,7 +38,9 @@ def test_files_however_they_were_saved(tmp_path, name, encoding):
     )
 
 
-LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))
+LAUGHS = f"a0: &a0 [{'x' * 500}, x]\n" + "".join(
+    f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i - 1}]\n" for i in range(1, 30)
+)
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,9 @@ def test_an_empty_table_adds_nothing_and_takes_nothing_away(arguments_from, name
 
 
 def test_yamls_types_give_way_to_a_declared_one(cli):
-    Path("a.yaml").write_text("hindsight: off\ndueling: no\nbatch_size: 0x10\nsteps: 1\neval_every: 0")
+    Path("a.yaml").write_text(
+        "hindsight: off\ndueling: no\nbatch_size: 0x10\nsteps: 1\neval_every: 0\nhidden: [8]\nwarmup_steps: 1000"
+    )
     assert cli("train", "dqn", "CartPole-v1", "--config", "a.yaml", "--jobdir", "job")[0] == 0
     config = pm.load("job").config
     assert (config.hindsight, config.dueling, config.batch_size) == ("off", False, 16)
