@@ -9,11 +9,11 @@ from typing import Any
 
 from parmod.cli.job_arguments import folder_of, open_trained
 from parmod.cli.parser import assignments
-from parmod.graphs.frozen_values import settings_read
 from parmod.runtime.checkpoints.folder import EXPORT, JobFolder
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.trained.export import Export, checked_export, require_place, write_exports
 from parmod.runtime.trained.trained_job import Trained
+from parmod.state.live_settings import settings_read_by
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import convert, fields_of
 
@@ -57,7 +57,7 @@ def _with_settings(policy: Trained, settings: Mapping[str, Any]) -> Export:
     agent.config, module = replace(agent.config, **changes), policy.resolved.modules[scope]
     modules = policy.resolved.modules | {scope: replace(module, config=replace(module.config, **changes))}
     policy = replace(policy, resolved=replace(policy.resolved, modules=modules))
-    with settings_read(agent.config) as read:
+    with settings_read_by(agent) as read:
         checked = checked_export(policy)
     if unused := [name for name in settings if name not in read]:
         raise UsageError(f"{unused[0]} has no say in the export: {scope} does not read it while it acts.")
