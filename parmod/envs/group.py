@@ -50,8 +50,8 @@ def attributes_in(state: dict[str, Any]) -> list[dict[str, Any]]:
     """What `attributes()` gave when a group of any kind had this state."""
     envs = state["envs"]
     if isinstance(envs, dict):
-        return [envs.get("attributes", {}), *envs.get("sub_env_attributes", [])]
-    return [env.get("attributes", {}) for env in envs]
+        return [envs["attributes"], *envs["sub_env_attributes"]]
+    return [env["attributes"] for env in envs]
 
 
 class EnvGroup:
@@ -277,12 +277,12 @@ class EnvGroup:
 
     def set_state(self, state: dict[str, Any]) -> tuple[np.ndarray, list[str]]:
         """Returns which episodes had to be cut, and the reasons that any envs could not be restored."""
-        self._restart = state.get("restart", 0)
+        self._restart = state["restart"]
         failures = self._restore_envs(state["envs"])
         for name in _SAVED:
             setattr(self, name, map_nest(lambda array: None if array is None else array.copy(), state[name]))
         self._finished = list(state["finished"])
-        self._info_totals.set_state(state.get("info", {}), self.ended)
+        self._info_totals.set_state(state["info"], self.ended)
         self._has_stepped = bool(self.lengths.any()) or not self.ended.all()
         cut = np.array([not (failure is None or isinstance(failure, Doubt)) for failure in failures]) & ~self.ended
         for row in np.flatnonzero(cut).tolist():

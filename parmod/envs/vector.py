@@ -290,7 +290,7 @@ class VectorEnvGroup(EnvGroup):
 
     def set_state(self, state: dict[str, Any]) -> tuple[np.ndarray, list[str]]:
         cut, failures = super().set_state(state)
-        self._surplus, self._filler_info = Surplus(**state.get("surplus", {})), state.get("filler", self._filler_info)
+        self._surplus, self._filler_info = Surplus(**state["surplus"]), state["filler"]
         cut, self._finished = self._surplus.cut(cut, self._finished)
         return cut, failures
 
@@ -315,11 +315,9 @@ class VectorEnvGroup(EnvGroup):
         return concealed(copy_plain(self.env.get_state()))
 
     def _restore_envs(self, state: Any) -> list[str | None]:
-        start = state.get("built_for", 0)
+        start = state["built_for"]
         self._build_for(start)
-        at_start, latest = zip(
-            state.get("statistics", ([], [])), state.get("sub_env_statistics", ([], [])), strict=True
-        )
+        at_start, latest = zip(state["statistics"], state["sub_env_statistics"], strict=True)
         self._starts = state["starts"] - state["is_running"]
         self._set_attributes(state, needs_reset=self._starts > 0)
         self._set_all_statistics(*at_start)
@@ -338,8 +336,8 @@ class VectorEnvGroup(EnvGroup):
         return [failure or doubt] * self.count
 
     def _set_attributes(self, state: Any, *, needs_reset: bool) -> None:
-        self._attributes.set_state(state.get("attributes", {}))
-        self._sub_envs.call_each("set_attributes", state.get("sub_env_attributes", [{}] * self.count), needs_reset)
+        self._attributes.set_state(state["attributes"])
+        self._sub_envs.call_each("set_attributes", state["sub_env_attributes"], needs_reset)
 
     def _restore_attributes(self) -> list[str]:
         return self._attributes.restore() + [name for names in self._sub_envs.call_each("restore") for name in names]

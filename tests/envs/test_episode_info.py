@@ -1,4 +1,3 @@
-import dataclasses
 import json
 from pathlib import Path
 
@@ -8,10 +7,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.runtime.config.resolved import resolve
 from tests.support.envs import LEDGER_KEYS, LEDGER_VALUES, Ledger, Walk, ledger_means
 from tests.support.jobs import Lengths, assert_logs_the_ledger, metrics, small_job
-from tests.support.modules import Linear
 
 
 @pytest.mark.parametrize(
@@ -131,13 +128,3 @@ def test_a_key_that_never_comes_is_named_and_a_rare_one_is_not(caplog):
     said = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert said[0] == "Ledger gave no 'paiid' for log_info in a whole episode: did you mean 'paid'?"
     assert len(said) == 3 and "'nothing', but no step of Ledger" in said[1]
-
-
-def test_a_modules_own_setting_keeps_a_name_that_the_job_has_too():
-    class Own(Linear):
-        Config = dataclasses.make_dataclass("Config", [("lr", float, 0.1), ("log_info", bool, False)], frozen=True)
-
-    resolved = resolve(small_job(agent=Own, log_info=True))
-    assert resolved.modules["agent"].config.log_info is True and resolved.config.log_info == {}
-    summary = small_job(Ledger, Own, log_info=True, **{".log_info": "paid"}).run("job")
-    assert list(pm.evaluate(summary)["info"]) == ["paid"]

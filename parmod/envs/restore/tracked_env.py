@@ -99,7 +99,7 @@ class TrackedEnv:
             self.snapshots.set_statistics(state["statistics"])  # which init_from may have given
             return None
         attributes = self.attributes
-        attributes.set_state(state.get("attributes", {}))
+        attributes.set_state(state["attributes"])
         complete = state["complete"] if self.snapshots.is_complete else None
         if complete is not None and not self._set_complete(complete):
             complete = None

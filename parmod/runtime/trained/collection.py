@@ -49,7 +49,7 @@ def write_dataset(
         spec, env_spec, recorded = trained.spec, None, _replay_episodes(trained)
         description = f"The replay buffer of {agent} on {trained.resolved.env_name} at {trained.env_steps} steps."
     else:
-        evaluation = Evaluation(trained, episodes, env, {**settings, ".returns": "task"})
+        evaluation = Evaluation(trained, episodes, env, {**settings, "job.returns": "task"})
         noise = convert(noise_option, noise or 0, float)
         playing, spec = evaluation.resolved.for_evaluation()
         has_choices = any(space.kind != "box" for space in nest.leaves(spec.action))

@@ -80,10 +80,12 @@ class Evaluation:
         self._module_settings = {scope: list(layers.given(scope)) for scope in as_trained.modules}
 
         # A given log_info adds to the stored one. best_by is reset, since its key may no longer be in log_info.
-        job = trained.job.with_settings(**{".log_info": as_trained.config.log_info, ".best_by": "eval_return"})
+        job = trained.job._with_job_settings(log_info=as_trained.config.log_info, best_by="eval_return")
         if as_trained.team:  # the policies are those that were trained, whoever they play now
-            settings = {key: value for key, value in settings.items() if key.strip(". ").split(".")[0] != "policies"}
-        job = job.with_settings(**settings).with_settings(**({"vector": False} if self._is_live else {}))
+            settings = {key: value for key, value in settings.items() if _setting_name(key) != "policies"}
+        job = job.with_settings(**settings)
+        if self._is_live:
+            job = job._with_job_settings(vector=False)
         resolved = resolve(job, trained.checkpoint.manifest["settings"], store_spaces(as_trained.spec))
         if resolved.team and "policies" in given:
             team = resolved.team.replayed_by("policies", convert("policies", given["policies"], dict))
@@ -110,7 +112,7 @@ class Evaluation:
         if isinstance(make.source, Missing) or given.keys() & {"preprocessors", "vector"}:
             return
         code = code_digests.digests_of(code_digests.env_parts(name, make, vector=vector))
-        trained = checkpoint.manifest.get("code", {})
+        trained = checkpoint.manifest["code"]
         if (trained.get("tables") or trained.get("classes")) and "env_kwargs" not in given:
             code |= code_digests.as_built(name, make, vector=vector)
         require_as_trained(checkpoint, code)
@@ -150,6 +152,11 @@ class Evaluation:
         for scope in changed:
             if unused := [name for name in self._module_settings[scope] if name not in read[scope]]:
                 raise UsageError(f"{unused[0]} has no say in this evaluation: {scope} does not read it while it acts.")
+
+
+def _setting_name(key: str) -> str:
+    """The setting that a key such as `job.policies.left` belongs to."""
+    return key.strip().removeprefix("job.").partition(".")[0]
 
 
 def _given_env(env: Any, job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker]:

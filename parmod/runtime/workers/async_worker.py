@@ -22,7 +22,7 @@ _ATTRIBUTES_TIME_SHARE = 0.01
 
 
 def rollout_of(item: dict[str, Any]) -> Rollout:
-    return Rollout(item["batch"], item["episodes"], item["version"], item.get("calls"))
+    return Rollout(item["batch"], item["episodes"], item["version"], item["calls"])
 
 
 class AsyncWorker:
@@ -62,8 +62,8 @@ class AsyncWorker:
         if self._worker is None:
             # A random index, so that a worker which joins or comes back never repeats another's seeds.
             self._worker = Worker(self._resolved, secrets.randbits(31))
-            self._worker.set_env_statistics(self._latest.get("statistics") or [])
-            self._worker.succeed(self._latest.get("env_attributes", []))
+            self._worker.set_env_statistics(self._latest["statistics"] or [])
+            self._worker.succeed(self._latest["env_attributes"])
         batch, episodes, version, calls = self._worker.collect(**self._arguments(is_new=bool(newer)))
         ended = batch["terminated"] | batch["truncated"]
         clipped, self._clipped_returns = running_returns(np.sign(batch["reward"]), ended, 1.0, self._clipped_returns)
