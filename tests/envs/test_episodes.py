@@ -161,8 +161,7 @@ class Firing(Linear):
         pass
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("mode", [pytest.param("NextStep", marks=pytest.mark.long), "SameStep"])
 def test_ales_returns_are_whole_games_scores_while_modules_get_lives_and_clipped_rewards(mode):
     plain = {"noop_max": 0, "repeat_action_probability": 0.0, "autoreset_mode": mode}
     seen, settings = [], {"vector": True, "rollout_steps": 900, "eval_every": 900, "eval_episodes": 1}

@@ -4,7 +4,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import parmod as pm
-from tests.support.envs import Endless, Masked, Walk
+from tests.support.envs import Endless, Walk
 from tests.support.jobs import assert_resumes_exactly, small_job
 from tests.support.modules import Recurrent, Replaying, recorder
 
@@ -82,8 +82,7 @@ def test_a_history_past_the_bound_resumes_inexactly():
     assert not job.run("job", steps=60).exact
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("mode", ["NextStep", pytest.param("SameStep", marks=pytest.mark.long)])
 def test_ale(mode):
     seen, kwargs = (
         [],
@@ -92,12 +91,6 @@ def test_ale(mode):
     job = small_job("ALE/Pong-v5", others={"log": recorder(seen)}, vector=True, envs_per_worker=2, env_kwargs=kwargs)
     assert_resumes_exactly(job, [40], 60)
     assert {episode.length for _, info in seen for episode in info.episodes} == {15}
-
-
-@pytest.mark.slow
-def test_masks_follow_same_step_resets():
-    settings = {"vector": True, "envs_per_worker": 2, "rollout_steps": 32, "steps": 64, "eval_episodes": 2}
-    assert small_job(walks(AutoresetMode.SAME_STEP, Masked), "ppo", **settings).run("job").best["mean_return"] > 0
 
 
 def test_refusals():

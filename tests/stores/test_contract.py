@@ -11,7 +11,7 @@ from parmod.stores import DataStore
 from parmod.stores.bundles import BLOB_BYTES
 from tests.support.jobs import contents
 
-KINDS = ["memory", "folder", "redis", "s3", pytest.param("actor", marks=pytest.mark.slow)]
+KINDS = ["memory", "folder", "redis", "s3", pytest.param("actor", marks=pytest.mark.long)]
 pytestmark = pytest.mark.parametrize("store_url", KINDS, indirect=True)
 
 

@@ -114,6 +114,16 @@ def test_redaction(url, shown):
     assert redact(url) == shown
 
 
+@pytest.mark.slow
+def test_an_actor_serves_the_primitives_to_every_store_of_its_name(local_ray):
+    first, second = DataStore("actor://primitives"), DataStore("actor://primitives")
+    first.deploy()
+    first.save_policy("policy")
+    assert second.load_policy(1) == "policy"
+    first.undeploy()
+    assert second.get_info()["state"] == "absent"
+
+
 def test_a_redis_urls_options_reach_the_client(redis):
     url = redis.url().replace("/0/", "/")
     DataStore(f"{url}?db=3&socket_timeout=2&ssl=false").backend.put("a/b", b"1")
