@@ -59,7 +59,7 @@ def _has_arrays(value: Any) -> bool:
 
 
 def live_parts(tree: StateTree) -> set[str]:
-    """What a restore can fill but not create."""
+    """The paths of variables, buffers and optimizers, which a restore can fill but not create."""
     leaves = tree.select(~Kind.OPTIMIZER).items()
     return {path for path, leaf in leaves if not isinstance(leaf, DataLeaf)} | {*tree.buffers, *tree.optimizers}
 
@@ -70,7 +70,7 @@ def _frozen_paths(tree: StateTree) -> list[str]:
 
 
 def _without_slots_of_frozen(state: dict[str, Any], tree: StateTree) -> dict[str, Any]:
-    """An optimizer may once have been given variables that it is not given now."""
+    """Drops the optimizer slots of variables that were trained when the state was saved, and are frozen now."""
     endings, optimizers = tuple(f"/{path}" for path in _frozen_paths(tree)), list(tree.optimizers)
     spare = {path for path in state if path.endswith(endings) and is_under(path, optimizers)} - tree.leaves.keys()
     return {path: value for path, value in state.items() if path not in spare}

@@ -27,7 +27,7 @@ def revealed(stored: Mapping[str, Any], given: Callable[[str], Any], prefix: str
 
 
 def require(values: Any, name: str) -> None:
-    """For settings that are about to be used."""
+    """Refuses settings that are about to be used if one of them is a secret that was not given again."""
     if path := next(secrets.lacking(values, name), None):
         how = caller.either(f"with --set {path}=..., through the job's script", "as a setting, through job=")
         raise UsageError(f"{path} is secret, so it was not stored. Give it again {how}, or in ${_variable_for(path)}.")

@@ -41,7 +41,7 @@ def given(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def first_value(text: Any) -> float | None:
-    """That of a point at step 0, if there is one."""
+    """The value of a schedule's point at step 0, if there is one."""
     try:
         step, value = _pairs(text)[0]
         return float(value) if float(step) == 0 else None

@@ -271,7 +271,7 @@ def fields_of(cls: Any) -> dict[str, dataclasses.Field]:
 
 
 def defaults_of(cls: Any) -> dict[str, Any]:
-    """Of the fields that have one."""
+    """The default of each field that has one."""
     values = {
         name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         for name, field in fields_of(cls).items()

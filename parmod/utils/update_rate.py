@@ -21,7 +21,7 @@ def _as_fraction(rate: float) -> Fraction:
 
 
 def updates_due(config: Any, env_steps: int, new_steps: int) -> int:
-    """For the `new_steps` that end at `env_steps`. What a round leaves over counts towards the next."""
+    """The gradient steps for the `new_steps` that end at `env_steps`. A fraction carries over to the next round."""
     rate = config.updates_per_step
     if rate is None:
         return config.updates_per_round

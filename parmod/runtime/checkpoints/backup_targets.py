@@ -112,7 +112,7 @@ def job_in(store: DataStore) -> dict[str, Any] | None:
 
 
 def record_from(about: Any, places: Mapping[str, Any] | None = None) -> Record:
-    """A store's data may not send parmod elsewhere, so the settings that name places come from `places` or go."""
+    """The store's record. Its data may not send parmod elsewhere, so addresses come from `places` alone."""
     record = about["record"]
     job = record["settings"]["job"] | {key: (places or {}).get(key) for key in ("store", "policy_store", "ray_address")}
     return record | {"settings": as_strict_json(record["settings"] | {"job": job}), "has_checkpoint": True}

@@ -11,7 +11,7 @@ Record = dict[str, Any]
 
 
 def home_of(folder: JobFolder) -> dict[str, Any]:
-    """A move within a disk keeps the inode, and a copy gets another. The path is UTF-8 in any locale."""
+    """The folder's path, as UTF-8 in any locale, and its inode, which a move within a disk keeps but no copy."""
     return {"path": os.fsencode(folder.path).decode(errors="surrogateescape"), "inode": folder.path.stat().st_ino}
 
 

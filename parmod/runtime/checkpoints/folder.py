@@ -241,7 +241,7 @@ class JobFolder:
 
 
 def has_score(best: dict[str, Any] | None) -> bool:
-    """A job without an env has no return."""
+    """Whether `best` is a real evaluation. Its return is None in a job without an env."""
     return bool(best and (best["mean_return"] is None or math.isfinite(best["mean_return"])))
 
 

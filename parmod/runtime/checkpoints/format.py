@@ -207,7 +207,7 @@ class Checkpoints:
         return [checkpoint for checkpoint in wanted.values() if checkpoint.manifest]
 
     def _delete(self, unwanted: list[Checkpoint], kept: list[Checkpoint]) -> None:
-        """Also unused segments, and whatever a killed job left behind."""
+        """Delete the unwanted checkpoints, unused segments, and whatever a killed job left behind."""
         for checkpoint in unwanted:  # renamed first, so that a kill cannot leave half a checkpoint
             checkpoint.folder.rename(temporary_name(checkpoint.folder))
         if unwanted:

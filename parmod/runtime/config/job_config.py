@@ -176,7 +176,7 @@ def last_given(name: str, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]
 
 
 def first_store_timeout(layers: Sequence[Mapping[str, Any]]) -> float:
-    """The first contact with a store comes before the settings are resolved."""
+    """`store_timeout` for the first contact with a store, which comes before the settings are resolved."""
     return build(JobConfig, last_given("store_timeout", layers)).store_timeout
 
 

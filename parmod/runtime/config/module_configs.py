@@ -33,7 +33,7 @@ def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tupl
 
 
 def _is_borrowed(key: str) -> bool:
-    """A module with a Config of its own may inherit or copy a built-in's presets."""
+    """Whether a built-in's preset has this key, which a user's module may have inherited or copied."""
     factories = (registry.lookup("module", name) for name in registry.names("module"))
     presets = (getattr(factory, "presets", {}) for factory in factories if not is_users(factory))
     return any(key in preset for by_pattern in presets for preset in by_pattern.values())

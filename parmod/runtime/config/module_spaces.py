@@ -58,7 +58,7 @@ def spec_of(scope: str, make: Callable | None, env: Spec, *, is_acting: bool, is
 
 
 def report_short_runs(scope: str, config: Any, rollout_steps: int) -> None:
-    """Each column of a called module's or a policy's batch ends as truncated."""
+    """Refuses lengths above `rollout_steps` for a called module or a policy, whose batches end as truncated."""
     names = ["n_step", *["sequence_length"] * (getattr(config, "memory", "none") != "none")]
     for name in names:
         if isinstance(length := getattr(config, name, 0), int) and length > rollout_steps:

@@ -28,7 +28,7 @@ def is_off_policy(factory: Any) -> bool:
 
 
 def add_implied(layers: SettingLayers, factories: Mapping[str, Any], *, has_env: bool) -> None:
-    """They go over the presets, which are made for learning from an env."""
+    """Add the settings that a dataset implies. They override the presets, which are made for envs."""
     best = {} if has_env else {"best_by": HELD_OUT_LOSS}
     layers.add({"lag": 0, "mode": "lockstep"} | best, (JOB,))
     for scope, factory in factories.items():
@@ -113,7 +113,7 @@ def source_for(name: str, spec: Spec, config: JobConfig, *, is_strict: bool = Tr
 
 
 def checked_config(factory: Any, config: Any, name: str, given: Collection[str], *, is_called: bool) -> Any:
-    """A module's, for a job with a dataset."""
+    """A module's config for a job with a dataset. Refuses what cannot learn from one."""
     if is_called:
         raise UsageError(f"{name} learns from the steps that ctx.call gives it, which a dataset does not have.")
     if is_off_policy(factory) and "warmup_steps" in given and config.warmup_steps:
@@ -128,7 +128,7 @@ def checked_config(factory: Any, config: Any, name: str, given: Collection[str],
 
 
 def require_data(modules: Iterable[Any]) -> None:
-    """For a job without a dataset."""
+    """In a job without a dataset, refuses a module that learns only from recorded data."""
     for module in modules:
         if getattr(module.factory, "_needs_recorded_data", False) and not prefill_of(module.factory, module.config):
             raise UsageError(

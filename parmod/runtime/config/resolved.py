@@ -76,7 +76,7 @@ class ResolvedJob:
         self.note_secrets()
 
     def note_secrets(self) -> None:
-        """In each process, so that none of its messages shows one."""
+        """Note the settings' secrets in this process, so that none of its messages shows one."""
         secrets.note([vars(self.config), *(getattr(module.config, "__dict__", {}) for module in self.modules.values())])
 
     @property
@@ -195,7 +195,7 @@ def _accepted(factory: Callable[..., Any], arguments: tuple) -> tuple:
 
 
 def _able_to_act(factories: Mapping[str, Any]) -> list[str]:
-    """A function can hardly be told from outside, but under the scope "agent" it must build an agent."""
+    """The scopes that may be the acting module. A factory function counts only under the scope "agent"."""
     able = [scope for scope, factory in factories.items() if hasattr(factory, "act") or scope == "agent"]
     return [scope for scope in able if scope == "agent" or not module_spaces.is_delegate(scope, factories)]
 

@@ -74,7 +74,7 @@ def completed(stored: Stored, classes: Mapping[str, Any]) -> Stored:
 
 
 def without_secrets(stored: Stored) -> Stored:
-    """A store's URL just loses them, so that it works with $PARMOD_STORE_PASSWORD."""
+    """Hides secrets. A store's URL just loses them, so that it works with $PARMOD_STORE_PASSWORD."""
     places = {key: redact(url) for key in ("store", "policy_store") if (url := stored["job"].get(key))}
     modules = {
         scope: module | {"config": secrets.hidden(module["config"])} for scope, module in stored["modules"].items()

@@ -152,7 +152,7 @@ def _by_spaces(roster: Roster, template: str, scopes: Collection[str]) -> dict[s
 
 
 def with_namesakes(roster: Roster, scopes: Collection[str], able: list[str]) -> list[str]:
-    """A function that builds a module shows that it is to act only by its scope."""
+    """`able`, and the scopes that are named after agents, which is how a factory function shows that it acts."""
     names = {*able, *roster.agents, *map(stem, roster.agents)}
     return [scope for scope in scopes if scope in names]
 

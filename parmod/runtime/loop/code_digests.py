@@ -35,7 +35,7 @@ def env_parts(name: str, make: EnvMaker, *, vector: bool) -> Parts:
 
 
 def module_parts(resolved: ResolvedJob, scope: str) -> Parts:
-    """One name may stand for several modules, as `lambda` does."""
+    """A module's factory and model by name. Several factories may have one name, as lambdas do."""
     module = resolved.modules[scope]
     parts: Parts = {module.name: [other.factory for other in resolved.modules.values() if other.name == module.name]}
     if isinstance(model := getattr(module.config, "model", None), str):
@@ -104,7 +104,7 @@ def code_digests(resolved: ResolvedJob, callbacks: Sequence[Any]) -> Digests:
 
 
 def as_built(name: str, make: EnvMaker, *, vector: bool) -> Digests:
-    """What only a user's env itself can show: tables from files, and classes that its factory finds by name."""
+    """Digests of what only a built env shows: tables from files, and classes that its factory finds by name."""
     factories = env_parts(name, make, vector=vector)[name]
     if not (is_users(factories[0]) or isinstance(factories[0], functools.partial)):
         return {}

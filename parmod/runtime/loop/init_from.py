@@ -21,7 +21,7 @@ from parmod.utils.spaces import Spec
 
 
 def _require_same_spaces(place: str, stored: dict[str, Any], spec: Spec) -> None:
-    """A job without an env may have guessed other bounds, by which its actions are scaled."""
+    """For a source without an env, which may have guessed other bounds for scaling its actions."""
     try:
         require_same_spaces(place, spec_from(stored, 1, None, spec._encoding), spec)
     except UsageError as error:
@@ -45,7 +45,7 @@ def _pass_on_statistics(place: str, statistics: list, collector: Collector, *, i
 
 
 def initialise_from(hosts: HostGroup, init_from: str, collector: Collector) -> dict[str, Any]:
-    """Returns what was taken."""
+    """Load the other job's weights into the learners. Returns the record's `init_from`."""
     resolved = hosts.placement.resolved
     source = Source.open(init_from, resolved)
     place, parts = hidden(source.path), source.parts

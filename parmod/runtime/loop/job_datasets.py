@@ -55,7 +55,7 @@ def _lanes(dataset: Dataset, width: int = 1) -> Lanes:
 
 
 class Prefills:
-    """They are read before the job writes anything, and stored once its first batch has shown the env's columns."""
+    """The modules' `prefill` datasets: read before the job writes, and stored once a batch has shown the columns."""
 
     def __init__(self, resolved: ResolvedJob) -> None:
         self._resolved, self._datasets = resolved, dict[str, Dataset]()

@@ -73,7 +73,7 @@ def find_job(job: JobSpec, folder: JobFolder, backups: Backups) -> Found:
 
 
 def refuse_shared_place(found: Found) -> None:
-    """For a copy that goes its own way, whose uploads would replace the original's checkpoints."""
+    """Refuses a diverging copy the store or mirror where its uploads would replace the original's checkpoints."""
     if found.shared:
         advice = (
             f"To go on with that one, give an empty {caller.option('jobdir')}."
@@ -87,7 +87,7 @@ def refuse_shared_place(found: Found) -> None:
 
 
 def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_changes: bool, given: Given) -> ResolvedJob:
-    """`given` is the record's list of what the job's author gave before."""
+    """Resolve `job` over its stored settings, and refuse changes. `given` lists what its author gave before."""
 
     def another_job(difference: str) -> UsageError:
         advice = f"Choose another place for this one, or replace that one with {caller.switch('overwrite')}."
@@ -128,7 +128,7 @@ def edits_since(manifest: Manifest, code: code_digests.Digests, init_from: str |
 
 
 def is_new_source(manifest: Manifest, init_from: str | None) -> bool:
-    """The same job in another place is none, and another job in the same place is."""
+    """Whether `init_from` names another job or other parts than before. A job is known by its id, not its path."""
     origin = manifest["init_from"]
     if not (init_from and origin):
         return bool(init_from)
@@ -162,7 +162,7 @@ def _described(changes: dict[str, tuple[Any, Any]]) -> list[str]:
 
 
 def require_same_data(resolved: ResolvedJob, checkpoint: Checkpoint) -> None:
-    """For a job that has finished, or its results would pass for those of the new data."""
+    """Refuses a finished job another dataset, since its results would pass for that one's."""
     from parmod.runtime.loop import job_datasets
 
     if resolved.config.dataset:
@@ -173,7 +173,7 @@ def require_same_data(resolved: ResolvedJob, checkpoint: Checkpoint) -> None:
 def require_same_results(
     resolved: ResolvedJob, checkpoint: Checkpoint, code: code_digests.Digests, edits: list[str]
 ) -> None:
-    """For a finished job, whose results would pass for the changed job's. `edits` are those since the checkpoint."""
+    """Refuses changes to a finished job, whose results would pass for the changed job's."""
     manifest = checkpoint.manifest
     before, now = resolved.completed(manifest["settings"])["job"], resolved.stored()["job"]
 

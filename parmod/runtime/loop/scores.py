@@ -32,14 +32,14 @@ def add_team_returns(team: Team, episodes: Iterable[tuple], averages: Averages) 
 
 
 def ranked_returns(team: Team | None, config: JobConfig, episodes: Iterable[tuple]) -> list[float]:
-    """Those of the policy or team that `best_by` names, or else the episodes' own."""
+    """The returns of the policy or team that `best_by` names, or else of the whole episodes."""
     if team and (name := config.best_by.removesuffix("/eval_return")) in team.scored:
         return [returns[name] for returns in map(team.returns, map(agent_returns, episodes)) if name in returns]
     return [episode[1] for episode in episodes]
 
 
 def in_place_of_a_return(metrics: Mapping[str, float]) -> float | None:
-    """A job with a dataset plays no training episodes, by whose return others are ranked."""
+    """The score that ranks a job with a dataset, which has no training return."""
     return metrics.get("eval_return", -metrics[HELD_OUT_LOSS] if HELD_OUT_LOSS in metrics else None)
 
 

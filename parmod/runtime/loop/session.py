@@ -84,11 +84,11 @@ class Session:
         self.backups = Backups(self.folder.path, job.mirror, lambda: self._stopper.reason)
 
     def open(self) -> None:
-        """Afterwards `trainer` is ready to advance, or is None if the job had already finished."""
+        """Build and restore the job. `trainer` is then ready to advance, or is None if the job had already finished."""
         self.folder.lock()
         found = self._find()
         self._resolve(found)
-        old = self._as_a_job_of_its_own(found) if self._goes_its_own_way(found) else found.record
+        old = self._with_new_id(found) if self._is_diverging_copy(found) else found.record
         self.backups.open(self.resolved.config)
         if old and (old["has_checkpoint"] or any(self.folder.checkpoints.newest_first())):
             self._resume(old, found)
@@ -176,8 +176,8 @@ class Session:
         self._placement = self._open_placement()
         self._start(record, checkpoint, damaged)
 
-    def _goes_its_own_way(self, found: Found) -> bool:
-        """A folder from another disk may have been moved or copied. Unchanged, it ends with the same bits anyway."""
+    def _is_diverging_copy(self, found: Found) -> bool:
+        """Whether the folder is a copy that needs a new id. One from another disk counts as a copy once it changes."""
         if found.is_another_job or not (found.is_away and found.record and self._options.allow_changes):
             return found.is_another_job
         if self.resolved.changes_since(found.record["settings"]):
@@ -185,7 +185,7 @@ class Session:
         newest = next((one.manifest for one in self.folder.checkpoints.newest_first() if one.manifest), None)
         return bool(newest and edits_since(newest, self._code, self._options.init_from))
 
-    def _as_a_job_of_its_own(self, found: Found) -> dict[str, Any]:
+    def _with_new_id(self, found: Found) -> dict[str, Any]:
         assert found.record is not None
         refuse_shared_place(found)
         logger.info("%s is a copy, so it goes on as a job of its own.", found.place)
@@ -210,7 +210,7 @@ class Session:
         return open_placement(self.resolved)
 
     def _finish(self, record: dict[str, Any], status: str) -> None:
-        """The status is written only once the last checkpoint is wherever it has to be."""
+        """Upload the last checkpoint, and only then write the status."""
         final = record | {"status": status, "error": None, "settings": as_strict_json(record["settings"])}
         self.backups.finish_uploads(self.folder.checkpoints, self.resolved.config.keep_checkpoints, final)
         self._status = status
@@ -334,7 +334,7 @@ class Session:
             trainer.close()
 
     def _roll_back(self) -> "Trainer":
-        """Everything is built anew, because the survivors are ahead of the checkpoint too."""
+        """Rebuild every worker and learner from the last checkpoint, since the survivors are ahead of it too."""
         self._start(self._record, *self._choose_checkpoint())
         assert self.trainer is not None
         return self.trainer

@@ -105,7 +105,7 @@ class Trainer:
         self._evaluations = Evaluations(resolved, self.hosts, self.collector)
 
     def read_data(self, checkpoint: Checkpoint | None) -> None:
-        """Any dataset or prefill. It comes before `restore`, and writes nothing."""
+        """Read any dataset or prefill. It comes before `restore`, and writes nothing."""
         if self._data:
             self._data.prepare(checkpoint.manifest if checkpoint else None)
         elif not (checkpoint and checkpoint.round):
@@ -306,7 +306,7 @@ class Trainer:
         return dataclasses.asdict(self.progress) | {"digest": self.hosts.saved_digest(), "machine": machine} | lineage
 
     def machine(self) -> dict[str, str]:
-        """With the GPUs that the modules learn on, which may be on other nodes."""
+        """Describes this machine, and the GPUs that the modules learn on, which may be on other nodes."""
         models = [f"{model} for {scope}" for scope, model in self.hosts.call_learners("gpu_model").items() if model]
         return libraries.describe_machine() | {"gpu": ", ".join(models) or "none"}
 

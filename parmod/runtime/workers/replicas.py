@@ -115,7 +115,7 @@ class Replicas:
         envs.reader.refuse(f"fills the column {name!r}", f"the one that {agent}.act returns needs another name.")
 
     def _copied(self, name: str, column: Any) -> Any:
-        """A list is one array's rows, and no nest."""
+        """A copy of a column from `act`. A list counts as one array's rows, and not as a nest."""
         if name == "action":
             return _copied_like(self._actions, column)
         return nest.map_nest(np.array, column) if isinstance(column, (dict, tuple)) else np.array(column)

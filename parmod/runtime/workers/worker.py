@@ -33,7 +33,7 @@ class Rollout(NamedTuple):
 
 
 def join_rollouts(rollouts: list[Rollout]) -> Rollout:
-    """Side by side, in order."""
+    """Joins the workers' rollouts along the env axis, in order."""
     if len({"next_mask" in rollout.batch for rollout in rollouts}) > 1:
         raise EnvError(f"Only some of the workers' envs began with an action mask: {LATE_MASK_ADVICE}")
     width = rollouts[0].batch["reward"].shape[1]
@@ -50,7 +50,7 @@ def join_rollouts(rollouts: list[Rollout]) -> Rollout:
 
 
 def env_attributes_in(collector_state: dict[str, Any]) -> list[list]:
-    """Those of each worker's envs, from the state of a collector of either mode."""
+    """The saved attributes of each worker's envs, from the state of a collector of either mode."""
     of_workers = [attributes_in(worker["envs"]) for worker in collector_state["workers"]]
     return of_workers or [collector_state["env_attributes"]]
 

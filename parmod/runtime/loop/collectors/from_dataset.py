@@ -27,7 +27,7 @@ _SCORED_STEPS, _PROBED_ROWS = 20_000, 64
 
 
 class DatasetCollector:
-    """It has no workers. Its state is how far it has read."""
+    """Reads batches in the driver. Its only state is its position in the dataset."""
 
     inexact_notice = None
     dataset: Dataset  # from `prepare` on
@@ -44,13 +44,13 @@ class DatasetCollector:
         self._probe: tuple[Batch, str, dict[str, str]] | None = None
 
     def _open(self) -> Dataset:
-        """A job goes on with the reading of its file that it began with."""
+        """An old job keeps reading its file by the rules that it began with."""
         resolved, config = self._resolved, self._resolved.config
         source = source_for(str(config.dataset), resolved.spec, config, is_strict=resolved.is_strict)
         return Dataset(source, resolved.spec, config.info_keys)
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
-        """The same for every seed, so that the scores of runs compare."""
+        """The training and the held-out episodes. They are the same for every seed, so that scores compare."""
         count, share = len(self.dataset.ends), self._resolved.config.held_out_share(has_env=self._resolved.has_env)
         held = min(max(round(share * count), 1), count - 1) if share else 0
         if share and not held and self._resolved.is_strict and self._resolved.config.holdout:
@@ -87,7 +87,7 @@ class DatasetCollector:
         return {name: archive.digest(column) for name, column in self._annotated(steps).items()}
 
     def _require_lasting_annotations(self, weights: Weights, rounds: int) -> None:
-        """Buffers keep what was annotated before training. It is checked in ever longer gaps."""
+        """Checks at powers of two that the annotations are still those which the buffers got before training."""
         if self._probe is None or rounds.bit_count() != 1:
             return
         steps, annotators, stored = self._probe
