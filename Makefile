@@ -18,7 +18,7 @@ test: $(VENV)/.dev
 
 # One at a time, since some of them time how soon a job stops.
 test-long: $(VENV)/.dev
-	$(BIN)/pytest -m long --durations 10
+	$(BIN)/pytest -m "long or without_xla" --xla --durations 10
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow and not long"

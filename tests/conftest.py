@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -25,6 +26,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
+    XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1",  # the same code for two thirds of the CPU time
     PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 )
 if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share their parent's, which start empty
@@ -34,12 +36,18 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share their parent's,
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
+def pytest_addoption(parser):
+    parser.addoption("--xla", action="store_true", help="compile the updates of tests marked without_xla too")
+
+
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(items):
     """A worker takes a whole file, or all tests that share Ray. Slow groups go first, so that both end together."""
     for item in items:
         if not item.get_closest_marker("xdist_group"):
-            group = "ray" if "ray_address" in item.fixturenames else item.path.relative_to(ROOT / "tests")
+            params = item.callspec.params if hasattr(item, "callspec") else {}
+            needs_ray = "ray_address" in item.fixturenames or params.get("store_url") == "actor"
+            group = "ray" if needs_ray else item.path.relative_to(ROOT / "tests")
             item.add_marker(pytest.mark.xdist_group(str(group)))
     groups = {item: item.get_closest_marker("xdist_group").args[0] for item in items}
     slow = Counter(groups[item] for item in items if item.get_closest_marker("slow"))
@@ -51,6 +59,24 @@ def _one_thread():
     from parmod.system.libraries import set_threads
 
     set_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _lasting_objects_frozen():
+    """Traces and libraries pile up in a worker, until each full garbage collection takes seconds."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _without_xla(request, monkeypatch):
+    """Compiling a graph that no other test has takes seconds, and running it a few times takes none."""
+    if request.node.get_closest_marker("without_xla") and not request.config.getoption("xla"):
+        from parmod.graphs.compiled import Compiled
+
+        assert "trained" not in request.fixturenames, "the shared runs have XLA's rounding"
+        build = Compiled.__init__
+        monkeypatch.setattr(Compiled, "__init__", lambda *given, **options: build(*given, **options | {"jit": False}))
 
 
 @pytest.fixture(autouse=True)

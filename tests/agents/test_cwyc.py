@@ -13,6 +13,7 @@ from parmod.modules.base import Episode
 from tests.support.hierarchies import Idle, small_cwyc_job
 from tests.support.jobs import metrics
 from tests.support.modules import recorder
+from tests.support.trained import unbroken_run
 
 SPEC = pm.Spec.from_env(Boxes())
 GREEDY = pm.Context(greedy=True)
@@ -80,6 +81,7 @@ def test_a_generator_labels_first_surprises_and_hand_overs_that_paid_off():
     assert generator.positives[:, 0].tolist() == [2, 103] and generator.negatives[:, 0].tolist() == [0, 1, 2]
 
 
+@pytest.mark.without_xla
 def test_a_generators_loss_and_the_relation_that_it_finds():
     generator, rng = cwyc.SubgoalGenerator("subgoal_0_1", SPEC), np.random.default_rng(0)
     assert generator.propose(np.zeros((5, 2)), [0]) is None
@@ -199,11 +201,10 @@ def test_slips_are_named(env, changes, message):
 
 @pytest.mark.slow
 def test_the_whole_job_has_one_digest_across_a_stop_and_shares_its_processes():
-    job = small_cwyc_job()
-    job.run("moved", steps=1_000, placement="inline")
-    assert job.run("moved", module_processes=2).digest == job.run("unbroken", placement="inline").digest
-    logged = {re.sub(r"_\d_\d", "_J_I", key) for line in metrics("moved") for key in line}
+    run = unbroken_run(small_cwyc_job(), every=1_000, placement="inline")
+    run.assert_resumes_exactly(2_000, placement="process", module_processes=2)
+    logged = {re.sub(r"_\d_\d", "_J_I", key) for line in metrics("resumed") for key in line}
     page = (Path(__file__).parents[2] / "docs/agents/cwyc.md").read_text()
     assert {"competence", "subgoal_J_I/loss", "planner/link_J_I"} <= logged & set(re.findall(r"`(\S+?)`", page))
     assert {"model/loss", "policy_0/critic_loss"} <= logged
-    assert pm.load("moved").predict(Boxes().reset(seed=0)[0], ctx=pm.Context()).shape == (2,)
+    assert pm.load("resumed").predict(Boxes().reset(seed=0)[0], ctx=pm.Context()).shape == (2,)

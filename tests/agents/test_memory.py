@@ -23,6 +23,7 @@ from tests.support.envs import EVERY_KIND, AnySpaces, Walk
 from tests.support.jobs import metrics
 from tests.support.open_agents import AGENTS, tiny_job, weights
 
+pytestmark = pytest.mark.without_xla
 MEMORY = {"memory": "gru", "memory_size": 3, "previous_reward": True}
 SEQUENCES = {"sequence_length": 5, "burn_in": 2}
 

@@ -10,9 +10,8 @@ from parmod.agents.muzero.model import Model, expectation, two_hot
 from parmod.agents.muzero.search import Node, gumbel_search, halving_phases, softmax
 from parmod.agents.muzero.targets import horizons
 from tests.support.envs import Masked, images
-from tests.support.jobs import assert_resumes_exactly, metrics, small_job
+from tests.support.jobs import metrics, small_job
 from tests.support.modules import recorder
-from tests.support.placements import JOBS
 
 GAMMA, Q_SCALE = 0.9, 0.1
 
@@ -146,6 +145,7 @@ SMALL = {"envs_per_worker": 2, "rollout_steps": 10, "steps": 60, "warmup_steps":
     ("env", "settings"),
     [(Masked, {}), (images, {"consistency_weight": 1, "value_prefix": True, "reanalyse": False, "prioritized": False})],
 )
+@pytest.mark.without_xla
 def test_the_first_update_reports_the_losses_of_a_model_that_knows_nothing(env, settings):
     """Its predictions are uniform, so each cross-entropy is the log of the choices, times the weight that counts."""
     batches, acted = [], []
@@ -176,8 +176,3 @@ def test_first_priorities_are_the_errors_of_the_search_values_above_a_floor():
     batch |= {"reward": np.float32([[1], [2]]), "value": np.float32([[4], [3]]), "visit_entropy": zeros}
     agent.store_transitions(batch, pm.RoundInfo(2))
     assert agent._buffer.header()["priorities"]["leaves"][:2].tolist() == [1.5 + 0.25, 1 + 0.25]
-
-
-@pytest.mark.slow
-def test_resumes_exactly():
-    assert_resumes_exactly(JOBS["muzero"], [120], 200)

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import gymnasium as gym
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,6 +13,7 @@ from parmod.agents.crossq import BatchRenorm
 from parmod.runtime.trained.trained_job import Trained
 from tests.support.envs import AnySpaces, Masked
 from tests.support.jobs import assert_resumes_exactly, small_job
+from tests.support.open_agents import tiny_job
 
 SMALL = {
     "hidden": [16],
@@ -59,17 +61,14 @@ def test_dqn_flips_bits_with_hindsight():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("agent", "env", "more"),
+    ("agent", "more"),
     [
-        ("dqn", "BitFlip", {"prioritized": True, "n_step": 3}),
-        ("sac", "Pendulum-v1", {}),
-        ("td3", "Pendulum-v1", {}),
-        ("crossq", "Pendulum-v1", {"critic_hidden": [16], "renorm_after": 5}),
+        pytest.param("dqn", {"env": "BitFlip", "prioritized": True, "n_step": 3}, marks=pytest.mark.without_xla),
+        ("sac", {}),
     ],
 )
-def test_resumes_before_and_after_warm_up_and_after_wrapping(agent, env, more):
-    job = small_job(env, agent, envs_per_worker=2, buffer_size=90, **SMALL | more)
-    assert_resumes_exactly(job, [20, 60, 140], 180)
+def test_resumes_before_and_after_warm_up_and_after_wrapping(agent, more):
+    assert_resumes_exactly(tiny_job(agent, buffer_size=90, warmup_steps=40, **more), [20, 60, 140], 180)
 
 
 def test_batch_renormalisation_gives_the_running_statistics_result_within_its_limits():
@@ -89,14 +88,17 @@ def test_batch_renormalisation_gives_the_running_statistics_result_within_its_li
         np.testing.assert_allclose(mean, running_mean, rtol=1e-5)
 
 
+@pytest.mark.without_xla
 def test_dqn_never_takes_a_masked_action():
     assert small_job(Masked, "dqn", steps=100, **SMALL | {"eval_every": 100}).run("job").best["mean_return"] > 0
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_pong_resumes():
+    pm.register("model", "pixels", lambda obs: keras.Sequential([keras.layers.Flatten(), keras.layers.Rescaling(1e-4)]))
     job = small_job("ALE/Pong-v5", "dqn", buffer_size=1000, warmup_steps=72, batch_size=4, eval_every=0)
-    assert_resumes_exactly(job, [80], 92)
+    assert_resumes_exactly(job.with_settings(model="pixels", hidden=[2]), [80], 92)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.support.datasets import Slide, numbered, write_flat
 from tests.support.envs import AnySpaces
 from tests.support.jobs import metrics, small_job
 
+pytestmark = pytest.mark.without_xla
 OBS, BOX = spaces.Box(-9, 9, (2,)), spaces.Box(1, 5, (2,))
 RNG = np.random.default_rng(0)
 SEEN = RNG.normal([3, -1], [2, 0.1], (8, 1, 2)).astype(np.float32)

@@ -24,6 +24,7 @@ def test_learns_cartpole():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_every_kind_of_space_nested():
     obs = spaces.Dict(EVERY_KIND | {"image": spaces.Box(0, 255, (3, 10, 10), np.uint8)})
     received = []
@@ -32,10 +33,12 @@ def test_every_kind_of_space_nested():
     assert {action["pair"][0] for action in received} == {-1, 0, 1}
 
 
+@pytest.mark.without_xla
 def test_masked_actions_are_never_taken():
     assert small_job(Masked, "ppo", **SMALL | {"eval_every": 64}).run("job").best["mean_return"] > 0
 
 
+@pytest.mark.without_xla
 def test_no_retracing_and_saved_params_give_the_same_policy(tmp_path):
     built = []
 

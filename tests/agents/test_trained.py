@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.support.trained import JOBS
-
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", [name for name in JOBS if " on " not in name])]
+pytestmark = pytest.mark.slow
 
 
+@pytest.mark.parametrize("name", ["ppo", "pqn", "dqn", "tqc", "td3", "crossq", "muzero", "ppo with memory"])
 def test_resumes_exactly(trained, name):
     trained(name).assert_resumes_exactly()

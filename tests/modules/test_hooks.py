@@ -12,9 +12,12 @@ from parmod.agents import DQN, PPO, SAC
 from parmod.agents.dqn import QNetwork
 from parmod.modules.networks import MLP, soft_update, trainable
 from tests.support.envs import Masked, Walk
-from tests.support.jobs import assert_resumes_exactly, metrics, small_job
+from tests.support.jobs import metrics, small_job
 from tests.support.leniency import mark_as_lenient
 from tests.support.open_agents import AGENTS, TINY, are_equal, tiny_job, under, weights
+from tests.support.trained import unbroken_run
+
+pytestmark = pytest.mark.without_xla
 
 
 class Doubler(pm.ParallelModule):
@@ -60,10 +63,9 @@ def test_the_hooks_act(name, caplog):
     job = tiny_job(
         name, OwnNetworks, Extra, others={"doubler": Doubler}, without=("hidden", "critic_hidden"), **settings
     )
+    run = unbroken_run(job)
     if name in ("ppo", "dqn", "td3"):
-        assert_resumes_exactly(job, [20], 60)
-    else:
-        job.run("unbroken")
+        run.assert_resumes_exactly()
     params, lines = weights(job, "unbroken"), metrics("unbroken")
     assert params["dial"] == pytest.approx(18 * 0.01, rel=1e-3)
     assert [line["agent/pull"] for line in lines] == pytest.approx([-0.025, -0.085, -0.145], rel=1e-3)

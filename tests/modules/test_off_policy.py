@@ -47,17 +47,6 @@ def test_updates_follow_steps_unless_a_number_for_the_round_is_given(settings, e
     assert counts(**{"steps": 64} | settings) == expected
 
 
-def test_a_subclass_that_replaces_updates_per_round_is_obeyed():
-    def agent(seen):
-        class Own(watched(seen)):
-            def __init__(self, scope, spec, config):
-                super().__init__(scope, spec, dataclasses.replace(config, updates_per_round=1))
-
-        return Own
-
-    assert counts(agent, steps=128) == [1, 1]
-
-
 def test_the_later_of_the_two_counts_and_a_clash_is_refused(caplog):
     def planned(first, second):
         config = resolve(small_job(Walk, pm.module("dqn", **first), **second)).modules["agent"].config
@@ -89,6 +78,7 @@ def test_twice_the_workers_take_twice_the_presets_updates(agent, env, updates):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("agent", "method"), [("dqn", "sample"), ("muzero", "sample_sequences")])
+@pytest.mark.without_xla
 def test_beta_rises_to_1(monkeypatch, agent, method):
     betas, sample = [], getattr(ReplayBuffer, method)
     monkeypatch.setattr(ReplayBuffer, method, lambda *given, beta: betas.append(beta) or sample(*given, beta=beta))

@@ -106,6 +106,7 @@ def test_muzero(searches):
     assert agent.values(obs, mask=mask) == pytest.approx(acted.get("value", value))
 
 
+@pytest.mark.without_xla
 def test_a_loaded_policy_explores_as_at_its_last_step_and_needs_its_masks():
     job = small_job(Masked, "dqn", explore_steps=1, final_epsilon=0, warmup_steps=16, **TINY)
     policy, batch = pm.load(job.run("job")), np.eye(4).repeat(5, 0)

@@ -11,9 +11,10 @@ from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.settings_files import read_settings
 from parmod.utils.schedules import parse_all
 from tests.support.envs import Walk
-from tests.support.jobs import assert_resumes_exactly, metrics, small_job
+from tests.support.jobs import metrics, small_job
 from tests.support.modules import recorder
 from tests.support.open_agents import TINY, tiny_job, weights
+from tests.support.trained import unbroken_run
 
 
 def logged(folder, name):
@@ -60,19 +61,21 @@ def test_the_values_in_force_are_those_worked_out_by_hand():
         ("sac", [{"tau": "linear:1"}]),
     ],
 )
+@pytest.mark.without_xla
 def test_a_schedule_changes_the_weights_and_resumes_exactly(name, schedules):
-    digests = set()
+    runs = []
 
     def learned(folder, schedule):
         job = tiny_job(name, schedules=schedule, schedule_steps=60 * bool(schedule))
-        digests.add(job.run(folder).digest)
+        runs.append(unbroken_run(job, folder))
         return b"".join(value.tobytes() for value in weights(job, folder).values())
 
     assert len({learned(f"job{index}", own) for index, own in enumerate([{}, *schedules])}) == len(schedules) + 1
-    assert len(digests) == len(schedules) + 1
-    assert_resumes_exactly(tiny_job(name, schedules=schedules[0], schedule_steps=60), [20], 60)
+    assert len({run.digest for run in runs}) == len(schedules) + 1
+    runs[1].assert_resumes_exactly(20)
 
 
+@pytest.mark.without_xla
 def test_replicas_act_with_the_value_in_force():
     seen = []
     settings = {"schedules": {"epsilon": "0:1,20:0"}, "updates_per_round": 1, "lr": 1e-12, "steps": 100}

@@ -16,9 +16,11 @@ from parmod.modules.normalizer import Normalizer
 from parmod.modules.training import TrainingPass, encode
 from parmod.utils.spaces import convert_space
 from tests.support.envs import AnySpaces
-from tests.support.jobs import assert_resumes_exactly, metrics, small_job
+from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear, recorder
+from tests.support.trained import unbroken_run
 
+pytestmark = pytest.mark.without_xla
 TINY = {"envs_per_worker": 2, "rollout_steps": 10, "steps": 60, "hidden": [8], "batch_size": 8, "eval_every": 0}
 REPLAY = TINY | {"warmup_steps": 0, "updates_per_round": 6}
 AGENTS = {
@@ -53,8 +55,10 @@ class Everything(tf.Module):
 def test_batch_norm_dropout_regularisers_constraints_and_freezing_act(agent):
     pm.register("model", "everything", Everything)
     env, settings = AGENTS[agent]
-    small_job(env, agent, model="everything", **settings).run("job")
-    params = pm.load("job").get_global_params()[1]
+    run = unbroken_run(small_job(env, agent, model="everything", **settings))
+    if agent == "dqn":
+        run.assert_resumes_exactly()
+    params = run.load().get_global_params()[1]
     trained = {"ppo": [""], "dqn": ["q/"], "muzero": ["online/"]}.get(agent, ["actor/", "critic/"])
     for path in trained:
         own = {key.removeprefix(f"{path}encoder/"): value for key, value in params.items()}
@@ -62,12 +66,6 @@ def test_batch_norm_dropout_regularisers_constraints_and_freezing_act(agent):
         assert own["dropout/seed_generator/state"][1] > 0
         assert (own["decayed/kernel"] < 1).all() and (own["quiet/kernel"] != 1).all()
         assert np.linalg.norm(own["bounded/kernel"], axis=0).max() < 0.1001
-
-
-@pytest.mark.slow
-def test_such_a_network_resumes_exactly():
-    pm.register("model", "everything", Everything)
-    assert_resumes_exactly(small_job("CartPole-v1", "dqn", model="everything", **REPLAY), [20], 60)
 
 
 def test_a_training_pass_adds_each_penalty_once_and_ends():

@@ -2,15 +2,9 @@
 
 import gc
 
-gc.disable()
+from parmod.system.imports import import_quickly
 
-import onnxruntime  # noqa: E402, F401
-import tf2onnx  # noqa: E402, F401
-
-import parmod.agents  # noqa: E402
-import parmod.cli.train  # noqa: E402
-import parmod.runtime.loop.trainer  # noqa: E402, F401
-import tests.support.jobs  # noqa: E402, F401
-
+for name in ("parmod.agents", "parmod.cli.train", "parmod.runtime.loop.trainer", "tf2onnx", "onnxruntime"):
+    import_quickly(name)
+import_quickly("tests.support.jobs")
 gc.freeze()  # or a child's first collection would copy all of the server's memory
-gc.enable()

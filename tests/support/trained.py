@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +13,13 @@ from tests.support.envs import Masked
 from tests.support.jobs import assert_updates_between, metrics, small_job
 from tests.support.open_agents import AGENTS, TINY, steered_walk, tiny_job
 
-STEPS = TINY["steps"]
 MEMORY = {"memory": "gru", "memory_size": 3, "previous_reward": True}
 SEQUENCES = {"sequence_length": 5, "burn_in": 2}
-_KEEP_ALL = {"checkpoint_every": 20, "keep_checkpoints": 10}
 _PLANNING = {"latent_size": 4, "simulations": 2, "unroll": 2, "warmup_steps": 0, "updates_per_round": 2}
+_PLANNING |= {"consistency_weight": 1, "acting_every": 2, "target_every": 4}
 
 JOBS = {name: functools.partial(tiny_job, name) for name in AGENTS} | {
+    "crossq": lambda: tiny_job("crossq", renorm_after=9),
     "continuous ppo": lambda: tiny_job("ppo", env=steered_walk),
     "masked dqn": lambda: tiny_job("dqn", env=Masked),
     "discrete sac": lambda: tiny_job("sac", env=Masked),
@@ -36,7 +37,7 @@ JOBS = {name: functools.partial(tiny_job, name) for name in AGENTS} | {
 
 @dataclass(frozen=True)
 class Run:
-    """A finished job with checkpoints at 0, 20, 40 and 60 steps. It stands for its read-only folder."""
+    """A finished job that has kept its checkpoints. It stands for its folder, which is only for reading."""
 
     job: pm.Job
     folder: Path
@@ -53,7 +54,7 @@ class Run:
     def load(self, **options):
         return pm.load(self.folder, job=self.job, **options)
 
-    def copy(self, to="job", at=STEPS):
+    def copy(self, to="job", at=math.inf):
         """Returns the job of a copy that a test may change, without the checkpoints after `at` steps."""
         shutil.copytree(self.folder, to)
         for checkpoint in list(JobFolder(to).checkpoints.newest_first()):
@@ -65,22 +66,31 @@ class Run:
         resumed = self.copy("resumed", at).run(**settings)
         assert (resumed.exact, resumed.resumed_from, resumed.digest) == (True, [at], self.digest)
         assert metrics("resumed") == metrics(self.folder)
-        assert_updates_between(self.folder, at, STEPS)
+        assert_updates_between(self.folder, at, resumed.env_steps)
+
+
+def unbroken_run(job, folder="unbroken", every=20, **options):
+    """Runs the job, unless its folder exists, with a checkpoint `every` so many steps."""
+    job = job.with_settings(checkpoint_every=every, keep_checkpoints=100)
+    if not Path(folder).exists():
+        job.run(folder, **options)
+    assert JobFolder(folder).summary().status == "finished"
+    return Run(job, Path(folder))
 
 
 class Runs:
-    """Trains each job when it is first asked for. The workers of pytest-xdist share `root`."""
+    """Trains each job when it is first asked for, with checkpoints at 0, 20, 40 and 60 steps.
+
+    The workers of pytest-xdist share `root`.
+    """
 
     def __init__(self, root):
         self._root, self._files = root, {}
 
     def __call__(self, name):
-        run = Run(JOBS[name]().with_settings(**_KEEP_ALL), self._root / name)
         with (self._root / f"{name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not run.folder.exists():
-                run.job.run(run.folder)
-        assert JobFolder(run.folder).summary().status == "finished"
+            run = unbroken_run(JOBS[name](), self._root / name)
         self._files[run.folder] = _times(run.folder)
         return run
 
