@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import freezing, frozen_values
+from parmod.graphs import freezing
 
 Number = float | Callable[[], Any]
 Move = tuple[tf.Variable, Any, Any, tf.Tensor]  # a variable, its two slots and its gradient
@@ -16,10 +16,11 @@ _SMALL = 8192  # numbers; for more, the copying costs more than it saves
 
 
 class Adam:
-    """Its slots exist from the start, and the learning rate is an argument, so it is never stale after a restore.
+    """The Adam optimizer, with the learning rate as an argument of each step.
 
-    It leaves frozen variables alone, and applies constraints. `weight_decay` is AdamW's, for the variables of two or
-    more axes that the loss depends on. A number may be given as a function, which is called when a step is traced.
+    Its slots exist from the start, so a restore can fill them. It leaves frozen variables alone, and applies
+    constraints. `weight_decay` is AdamW's, for the variables of two or more axes that the loss depends on. A number may
+    be given as a function, which is called when a step is traced.
     """
 
     def __init__(
@@ -53,7 +54,8 @@ class Adam:
 
     def minimize(self, tape: tf.GradientTape, loss: tf.Tensor, lr: float | tf.Tensor) -> None:
         """One step down the gradient of `loss`, which `tape` recorded."""
-        frozen_values.note(id(self), "The list of variables with trainable=False", self._frozen)
+        for target in self.targets:
+            freezing.note_in_trace(target)
         slots = zip(self.targets, self.momentums, self.velocities, strict=True)
         moving = [slot for slot in slots if not freezing.is_frozen(slot[0])]
         targets = [target for target, _, _ in moving]
@@ -81,9 +83,6 @@ class Adam:
         for target, m, v, gradient in moves:
             tf.raw_ops.ResourceApplyAdam(var=target.handle, m=m.handle, v=v.handle, grad=gradient, **constants)
             _constrain(target)
-
-    def _frozen(self) -> list[int]:
-        return [index for index, target in enumerate(self.targets) if freezing.is_frozen(target)]
 
 
 class Slot:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import tracing
+from parmod.graphs import tracing, weights
 from parmod.graphs.direct_call import DirectCall
 from parmod.system import devices
 from parmod.system.tf_internals import IsMklEnabled
@@ -22,6 +22,8 @@ class Compiled(tracing.Traced):
         if not tf.executing_eagerly():
             return self.function(*arguments, **keywords)
         arrays: list[np.ndarray] = []
+        if weights.still_span.get() is not None:
+            weights.note_use()
         keywords = self._with_scheduled(keywords) if self._scheduled else keywords
         signature = tracing.split_arguments((arguments, keywords), arrays, free_axes=0)
         return self._trace_for(signature, (arguments, keywords), arrays)(arrays)
@@ -32,6 +34,7 @@ class Compiled(tracing.Traced):
         step_specs = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in specs[:looped]] + specs[looped:]
         jit = self.options["jit"]
         step = self._traced(arguments, step_specs, jit=jit)
+        weights.note_in_graph(step.variables)
         used = set(tracing.operations(step))
         tracing.refuse_unsaveable_randomness(self.function.__qualname__, step, used)
         # XLA has no deterministic gradient of max pooling, where TensorFlow's own kernels do.

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import agreement, onnx_graph, tracing
+from parmod.graphs import agreement, onnx_graph, tracing, weights
 from parmod.graphs.conversions import Conversion, conversion_of
 from parmod.graphs.direct_call import DirectCall
-from parmod.graphs.weights import VariableViews, mirror_of, still_span
 from parmod.utils import context, findings
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
@@ -25,6 +24,7 @@ _fallbacks: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  #
 class TensorFlowEngine:
     def __init__(self, concrete: Any, reason: str) -> None:
         self._call = DirectCall(concrete)
+        weights.note_in_graph(concrete.variables)
         self.fallback_reason = reason
 
     def __call__(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -32,24 +32,24 @@ class TensorFlowEngine:
 
 
 class OnnxEngine:
-    """Runs on the variables' own memory, or on a replica's mirrors, so no call copies the weights."""
+    """Runs on the variables' own memory, so no call copies the weights."""
 
     fallback_reason = None
 
     def __init__(self, concrete: Any, conversion: Conversion) -> None:
-        self._session, inputs, weights, self._outputs = conversion
-        variables = zip(weights, onnx_graph.captured_variables(concrete).values(), strict=True)
+        self._session, inputs, names, self._outputs = conversion
+        variables = zip(names, onnx_graph.captured_variables(concrete).values(), strict=True)
         used = {argument.name for argument in self._session.get_inputs()}
         self._inputs = [(index, name) for index, name in enumerate(inputs) if name in used]
         self._variables = {name: variable for name, variable in variables if name in used}
-        self._views = VariableViews(list(self._variables.values()))
+        self._views = weights.VariableViews(list(self._variables.values()))
         self._weights: dict[str, np.ndarray] = {}
-        self._is_mirrored = False
-        self._looked_in: object = None
+        self._checked_at: object = None
+        self._checked_in_span: tuple = ()
         self._bindings: dict[tuple, onnx_graph.Binding] | None = {}
 
     def __call__(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        has_moved = not self._is_mirrored and self._follow_weights()
+        has_moved = self._checked_at is not weights.last_use and self._follow_weights()
         if has_moved or self._bindings is None:
             return self.run(arrays, self._weights)
         shapes = tuple([array.shape for array in arrays])
@@ -64,20 +64,23 @@ class OnnxEngine:
             self._bindings[shapes] = onnx_graph.Binding(self._session, self._weights, self._inputs, arrays, results)
         return outputs
 
-    def run(self, arrays: list[np.ndarray], weights: dict[str, np.ndarray]) -> list[np.ndarray]:
-        return self._session.run(self._outputs, weights | {name: arrays[index] for index, name in self._inputs})
+    def run(self, arrays: list[np.ndarray], values: dict[str, np.ndarray]) -> list[np.ndarray]:
+        return self._session.run(self._outputs, values | {name: arrays[index] for index, name in self._inputs})
 
     def _follow_weights(self) -> bool:
-        """Returns whether any lies elsewhere than at the last call."""
-        span = still_span.get()
-        if span is not None and span is self._looked_in:
-            return False
-        self._looked_in, views = span, self._views.views()
+        """Returns whether any variable lies in other memory than at the last call."""
+        span, variables = weights.still_span.get(), self._variables.values()
+        if span is not None:
+            if (span, weights.last_use) == self._checked_in_span:
+                return False
+            weights.track(variables)
+            self._checked_in_span = span, weights.last_use
+        if all(map(weights.is_only_moved_by_python, variables)):
+            self._checked_at = weights.last_use
+        views = self._views.views()
         if len(views) == len(self._weights) and all(map(np.may_share_memory, views, self._weights.values())):
             return False
-        mirrors: list[Any] = list(map(mirror_of, self._variables.values()))
-        self._is_mirrored = all(mirror is not None for mirror in mirrors)
-        self._weights = dict(zip(self._variables, mirrors if self._is_mirrored else views, strict=True))
+        self._weights = dict(zip(self._variables, views, strict=True))
         if self._bindings:
             self._bindings = {}
         return True
@@ -93,8 +96,8 @@ def _made_up_weights(rng: np.random.Generator, variable: tf.Variable) -> Any:
         return tf.ones_like(variable)
     if len(shape) < 2:
         return np.asarray(rng.uniform(0.2, 0.6, shape), np.float32)
-    weights = rng.normal(0, np.prod(shape[:-1]) ** -0.5, shape).astype(np.float32)
-    return weights if variable.trainable else np.abs(weights)
+    kernel = rng.normal(0, np.prod(shape[:-1]) ** -0.5, shape).astype(np.float32)
+    return kernel if variable.trainable else np.abs(kernel)
 
 
 def _check_agreement(concrete: Any, arrays: list[np.ndarray], conversion: Conversion) -> None:

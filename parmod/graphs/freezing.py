@@ -4,6 +4,8 @@ from typing import Any
 
 import keras
 
+from parmod.graphs import frozen_values
+
 _OWNERS = "_parmod_owners"
 FROZEN = "_parmod_frozen"
 _MOVED = "_parmod_moved"
@@ -36,10 +38,14 @@ def is_marked_frozen(part: Any) -> bool:
 
 
 def is_frozen(variable: Any) -> bool:
-    for owner in _owners(variable):  # a plain loop, since each compiled update asks about every variable
-        if getattr(owner, "trainable", True) is False:
-            return True
-    return FROZEN in vars(variable)
+    return FROZEN in vars(variable) or any(getattr(owner, "trainable", True) is False for owner in _owners(variable))
+
+
+def note_in_trace(variable: Any) -> None:
+    """The trace under way depends on whether the variable is frozen."""
+    frozen_values.note(variable, FROZEN)
+    for owner in _owners(variable):
+        frozen_values.note(owner, "trainable")
 
 
 def note_moved(variable: Any) -> None:

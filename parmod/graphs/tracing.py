@@ -2,73 +2,125 @@
 
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from types import MethodType, SimpleNamespace
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs.frozen_values import Baked, Body, label_of
+from parmod.graphs.frozen_values import Change, FrozenValues, Recording
 from parmod.system.sources import pins_held
 from parmod.system.temporary import process_scratch
 from parmod.system.tf_internals import autograph_loader, keras_state
+from parmod.utils import findings
 from parmod.utils.errors import ParmodError, UsageError
 from parmod.utils.nest import Nest, map_nest
 from parmod.utils.seeding import preserved_globals
 
 SCHEDULED = "scheduled settings"  # the keyword under which their values enter a trace
+_SLOW_FROM = 3  # retraces
+_WHAT_VARIES = "Keep what varies in a tf.Variable with trainable=False or in an argument, or give it a schedule."
+
+
+@contextmanager
+def autograph_sources() -> Iterator[None]:
+    """Gives AutoGraph the job's sources, and puts the files that it writes where a killed job leaves none behind."""
+    plain = autograph_loader.tempfile
+    autograph_loader.tempfile = SimpleNamespace(NamedTemporaryFile=_generated_file)
+    try:
+        with pins_held():
+            yield
+    finally:
+        autograph_loader.tempfile = plain
 
 
 def _generated_file(**options: Any) -> Any:
     return tempfile.NamedTemporaryFile(dir=process_scratch(), **options)
 
 
-# AutoGraph writes a file for each function and removes it at exit, which a worker or a killed job never reaches.
-autograph_loader.tempfile = SimpleNamespace(NamedTemporaryFile=_generated_file)
-
-
 class Traced:
-    """A function, or a method that gets its own copy of this object on each instance."""
+    """A function, or a method that gets its own copy of this object on each instance.
+
+    It is traced for each signature, and again when a Python value that it has read changes.
+    """
+
+    is_strict = True  # False in a job that began when a frozen value only brought a warning
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         self.function = function
         self.name = function.__name__
         self.options = options
-        self.traces: dict[Hashable, Any] = {}
-        self.baked = Baked()
         self.__doc__ = function.__doc__
-        self.sources: list[tuple[Any, Callable[[], Any]]] = []  # each graph, and what traces it anew
+        self.graph: Any = None  # the latest concrete function
+        self._traces: dict[Hashable, tuple[FrozenValues, Any]] = {}
+        self._retraces = 0
         self._owner: Any = getattr(function, "__self__", None)
+        self._label = function.__qualname__ if self._owner is None else f"{type(self._owner).__name__}.{self.name}"
         self._scheduled = tuple(getattr(self._owner, "_parsed_schedules", ()))
+
+    @property
+    def python_function(self) -> Callable[..., Any]:
+        """As a tf.function names it."""
+        return self.function
+
+    @property
+    def traces(self) -> dict[Hashable, Any]:
+        return {signature: built for signature, (_, built) in self._traces.items()}
+
+    def trace_count(self) -> int:
+        """One for each signature."""
+        return len(self._traces)
 
     def _with_scheduled(self, keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords | {SCHEDULED: {name: float(getattr(self._owner.config, name)) for name in self._scheduled}}
 
     def _traced(self, arguments: Nest, specs: Sequence[tf.TensorSpec], *, jit: bool = False, finish: Any = None) -> Any:
         """The graph of the function on `arguments`, with `specs` for their arrays. `finish` reshapes its result."""
-        function, owner, label = self.function, self._owner, label_of(self.function)
+        function, label, recordings = self.function, self._label, list[Recording]()
         template = map_nest(lambda value: value if _is_static(value) else 0, arguments)
 
         def call(*tensors: tf.Tensor) -> Nest:
             positional, keywords = join_arguments(template, tensors)
-            with Body(label, owner, keywords.pop(SCHEDULED, None)):
+            with Recording(function, label, keywords.pop(SCHEDULED, {}), into=recordings):
                 outputs = function(*positional, **keywords)
             return outputs if finish is None else finish(outputs)
 
-        def again() -> Any:
-            with Baked().tracing(owner):
-                return trace(call, specs, jit=jit)
-
-        concrete = trace(call, specs, jit=jit)
-        self.sources.append((concrete, again))
-        return concrete
+        self.graph = trace(call, specs, jit=jit)
+        self._recording = recordings[-1]
+        return self.graph
 
     def _trace_for(self, signature: Hashable, arguments: Nest, arrays: list[np.ndarray]) -> Any:
-        self.baked.refuse_changes(self.function)
-        if (found := self.traces.get(signature)) is None:
-            with self.baked.tracing(self._owner):
-                found = self.traces[signature] = self._build(arguments, arrays)
-        return found
+        if found := self._traces.get(signature):
+            if not (change := found[0].change()):
+                return found[1]
+            self._accept(change)
+        built = self._build(arguments, arrays)
+        self._traces[signature] = self._frozen_by(self._recording), built
+        return built
+
+    def _frozen_by(self, recording: Recording) -> FrozenValues:
+        for fault in recording.faults:
+            self._refuse(fault)
+        return FrozenValues(recording)
+
+    def _accept(self, change: Change) -> None:
+        """Before the function is traced again."""
+        if isinstance(change.holder, (keras.Layer, keras.Variable)):
+            self._refuse(
+                f"{change.label} was changed after {self._label} had been traced: checkpoints and replicas get only "
+                f"the variables of a Keras layer. Set it in __init__. {_WHAT_VARIES}"
+            )
+        self._retraces += 1
+        if self._retraces == _SLOW_FROM:
+            findings.report(
+                "retracing",
+                f"{self._label} is traced again whenever {change.label} changes: that is slow. {_WHAT_VARIES}",
+            )
+
+    def _refuse(self, message: str) -> None:
+        (findings.refuse if self.is_strict else findings.report)("constant", message)
 
     def _build(self, arguments: Nest, arrays: list[np.ndarray]) -> Any:
         raise NotImplementedError
@@ -116,11 +168,11 @@ def join_arguments(arguments: Nest, tensors: Sequence[Any]) -> Nest:
     return map_nest(lambda value: value if _is_static(value) else next(remaining), arguments)
 
 
-def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, of: Any = None, jit: bool = False) -> Any:
+def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, jit: bool = False) -> Any:
     """Trace without AutoGraph, which takes a second or two, unless the code needs it to branch or loop on a tensor."""
 
     def attempt(*, autograph: bool) -> Any:
-        with preserved_globals(), pins_held():
+        with preserved_globals(), autograph_sources():
             return tf.function(function, jit_compile=jit, autograph=autograph).get_concrete_function(*specs)
 
     try:

@@ -1,28 +1,69 @@
 """Reads and writes many TensorFlow variables through NumPy views of their memory, which spares a call for each."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from parmod.graphs import frozen_values
 from parmod.graphs.direct_call import HOST
 from parmod.system.tf_internals import EagerTensor, eager_context, quick_execute
 
 _MIRROR = "_parmod_mirror"
 _ALIGNMENT = 64  # TensorFlow copies an array that is not aligned like its own
+_IN_GRAPH = "_parmod_in_graph"
 still_span: ContextVar[object | None] = ContextVar("still_span", default=None)
+last_use = object()  # replaced whenever TensorFlow gets at a tracked variable
 
 
 @contextmanager
 def held_still() -> Iterator[None]:
-    """No variable changes meanwhile, so a fast method need look at its weights only once."""
+    """For a run of fast calls on a learner, which then look at the weights only when `last_use` has changed."""
     token = still_span.set(object())
     try:
         yield
     finally:
         still_span.reset(token)
+
+
+@functools.cache
+def _tracking_subclass(cls: Any) -> type:
+    def handle(variable: Any) -> tf.Tensor:
+        """Every assignment asks for it, as does every trace."""
+        note_use()
+        if tf.inside_function() and not frozen_values.is_recording():  # parmod's graphs say so themselves
+            note_in_graph([variable])
+        return cls.handle.fget(variable)
+
+    return type(cls)(cls.__name__, (cls,), {"handle": property(handle), "_is_tracked": True})
+
+
+def track(variables: Iterable[tf.Variable]) -> None:
+    """From now on `last_use` changes whenever one may have moved to other memory, as it does in an assignment."""
+    for variable in variables:
+        if not hasattr(variable, "_is_tracked"):
+            variable.__class__ = _tracking_subclass(variable.__class__)
+
+
+def note_in_graph(variables: Iterable[tf.Variable]) -> None:
+    """TensorFlow runs a graph with these, which can move them without passing through Python."""
+    for variable in variables:
+        vars(variable)[_IN_GRAPH] = True
+    note_use()
+
+
+def is_only_moved_by_python(variable: tf.Variable) -> bool:
+    """Then it stays where it is for as long as `last_use` does. That is known of a replica's variables alone."""
+    return _MIRROR in vars(variable) and _IN_GRAPH not in vars(variable)
+
+
+def note_use() -> None:
+    global last_use
+    last_use = object()
 
 
 class VariableViews:
@@ -58,7 +99,6 @@ class WeightVector(VariableViews):
         ends = np.cumsum([variable.shape.num_elements() for variable in variables]).tolist()
         self._parts = list(zip(map(slice, [0, *ends], ends), shapes, strict=True))
         self._mirrors: list[np.ndarray] = []
-        self._was_attached = False
 
     def read(self) -> np.ndarray:
         return np.concatenate(self.views(), axis=None) if self.variables else np.zeros(0, np.float32)
@@ -67,16 +107,16 @@ class WeightVector(VariableViews):
         """Views of `vector`, shaped like the variables."""
         return [vector[span].reshape(shape) for span, shape in self._parts]
 
-    def assign_and_mirror(self, vector: np.ndarray, *, is_sole_writer: bool = False) -> None:
+    def assign_and_mirror(self, vector: np.ndarray) -> None:
         """For replicas. Each variable gets a mirror for its memory, so one copy serves TensorFlow and fast methods."""
         if not self._mirrors:
             for variable, part in zip(self.variables, self.split(vector), strict=True):
                 self._mirrors.append(vars(variable).setdefault(_MIRROR, _aligned_like(part)))
+            track(self.variables)
         for mirror, part in zip(self._mirrors, self.split(vector), strict=True):
             mirror[...] = part
-        is_attached = is_sole_writer and self._was_attached
-        self._was_attached = is_attached or all(map(np.may_share_memory, self.views(), self._mirrors))
-        if not self._was_attached:  # the mirrors are new, or an assignment or a tf.gather has moved a variable
+        # The mirrors may be new, or an assignment or a tf.gather may have moved a variable.
+        if not all(map(np.may_share_memory, self.views(), self._mirrors)):
             for variable, mirror in zip(self.variables, self._mirrors, strict=True):
                 variable.assign(EagerTensor(mirror, HOST), read_value=False)
 
@@ -85,7 +125,3 @@ def _aligned_like(array: np.ndarray) -> np.ndarray:
     room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     return room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-
-
-def mirror_of(variable: tf.Variable) -> np.ndarray | None:
-    return vars(variable).get(_MIRROR)

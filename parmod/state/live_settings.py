@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from parmod.graphs.frozen_values import is_same, settings_read
+import numpy as np
+
+from parmod.graphs.attribute_reads import settings_read
+from parmod.graphs.tf_functions import guard_methods
+from parmod.state.walker import StateTree
 from parmod.utils.archive import is_plain
 
 
@@ -14,6 +18,10 @@ class AsBuilt(NamedTuple):
     config: Any
     values: dict[str, Any]
     read_by_init: dict[str, Any]
+
+
+def is_same(first: Any, second: Any) -> bool:
+    return first is second or np.array_equal(np.array(first, object), np.array(second, object))
 
 
 def _values(config: Any) -> dict[str, Any]:
@@ -26,8 +34,10 @@ def building(config: Any, *, is_strict: bool = True) -> Iterator[Callable[[Any],
     """Yields the function to call with the module, once the block is over."""
 
     def note_built(module: Any) -> None:
-        own = getattr(module, "config", None)
-        module._config_as_built = AsBuilt(own, _values(own), read)
+        kept = getattr(module, "config", None)
+        module._config_as_built = AsBuilt(kept, _values(kept), read)
+        for part in StateTree(module).owners.values():
+            guard_methods(part, module, is_strict=is_strict)
 
     with settings_read(config) as read:
         yield note_built
@@ -35,7 +45,8 @@ def building(config: Any, *, is_strict: bool = True) -> Iterator[Callable[[Any],
 
 def settings_read_by(module: Any) -> AbstractContextManager[dict[str, Any]]:
     """Yields the settings that a module reads meanwhile."""
-    return settings_read(getattr(module, "config", None))
+    configs = (module.config, module._config_as_built.config) if hasattr(module, "config") else ()
+    return settings_read(*configs)
 
 
 def changed(module: Any) -> dict[str, tuple[Any, Any]]:

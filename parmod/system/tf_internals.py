@@ -3,6 +3,8 @@
 Check each name before raising their versions. Importing this file loads both.
 """
 
+# ruff: noqa: F401
+
 from keras.src.backend.common import global_state as keras_state
 from keras.src.layers.layer import CallContext
 from keras.src.utils.naming import reset_uids
@@ -16,19 +18,3 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.pywrap_tfe import TF_GetXlaConstantFoldingDisabled
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
-
-__all__ = [
-    "CallContext",
-    "DotDimensionNumbers",
-    "EagerTensor",
-    "FunctionDef",
-    "IsMklEnabled",
-    "TF_GetXlaConstantFoldingDisabled",
-    "autograph_loader",
-    "convert_variables_to_constants_v2",
-    "eager_context",
-    "keras_state",
-    "quick_execute",
-    "reset_uids",
-    "tf_config",
-]

@@ -19,7 +19,6 @@ from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
 from parmod.system.temporary import scratch_prefix
 from parmod.testing.carries import check_actor, check_greedy_step, check_learner, check_training, columns_replayed
-from parmod.testing.constants import frozen_values
 from parmod.testing.probes import PROBES, ProbeEnv
 from parmod.testing.stand_in import stand_in
 from parmod.testing.trial import (
@@ -27,7 +26,6 @@ from parmod.testing.trial import (
     act_once,
     advance,
     check_acting,
-    copies,
     differing,
     digests,
     learner_of,
@@ -102,8 +100,6 @@ def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding])
         yield from retracing(trainer, scope, traces)
         findings = list(check_acting(trainer, scope, batch))
         findings += _unstepped_optimizers(learner_of(trainer, scope))
-        if not any(found.check == "constant" for found in reported):
-            findings += dict.fromkeys(found for copy in copies(trainer, scope) for found in frozen_values(copy))
         weights, needed = _weights(learner_of(trainer, scope)), None
         if scope == "agent" and not any(found.check in ("act", "replica") for found in findings):
             findings += _check_carry(trainer, batch)
@@ -111,7 +107,7 @@ def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding])
     if needed is not None and weights != early_weights and not any(found.check == "carry" for found in findings):
         yield from check_training(needed, batch, functools.partial(_trains_alike, job, scratch / "resumed", weights))
     # Each trace freezes a value of its own, which is why replicas and resumed jobs then differ.
-    is_frozen = any(found.check == "constant" for found in [*reported, *findings])
+    is_frozen = any(found.check == "constant" for found in reported)
     yield from (found for found in findings if not (is_frozen and found.check == "replica"))
     is_explained = is_frozen or any(found.check == "act" for found in findings)
     with running(job, scratch / "resumed") as trainer:
@@ -187,7 +183,7 @@ def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any
             scope = "module" if "module" in job.modules else "agent"
             resolved = resolve(job)
             findings = list(
-                check_together(job, scratch) if resolved.team else _check_job(job, scope, scratch, reported)
+                check_together(job, scratch, reported) if resolved.team else _check_job(job, scope, scratch, reported)
             )
             if resolved.team:  # the probes have one agent
                 subject = dataclasses.replace(recipe, settings=_for_one_agent(recipe.settings))

@@ -29,7 +29,10 @@ _WILL_PAY, _WILL_NOT_PAY = len(PROBES), len(PROBES) + 1
 
 
 class ProbeEnv(gym.Env):
-    """Each episode is one of the probes, and turns on its first choice: action 1 or 0, or a chance from -1 to 1."""
+    """An env of tiny tasks with known answers, which `check` trains an agent on.
+
+    Each episode is one task, and its first action decides it: 1 or 0, or in a Box, a chance from -1 to 1.
+    """
 
     spares_some = False  # from truncation, since an agent with a memory can value only a past that it has gone on from
 

@@ -33,10 +33,10 @@ class RandomAgent(Agent):
 
 
 def stand_in_job(subject: Any, env: str | Callable[..., Any], **settings: Any) -> "parmod.Job":
-    """Short rounds, and small values for those of the shared settings that the module has and was not given.
+    """Returns a tiny job for testing a module.
 
-    `subject` is a name, a class, a factory or a `pm.module(...)`. It gets the scope "agent", or "module" if it is a
-    class that cannot act.
+    Its rounds are short, and the shared settings that the module was not given are small. `subject` is a name, a class,
+    a factory or a `pm.module(...)`. It gets the scope "agent", or "module" if it is a class that cannot act.
     """
     return stand_in(parmod.Job, subject, env, **settings)
 
@@ -54,4 +54,4 @@ def stand_in(kind: type[AnyJob], subject: Any, env: str | Callable[..., Any], /,
     modules = {"agent": small} if is_agent else {"agent": module(RandomAgent), "module": small}
     job = kind(env, modules)
     job._is_stand_in = True
-    return job.with_settings(**SMALL_JOB).with_settings(**settings)
+    return job._with_job_settings(**SMALL_JOB).with_settings(**settings)

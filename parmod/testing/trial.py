@@ -16,7 +16,6 @@ from parmod.runtime.loop.trainer import Trainer
 from parmod.runtime.workers.module_view import View
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
-from parmod.testing.constants import tf_functions
 from parmod.utils import archive, nest
 from parmod.utils.findings import Finding
 from parmod.utils.seeding import GlobalStream
@@ -27,7 +26,7 @@ ROUNDS = 4
 @contextlib.contextmanager
 def running(job: JobSpec, folder: Path) -> Iterator[Trainer]:
     session = Session(
-        job.with_settings(jobdir=folder, steps=10**12, placement="inline", mode="lockstep"), StartOptions()
+        job._with_job_settings(jobdir=folder, steps=10**12, placement="inline", mode="lockstep"), StartOptions()
     )
     try:
         session.open()
@@ -70,9 +69,7 @@ def trace_counts(trainer: Trainer, scope: str) -> dict[str, int]:
     counts: dict[str, int] = {}
     for copy in copies(trainer, scope):
         for traced in StateTree(copy).traced:
-            counts[traced.name] = counts.get(traced.name, 0) + len(traced.traces)
-        for name, function in tf_functions(copy).items():
-            counts[name] = counts.get(name, 0) + function.experimental_get_tracing_count()
+            counts[traced.name] = counts.get(traced.name, 0) + traced.trace_count()
     return counts
 
 

@@ -11,7 +11,6 @@ from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.trainer import Trainer
 from parmod.system.temporary import scratch_prefix
 from parmod.testing import trial
-from parmod.testing.constants import frozen_values
 from parmod.testing.policies import check_policy, latest_batches
 from parmod.testing.stand_in import SMALL_JOB
 from parmod.utils.errors import StateError, UsageError
@@ -31,7 +30,7 @@ def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
     if job.env is None:
         raise UsageError("Modules are checked together on their env, and this job has none. Check each by its name.")
     if job.given_dataset:
-        job = job.with_settings(**{".dataset": None, ".holdout": None, ".best_by": "eval_return"})
+        job = job._with_job_settings(dataset=None, holdout=None, best_by="eval_return")
         job._is_stand_in = True
     small = {
         f"{scope}.{name}": value
@@ -39,17 +38,19 @@ def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
         for name, value in _SMALL_MODULE.items()
         if name in fields_of(type(own.config))
     }
-    job = job.with_settings(**SMALL_JOB, lag=0, store=None, **small | {".tracker": ()}).with_settings(**settings)
+    job = job._with_job_settings(**SMALL_JOB, lag=0, store=None, tracker=())
+    job = job.with_settings(**small).with_settings(**settings)
     job.callbacks, job.mirror = (), None
     with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder, collected() as reported:
         try:
-            findings = list(check_together(job, Path(folder)))
+            findings = list(check_together(job, Path(folder), reported))
         except StateError as error:
             return [Finding("state", str(error))]
         return list(dict.fromkeys(reported + findings))
 
 
-def check_together(job: JobSpec, scratch: Path) -> Iterator[Finding]:
+def check_together(job: JobSpec, scratch: Path, reported: list[Finding]) -> Iterator[Finding]:
+    """`reported` fills with what the job warns of."""
     with trial.running(job, scratch / "unbroken") as trainer:
         batches, scopes = latest_batches(trainer), list(trainer.resolved.modules)
         trial.advance(trainer)
@@ -69,10 +70,9 @@ def check_together(job: JobSpec, scratch: Path) -> Iterator[Finding]:
                 own += trial.check_acting(trainer, scope, batch)
             elif scope in batches:
                 own += check_policy(trainer, scope, batches[scope])
-            own += [found for copy in trial.copies(trainer, scope) for found in frozen_values(copy)]
             findings += [Finding(found.check, f"{scope}: {found.message}") for found in own]
     yield from findings
-    if any(found.check in ("act", "constant") for found in findings):  # either explains a resume that differs
+    if any(found.check in ("act", "constant") for found in reported + findings):  # either explains a difference
         return
     with trial.running(job, scratch / "resumed") as trainer:
         if trainer.env_failures:

@@ -34,5 +34,4 @@ def test_only_large_gradients_leave_xla(rounding, has_onednn, large_from, uses_x
         gradient = update(images, np.ones((3, 3, 3, 5), "f"))
     sums = [[images[:, y : y + 5 : 2, x : x + 7 : 2].sum((0, 1, 2)) for x in range(3)] for y in range(3)]
     np.testing.assert_allclose(gradient, np.repeat(np.array(sums)[..., None], 5, -1), atol=1e-5)
-    graph, _ = update.sources[-1]
-    assert graph.function_def.attr["_XlaMustCompile"].b == uses_xla
+    assert update.graph.function_def.attr["_XlaMustCompile"].b == uses_xla

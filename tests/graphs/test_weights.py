@@ -33,6 +33,14 @@ def with_adam(line):
     pm.Adam([line.slope, line.offset]).minimize(tape, loss, 0.5)
 
 
+def in_a_free_function(line):
+    """It is traced at its first call, and later calls do not pass through the variable."""
+    if not hasattr(line, "free"):
+        line.free = tf.function(lambda: Line.double.function(line), autograph=False)
+    line.free()
+
+
+@pytest.mark.parametrize("is_replica", [False, True])
 @pytest.mark.parametrize(
     "change",
     [
@@ -43,11 +51,15 @@ def with_adam(line):
         Line.double.function,
         lambda line: line.double(),
         with_adam,
+        in_a_free_function,
     ],
 )
-def test_a_fast_method_sees_each_change(change):
+def test_a_fast_method_sees_each_change(change, is_replica):
     line = Line()
-    for _ in range(3):
+    link = ReplicaLink(line, None)
+    for step in range(3):
+        if is_replica and step < 2:
+            link.write(link.read())
         before = [line.run(ONE) for _ in range(3)][-1]  # by the third call it is bound to the memory
         change(line)
         assert not np.array_equal(line.run(ONE), before)
@@ -66,6 +78,23 @@ def test_a_fast_method_copies_no_weights_and_looks_once_while_they_are_held_stil
         with held_still():
             assert [line.run(ONE)[0, 0] for _ in range(4)] == [1 + offset] * 4
     assert len(looks) == 2
+    with held_still():
+        line.run(ONE), line.offset.assign(5.0)
+        assert line.run(ONE)[0, 0] == 6
+        line.double(), line.run(ONE), line.double()
+        assert line.run(ONE)[0, 0] == 9
+
+
+def test_a_replicas_fast_method_does_not_look_at_its_weights_again(monkeypatch):
+    learner, replica, looks = Line(), Line(), []
+    source, target = ReplicaLink(learner, None), ReplicaLink(replica, None)
+    target.write(source.read()), replica.run(ONE)
+    [(engine, _)] = replica.run.traces.values()
+    monkeypatch.setattr(engine._views, "views", lambda: looks.append(1))
+    for offset in (1.0, 2.0):
+        learner.offset.assign(offset)
+        target.write(source.read())
+        assert replica.run(ONE)[0, 0] == 1 + offset and not looks
 
 
 def test_a_vector_that_was_read_stays_as_it_was():

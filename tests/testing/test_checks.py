@@ -67,6 +67,24 @@ class Retracing(Table):
         return tf.square(x)
 
 
+class DrawsInAPlainFunction(Table):
+    def train(self):
+        self.q += self.jitter(tf.constant(0.01)).numpy()
+
+    @tf.function(autograph=False)
+    def jitter(self, scale):
+        return scale * np.random.rand()
+
+
+class ReadsWhatKeepsChanging(Table):
+    def train(self):
+        self.total()
+
+    @pm.compiled(jit=False)
+    def total(self):
+        return tf.reduce_sum(self.q)
+
+
 class Unconvertible(Table):
     @pm.fast
     def features(self, obs):
@@ -93,6 +111,8 @@ class Starved(Table):
         (Forgetful, Walk, "state", "q came out differently. Look at the transient rounds"),
         (Restless, Walk, "act", "changes rng"),
         (Retracing, Walk, "retracing", "square was traced 8 times"),
+        (DrawsInAPlainFunction, Walk, "constant", "DrawsInAPlainFunction.jitter draws from np.random"),
+        (ReadsWhatKeepsChanging, Walk, "retracing", "is traced again whenever self.q changes"),
         (Unconvertible, Walk, "speed", "BesselI0e"),
         (Eager, Walk, "speed", "no method marked @pm.fast"),
         (Starved, None, "replica", "does not receive q"),
@@ -104,68 +124,6 @@ def test_names_the_fault(module, env, kind, words):
     assert finding.check == kind and words in finding.message
 
 
-class Scaled(PPO):
-    """Each subclass gives its term a scale that freezes at tracing."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.dial, self.scales, self.rounds = tf.Variable(1.0), {"aux": 1.0}, 0
-
-    def train(self):
-        self.scales["aux"] /= 2
-        self.rounds += 1
-        return super().train()
-
-
-class Draws(Scaled):
-    def extra_loss(self, batch, features):
-        return {"aux": self.dial * np.random.rand()}
-
-
-class DrawsFromItsOwn(Scaled):
-    def extra_loss(self, batch, features):
-        return {"aux": self.dial * self.rng.random()}
-
-
-class Counts(Scaled):
-    def extra_loss(self, batch, features):
-        return {"aux": self.dial / self.rounds}
-
-
-class LooksUp(Scaled):
-    def extra_loss(self, batch, features):
-        return {"aux": self.dial * self.scales["aux"]}
-
-
-class DrawsInAPlainFunction(Table):
-    def train(self):
-        self.q += self.jitter(tf.constant(0.01)).numpy()
-
-    @tf.function
-    def jitter(self, scale):
-        return scale * np.random.rand()
-
-
-def line_of(method, offset):
-    return f"line {method.__code__.co_firstlineno + offset} of test_checks.py"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("module", "words"),
-    [
-        (Draws, "Draws.extra_loss draws from np.random while it is traced"),
-        (DrawsFromItsOwn, "DrawsFromItsOwn.extra_loss draws from self.rng"),
-        (Counts, "self.rounds has changed since Counts._update was traced"),
-        (LooksUp, line_of(LooksUp.extra_loss, 1)),
-        (DrawsInAPlainFunction, line_of(DrawsInAPlainFunction.jitter.python_function, 2)),
-    ],
-)
-def test_names_what_froze_at_tracing_and_blames_nothing_else(module, words):
-    [finding] = check(module, Walk, probes=False)
-    assert finding.check == "constant" and words in finding.message
-
-
 class Careless(PPO):
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -173,20 +131,13 @@ class Careless(PPO):
         self.own = pm.Adam([self.dial])
 
     def extra_loss(self, batch, features):
-        return {"aux": self.dial}
-
-    def train(self):
-        return super().train() | {"clipped": self.clipped(tf.constant(1.0)).numpy()}
-
-    @tf.function
-    def clipped(self, value):
-        return value * self.config.clip
+        return {"aux": self.dial * self.rng.random()}
 
 
-@pytest.mark.slow
-def test_names_an_optimizer_that_never_steps_and_a_schedule_in_a_plain_function():
-    unstepped, frozen = check(Careless, Walk, probes=False, schedules={"clip": "linear:0.1"})
-    assert "own took no step" in unstepped.message and frozen.message.startswith("Careless.clipped uses a Python")
+def test_names_a_hook_that_draws_and_an_optimizer_that_never_steps():
+    drawn, unstepped = check(Careless, Walk, probes=False)
+    assert drawn.check == "constant" and drawn.message.startswith("Careless.extra_loss draws from self.rng")
+    assert "own took no step" in unstepped.message
 
 
 class StaleBonus(Table):
