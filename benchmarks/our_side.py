@@ -95,7 +95,7 @@ def solve(threads, agent, env, seed, bar, every):
 
 def flops_of(update):
     """Of the matrix products that a result or a variable depends on. XLA drops the others."""
-    [(concrete, _)] = update.sources
+    concrete = update.graph
     live, waiting = set(), [*(tensor.op for tensor in concrete.graph.outputs), *concrete.graph.control_outputs]
     while waiting:
         if (op := waiting.pop()) not in live:

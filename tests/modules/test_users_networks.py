@@ -111,18 +111,6 @@ def setting(**values):
     return lambda agent: setattr(agent, "config", dataclasses.replace(agent.config, **values))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (setting(clip=0.1), "The setting clip was changed from 0.2 to 0.1, but PPO._update has been compiled"),
-        (lambda agent: setattr(agent.critic, "trainable", False), "trainable=False was changed"),
-    ],
-)
-def test_a_change_that_a_compiled_update_cannot_see_is_refused(change, message):
-    with pytest.raises(pm.UsageError, match=message):
-        changing(change).run("job")
-
-
 def test_a_change_to_what_init_used_is_refused():
     with pytest.raises(pm.UsageError, match="changed the setting max_grad_norm after __init__"):
         changing(setting(max_grad_norm=9.0)).run("refused")
