@@ -15,6 +15,7 @@ class Job(JobSpec):
     """An env, the modules that learn from it by scope, and settings.
 
     `settings` are the job's (`parmod list job`) or a module's: `lr` is the acting module's, `"model.lr"` another's.
+    A name that both have needs its owner, as in `"job.seed"` and `"agent.seed"`.
     Each callback gets every line of metrics, and may return True to finish the job early. Nothing else ends it.
     """
 

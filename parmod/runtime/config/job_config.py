@@ -169,9 +169,7 @@ def job_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def last_given(name: str, layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """A table with the last value that the layers give for this setting of the job, or an empty one."""
-    values = [
-        value for layer in layers for key, value in layer.items() if key.removeprefix(JOB_PREFIX).lstrip(".") == name
-    ]
+    values = [value for layer in layers for key, value in layer.items() if key.removeprefix(JOB_PREFIX) == name]
     return {name: values[-1]} if values else {}
 
 
@@ -197,8 +195,3 @@ AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threa
 AFFECT_LEARNING |= {"precision", "holdout", *TEAM_SETTINGS}
 # And those that change what an evaluation measures, or which one is the best.
 AFFECT_SCORES = {"eval_env", "eval_env_kwargs", "eval_policies", "eval_max_steps", "best_by", "best_mode", "log_info"}
-# Newer than the first release, whose users' modules may have settings of these names. A bare key stays the module's,
-# and one with a leading dot is the job's.
-YIELD_TO_MODULES = {"eval_env", "eval_env_kwargs", "best_by", "best_mode", "log_info", "tracker", "tracker_timeout"}
-YIELD_TO_MODULES |= {"precision", "module_processes", "eval_policies", *TEAM_SETTINGS}
-YIELD_TO_MODULES |= {"dataset", "holdout", "devices"}

@@ -25,10 +25,14 @@ def config_class(factory: Any) -> Any:
 
 def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tuple[str, ...]) -> None:
     names = [env_name, f"ALE/{env_name}"] if is_atari(env_name) else [env_name]  # for Atari's classic ids
+    job_names = settings.fields_of(JobConfig).keys()
+    # A built-in's preset means the job's `steps`, also for a subclass that has a setting of that name.
+    borrowed = [name for name in job_names & settings.fields_of(config_class(factory)) if _is_borrowed(name)]
     for pattern, preset in getattr(factory, "presets", {}).items():
         if any(fnmatch.fnmatchcase(name, pattern) for name in names):
-            skipped = layers.add(preset, owners, skip_unknown=True)
-            if unused := [key for key in skipped if key not in settings.fields_of(JobConfig) and not _is_borrowed(key)]:
+            preset = {JOB_PREFIX + key if key in borrowed else key: value for key, value in preset.items()}
+            skipped = [key.removeprefix(JOB_PREFIX) for key in layers.add(preset, owners, skip_unknown=True)]
+            if unused := [key for key in skipped if key not in job_names and not _is_borrowed(key)]:
                 raise UsageError(f"The preset {pattern!r} of {owners[-1]} names {unused}, which it has no setting for.")
 
 

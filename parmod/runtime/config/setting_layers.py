@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from parmod.runtime.config.foreign_names import COUNTERPARTS, foreign_hint
-from parmod.runtime.config.job_config import JOB_PREFIX, YIELD_TO_MODULES
+from parmod.runtime.config.job_config import JOB_PREFIX
 from parmod.runtime.config.log_info import with_log_info
 from parmod.runtime.config.stored_settings import flatten
 from parmod.system import devices
@@ -33,7 +33,7 @@ _REMOVED = {
 
 
 class SettingLayers:
-    """Settings by owner, filled layer by layer from keys such as `steps`, `lr`, `model.lr` and `env_kwargs.g`."""
+    """Settings by owner, filled layer by layer from keys such as `lr`, `job.steps`, `model.lr` and `env_kwargs.g`."""
 
     def __init__(self, classes: dict[str, Any], copies: Mapping[str, str] | None = None) -> None:
         """The scope of a template that is gone reaches all of its `copies`."""
@@ -59,7 +59,10 @@ class SettingLayers:
             name = parts[0].replace("-", "_")
             takers = [owner for owner in candidates if self._takes(owner, name, skip_unknown)]
             if JOB in takers and len(takers) > 1:
-                takers = takers[1:] if name in YIELD_TO_MODULES else [JOB]
+                raise UsageError(
+                    f"{name} is a setting of both the job and {takers[1]}. Write {JOB_PREFIX}{name} for the job's, or "
+                    f"{takers[1]}.{name} for the module's."
+                )
             if not takers and skip_unknown:
                 skipped.append(key)
             elif not takers and self.defers and JOB in candidates and self._may_name_a_policy(parts, value, owners):
@@ -100,11 +103,8 @@ class SettingLayers:
             if JOB in owners and "*" in first and (scopes := fnmatch.filter(filter(None, self._fields), first)):
                 yield from self._entries({".".join([scope, *rest]): value for scope in scopes}, owners)
                 continue
-            scopes = (
-                [first]
-                if first in self._fields
-                else [scope for scope, template in self._copies.items() if template == first]
-            )
+            copies = [scope for scope, template in self._copies.items() if template == first]
+            scopes = [first] if first != JOB and first in self._fields else copies
             if not (JOB in owners and scopes and (rest or value is None or settings.is_table(value))):
                 yield key, owners, parts, value
                 continue
@@ -132,6 +132,8 @@ class SettingLayers:
         keys = [known for owner in owners for known in self._fields[owner]]
         keys += [_DEVICE] + [f"{owner}.{known}" for owner in others for known in self._fields[owner]]
         keys += [f"{owner}.{known}" for owner in owners[1:] if len(owners) > 2 for known in self._fields[owner]]
+        if key.startswith(".") and key[1:].partition(".")[0] in self._fields[JOB]:
+            return f"Unknown setting {key!r}. For the job's, write {JOB_PREFIX}{key[1:]}."
         if name in _REMOVED and not any(known.endswith(f".{name}") for known in keys):
             return f"{name} is no longer a setting. {_REMOVED[name]}"
         if hint := foreign_hint(name):

@@ -197,13 +197,7 @@ class JobSpec:
 
     @property
     def given_dataset(self) -> str | None:
-        given = [
-            (key, layer[key])
-            for layer in self._layers
-            for key in ("dataset", ".dataset", "job.dataset")
-            if key in layer
-        ]
-        if given and is_table(given[-1][1]):
+        if is_table(last_given("dataset", self._layers).get("dataset")):
             raise UsageError("dataset is a path, so that a resume can find it. Save the arrays with np.savez.")
         return self.given("dataset", str | None, None)
 
