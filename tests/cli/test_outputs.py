@@ -1,7 +1,5 @@
 import copy
 import json
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +14,7 @@ from parmod.cli.plot import aggregate, interquartile_mean
 from parmod.utils import nest
 from parmod.utils.spaces import join_observations, split_actions
 from tests.support.envs import AnySpaces, Masked
+from tests.support.forking import forked_python
 from tests.support.jobs import small_job
 
 
@@ -113,5 +112,5 @@ def test_exports_give_the_agents_greedy_actions_without_parmod(cli):
             arrays = {path.replace("/", "_"): x for path, x in nest.named_leaves(nest.stack(rows), root)}
             arrays = {key: x.astype(np.int32) if x.dtype == np.int64 else x for key, x in arrays.items()}
             np.savez(f"{name}-{kind}.npz", **arrays, **({"mask": mask} if kind == "inputs" and name == "dqn" else {}))
-    done = subprocess.run([sys.executable, "-c", RUN_EXPORTS, *EXPORTED], capture_output=True, text=True, check=False)
+    done = forked_python("-c", RUN_EXPORTS, *EXPORTED)
     assert done.returncode == 0, done.stderr[-2000:]

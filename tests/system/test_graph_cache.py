@@ -1,4 +1,3 @@
-import json
 import os
 import resource
 import subprocess
@@ -7,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.system import graph_cache, machine
 from parmod.utils import archive
-from tests.support.jobs import parmod_process
+from tests.support.forking import forked_parmod
 
 
 @pytest.fixture
@@ -91,47 +91,57 @@ def test_a_place_that_cannot_serve_is_named_once(monkeypatch, tmp_path, caplog, 
 
 RUN = """
 import atexit, gc, json, os, sys
-atexit.register(lambda: print(json.dumps(said) if gc.get_freeze_count() else "it left slowly"))
-from tests.support.open_agents import tiny_job
+atexit.register(lambda: print("it left", "quickly" if gc.get_freeze_count() else "slowly", file=sys.stderr))
+from parmod.cli.main import main
 try:
-    tiny_job("dqn").main(["--jobdir", sys.argv[1], "--threads", "1", "--quiet"])
+    main(sys.argv[1:])
 finally:
-    from parmod.runtime.checkpoints.folder import JobFolder
-    said = JobFolder(sys.argv[1]).summary().digest, "tf2onnx" in sys.modules, os.environ.get("TF_XLA_FLAGS")
+    print(json.dumps(os.environ.get("TF_XLA_FLAGS")))
 """
+TINY = ["--steps", "16", "--envs-per-worker", "1", "--eval-every", "0", "--rollout-steps", "8", "--threads", "1"]
+TRAIN = ["train", "ppo", "CartPole-v1", "--quiet", "--set", "hidden=2", *TINY]
+
+
+def without_tf2onnx():
+    sys.modules["tf2onnx"] = None
 
 
 @pytest.mark.slow
 def test_a_second_process_compiles_and_converts_nothing_and_has_the_same_bits(folder, tmp_path):
+    """The first is a new Python, which also shows that the command is quiet and leaves quickly."""
     (scratch := tmp_path / 'a "temporary" folder').mkdir()
+    env = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    env |= {"TMPDIR": str(scratch)}
 
-    def run(jobdir):
-        argv, env = [sys.executable, "-c", RUN, jobdir], os.environ | {"TMPDIR": str(scratch)}
-        said = json.loads(subprocess.run(argv, env=env, stdout=subprocess.PIPE, check=True).stdout)
-        return *said, {path.name: path.stat().st_ino for path in folder.iterdir()}
+    def entries():
+        return {path.name: path.stat().st_ino for path in folder.iterdir()}  # one that is written anew is another file
 
-    digest, converted, flags, entries = run("cold")
-    assert (converted, flags, len(entries)) == (True, None, 2)  # the update, and acting
-    assert run("warm") == (digest, False, None, entries)  # an entry that is written anew is another file
+    def digest_of_a_fork(jobdir):
+        done = forked_parmod(*TRAIN, "--jobdir", jobdir, env=env, preexec_fn=without_tf2onnx)
+        assert done.returncode == 0, done.stderr
+        return JobFolder(jobdir).summary().digest
+
+    command = [sys.executable, "-c", RUN, *TRAIN, "--jobdir", "cold"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    # No log level hides the notice on oneDNN.
+    errors = [line for line in done.stderr.splitlines() if "oneDNN" not in line and "InitializeLog" not in line]
+    assert (done.returncode, done.stdout, errors) == (0, "null\n", ["it left quickly"])
+    digest, cached = JobFolder("cold").summary().digest, entries()
+    assert len(cached) == 2 and not list(scratch.iterdir())  # the update, and acting
+    assert digest_of_a_fork("warm") == digest and entries() == cached
     for path in folder.iterdir():  # whole by its checksum, but nothing that TensorFlow could load
         if "model" not in (files := archive.from_bytes(path.read_bytes()[32:])):
             data = archive.to_bytes({name: code[: len(code) // 2] for name, code in files.items()})
             path.write_bytes(graph_cache._digest(path, data) + data)
-    *said, left = run("unloadable")
-    assert said == [digest, False, None] and len(left) == 1
-    assert not list(scratch.iterdir())
+    assert digest_of_a_fork("unloadable") == digest and len(entries()) == 1
 
 
-@pytest.mark.slow
+def with_small_files():
+    sys.dont_write_bytecode = True
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # a checkpoint's files fit, and XLA's code does not
+
+
 def test_a_job_goes_on_when_no_compiled_graph_can_be_written(folder):
-    def small_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # a checkpoint's files fit, and XLA's code does not
-
-    sizes = ["--steps", 16, "--envs-per-worker", 1, "--eval-every", 0, "--set", "rollout_steps=8", "--set", "hidden=2"]
-    sizes += ["--set", "threads=1"]
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
-    done = parmod_process(
-        "train", "ppo", "CartPole-v1", "--jobdir", "job", *sizes, preexec_fn=small_files, env=environment
-    )
+    done = forked_parmod(*TRAIN, "--jobdir", "job", preexec_fn=with_small_files)
     assert done.returncode == 0 and "(File too large), so each start compiles them again" in done.stderr
-    assert json.loads(Path("job/job.json").read_text())["status"] == "finished"
+    assert JobFolder("job").summary().status == "finished"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from parmod.system.files import atomic_file
+from tests.support.forking import forked_python
 from tests.support.jobs import small_job
 
 WRITER = """
@@ -70,17 +71,17 @@ def test_a_write_tidies_its_folder_and_gives_another_machine_a_day(tmp_path):
     assert {path.name for path in Path("out").iterdir()} == {"params", recent, foreign}
 
 
-@pytest.mark.slow
 def test_a_killed_job_leaves_no_generated_code_behind(scratch):
     Path("mine.py").write_text(
-        "import os, tensorflow as tf, parmod as pm\n"
+        "import os, tempfile, parmod as pm\n"
+        "tempfile.tempdir = None\n"
         "@pm.compiled\n"
         "def magnitude(x):\n"
         "    return x if x > 0 else -x\n"
         "magnitude(1.0)\n"
         "os.kill(os.getpid(), 9)\n"
     )
-    assert subprocess.run([sys.executable, "mine.py"], check=False).returncode == -signal.SIGKILL
+    assert forked_python("mine.py").returncode == -signal.SIGKILL
     assert list(scratch.rglob("__autograph_generated*"))
     small_job().run("job", steps=10)
     assert not list(scratch.iterdir())

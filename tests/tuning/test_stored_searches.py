@@ -35,8 +35,7 @@ class Marker:
         return Path("unpickled").absolute().touch, ()
 
 
-@pytest.mark.slow
-def test_tunes_pickles_are_not_loaded_and_a_torn_checkpoint_is_passed_over(cli, local_ray):
+def test_tunes_pickles_are_not_loaded_and_a_torn_checkpoint_is_passed_over(cli, either_ray):
     shutil.copytree(KEPT / "search", "search")
     folder, marker = Path("search/trials"), pickle.dumps(Marker())
     for path in [folder / "tuner.pkl", folder / "trainable.pkl", folder / "38f2e_00001/params.pkl"]:
@@ -74,16 +73,18 @@ def test_a_trial_that_tunes_asha_stopped_stays_stopped_and_ranks_last(cli):
 
 
 @pytest.mark.slow
-def test_a_killed_pbt_search_ends_as_an_unbroken_one(cli, local_ray, tmp_path):
+def test_a_killed_pbt_search_ends_as_an_unbroken_one(cli, either_ray, tmp_path):
     def wait_in_the_third_generation(line):
         if line["env_steps"] == 50 and (tmp_path / "closed").exists():
             (tmp_path / "waiting").touch()
             wait_until(lambda: not (tmp_path / "closed").exists(), pause=0.05)
 
     job = small_job(callbacks=[wait_in_the_third_generation])
-    Path("s.toml").write_text('method = "pbt"\nsamples = 3\nparallel = 1\n[space]\nlr = {low = 0.01, high = 1}')
+    Path("s.toml").write_text(
+        'method = "pbt"\nsamples = 3\nreport_every = 20\nparallel = 1\n[space]\nlr = {low = 0.01, high = 1}'
+    )
     Path("closed").touch()
-    process = launch(job, "tune", "s.toml")
+    process = launch(either_ray(job), "tune", "s.toml")
     wait_until(lambda: Path("waiting").exists() or not process.is_alive(), 300, 0.05)
     status, _, errors = cli("tune", "s.toml", job=job)
     assert status == 2 and "Another job is running" in errors
@@ -95,8 +96,7 @@ def test_a_killed_pbt_search_ends_as_an_unbroken_one(cli, local_ray, tmp_path):
     assert not list(Path("runs").rglob("*.pkl"))
 
 
-@pytest.mark.slow
-def test_asha_ranks_by_best_by_and_no_secret_is_written_down(cli, local_ray):
+def test_asha_ranks_by_best_by_and_no_secret_is_written_down(cli, either_ray):
     Path("s.toml").write_text(
         'method = "asha"\nparallel = 1\ngrace_steps = 50\nreport_every = 100\neval_every = 100\nlog_info = ["paid"]\n'
         'best_by = "eval_info/paid"\nbest_mode = "min"\n'
@@ -116,8 +116,7 @@ def test_asha_ranks_by_best_by_and_no_secret_is_written_down(cli, local_ray):
     assert trained[0] == cli("tune", "s.toml", job=job)[0] == 0 and JobFolder("runs/s/best").summary().env_steps == 150
 
 
-@pytest.mark.slow
-def test_edits_are_refused_and_an_overwrite_keeps_the_old_search_until_it_has_trained(cli, local_ray, monkeypatch):
+def test_edits_are_refused_and_an_overwrite_keeps_the_old_search_until_it_has_trained(cli, either_ray, monkeypatch):
     class Broken(Walk):
         def step(self, action):
             raise RuntimeError("broken")
@@ -165,8 +164,7 @@ def test_a_damaged_or_newer_definition_is_one_line(cli, text):
     assert status == 2 and errors.count("\n") == 1 and "search.json" in errors
 
 
-@pytest.mark.slow
-def test_a_failed_write_ends_the_search_in_one_line_and_fails_no_trial(cli, local_ray, tmp_path):
+def test_a_failed_write_ends_the_search_in_one_line_and_fails_no_trial(cli, either_ray, tmp_path):
     def block_the_next_checkpoint(line):
         if line["env_steps"] == 60 and (tmp_path / "armed").exists():
             (tmp_path / "armed").unlink()

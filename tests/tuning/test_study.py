@@ -14,6 +14,7 @@ from tests.support.envs import Ledger, Walk
 from tests.support.forking import exit_status, start, wait_until
 from tests.support.jobs import contents, metrics, small_job
 from tests.support.modules import Messy
+from tests.support.open_agents import tiny_job
 
 
 def summaries(folder):
@@ -21,25 +22,25 @@ def summaries(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("agent", "settings"),
-    [("ppo", {"steps": 64, "envs_per_worker": 2, "rollout_steps": 16, "hidden": [4], "eval_every": 0}), (Messy, {})],
-)
-def test_each_run_has_the_digest_that_it_has_alone(cli, agent, settings):
-    job = small_job(agent=agent, jobdir="study", **settings)
+@pytest.mark.parametrize("agent", ["ppo", Messy])
+def test_each_run_has_the_digest_that_it_has_alone(cli, agent):
+    job = tiny_job(agent, steps=20) if agent == "ppo" else small_job(agent=agent, steps=10)
+    assert cli("--seeds", "0-1", "--vary", "lr=1e-2,0.1", "--parallel", 1, "--jobdir", "study", job=job)[0] == 0
+    digests = {name: run.digest for name, run in summaries("study").items()}
+    assert len(set(digests.values())) == 4
+    for lr, seed in [(0.1, 0), (0.1, 1)]:  # the second and the last in their process
+        assert digests[f"lr={lr},seed={seed}"] == job.run(f"alone/{seed}", lr=lr, seed=seed).digest
+
+
+def test_a_run_resumes_alone_and_a_study_grows(cli):
+    job = small_job(jobdir="study")
     assert cli("--seeds", "0-1", "--vary", "lr=1e-2,0.1", "--parallel", 1, job=job)[0] == 0
-    runs = [
-        (f"lr={lr},seed={seed}", job.run(f"alone/{lr}-{seed}", lr=lr, seed=seed))
-        for lr in (0.01, 0.1)
-        for seed in (0, 1)
-    ]
-    assert {name: own.digest for name, own in summaries("study").items()} == {name: own.digest for name, own in runs}
-    assert len({own.digest for _, own in runs}) == 4
-    assert job.run("study/lr=0.1,seed=1", lr=0.1, seed=1, steps=128).exact
+    assert job.run("study/lr=0.1,seed=1", lr=0.1, seed=1, steps=120).exact
     before = contents("study/lr=0.01,seed=0")
     assert cli("--vary", "lr=0.01", "--seeds", "0,2", job=job)[0] == 0
     assert contents("study/lr=0.01,seed=0") == before and len(summaries("study")) == 5
-    assert [own["runs"] for own in json.loads(cli("compare", "--at", 64, "--json", job=job)[1])["groups"]] == [3, 2]
+    groups = json.loads(cli("compare", "--at", 100, "--json", job=job)[1])["groups"]
+    assert [group["runs"] for group in groups] == [3, 2]
 
 
 def say(line):
@@ -70,8 +71,8 @@ def test_a_study_that_is_killed_or_stopped_goes_on_to_the_same_digests(cli):
     process = start(job, *flags)
     waiting = wait_until(lambda: len(found := list(Path().glob("waiting-*"))) == 2 and found)
     process.kill()
-    wait_until(lambda: not any(JobFolder(own).is_in_use() for own in summaries("study").values()))
-    assert [own.env_steps for own in summaries("study").values()] == [30, 30]
+    wait_until(lambda: not any(JobFolder(run).is_in_use() for run in summaries("study").values()))
+    assert [run.env_steps for run in summaries("study").values()] == [30, 30]
     for path in waiting:
         path.unlink()
 
@@ -81,12 +82,12 @@ def test_a_study_that_is_killed_or_stopped_goes_on_to_the_same_digests(cli):
     Path("closed").unlink()
     assert exit_status(process) == 75 and "3 stopped" in Path("output.txt").read_text()
     assert Path("output.txt").read_text().count("reached 40\n") == 2
-    steps = max(own.env_steps for own in summaries("study").values()) + 5
+    steps = max(run.env_steps for run in summaries("study").values()) + 5
 
     assert cli(*flags, "--steps", steps, job=job)[0] == 0
-    for seed, own in enumerate(summaries("study").values()):
-        assert (own.digest, own.exact) == (job.run(f"{seed}", seed=seed, steps=steps).digest, True)
-        assert len(own.resumed_from) == (2, 2, 0)[seed] and metrics(own.jobdir)[:3] == metrics(f"{seed}")[:3]
+    for seed, run in enumerate(summaries("study").values()):
+        assert (run.digest, run.exact) == (job.run(f"{seed}", seed=seed, steps=steps).digest, True)
+        assert len(run.resumed_from) == (2, 2, 0)[seed] and metrics(run.jobdir)[:3] == metrics(f"{seed}")[:3]
 
 
 class Fragile(Ledger):
@@ -112,7 +113,7 @@ def test_one_runs_failure_stops_no_other(cli):
     Path("over").touch()
     assert status == 1 and "3 failed, 2 finished" in output and "the step broke" in errors, errors
     assert "fault=crash,seed=0 failed: Its process died" in errors and errors.count("did you mean 'paid'") == 1
-    statuses = {name[17:-7]: own.status for name, own in summaries("study").items() if "crash" not in name}
+    statuses = {name[17:-7]: run.status for name, run in summaries("study").items() if "crash" not in name}
     assert statuses == {"a": "finished", "b": "finished", "step": "failed"}
     wait_until(lambda: not JobFolder("study/env_kwargs.fault=crash,seed=0").is_in_use())  # by its simulator
     compared = json.loads(cli("compare", "study", "--json")[1])
@@ -158,7 +159,7 @@ def test_envs_and_agents_vary_a_store_is_shared_out_and_globals_start_afresh(cli
     name = "agent=linear,env=Shared-v0,seed=1"
     assert json.loads(cli("inspect", f"store/{name}", "--json")[1])["digest"] == JobFolder("alone").summary().digest
     assert cli(*flags, "--overwrite", "--steps", 10)[0] == 0
-    assert [own.env_steps for own in summaries("study").values()] == [10] * 4
+    assert [run.env_steps for run in summaries("study").values()] == [10] * 4
     assert "leaves 2 runs" in cli(*flags[:-1], "env=Lock", "--overwrite", "--steps", 5)[2]
 
 

@@ -8,6 +8,8 @@ from ray import tune
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.placements import pickling
+from parmod.utils import registry
 from tests.support.envs import Endless, Walk
 from tests.support.forking import exit_status, launch, signal_every_process, wait_until
 from tests.support.jobs import small_job
@@ -39,20 +41,20 @@ def fit(trainable, param_space, **tune_options):
 
 
 @pytest.mark.slow
-def test_a_trial_paused_twice_has_the_digest_of_a_plain_run(local_ray):
-    class PauseTwice(tune.schedulers.FIFOScheduler):
+def test_a_trial_that_tune_paused_has_the_digest_of_a_plain_run(local_ray):
+    class PauseOnce(tune.schedulers.FIFOScheduler):
         def on_trial_result(self, tune_controller, trial, result):
-            return self.PAUSE if result["env_steps"] in (20, 60) else self.CONTINUE
+            return self.PAUSE if result["env_steps"] == 60 else self.CONTINUE
 
     pm.register_module("replaying", Replaying)
     pm.register_env("walk", lambda: Walk())
     job = small_job("walk", "replaying", threads=1)
-    [result] = fit(pm.as_trainable(job, report_every=20), {"lr": 0.3}, scheduler=PauseTwice())
+    [result] = fit(pm.as_trainable(job, report_every=20), {"lr": 0.3}, scheduler=PauseOnce())
     trial = JobFolder.to_read(result.path).summary()
-    assert (trial.resumed_from, trial.digest) == ([20, 60], job.run("plain", lr=0.3).digest)
+    assert (trial.resumed_from, trial.digest) == ([60], job.run("plain", lr=0.3).digest)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_after_a_pbt_exploit_a_trial_has_the_donors_state_and_the_mutated_rate(local_ray):
     job = small_job(agent=Climber, rollout_steps=50, steps=200, threads=1)
     mutate = {"custom_explore_fn": lambda config: config | {"lr": 0.25}, "quantile_fraction": 0.5}
@@ -67,13 +69,25 @@ def test_after_a_pbt_exploit_a_trial_has_the_donors_state_and_the_mutated_rate(l
     assert [pm.load(result.path, job=job).rates for result in results] == [[1, 1, 1, 1], [1, 1, 0.25, 0.25]]
 
 
-@pytest.mark.slow
-def test_a_signal_to_every_process_saves_a_trial_between_two_reports(tmp_path):
+def test_a_trainable_that_restores_a_donors_checkpoint_has_its_state_and_the_mutated_rate():
+    job = small_job(agent=Climber, rollout_steps=50, steps=200, threads=1)
+    donor, trial = (pm.as_trainable(job, report_every=100)({"lr": lr}) for lr in (1.0, 1e-9))
+    donor.train(), trial.train()
+    assert trial.reset_config({"lr": 0.25})  # as Tune's PBT does when it reuses actors
+    trial.restore(donor.save("donor"))
+    assert trial.train()["done"]
+    trial.save("trial")
+    donor.stop(), trial.stop()
+    assert pm.load("trial", job=job).rates == [1, 1, 0.25, 0.25]
+
+
+def test_a_signal_to_every_process_saves_a_trial_between_two_reports(either_ray, tmp_path):
     def note(line):
         (tmp_path / "reached").write_text(str(line["env_steps"]))
 
     Path("s.toml").write_text("[space]\nlr = [0.1]")
-    process = launch(small_job(callbacks=[note], steps=10**9, log_every=1, grace_seconds=600), "tune", "s.toml")
+    job = small_job(callbacks=[note], steps=10**9, log_every=1, grace_seconds=600)
+    process = launch(either_ray(job), "tune", "s.toml")
     wait_until(Path("reached").exists, 300, 0.05)
     signal_every_process(process, signal.SIGTERM)
     assert exit_status(process, 300) == 75 and not Path("runs/s/best.toml").exists()
@@ -102,8 +116,7 @@ def test_a_lost_trial_is_retried_with_relative_paths_and_no_gpu(cli, local_ray):
     assert status == 2 and "asks for 1000 GPUs" in errors
 
 
-@pytest.mark.slow
-def test_registered_functions_and_classes_know_what_the_driver_registered(local_ray):
+def register_both_kinds():
     def function(config):
         return {"episode_return": pm.lookup("preprocessor", "seven")(None)}
 
@@ -112,13 +125,26 @@ def test_registered_functions_and_classes_know_what_the_driver_registered(local_
             return function({}) | {"done": True}
 
     pm.register("preprocessor", "seven", lambda env: 7)
-    for name, trainable in {"function": function, "class": Own}.items():
-        pm.register_trainable(name, trainable)
-        assert fit(name, {})[0].metrics["episode_return"] == 7
+    pm.register_trainable("function", function)
+    pm.register_trainable("class", Own)
 
 
-@pytest.mark.slow
-def test_the_verb_ranks_reports_a_failure_and_writes_the_best_job(cli, local_ray):
+def test_registered_functions_and_classes_bring_the_registry_along(monkeypatch):
+    pickled = {}
+    monkeypatch.setattr(tune, "register_trainable", lambda name, value: pickled.update({name: pickling.dumps(value)}))
+    register_both_kinds()
+    for name, first_result in [("function", lambda train: train({})), ("class", lambda cls: cls({}).train())]:
+        registry._registered["preprocessor"].clear()
+        assert first_result(pickling.loads(pickled[name]))["episode_return"] == 7
+
+
+@pytest.mark.long
+def test_registered_functions_and_classes_know_what_the_driver_registered(local_ray):
+    register_both_kinds()
+    assert [fit(name, {})[0].metrics["episode_return"] for name in ("function", "class")] == [7, 7]
+
+
+def test_the_verb_ranks_reports_a_failure_and_writes_the_best_job(cli, either_ray):
     pm.register_module("climber", Climber)
     pm.register_env("walk", Walk)
     Path("s.yaml").write_text(
