@@ -96,6 +96,7 @@ EXPORTED = {
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_exports_give_the_agents_greedy_actions_without_parmod(cli):
     for name, make_env in EXPORTED.items():
         job = small_job(make_env, name, jobdir=name, steps=64, rollout_steps=8, hidden=[8], lr=0.02, eval_every=0)
