@@ -30,6 +30,7 @@ def explained(page):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_the_readmes_job_script(cli):
     job = run_block("README.md", 0)[0]["job"]
     short = ["--steps", 32, "--set", "warmup_steps=0", "--set", "eval_episodes=1"]
@@ -74,6 +75,7 @@ def test_the_tutorials_policy_learns_to_order(cli, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_the_example_agent_is_short_and_sound(cli):
     names, code = run_block("docs/writing-a-module.md", 0)
     assert len(code.splitlines()) < 80
@@ -89,6 +91,7 @@ def test_the_example_agent_learns(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_the_other_examples_of_modules():
     lines = []
     job = run_block("docs/writing-a-module.md", 1)[0]["job"]
@@ -100,6 +103,7 @@ def test_the_other_examples_of_modules():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 @pytest.mark.parametrize(("index", "scope"), [(0, "swing"), (1, "worker")])
 def test_the_hierarchies_train(index, scope):
     job = run_block("docs/hierarchies.md", index)[0]["job"]
@@ -122,6 +126,7 @@ def test_the_job_of_two_policies_resolves():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_the_memory_pages_agent_acts_alike_loaded_and_exported(cli):
     short = ["--steps", 512, "--eval-every", 0]
     assert cli("train", "ppo", "parmod/CartPoleNoVelocity", "--set", "memory=gru", *short)[0] == 0
