@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -47,6 +47,16 @@ def track(variables: Iterable[tf.Variable]) -> None:
     for variable in variables:
         if not hasattr(variable, "_is_tracked"):
             variable.__class__ = _tracking_subclass(variable.__class__)
+
+
+def tracking_new_variables() -> AbstractContextManager:
+    """Surrounds the building of a replica, whose __init__ may already trace a graph with them."""
+
+    def create(next_creator: Any, **options: Any) -> tf.Variable:
+        track([variable := next_creator(**options)])
+        return variable
+
+    return tf.variable_creator_scope(create)
 
 
 def note_in_graph(variables: Iterable[tf.Variable]) -> None:
@@ -99,6 +109,7 @@ class WeightVector(VariableViews):
         ends = np.cumsum([variable.shape.num_elements() for variable in variables]).tolist()
         self._parts = list(zip(map(slice, [0, *ends], ends), shapes, strict=True))
         self._mirrors: list[np.ndarray] = []
+        self._attached_at: object = None  # the `last_use` until which the variables lie in their mirrors
 
     def read(self) -> np.ndarray:
         return np.concatenate(self.views(), axis=None) if self.variables else np.zeros(0, np.float32)
@@ -115,10 +126,14 @@ class WeightVector(VariableViews):
             track(self.variables)
         for mirror, part in zip(self._mirrors, self.split(vector), strict=True):
             mirror[...] = part
+        if self._attached_at is last_use:
+            return
         # The mirrors may be new, or an assignment or a tf.gather may have moved a variable.
         if not all(map(np.may_share_memory, self.views(), self._mirrors)):
             for variable, mirror in zip(self.variables, self._mirrors, strict=True):
                 variable.assign(EagerTensor(mirror, HOST), read_value=False)
+        elif all(map(is_only_moved_by_python, self.variables)):
+            self._attached_at = last_use
 
 
 def _aligned_like(array: np.ndarray) -> np.ndarray:

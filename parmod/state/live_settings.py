@@ -3,14 +3,16 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parmod.graphs.attribute_reads import settings_read
 from parmod.graphs.tf_functions import guard_methods
+from parmod.graphs.weights import tracking_new_variables
 from parmod.state.walker import StateTree
+from parmod.utils import context
 from parmod.utils.archive import is_plain
 
 
@@ -39,7 +41,7 @@ def building(config: Any, *, is_strict: bool = True) -> Iterator[Callable[[Any],
         for part in StateTree(module).owners.values():
             guard_methods(part, module, is_strict=is_strict)
 
-    with settings_read(config) as read:
+    with settings_read(config) as read, tracking_new_variables() if context.is_replica() else nullcontext():
         yield note_built
 
 

@@ -8,6 +8,8 @@ import parmod as pm
 from parmod.graphs.weights import VariableViews, WeightVector, held_still
 from parmod.modules.networks import MLP
 from parmod.state.replica import ReplicaLink
+from tests.support.jobs import small_job
+from tests.support.modules import Linear, recorder
 
 ONE = np.ones((1, 1), np.float32)
 
@@ -115,6 +117,26 @@ def test_a_replicas_variables_follow_even_after_its_own_code_has_assigned_to_the
         assert replica.plain(ONE).numpy().tolist() == replica.run(ONE).tolist() == expected
         if step == 2:
             replica.double(), replica.offset.assign(-1.0)
+
+
+def test_in_a_job_acting_sees_what_a_graph_from_init_assigns():
+    class Noisy(Linear):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.noise = tf.Variable([0.0])
+            self.drift = tf.function(lambda: self.noise.assign_add([1.0]), autograph=False).get_concrete_function()
+
+        @pm.fast
+        def shown(self, obs):
+            return 0 * obs[:, 0] + self.noise
+
+        def act(self, obs, ctx):
+            self.drift()
+            return super().act(obs, ctx) | {"noise": self.shown(obs)}
+
+    seen = []
+    small_job(agent=Noisy, others={"log": recorder(seen)}, steps=20).run("job")
+    assert [batch["noise"][:, 0].tolist() for batch, _ in seen] == [[1, 2, 3, 4, 5]] * 4
 
 
 class Table(tf.Module):

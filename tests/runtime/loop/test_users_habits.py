@@ -14,6 +14,7 @@ import parmod as pm
 from parmod.buffers import ReplayBuffer
 from parmod.modules.networks import MLP
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.checkpoints.format import FORMAT
 from parmod.runtime.trained.trained_job import Trained
 from tests.support.envs import Walk
 from tests.support.jobs import assert_resumes_exactly, small_job
@@ -174,7 +175,7 @@ def test_a_damaged_format_number_is_damage():
     job = small_job(checkpoint_every=20)
     job.run("job", steps=40)
     path = Path("job/checkpoints/000000000008/manifest.json")
-    path.write_text(path.read_text().replace('"format": 1', '"format": 3'))
+    path.write_text(path.read_text().replace(f'"format": {FORMAT}', '"format": 9'))
     assert job.run("job", steps=60).resumed_from == [20] and JobFolder("job").summary().exact
 
 
