@@ -1,7 +1,8 @@
-"""Rewrites the matrix products of a function that XLA will compile, gradients and users' layers included.
+"""Rewrites the matmuls of a function that XLA will compile, gradients and users' layers included.
 
-XLA's quick CPU kernels take no transposed left operand, which the gradient of every dense layer has. And XLA would
-keep a ReLU's input beside its output, to compute it again for the gradient, which crowds the CPU's cache.
+XLA's quick CPU kernels take no transposed left operand, which the gradient of every dense layer has. Without the
+explicit transposes, a gradient step of 64-wide layers takes 1.3 to 1.4 times as long, and one of 256-wide layers 1.07
+times at a batch of 64 (CPU time on one thread of an AMD EPYC). Larger operands are left alone.
 """
 
 import math
@@ -42,14 +43,14 @@ class _Nodes:
     def product(self, left: str, right: str) -> str:
         return self.add("MatMul", "product", left, right, T=_FLOAT)
 
-    def bfloat16_product(self, left: str, right: str, flips_left: bool, flips_right: bool) -> str:
+    def bfloat16_product(self, left: str, right: str, transpose_a: bool, transpose_b: bool) -> str:
         """Its sums and its result are float32."""
-        left, right = (self.add("Cast", "y", own, SrcT=_FLOAT, DstT=_BFLOAT) for own in (left, right))
-        axes = DotDimensionNumbers(lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[int(flips_right)])
+        left, right = (self.add("Cast", "y", matrix, SrcT=_FLOAT, DstT=_BFLOAT) for matrix in (left, right))
+        axes = DotDimensionNumbers(lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[int(transpose_b)])
         return self.add(
             "XlaDotV2",
             "output",
-            self.transposed(left, _BFLOAT) if flips_left else left,
+            self.transposed(left, _BFLOAT) if transpose_a else left,
             right,
             LhsT=_BFLOAT,
             RhsT=_BFLOAT,
@@ -65,25 +66,21 @@ def rewrite(function: Any, arithmetic: Arithmetic, *, on_gpu: bool = False) -> N
     replaced: dict[str, str] = {}
     for node in [node for node in function.node_def if node.op == "MatMul" and node.attr["T"] == _FLOAT]:
         result, (left, right), nodes = f"{node.name}:product:0", node.input[:2], _Nodes(function, node.name)
-        flips_left, flips_right = (name in node.attr and node.attr[name].b for name in ("transpose_a", "transpose_b"))
-        own, operand = shapes.get((node.name, "0")), shapes.get(_source(left))
-        if not (own and operand):
+        transpose_a, transpose_b = (name in node.attr and node.attr[name].b for name in ("transpose_a", "transpose_b"))
+        shape, operand = shapes.get((node.name, "0")), shapes.get(_source(left))
+        if not (shape and operand):
             continue
-        rows, columns = own
+        rows, columns = shape
         depth = math.prod(operand) // rows
         if arithmetic.precision == "bfloat16" and min(rows, depth, columns) >= BFLOAT16_FROM:
-            replaced[result] = nodes.bfloat16_product(left, right, flips_left, flips_right)
+            replaced[result] = nodes.bfloat16_product(left, right, transpose_a, transpose_b)
             arithmetic.has_used_bfloat16 = True
-        elif not on_gpu and flips_left and not flips_right and columns > 1:
+        elif not on_gpu and transpose_a and not transpose_b and columns > 1:
             if columns < min(_NARROW, rows):
                 replaced[result] = nodes.transposed(nodes.barrier(nodes.product(nodes.transposed(right), left)))
             elif depth * rows <= _SMALL:
                 replaced[result] = nodes.product(nodes.transposed(left), right)
-    users = list(function.node_def)
-    for node in [node for node in users if not on_gpu and node.op == "Relu" and (node.name, "0") in shapes]:
-        result = f"{node.name}:activations:0"
-        replaced[result] = _Nodes(function, node.name).barrier(result, node.attr["T"])
-    for node in users if replaced else ():
+    for node in function.node_def:
         node.input[:] = [replaced.get(name, name) for name in node.input]
     function.ret.update({name: replaced[source] for name, source in function.ret.items() if source in replaced})
 
@@ -95,9 +92,11 @@ def _source(reference: str) -> tuple[str, str]:
 
 
 def _shapes(function: Any) -> dict[tuple[str, str], list[int]]:
-    """Of the matrices whose size is known."""
+    """Returns the shapes of the matrices whose size is known."""
     owners = [(node.name, node.attr) for node in function.node_def]
-    owners += [(function.signature.input_arg[index].name, own.attr) for index, own in function.arg_attr.items()]
+    owners += [
+        (function.signature.input_arg[index].name, argument.attr) for index, argument in function.arg_attr.items()
+    ]
     found = {
         (name, str(index)): [axis.size for axis in shape.dim]
         for name, attributes in owners

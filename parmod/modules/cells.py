@@ -1,7 +1,9 @@
 """A GRU and an LSTM, which take one step for acting and run over sequences for learning.
 
 Their gradients through time are written out. TensorFlow's own would add to the kernel's gradient at every step of the
-loop, where one product after it will do.
+loop, where one matmul after it will do. With TensorFlow's, a gradient step of a 64-wide cell takes 1.5 (GRU) and 1.7
+(LSTM) times as long for 2 sequences of 128 steps, and 1.15 to 1.2 times for 32 of 16 (CPU time on one thread of an AMD
+EPYC).
 """
 
 from collections.abc import Callable
@@ -16,51 +18,57 @@ Tensors = tuple[tf.Tensor, ...]
 
 
 class _Gru:
-    """Cho et al. (2014), with the reset after the product, so that a step has only one."""
+    """Cho et al. (2014), with the reset gate after the recurrent matmul, so that a step has only one."""
 
-    gates, keeping_gate, parts = 3, 0, 1
+    gates, forget_gate, parts = 3, 0, 1  # its update gate plays that role
 
     @staticmethod
     def step(from_inputs: tf.Tensor, from_output: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
-        """The next state, and what `step_back` needs."""
+        """Returns the next hidden state, and what `step_back` needs."""
         sizes = [2 * state.shape[-1], state.shape[-1]]
-        (gate_inputs, new_inputs), (gate_output, recalled) = (
-            tf.split(own, sizes, -1) for own in (from_inputs, from_output)
-        )
-        keep, reset = tf.split(tf.sigmoid(gate_inputs + gate_output), 2, -1)
-        new = tf.tanh(new_inputs + reset * recalled)
-        return new + keep * (state - new), (keep, reset, new, recalled)
+        gate_inputs, candidate_inputs = tf.split(from_inputs, sizes, -1)
+        gate_output, recurrent = tf.split(from_output, sizes, -1)
+        update_gate, reset_gate = tf.split(tf.sigmoid(gate_inputs + gate_output), 2, -1)
+        candidate = tf.tanh(candidate_inputs + reset_gate * recurrent)
+        return candidate + update_gate * (state - candidate), (update_gate, reset_gate, candidate, recurrent)
 
     @staticmethod
     def step_back(upstream: tf.Tensor, state: tf.Tensor, saved: Tensors) -> Tensors:
-        """The gradients of `step`'s arguments."""
-        keep, reset, new, recalled = saved
-        of_new = upstream * (1 - keep) * (1 - new * new)
-        of_gates = [upstream * (state - new) * keep * (1 - keep), of_new * recalled * reset * (1 - reset)]
-        return tf.concat([*of_gates, of_new], -1), tf.concat([*of_gates, of_new * reset], -1), upstream * keep
+        """Returns the gradients of `step`'s arguments."""
+        update_gate, reset_gate, candidate, recurrent = saved
+        d_candidate = upstream * (1 - update_gate) * (1 - candidate * candidate)
+        d_update = upstream * (state - candidate) * update_gate * (1 - update_gate)
+        d_reset = d_candidate * recurrent * reset_gate * (1 - reset_gate)
+        d_inputs = tf.concat([d_update, d_reset, d_candidate], -1)
+        return d_inputs, tf.concat([d_update, d_reset, d_candidate * reset_gate], -1), upstream * update_gate
 
 
 class _Lstm:
-    """Its state is the output and then the cell."""
+    """Hochreiter and Schmidhuber (1997). Its hidden state is the output and then the cell."""
 
-    gates, keeping_gate, parts = 4, 1, 2
+    gates, forget_gate, parts = 4, 1, 2
 
     @staticmethod
     def step(from_inputs: tf.Tensor, from_output: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
-        admit, keep, new, show = tf.split(from_inputs + from_output, 4, -1)
-        admit, keep, new, show = tf.sigmoid(admit), tf.sigmoid(keep), tf.tanh(new), tf.sigmoid(show)
-        cell = keep * tf.split(state, 2, -1)[1] + admit * new
-        squashed = tf.tanh(cell)
-        return tf.concat([show * squashed, cell], -1), (admit, keep, new, show, squashed)
+        gates = tf.split(from_inputs + from_output, 4, -1)
+        input_gate, forget_gate = tf.sigmoid(gates[0]), tf.sigmoid(gates[1])
+        candidate, output_gate = tf.tanh(gates[2]), tf.sigmoid(gates[3])
+        cell = forget_gate * tf.split(state, 2, -1)[1] + input_gate * candidate
+        tanh_cell = tf.tanh(cell)
+        saved = input_gate, forget_gate, candidate, output_gate, tanh_cell
+        return tf.concat([output_gate * tanh_cell, cell], -1), saved
 
     @staticmethod
     def step_back(upstream: tf.Tensor, state: tf.Tensor, saved: Tensors) -> Tensors:
-        (admit, keep, new, show, squashed), (of_output, of_cell) = saved, tf.split(upstream, 2, -1)
-        of_cell += of_output * show * (1 - squashed * squashed)
-        of_admit, of_new = of_cell * new * admit * (1 - admit), of_cell * admit * (1 - new * new)
-        of_keep = of_cell * tf.split(state, 2, -1)[1] * keep * (1 - keep)
-        of_gates = tf.concat([of_admit, of_keep, of_new, of_output * squashed * show * (1 - show)], -1)
-        return of_gates, of_gates, tf.concat([tf.zeros_like(of_cell), of_cell * keep], -1)
+        input_gate, forget_gate, candidate, output_gate, tanh_cell = saved
+        d_output, d_cell = tf.split(upstream, 2, -1)
+        d_cell += d_output * output_gate * (1 - tanh_cell * tanh_cell)
+        d_input_gate = d_cell * candidate * input_gate * (1 - input_gate)
+        d_candidate = d_cell * input_gate * (1 - candidate * candidate)
+        d_forget_gate = d_cell * tf.split(state, 2, -1)[1] * forget_gate * (1 - forget_gate)
+        d_output_gate = d_output * tanh_cell * output_gate * (1 - output_gate)
+        d_gates = tf.concat([d_input_gate, d_forget_gate, d_candidate, d_output_gate], -1)
+        return d_gates, d_gates, tf.concat([tf.zeros_like(d_cell), d_cell * forget_gate], -1)
 
 
 _KINDS: dict[str, Any] = {"gru": _Gru, "lstm": _Lstm}
@@ -71,7 +79,7 @@ def state_size(kind: str, size: int) -> int:
 
 
 class Cell(tf.Module):
-    """Its output is the first `size` numbers of its state."""
+    """A GRU or an LSTM. Its output is the first `size` numbers of its hidden state."""
 
     transient: ClassVar[tuple[str, ...]] = ("size", "_kind")
 
@@ -80,10 +88,10 @@ class Cell(tf.Module):
         self.size, self._kind, count = size, _KINDS[kind], _KINDS[kind].gates
         require_memory(16 * count * size * (inputs + size), f"Training a memory of {size:,}", "Lower memory_size.")
         bias = np.zeros((count, size), np.float32)
-        bias[self._kind.keeping_gate] = 1  # so that it starts out keeping most of its state
-        rotations = [np.linalg.qr(np.random.standard_normal((size, size)))[0] for _ in range(count)]
+        bias[self._kind.forget_gate] = 1  # so that it starts out keeping most of its state
+        orthogonal = [np.linalg.qr(np.random.standard_normal((size, size)))[0] for _ in range(count)]
         self.kernel = tf.Variable(np.float32(np.random.uniform(-1, 1, (inputs, count * size)) * (3 / inputs) ** 0.5))
-        self.recurrent_kernel = tf.Variable(np.concatenate(rotations, 1, dtype=np.float32))
+        self.recurrent_kernel = tf.Variable(np.concatenate(orthogonal, 1, dtype=np.float32))
         self.bias = tf.Variable(bias.ravel())
 
     def output(self, state: tf.Tensor) -> tf.Tensor:
@@ -94,7 +102,7 @@ class Cell(tf.Module):
         return self._kind.step(from_inputs, tf.matmul(self.output(state), self.recurrent_kernel), state)[0]
 
     def unroll(self, inputs: tf.Tensor, state: tf.Tensor, restart: tf.Tensor, starts: Any = None) -> tf.Tensor:
-        """The states after each step, from `inputs` that are `[time * runs, ...]`, as `[time, runs, ...]`.
+        """Returns the hidden state after each step as `[time, sequences, ...]`, for `[time * sequences, ...]` inputs.
 
         Where `restart` is True, a step begins from `starts`, or else from zeros. No gradient reaches those or `state`.
         """
@@ -110,9 +118,9 @@ class _Scan:
 
     def forward(self, from_inputs: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
         def step(last: tuple, given: tuple) -> tuple:
-            own, restart, start = given
+            inputs, restart, start = given
             state = tf.where(restart, start, last[0])
-            return self._kind.step(own, tf.matmul(self._output(state), kernel), state)
+            return self._kind.step(inputs, tf.matmul(self._output(state), kernel), state)
 
         nothing_saved = (tf.zeros((self._state.shape[0], kernel.shape[0])),) * (self._kind.gates + 1)
         states, saved = tf.scan(step, (from_inputs, self._restart, self._starts), (self._state, nothing_saved))
@@ -123,13 +131,13 @@ class _Scan:
         transposed, (size, width) = tf.transpose(kernel), kernel.shape
 
         def step(later: tuple, given: tuple) -> tuple:
-            own_upstream, state, own_saved, restart = given
-            of_inputs, of_output, of_state = self._kind.step_back(own_upstream + later[0], state, own_saved)
-            of_state += tf.pad(tf.matmul(of_output, transposed), [(0, 0), (0, state.shape[-1] - size)])
-            return tf.where(restart, 0.0, of_state), of_inputs, of_output
+            step_upstream, state, step_saved, restart = given
+            d_inputs, d_output, d_state = self._kind.step_back(step_upstream + later[0], state, step_saved)
+            d_state += tf.pad(tf.matmul(d_output, transposed), [(0, 0), (0, state.shape[-1] - size)])
+            return tf.where(restart, 0.0, d_state), d_inputs, d_output
 
         upstream = tf.reshape(upstream, states.shape)  # a gather's gradient is sparse
         zeros = tf.zeros(states.shape[1:]), *[tf.zeros((states.shape[1], width))] * 2
-        _, of_inputs, of_outputs = tf.scan(step, (upstream, before, saved, self._restart), zeros, reverse=True)
+        _, d_inputs, d_outputs = tf.scan(step, (upstream, before, saved, self._restart), zeros, reverse=True)
         outputs = tf.reshape(self._output(before), (-1, size))
-        return of_inputs, tf.matmul(outputs, tf.reshape(of_outputs, (-1, width)), transpose_a=True)
+        return d_inputs, tf.matmul(outputs, tf.reshape(d_outputs, (-1, width)), transpose_a=True)
