@@ -9,14 +9,13 @@ import griffe
 import parmod as pm
 from parmod.agents import cwyc
 from parmod.cli.catalog import as_typed, describe_module, describe_settings
-from parmod.modules.open_agent import OpenConfig
-from parmod.modules.sequence_replay import ReplayMemoryConfig
+from parmod.modules.memory import ReplayMemoryConfig
 from parmod.runtime.config.foreign_names import COUNTERPARTS
 from parmod.runtime.config.job_config import JobConfig
 from parmod.tuning.space import SearchConfig
 
 ROOT = Path(__file__).parent.parent
-SHARED_CONFIG, MEMORY_CONFIG = OpenConfig, ReplayMemoryConfig
+SHARED_CONFIG, MEMORY_CONFIG = pm.Agent.Config, ReplayMemoryConfig
 REPLAY_AGENTS = {"dqn": "DQN", "sac": "SAC", "tqc": "TQC", "td3": "TD3", "crossq": "CrossQ", "muzero": "MuZero"}
 AGENTS = {"ppo": "PPO", "pqn": "PQN"} | REPLAY_AGENTS
 NETWORK_SETTINGS = {"lr", "anneal_steps", "gamma", "hidden", "model"}

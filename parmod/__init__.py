@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from parmod.graphs.compiled import compiled
     from parmod.graphs.fast import fast
     from parmod.job import Job
-    from parmod.modules.agent import Agent, Context
-    from parmod.modules.base import Episode, ParallelModule, RoundInfo
+    from parmod.modules.agent import Agent
+    from parmod.modules.base import Batch, Episode, Metrics, ParallelModule, RoundInfo
+    from parmod.modules.context import Context
+    from parmod.modules.gradient_step import GradientStep
     from parmod.modules.off_policy import OffPolicyAgent
+    from parmod.modules.on_policy import OnPolicyAgent
     from parmod.runtime.config.spec import module
     from parmod.runtime.trained.collection import collect
     from parmod.runtime.trained.evaluation import evaluate
@@ -21,22 +24,29 @@ if TYPE_CHECKING:
     from parmod.stores.shared_storage import SharedStorage
     from parmod.tuning.trainable import as_trainable, register_trainable
     from parmod.utils.errors import ParmodError, UsageError
+    from parmod.utils.nest import Nest
     from parmod.utils.registry import lookup, register, register_env, register_module
     from parmod.utils.settings import setting
-    from parmod.utils.spaces import Spec
+    from parmod.utils.spaces import Space, Spec
 
 __version__ = "0.1.0"
 __all__ = [
     "Adam",
     "Agent",
+    "Batch",
     "Context",
     "Episode",
+    "GradientStep",
     "Job",
+    "Metrics",
+    "Nest",
     "OffPolicyAgent",
+    "OnPolicyAgent",
     "ParallelModule",
     "ParmodError",
     "RoundInfo",
     "SharedStorage",
+    "Space",
     "Spec",
     "UsageError",
     "as_trainable",
@@ -59,9 +69,12 @@ _HOMES = {
     "graphs.compiled": ("compiled",),
     "graphs.fast": ("fast",),
     "job": ("Job",),
-    "modules.agent": ("Agent", "Context"),
-    "modules.base": ("Episode", "ParallelModule", "RoundInfo"),
+    "modules.agent": ("Agent",),
+    "modules.base": ("Batch", "Episode", "Metrics", "ParallelModule", "RoundInfo"),
+    "modules.context": ("Context",),
+    "modules.gradient_step": ("GradientStep",),
     "modules.off_policy": ("OffPolicyAgent",),
+    "modules.on_policy": ("OnPolicyAgent",),
     "runtime.config.spec": ("module",),
     "runtime.trained.collection": ("collect",),
     "runtime.trained.evaluation": ("evaluate",),
@@ -70,9 +83,10 @@ _HOMES = {
     "stores.shared_storage": ("SharedStorage",),
     "tuning.trainable": ("as_trainable", "register_trainable"),
     "utils.errors": ("ParmodError", "UsageError"),
+    "utils.nest": ("Nest",),
     "utils.registry": ("lookup", "register", "register_env", "register_module"),
     "utils.settings": ("setting",),
-    "utils.spaces": ("Spec",),
+    "utils.spaces": ("Space", "Spec"),
 }
 
 

@@ -1,10 +1,9 @@
-"""The built-in agents and helper modules, each in one file with its presets."""
+"""The built-in agents and helper modules."""
 
 import parmod.modules  # noqa: F401 (first, because it checks Keras's backend before TensorFlow loads)
-from parmod.agents.crossq import CrossQ
+from parmod.agents.crossq import CrossQ, LeanCrossQ
 from parmod.agents.dqn import DQN
 from parmod.agents.forward_model import ForwardModel
-from parmod.agents.lean_crossq import LeanCrossQ
 from parmod.agents.muzero.agent import MuZero
 from parmod.agents.offline.bc import BC
 from parmod.agents.offline.iql import IQL

@@ -13,7 +13,6 @@ from parmod.graphs.compiled import compiled
 from parmod.graphs.fast import fast
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
 from parmod.modules.networks import MLP, Encoder, encoder, learnable, model_kwargs_setting
-from parmod.modules.subclasses import later_setting
 from parmod.modules.training import encode
 from parmod.utils import limits
 from parmod.utils.nest import Nest, map_nest
@@ -25,8 +24,9 @@ _TRANSITION = ("obs", "action", "next_obs")
 
 
 class ForwardModel(ParallelModule):
-    """Adds the column `surprise`: the squared error of the predicted change in the observation's features.
+    """A dynamics model whose prediction error can serve as a curiosity bonus.
 
+    It adds the column `surprise`: the squared error of the predicted change in the observation's features.
     The encoder is never trained, or it could lower the error by making all features alike.
     """
 
@@ -36,7 +36,7 @@ class ForwardModel(ParallelModule):
         hidden: tuple[int, ...] = setting((128, 128), "layer sizes", low=1, high=limits.WIDTH)
         model: str = setting("auto", "registered encoder for the observations")
         model_kwargs: dict[str, Any] = model_kwargs_setting()
-        batch_size: int = setting(128, "transitions in a gradient step", low=1, high=limits.BATCH)
+        batch_size: int = setting(128, "transitions in a minibatch", low=1, high=limits.BATCH)
         updates_per_round: int = setting(16, "gradient steps in a round", low=1, high=limits.UPDATES)
         updates_per_step: float | None = per_step_setting()
         buffer_size: int = setting(50_000, "steps that the buffer holds", low=1)
@@ -46,7 +46,7 @@ class ForwardModel(ParallelModule):
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
-        self.encoder, features = encoder(spec, self.config.model, later_setting(self, "model_kwargs"))
+        self.encoder, features = encoder(spec, self.config.model, self.config.model_kwargs)
         self.action_encoder = Encoder(spec.action)
         no_action = map_nest(lambda space: np.zeros((1, *space.shape), space.dtype), spec.action)
         self.net = MLP(features + self.action_encoder(no_action).shape[1], self.config.hidden, features)

@@ -1,9 +1,11 @@
-"""The parts that the agents' presets share.
+"""The built-in agents' settings for the envs on which they have been tuned, by env name pattern.
 
-Presets are settings by env name pattern. Every pattern that matches applies, in order, so "*" holds for all envs.
+Every pattern that matches applies, in order, so "*" holds for all envs.
 """
 
 from typing import Any
+
+__all__ = ["CROSSQ", "DQN", "LEAN_CROSSQ", "MUZERO", "OFFLINE", "PPO", "PQN", "SAC", "TD3", "TQC"]
 
 Presets = dict[str, dict[str, Any]]
 
@@ -46,3 +48,190 @@ CONTINUOUS: Presets = {
     "ProbeEnv": PROBE | {"tau": 0.1},
     **for_each("*Maze_* Fetch*", GOALS),
 }
+
+_PARTICLES: dict[str, Any] = {"envs_per_worker": 64, "rollout_steps": 25, "eval_episodes": 50, "activation": "relu"}
+_PARTICLES |= {"lr": 2e-3, "schedules": {"lr": "linear:0"}, "gamma": 0.8, "gae_lambda": 0.4, "epochs": 10}
+_PARTICLES |= {"batch_size": 400, "entropy_weight": 0.03, "hidden": [128, 128]}
+_LOCOMOTION = {"steps": 1_000_000, "anneal_steps": 1_000_000, "epochs": 10}
+_TUNED_LOCOMOTION = _LOCOMOTION | {"rollout_steps": 256, "lr": 6e-4, "log_std": -0.5}
+PPO: Presets = {
+    "*": {"envs_per_worker": 8, "rollout_steps": 128, "eval_every": 50_000},
+    "CartPole-v*": {
+        "rollout_steps": 64,
+        "lr": 2e-3,
+        "epochs": 8,
+        "gamma": 0.98,
+        "gae_lambda": 0.8,
+        "anneal_steps": 100_000,
+        "normalize_obs": False,
+        "normalize_reward": False,
+    },
+    "parmod/CartPoleNoVelocity": {"steps": 150_000, "anneal_steps": 150_000, "envs_per_worker": 16, "rollout_steps": 32}
+    | {"lr": 1e-3, "epochs": 8, "hidden": [64], "activation": "relu"},
+    "Acrobot-v*": {"steps": 500_000, "lr": 1e-3, "gae_lambda": 0.94, "anneal_steps": 500_000},
+    "Pendulum-v*": {
+        "steps": 200_000,
+        "lr": 1e-3,
+        "epochs": 10,
+        "batch_size": 128,
+        "gamma": 0.98,
+        "gae_lambda": 0.9,
+        "anneal_steps": 200_000,
+    },
+    "LunarLander-v*": {"steps": 1_000_000, "gamma": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
+    **for_each(MUJOCO, _LOCOMOTION | {"envs_per_worker": 4, "rollout_steps": 512, "batch_size": 64}),
+    # A Walker2d can settle for a dive of 200 steps at gamma=0.99, and a Hopper for standing still at 0.995.
+    **for_each("HalfCheetah-v* Walker2d-v*", _TUNED_LOCOMOTION | {"gamma": 0.995}),
+    "Hopper-v*": _TUNED_LOCOMOTION,
+    "mpe2.simple_spread*": _PARTICLES | {"steps": 600_000},
+    "mpe2.simple_speaker_listener*": _PARTICLES | {"steps": 200_000, "central_critic": True},
+    "pettingzoo.classic.tictactoe*": {"steps": 400_000, "envs_per_worker": 32, "rollout_steps": 32, "self_play": 0.5}
+    | {"lr": 1e-3, "entropy_weight": 0.1, "normalize_obs": False, "normalize_reward": False}
+    | {"hidden": [128, 128], "activation": "relu"},
+    # With less entropy, Breakout's policy hardens at a return of 6.
+    "MinAtar/*": MINATAR
+    | {"steps": 1_000_000, "anneal_steps": 1_000_000, "envs_per_worker": 32, "rollout_steps": 32, "lr": 2e-3}
+    | {"epochs": 2, "gae_lambda": 0.8, "entropy_weight": 0.1, "activation": "relu", "normalize_obs": False},
+    "ALE/*": ATARI
+    | {"lr": 2.5e-4, "clip": 0.1, "entropy_weight": 0.01, "normalize_reward": False, "anneal_steps": 10_000_000},
+}
+"""PPO's."""
+
+PQN: Presets = {
+    "*": {"envs_per_worker": 16, "rollout_steps": 32, "eval_every": 50_000},
+    "CartPole-v*": {"steps": 500_000, "anneal_steps": 500_000, "explore_steps": 100_000},
+    "Acrobot-v*": {"steps": 500_000, "anneal_steps": 500_000, "explore_steps": 100_000},
+    "MinAtar/*": MINATAR
+    | {"steps": 1_000_000, "anneal_steps": 1_000_000, "envs_per_worker": 32, "epochs": 2, "explore_steps": 100_000}
+    | {"lr": 1e-3},
+    "ProbeEnv": {"lr": 2e-3, "gamma": 0.9},
+}
+"""PQN's."""
+
+DQN: Presets = {
+    "*": {"rollout_steps": 64, "updates_per_step": 0.25, "buffer_size": 200_000},
+    "CartPole-v*": {
+        "steps": 50_000,
+        "eval_every": 2_500,
+        "updates_per_step": 0.5,
+        "beta_steps": 50_000,
+        "lr": 1e-3,
+        "hidden": [128, 128],
+        "n_step": 3,
+        "target_every": 256,
+        "explore_steps": 8_000,
+        "anneal_steps": 50_000,
+    },
+    "parmod/CartPoleNoVelocity": lasting(100_000)
+    | {"envs_per_worker": 4, "rollout_steps": 16, "updates_per_step": 0.125, "batch_size": 256, "hidden": [64, 64]}
+    | {"lr": 2e-3, "anneal_steps": 100_000, "gamma": 0.98, "n_step": 5, "target_every": 256, "explore_steps": 8_000},
+    "Acrobot-v*": {
+        "eval_every": 5_000,
+        "lr": 6e-4,
+        "hidden": [128, 128],
+        "batch_size": 128,
+        "n_step": 3,
+        "target_every": 256,
+        "explore_steps": 12_000,
+        "anneal_steps": 100_000,
+    },
+    "LunarLander-v*": lasting(200_000) | {"updates_per_step": 0.5, "lr": 6e-4, "batch_size": 128, "n_step": 3},
+    "BitFlip": GOALS
+    | {
+        "envs_per_worker": 16,
+        "rollout_steps": 15,
+        "updates_per_step": 1 / 6,
+        "hidden": [256],
+        "batch_size": 128,
+        "target_every": 480,
+        "final_epsilon": 0.1,
+        "explore_steps": 10_000,
+    },
+    "MinAtar/*": MINATAR
+    | lasting(1_000_000)
+    | {"envs_per_worker": 32, "rollout_steps": 8, "updates_per_step": 1 / 64, "batch_size": 128, "buffer_size": 50_000}
+    | {"lr": 1e-3, "anneal_steps": 1_000_000, "layer_norm": True, "double": False, "n_step": 3, "target_every": 1_000}
+    | {"warmup_steps": 5_000, "explore_steps": 100_000, "final_epsilon": 0.03},
+    "ALE/*": ATARI
+    | {
+        "rollout_steps": 4,
+        "beta_steps": 10_000_000,
+        "log_every": 10_000,
+        "lr": 1e-4,
+        "batch_size": 32,
+        "buffer_size": 1_000_000,
+        "warmup_steps": 20_000,
+        "frame_stack": 4,
+        "n_step": 3,
+        "target_every": 8_000,
+        "final_epsilon": 0.01,
+        "eval_epsilon": 0.001,
+        "explore_steps": 250_000,
+    },
+}
+"""DQN's."""
+
+SAC: Presets = CONTINUOUS | {
+    "Pendulum-v*": PENDULUM | {"warmup_steps": 400, "batch_size": 64, "lr": 4e-3, "tau": 0.05, "temperature": 0.3},
+    **BLIND_PENDULUM,
+    "HalfCheetah-v*": CONTINUOUS["HalfCheetah-v*"] | {"lr": 7e-4},
+    # With the defaults, Hopper takes one leap and falls for most of its first 100k steps.
+    "Hopper-v*": CONTINUOUS["Hopper-v*"] | {"lr": 1e-3, "tau": 0.02, "target_entropy": -0.33},
+    "CartPole-v*": lasting(50_000)
+    | {"eval_every": 2_500, "updates_per_step": 0.5, "hidden": [64, 64], "batch_size": 64, "n_step": 3}
+    | {"lr": 2e-3, "anneal_steps": 50_000, "tau": 0.02, "entropy_share": 0.8},
+}
+"""SAC's."""
+
+TQC = {env: preset for env, preset in SAC.items() if env != "CartPole-v*"}
+"""TQC's."""
+TQC["Hopper-v*"] = CONTINUOUS["Hopper-v*"] | {"dropped_atoms": 5}
+
+TD3 = CONTINUOUS | BLIND_PENDULUM
+"""TD3's."""
+
+CROSSQ: Presets = CONTINUOUS | {
+    "Pendulum-v*": PENDULUM | {"critic_hidden": [64, 64]},
+    "ProbeEnv": PROBE | {"critic_hidden": [32, 32]},
+}
+"""CrossQ's."""
+
+LEAN_CROSSQ: Presets = {
+    "*": {"envs_per_worker": 4, "rollout_steps": 16, "updates_per_step": 0.5, "warmup_steps": 2_000}
+    | {"hidden": [64, 64], "critic_hidden": [128, 128], "batch_size": 128, "lr": 2e-3, "temperature": 0.1},
+    **for_each(MUJOCO, lasting(200_000)),
+    "ProbeEnv": PROBE | {"critic_hidden": [32, 32]},
+}
+"""LeanCrossQ's."""
+
+MUZERO: Presets = {
+    "*": {"envs_per_worker": 16, "rollout_steps": 16, "updates_per_step": 1 / 8},
+    "CartPole-v*": {
+        "eval_every": 5_000,
+        "lr": 2e-3,
+        "anneal_steps": 100_000,
+        "gamma": 0.99,
+        "hidden": [64],
+        "latent_size": 32,
+        "support": 10,
+        "simulations": 8,
+        "value_weight": 1.0,
+    },
+    "ProbeEnv": {"lr": 3e-3, "gamma": 0.9, "support": 3, "simulations": 4, "unroll": 2, "n_step": 2, "value_weight": 1},
+    "ALE/*": ATARI
+    | {
+        "hidden": [256],
+        "latent_size": 256,
+        "n_step": 5,
+        "updates_per_step": 1 / 32,
+        "beta_steps": 10_000_000,
+        "buffer_size": 500_000,
+        "frame_stack": 4,
+        "consistency_weight": 2.0,
+        "value_prefix": True,
+    },
+}
+"""MuZero's."""
+
+OFFLINE: Presets = {"*": {"rollout_steps": 20, "updates_per_step": 1, "warmup_steps": 0}}
+"""Those of BC, IQL and TD3+BC."""

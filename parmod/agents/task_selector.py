@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
+from parmod.modules.context import Context
 from parmod.utils import limits
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
 
 class TaskSelector(ParallelModule):
-    """Calls `env.reset(options={"task": index})`. Evaluation gets every task equally often, on average.
+    """Picks each episode's task by learning progress.
+
+    Calls `env.reset(options={"task": index})`. Evaluation gets every task equally often, on average.
 
     A task's progress is how far its mean return over the last `window` episodes lies from that of the `window`
     before. Mastered and impossible tasks make none, and a task that is being forgotten does.

@@ -1,113 +1,217 @@
 """Agent: the module that picks actions."""
 
-import copy
-import dataclasses
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import tensorflow as tf
 
 from parmod.envs.normalization import of_observations
+from parmod.graphs.adam import Adam, PackedAdam
+from parmod.graphs.fast import fast
+from parmod.modules import queries, scheduling
 from parmod.modules.base import Batch, ParallelModule
-from parmod.modules.calls import Calls, take_step
-from parmod.modules.queries import Query, TrainedInputs
+from parmod.modules.context import Context
+from parmod.modules.memory import Memory, memory_for
+from parmod.modules.networks import model_kwargs_setting
+from parmod.modules.optimizers import Optimizers
+from parmod.state import parts
 from parmod.utils import archive
 from parmod.utils.errors import UsageError
-from parmod.utils.nest import Nest, map_nest
+from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.schedules import InForce, Schedule
+from parmod.utils.settings import setting
+from parmod.utils.spaces import Spec
 
 _INPUTS_KEY = "__trained_inputs__"
-_answering: ContextVar[Any] = ContextVar("answering", default=None)
+_RUN_ON_REPLICAS = {"act", "policy", "policy_noise", "random_action", "annotate", "reset_options"}
 
 
-@contextmanager
-def _answered_by(agent: "Agent") -> Iterator[None]:
-    """An `act` may ask its own agent for values, with observations that have been normalised already."""
-    token = _answering.set(agent)
-    try:
-        yield
-    finally:
-        _answering.reset(token)
+class _FeatureSize:
+    """A property that a subclass may assign over."""
 
-
-@dataclass(slots=True)
-class Context:
-    """What acting may depend on besides the observations and the module's state."""
-
-    rng: np.random.Generator = field(default_factory=np.random.default_rng)
-    """For exploration. The worker saves it."""
-    greedy: bool = False
-    """True in evaluation."""
-    env_steps: int = 0
-    """Of the whole job."""
-    first: Any = None
-    """Booleans `[envs]`: which observations begin an episode."""
-    mask: Any = None
-    """Booleans `[envs, actions]`, where the env has action masks."""
-    modules: Mapping[str, Any] = field(default_factory=dict)
-    """The other replicas by scope. Only read them."""
-    carry: Nest = None
-    """Each env's state, `[envs, ...]`. `act` assigns the next step's."""
-    reward: Any = None
-    """Floats `[envs]`: what the step before paid, or 0 where an episode begins."""
-    env: int | None = None
-    """In `reset_options`: the env that begins an episode, as its column in the job's batches."""
-    row: int | None = None
-    """In `reset_options`: that env's row in `carry` and `reward`, which still hold its last episode's."""
-    _calls: Calls | None = field(default=None, repr=False)
-    _envs: Any = field(default=None, repr=False)  # in a called module, its rows' places in `_calls`
-    _is_query: bool = field(default=False, repr=False)  # in `predict`, which is no evaluation
-
-    def call(self, scope: str, obs: Nest, rows: Any = None, *, first: Any = None, hold: bool = False) -> dict[str, Any]:
-        """Let the module `scope` act for some envs, and learn from those steps. Returns its columns for `rows` alone.
-
-        `obs` is in that module's space and has a row for every env. `rows` are booleans or indices; None is all.
-        `first` marks envs in which a new stretch begins, though the module was acting there already. With `hold`, a
-        step lasts until the module's next call in that env or the episode's end, and is paid the sum of the rewards.
-        """
-        if self.first is None or self.row is not None:
-            raise UsageError("ctx.call works only in act, as a job or predict calls it.")
-        if self._calls is None:
-            self._calls = Calls()
-            self._calls.begin_step(self)
-        return self._calls.call(self, scope, obs, rows, first, hold)
+    def __get__(self, agent: Any, _owner: type | None = None) -> Any:
+        return self if agent is None else agent._torso_size
 
 
 class Agent(ParallelModule):
-    """The module of a job that picks the actions."""
+    """The module of a job that picks the actions. A subclass writes `policy` and `policy_noise`, or else `act`."""
+
+    @dataclass(frozen=True)
+    class Config:
+        """An agent whose own Config inherits this one takes schedules and `freeze`."""
+
+        model: str = setting("auto", "registered encoder for the observations")
+        model_kwargs: dict[str, Any] = model_kwargs_setting()
+        schedules: dict[str, Any] = setting({}, "for each setting, linear:END, cosine:END or STEP:VALUE,...")
+        schedule_steps: int = setting(
+            0, "env steps that linear and cosine take; 0 is the job's steps at its first start", low=0
+        )
+        freeze: tuple[str, ...] = setting((), "attribute paths that keep their weights, as in freeze=encoder")
+        beta1: float = setting(0.9, "Adam's decay of the mean gradient", low=0, high=0.99999)
+        beta2: float = setting(0.999, "Adam's decay of the squared gradient", low=0, high=0.99999)
+        weight_decay: float = setting(0.0, "AdamW's decay of kernels, which a step shrinks by lr times this", low=0)
 
     delegates_to: ClassVar[tuple[str, ...]] = ()
     """The scopes, or patterns such as `expert_*`, that `act` may reach with `ctx.call`."""
-    _has_memory = False  # a built-in agent's
-    _wants_env_reward = False  # as a column that `annotate` leaves alone
-    _trained_inputs: TrainedInputs | None = None  # of a loaded agent
-    _mask_free_estimates: ClassVar[tuple[str, ...]] = ("q_values",)  # those that are true without a mask
+    needs_dataset: ClassVar[bool] = False
+    """Whether it learns only from recorded data."""
+    initial_only: ClassVar[tuple[str, ...]] = ()
+    """Settings that only `__init__` reads, and that therefore take no schedule. Those of the bases count too."""
+    main_optimizer: ClassVar[str] = "optimizer"
+    """The attribute with the optimizer whose loss `extra_loss` joins, and which trains a subclass's variables."""
+    target_networks: ClassVar[tuple[str, ...]] = ("q_target", "actor_target", "critic_target")
+    """The attributes with copies of other networks, which no optimizer trains."""
+    estimates_without_mask: ClassVar[tuple[str, ...]] = ("q_values",)
+    """Those of `estimate` that do not depend on the action mask."""
+    feature_size = _FeatureSize()
+    """The number of features that `extra_loss` gets for each row."""
+
+    transient: ClassVar[tuple[str, ...]] = ("_parsed_schedules", "_is_on_job_steps", "_has_finished_building")
+    transient += ("_agent_memory", "_agent_optimizers", "_torso_size")
+    _parsed_schedules: dict[str, Schedule] = {}
+    _is_on_job_steps = _has_finished_building = False
+    _agent_memory: Memory | None = None
+    _agent_optimizers: Optimizers | None = None
+    _torso_size = 0
+    _trained_inputs: queries.TrainedInputs | None = None  # of a loaded agent
+
+    def __init__(self, scope: str, spec: Spec | None = None, config: Any = None) -> None:
+        super().__init__(scope, spec, config)
+        if spec is not None and isinstance(self.config, Agent.Config):
+            self._parsed_schedules = scheduling.parse(self)
+            self._agent_memory = memory_for(self.config, spec.action)
+            if self._agent_memory and self._overrides("initial_carry", Agent):
+                name, kind = type(self).__name__, self._agent_memory.kind
+                raise UsageError(f"{name} has a carry of its own, so it cannot take memory={kind}.")
+
+    # Acting
+
+    def policy(self, obs: Nest, noise: Any, mask: Any) -> dict[str, Any]:
+        """`{"action": ..., **extra columns}` as TensorFlow code, from which acting and the export both derive.
+
+        `noise` comes from `policy_noise`, and None asks for the greedy action. With the setting `memory`, `obs` is a
+        history, which the agent's networks take as they take an observation.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define act(obs, ctx), or policy(obs, noise, mask).")
+
+    def policy_noise(self, count: int, ctx: Context) -> Any:
+        """What `policy` needs to explore in `count` envs, drawn from `ctx.rng`. With `ctx.greedy` it must not."""
+        return None
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         """Return `{"action": ..., **extra columns}` for `[envs, ...]` observations, leaving the module unchanged."""
-        raise NotImplementedError(f"{type(self).__name__} must define act(obs, ctx).")
+        noise = self.policy_noise(len(leaves(obs)[0]), ctx)
+        if (memory := self._agent_memory) is None:
+            return self._policy_columns(obs, noise, ctx.mask)
+        carry, reward = memory.inputs(obs, ctx)
+        columns, ctx.carry = self._policy_columns_and_carry(obs, noise, ctx.mask, carry, reward)
+        return memory.record(columns, carry, ctx)
+
+    @fast
+    def _policy_columns(self, obs: Nest, noise: Any, mask: Any) -> dict[str, Any]:
+        return self.policy(obs, noise, mask)
+
+    @fast
+    def _policy_columns_and_carry(self, obs: Nest, noise: Any, mask: Any, carry: tf.Tensor, reward: Any) -> tuple:
+        assert self._agent_memory
+        history = self._agent_memory.history(obs, carry, reward)
+        return self.policy(history, noise, mask), self._agent_memory.next_carry(history)
+
+    @fast
+    def _carry_after(self, obs: Nest, carry: tf.Tensor, reward: Any) -> tf.Tensor:
+        assert self._agent_memory
+        return self._agent_memory.next_carry(self._agent_memory.history(obs, carry, reward))
+
+    def _act_and_remember(self, choose: Any, obs: Nest, ctx: Context) -> dict[str, Any]:
+        """`choose(obs, ctx)`. The memory gets the action that it returns, whether or not that is the policy's."""
+        if (memory := self._agent_memory) is None:
+            return choose(obs, ctx)
+        carry, reward = memory.inputs(obs, ctx)
+        columns = choose(obs, ctx)
+        if not (isinstance(columns, dict) and "action" in columns):
+            return columns  # for the worker to refuse
+        if ctx.carry is carry:  # no network ran
+            ctx.carry = self._carry_after(obs, carry, reward)
+        return memory.record(columns, carry, ctx)
+
+    def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        if self._agent_memory is None or not self._overrides("act", Agent):
+            return self.act(obs, ctx)
+        return self._act_and_remember(self.act, obs, ctx)
 
     def initial_carry(self) -> Nest:
-        """One env's carry at the start of an episode, with no batch axis."""
-        return None
+        """One env's carry, or hidden state, at the start of an episode, with no batch axis."""
+        return None if self._agent_memory is None else self._agent_memory.initial_carry()
 
+    @fast
     def greedy_action(self, obs: Nest, mask: Any = None) -> Nest:
-        """The greedy actions as TensorFlow code, for export. Agents that cannot be exported leave it out."""
-        raise NotImplementedError
+        """The greedy actions as TensorFlow code, for export. An agent with its own `act` writes this too."""
+        return self.policy(obs, None, mask)["action"]
 
     def greedy_step(self, obs: Nest, carry: Nest, mask: Any = None, reward: Any = None) -> tuple[Nest, Nest]:
         """The same for an agent with a carry: the greedy actions and the next carry. `reward` is the last step's."""
-        raise NotImplementedError
+        if (memory := self._agent_memory) is None:
+            raise NotImplementedError
+        history = memory.history(obs, tf.convert_to_tensor(carry), reward)
+        with memory.lending(history):
+            action = getattr(self.greedy_action, "function", self.greedy_action)(obs, mask)
+        return action, memory.next_policy_carry(history, action)
 
     def recompute_columns(self, batch: Batch) -> dict[str, Any]:
         """Columns that `act` returned for `batch`, computed again as the update does. `parmod check` compares them."""
+        return {} if self._agent_memory is None else self._agent_memory.recompute(batch, self.acting_columns)
+
+    def acting_columns(self, batch: Batch) -> dict[str, tf.Tensor]:
+        """With the setting `memory`: the extra columns of `policy` for a minibatch's actions, for that comparison."""
+        return {}
+
+    # Learning
+
+    def new_optimizer(
+        self, *networks: Any, clipped: bool = False, kind: type[Adam] = PackedAdam, **options: Any
+    ) -> Adam:
+        """Adam for these networks, by the settings `beta1`, `beta2`, `weight_decay` and, if `clipped`, `max_grad_norm`.
+
+        An agent that builds its optimizers so, and steps them through a `pm.GradientStep`, takes `extra_loss`.
+        """
+        self._require_config(Agent)
+        self._agent_optimizers = self._agent_optimizers or Optimizers(self)
+        names = ("beta1", "beta2", "weight_decay", *["max_grad_norm"] * clipped)
+        return self._agent_optimizers.add(
+            kind, networks, {name: scheduling.follow(self, name) for name in names}, options
+        )
+
+    def extra_loss(self, batch: Batch, features: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Terms by name, whose means join the loss and are logged. This is TensorFlow code, which is traced once.
+
+        `batch` is a minibatch with every column, and `features` is the encoder's output for its `obs`.
+        """
+        return {}
+
+    def features_of(self, obs: Nest) -> tf.Tensor:
+        """The features of other observations, from the same encoder."""
+        raise NotImplementedError(f"{type(self).__name__} must define features_of(obs).")
+
+    # Questions to a trained agent
+
+    def estimates(self, obs: Nest, mask: Any) -> dict[str, tf.Tensor]:
+        """Whichever of `values`, `q_values` and `probabilities` the agent has, as TensorFlow code."""
         return {}
 
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        """Whichever of `values`, `q_values` and `probabilities` the agent has, for `[envs, ...]` observations."""
-        return {}
+        """The same in NumPy, for `[envs, ...]` observations. A forbidden action has the Q-value -inf."""
+        if not self._overrides("estimates", Agent):
+            return {}
+        found = self._run_estimates(obs, ctx.mask, *self._agent_memory.inputs(obs, ctx) if self._agent_memory else ())
+        if "q_values" in found and ctx.mask is not None:
+            found["q_values"] = np.where(ctx.mask, found["q_values"], -np.inf)
+        return found
+
+    @fast
+    def _run_estimates(self, obs: Nest, mask: Any, *memory_inputs: Any) -> dict[str, tf.Tensor]:
+        return self.estimates(self._agent_memory.history(obs, *memory_inputs) if self._agent_memory else obs, mask)
 
     def predict(
         self,
@@ -125,107 +229,94 @@ class Agent(ParallelModule):
         for each episode, or say with `first` which observations begin one. `reward` is that of the step before, for an
         agent that reads it. With `greedy=False` the agent explores as it did in training, and draws from `ctx.rng`.
         """
-        is_kept = ctx is not None
-        query, ctx = self._query(obs, mask, ctx, first, reward, needs_mask=True)
-        ctx.greedy, ctx._is_query = greedy, True
-        try:
-            with _answered_by(self):
-                action = take_step(self, query.obs, ctx)["action"]
-            if not is_kept and ctx._calls and ctx._calls.carries:
-                raise UsageError(f"{min(ctx._calls.carries)} has a carry. Pass ctx=, a new pm.Context() each episode.")
-            return query.actions(action)
-        finally:
-            ctx.first = ctx.reward = None  # so that what the next call finds there is the caller's
+        return queries.predict(self, obs, mask, ctx, first, reward, greedy=greedy)
 
     def values(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
         """The discounted return that the agent expects from one observation, or from each of a batch.
 
         `step` is `predict`'s `first` and `reward`. `ctx` stays as it is, so call this before `predict`.
         """
-        return self._estimated("values", obs, mask, ctx, **step)
+        return queries.estimate(self, "values", obs, mask, ctx, **step)
 
     def q_values(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
         """The same for each discrete action."""
-        return self._estimated("q_values", obs, mask, ctx, **step)
+        return queries.estimate(self, "q_values", obs, mask, ctx, **step)
 
     def probabilities(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
         """How likely the policy is to take each discrete action, laid out like a flat mask."""
-        return self._estimated("probabilities", obs, mask, ctx, **step)
+        return queries.estimate(self, "probabilities", obs, mask, ctx, **step)
 
-    def _estimated(
-        self, name: str, obs: Any, mask: Any, ctx: Context | None, *, first: Any = None, reward: Any = None
-    ) -> Any:
-        ctx = dataclasses.replace(ctx) if isinstance(ctx, Context) else ctx  # a copy, so that its carry stays
-        query, ctx = self._query(obs, mask, ctx, first, reward, needs_mask=name not in self._mask_free_estimates)
-        ctx.greedy, ctx._calls = True, copy.deepcopy(ctx._calls)
-        if ctx._calls:
-            ctx._calls.begin_step(ctx)
-        with _answered_by(self):
-            estimates = self.estimate(query.obs, ctx)
-        if name not in estimates:
-            others = f"only {' and '.join(estimates)}" if estimates else "and no other estimates"
-            raise UsageError(f"{type(self).__name__} has no {name} on {query.spec.action_space}, {others}.")
-        return query.numbers(estimates[name])
-
-    def _query(
-        self, obs: Any, mask: Any, given: Context | None, first: Any, reward: Any, *, needs_mask: bool
-    ) -> tuple[Query, Context]:
-        if not isinstance(given, Context | None):
-            raise UsageError(f"ctx must be a pm.Context(), not a {type(given).__name__}.")
-        origin, inputs = self._loaded_from, None if _answering.get() is self else self._trained_inputs
-        spec = origin.spec if origin else self.spec  # an __init__ need not pass it on
-        query = Query.of(spec, obs, mask, inputs.normalization(spec) if inputs else None)
-        if needs_mask and inputs and inputs.has_masks and query.mask is None:
-            raise UsageError(
-                f"{type(self).__name__} was trained with action masks, and without one could pick a forbidden action. "
-                "Pass mask=, with all ones where every action is allowed."
-            )
-        ctx, initial = given or Context(), self._carry_at_start()
-        if initial is not None and given is None:
-            raise UsageError(f"{type(self).__name__} has a carry. Pass ctx=, a new pm.Context() for each episode.")
-        if initial is not None and ctx.carry is not None:
-            query.check_carry(initial, ctx.carry)
-        first, reward = ctx.first if first is None else first, ctx.reward if reward is None else reward
-        reward = None if reward is None else query.one_each("reward", reward)
-        is_new = ctx.carry is None and ctx._calls is None
-        ctx.mask, ctx.first, ctx.reward = query.mask, query.starts(first) | is_new, reward
-        if ctx.first.any():
-            self._begin_episodes(ctx)
-        if origin:
-            ctx.env_steps, ctx.modules = origin.own_steps.get(self._scope, origin.env_steps), origin.helpers
-            if ctx._calls is None and origin.own_steps and self.delegates_to:
-                ctx._calls = Calls(own_steps=origin.own_steps)
-        return query, ctx
+    # What the runtime asks of every agent
 
     @property
-    def _loaded_from(self) -> Any:
-        """The trained job, which a copied or pickled agent leaves behind. What it says of the inputs stays."""
-        return vars(self).get("_loaded_from")
+    def _has_memory(self) -> bool:
+        return self._agent_memory is not None
 
-    @_loaded_from.setter
-    def _loaded_from(self, origin: Any) -> None:
-        vars(self)["_loaded_from"] = origin
-        self._trained_inputs = TrainedInputs(of_observations(origin.env_statistics), bool(origin.mask_size))
+    @property
+    def _wants_env_reward(self) -> bool:
+        return self._agent_memory is not None and self._agent_memory.has_reward
 
-    def _input_facts(self) -> dict[str, np.ndarray]:
-        if not (inputs := self._trained_inputs) or not (inputs.statistics or inputs.has_masks):
-            return {}
-        facts = {"statistics": inputs.statistics, "has_masks": inputs.has_masks}
-        return {_INPUTS_KEY: np.frombuffer(archive.to_bytes(facts), np.uint8)}
+    @property
+    def _has_extra_loss(self) -> bool:
+        return self._agent_optimizers is not None and self._overrides("extra_loss", Agent)
 
-    def _take_input_facts(self, params: dict[str, Any]) -> None:
-        if _INPUTS_KEY in params:
-            self._trained_inputs = TrainedInputs(**archive.from_bytes(params.pop(_INPUTS_KEY).tobytes()))
+    def _require_config(self, base: Any) -> None:
+        if not isinstance(getattr(self, "config", None), base.Config):
+            raise UsageError(
+                f"{type(self).__name__}.Config must inherit the Config of its base class, and __init__ must pass spec "
+                "and config on to super().__init__."
+            )
 
-    def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        return self.act(obs, ctx)
+    def _finish_building(self) -> None:
+        if self._has_finished_building:
+            return
+        self._has_finished_building = True
+        if self._agent_optimizers:
+            self._agent_optimizers.adopt_added_variables()
+        if isinstance(config := getattr(self, "config", None), Agent.Config) and config.freeze:
+            parts.freeze(self, [config.freeze] if isinstance(config.freeze, str) else config.freeze)
+        self._reach_step(0)
+
+    def _reach_step(self, env_steps: int) -> None:
+        if self._parsed_schedules:
+            self.config = scheduling.config_at(self, env_steps)
+
+    def _set_by_schedules(self) -> Collection[str]:
+        return scheduling.settings_in_charge(self)
+
+    def _begin_round(self, env_steps: int, *, by_job: bool = True) -> None:
+        """Schedules go by the job's steps. Only an agent that no job drives goes by those of its batches."""
+        if by_job or not self._is_on_job_steps:
+            self._is_on_job_steps = by_job
+            self._finish_building()
+            self._reach_step(env_steps)
+            if self._agent_optimizers:
+                self._agent_optimizers.begin_round()
+
+    def _round_report(self) -> dict[str, float]:
+        if self._agent_optimizers:
+            self._agent_optimizers.end_round()
+        return {name: InForce(getattr(self.config, name)) for name in self._parsed_schedules}
+
+    def _replicated(self) -> tuple[str, ...] | None:
+        """`replica_scopes` does not hold for a subclass that changes what replicas run, which may read anything."""
+        for members in map(vars, (self, *type(self).__mro__)):
+            if "replica_scopes" in members:
+                break
+            if members is not vars(self) and members.keys() & _RUN_ON_REPLICAS:
+                return None
+        if self.replica_scopes is None or self._agent_memory is None:
+            return self.replica_scopes
+        return (*self.replica_scopes, *self._agent_memory.paths_in(self))
 
     def _carry_at_start(self) -> Nest:
         return self.initial_carry() if callable(self.initial_carry) else self.initial_carry
 
     def _exported_carry(self) -> Nest:
         """That of an episode's start, if an export is to have one."""
-        return None if type(self).greedy_step is Agent.greedy_step else self._carry_at_start()
+        if self._agent_memory:
+            return self._agent_memory.initial_policy_carry()
+        return self._carry_at_start() if self._overrides("greedy_step", Agent) else None
 
     def _begin_episodes(self, ctx: Context) -> None:
         """Where `ctx.first` says so."""
@@ -244,3 +335,23 @@ class Agent(ParallelModule):
             return rows
 
         return map_nest(restart, initial, *([] if carry is None else [carry]))
+
+    @property
+    def _loaded_from(self) -> Any:
+        """The trained job, which a copied or pickled agent leaves behind. What it says of the inputs stays."""
+        return vars(self).get("_loaded_from")
+
+    @_loaded_from.setter
+    def _loaded_from(self, origin: Any) -> None:
+        vars(self)["_loaded_from"] = origin
+        self._trained_inputs = queries.TrainedInputs(of_observations(origin.env_statistics), bool(origin.mask_size))
+
+    def _input_facts(self) -> dict[str, np.ndarray]:
+        if not (inputs := self._trained_inputs) or not (inputs.statistics or inputs.has_masks):
+            return {}
+        facts = {"statistics": inputs.statistics, "has_masks": inputs.has_masks}
+        return {_INPUTS_KEY: np.frombuffer(archive.to_bytes(facts), np.uint8)}
+
+    def _take_input_facts(self, params: dict[str, Any]) -> None:
+        if _INPUTS_KEY in params:
+            self._trained_inputs = queries.TrainedInputs(**archive.from_bytes(params.pop(_INPUTS_KEY).tobytes()))

@@ -22,7 +22,9 @@ from parmod.utils.seeding import seed_globals
 from parmod.utils.spaces import Spec
 
 Batch = dict[str, Any]
+"""Columns by name, each an array or a nest of arrays."""
 Metrics = Mapping[str, Any]
+"""Numbers by name, or arrays to show as histograms."""
 Folder = str | os.PathLike
 _VERSION_KEY, _BOUNDS_KEY = "__state_version__", "__by_bounds__"
 
@@ -61,8 +63,9 @@ archive.RECORDS.update(Episode=Episode, RoundInfo=RoundInfo)
 
 
 class ParallelModule:
-    """Subclasses write `store_transitions` and `train`. Their state is found by walking their attributes.
+    """The base class of anything that learns from a job's batches.
 
+    Subclasses write `store_transitions` and `train`. Their state is found by walking their attributes.
     `scope` is the module's name in its job. Draw random numbers from `self.rng`, which a job seeds.
     """
 
@@ -78,7 +81,10 @@ class ParallelModule:
     """The attribute paths that `run_side_task` needs."""
     state_version: ClassVar[int] = 0
     """Raise it after renaming an attribute, and write `upgrade_state`."""
-    _metrics_of_the_job: ClassVar[tuple[str, ...]] = ()  # those of `train` that are logged without the scope
+    unscoped_metrics: ClassVar[tuple[str, ...]] = ()
+    """Those of `train` that are logged as the job's, without the module's scope."""
+    ignored_settings: ClassVar[tuple[str, ...]] = ()
+    """Inherited settings that this very class has no use for. A job that gives one is refused."""
 
     def __init__(self, scope: str, spec: Spec | None = None, config: Any = None) -> None:
         seed = context.take_seed()
@@ -193,8 +199,8 @@ class ParallelModule:
     def _reach_step(self, env_steps: int) -> None:
         """The job has taken this many steps."""
 
-    def _reach_step_between_batches(self, env_steps: int) -> None:
-        """The same for a module whose batches count its own steps, and not the job's."""
+    def _begin_round(self, env_steps: int) -> None:
+        """The same, before the module learns."""
 
     def _set_by_schedules(self) -> Collection[str]:
         return ()
@@ -209,8 +215,8 @@ class ParallelModule:
     def _close(self) -> None:
         """Its job is over."""
 
-    def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(ParallelModule, method)
+    def _overrides(self, method: str, base: type | None = None) -> bool:
+        return getattr(type(self), method) is not getattr(base or ParallelModule, method)
 
     @property
     def _has_own_format(self) -> bool:
@@ -277,10 +283,12 @@ class ParallelModule:
         if not isinstance(value, dict):
             return value
         if (was_by_bounds := bool(value.pop(_BOUNDS_KEY, False))) != self._encodes_by_bounds:
+            encoding = "bounds" if was_by_bounds else "bytes"
             findings.refuse(
                 "state",
-                f"{stem} was trained with obs_encoding={'bounds' if was_by_bounds else 'bytes'}, and would see other "
-                "inputs here. Give its job or its Spec.from_env that value.",
+                f"{stem} was trained with obs_encoding={encoding}, and would see other "
+                f"inputs here. Build the module from spec.with_obs_encoding({encoding!r}), or start its job with "
+                "init_from.",
             )
         self._take_input_facts(value)
         return self._upgraded(value, int(value.pop(_VERSION_KEY, 0)))

@@ -11,7 +11,7 @@ from parmod.utils.errors import ParmodError, UsageError, unknown
 from parmod.utils.nest import Nest
 
 if TYPE_CHECKING:
-    from parmod.modules.agent import Context
+    from parmod.modules.context import Context
 
 Steps = dict[str, Any]  # of one module: `time`, `env` and `hold`, each `[steps]`, and its `columns`
 _FILLED_BY_THE_JOB = ("obs", "reward", "next_obs", "terminated", "truncated")
@@ -27,7 +27,7 @@ class Calls:
     count: int = 0
     time: int = 0
     carries: dict[str, Nest] = field(default_factory=dict)
-    ongoing: dict[str, np.ndarray] = field(default_factory=dict)  # where a call would go on with a stretch
+    ongoing: dict[str, np.ndarray] = field(default_factory=dict)  # where a call would go on with a sub-episode
     held: dict[str, np.ndarray] = field(default_factory=dict)
     _called: dict[str, np.ndarray] = field(default_factory=dict)  # in this step
     _mask: Any = None  # the env's, whoever calls
@@ -68,7 +68,7 @@ class Calls:
             raise UsageError("ctx.call's hold is one boolean for all rows. To hold only some, make two calls.")
         obs = _rows_of(scope, module.spec.obs, obs, chosen, count)
         if not len(chosen):
-            return {"action": nest.map_nest(lambda own: np.zeros((0, *own.shape), own.dtype), module.spec.action)}
+            return {"action": nest.map_nest(lambda space: np.zeros((0, *space.shape), space.dtype), module.spec.action)}
         envs = chosen if ctx._envs is None else ctx._envs[chosen]
         begins = ~self._mark(scope, envs, hold)
         if first is not None:
@@ -102,7 +102,7 @@ class Calls:
         return ctx.modules[scope]
 
     def _mark(self, scope: str, envs: np.ndarray, hold: bool) -> np.ndarray:
-        """Returns where a stretch was going on."""
+        """Returns where a sub-episode was going on."""
         for table in (self.ongoing, self.held, self._called):
             if scope not in table:
                 table[scope] = np.zeros(self.count, bool)
@@ -114,10 +114,10 @@ class Calls:
         return was_ongoing
 
     def _keep_carry(self, scope: str, envs: np.ndarray, carry: Nest) -> None:
-        def with_rows(own: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
-            kept = np.zeros((self.count, *own.shape[1:]), own.dtype) if kept is None else kept
-            kept = kept.astype(np.result_type(kept, own), copy=False)
-            kept[envs] = own
+        def with_rows(rows: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
+            kept = np.zeros((self.count, *rows.shape[1:]), rows.dtype) if kept is None else kept
+            kept = kept.astype(np.result_type(kept, rows), copy=False)
+            kept[envs] = rows
             return kept
 
         earlier = [self.carries[scope]] if scope in self.carries else []
@@ -182,7 +182,7 @@ def _rows_of(scope: str, spaces: Nest, obs: Nest, rows: np.ndarray, count: int) 
         return nest.map_nest(take, spaces, obs)
     except (KeyError, IndexError, TypeError, ValueError):
         wanted = nest.map_nest(lambda space: (count, *space.shape), spaces)
-        given = {name: np.shape(own) for name, own in obs.items()} if isinstance(obs, dict) else np.shape(obs)
+        given = {name: np.shape(part) for name, part in obs.items()} if isinstance(obs, dict) else np.shape(obs)
         raise UsageError(
             f"ctx.call({scope!r}) needs an observation of that module's space for every env, shaped {wanted}, and got "
             f"{given}. `rows` picks among them, and pm.module(..., spec=...) gives a module other spaces."
@@ -193,8 +193,8 @@ def _checked(scope: str, columns: Any, count: int, actions: Nest) -> dict[str, A
     if not (isinstance(columns, dict) and "action" in columns):
         raise UsageError(f'{scope}.act must return a dict with "action", not {columns!r}.')
     arrays = {
-        name: nest.map_nest(np.asarray, own) if isinstance(own, (dict, tuple)) else np.asarray(own)
-        for name, own in columns.items()
+        name: nest.map_nest(np.asarray, column) if isinstance(column, (dict, tuple)) else np.asarray(column)
+        for name, column in columns.items()
     }
     for name, array in nest.named_leaves(arrays):
         if name in _FILLED_BY_THE_JOB:
@@ -202,7 +202,7 @@ def _checked(scope: str, columns: Any, count: int, actions: Nest) -> dict[str, A
         if array.shape[:1] != (count,):
             raise UsageError(f"{scope}.act was called for {count} rows, but its {name!r} is shaped {array.shape}.")
     try:
-        nest.map_nest(lambda space, own: space.to_env(own), actions, arrays["action"])
+        nest.map_nest(lambda space, action: space.to_env(action), actions, arrays["action"])
     except ParmodError as error:
         raise type(error)(f"{scope}.{error}") from None
     return arrays

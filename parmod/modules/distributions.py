@@ -10,7 +10,7 @@ from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, pack_as
 from parmod.utils.spaces import Space, choice_sizes, has_only_choices, leaves_like
 
-__all__ = ["ActionDistribution", "masked", "squashed_sample"]
+__all__ = ["ActionDistribution", "ActionScale", "masked", "squashed_sample"]
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 MASKED = -1e9  # finite, so that 0 * log 0 stays 0 in entropies
@@ -55,11 +55,17 @@ class ActionScale(tf.Module):
         self.centre, self.radius = centre_and_radius(space)
 
     def to_box(self, unit: Any) -> Any:
+        """`[batch, size]` to `[batch, *shape]`."""
         reshape = np.reshape if isinstance(unit, np.ndarray) else tf.reshape
         return reshape(unit * self.radius + self.centre, (-1, *self.space.shape))
 
     def to_unit(self, action: tf.Tensor) -> tf.Tensor:
+        """The other way."""
         return (tf.reshape(action, (-1, self.space.size)) - self.centre) / self.radius
+
+    def uniform(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Random actions of the box."""
+        return self.to_box(rng.uniform(-1, 1, (count, self.space.size)).astype(np.float32))
 
 
 def gaussian_log_prob(standardised: tf.Tensor, log_std: tf.Tensor) -> tf.Tensor:
@@ -74,7 +80,7 @@ def squashed_sample(mean: tf.Tensor, log_std: tf.Tensor, noise: tf.Tensor) -> tu
 
 
 class Gaussian(tf.Module):
-    """Independent normals over a box, in units of its radius, with one learned standard deviation for all states."""
+    """Independent normals over a box, in half action ranges, with one learned standard deviation for all states."""
 
     transient = ("space", "size", "centre", "radius")
 
@@ -129,7 +135,7 @@ class Categorical(tf.Module):
 
 
 class ActionDistribution(tf.Module):
-    """A distribution over any action space, driven by `size` network outputs. Zero noise gives its mode.
+    """A distribution over any action space, driven by `size` network outputs. Zero noise, or None, gives its mode.
 
     A mask has one entry for each output: for a multi-discrete space, the choices of all positions in a row.
     """
@@ -154,8 +160,9 @@ class ActionDistribution(tf.Module):
 
     def sample(self, outputs: tf.Tensor, noise: Any, mask: Any = None) -> tuple[Nest, tf.Tensor]:
         """The actions for a network's `outputs`, and their log-probabilities."""
+        noise = tf.zeros_like(outputs) if noise is None else noise
         inputs = zip(self.parts, self._split(masked(outputs, mask)), self._split(noise), strict=True)
-        actions, log_probs = zip(*[part.sample(own, draw) for part, own, draw in inputs], strict=True)
+        actions, log_probs = zip(*[part.sample(piece, draw) for part, piece, draw in inputs], strict=True)
         return pack_as(self.spaces, actions), tf.add_n(log_probs)
 
     def probabilities(self, outputs: tf.Tensor, mask: Any = None) -> tf.Tensor | None:
@@ -165,5 +172,5 @@ class ActionDistribution(tf.Module):
     def log_prob_and_entropy(self, outputs: tf.Tensor, action: Nest, mask: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
         """One of each for every row, summed over the action's parts."""
         inputs = zip(self.parts, self._split(masked(outputs, mask)), leaves_like(self.spaces, action), strict=True)
-        log_probs, entropies = zip(*[part.log_prob_and_entropy(own, x) for part, own, x in inputs], strict=True)
+        log_probs, entropies = zip(*[part.log_prob_and_entropy(piece, x) for part, piece, x in inputs], strict=True)
         return tf.add_n(log_probs), tf.add_n(entropies)

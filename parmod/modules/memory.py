@@ -1,126 +1,253 @@
-"""A memory between an encoder and a head, and the pasts that it reads.
+"""The setting `memory`: an RNN between each network's encoder and its head, and the carry that holds their states."""
 
-Observations come marked with their past: a carry when acting, and the sequence that they lie in when learning. So a
-network is called on observations alone, and an agent's losses are the same with a memory as without.
-"""
+import logging
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
+import numpy as np
 import tensorflow as tf
 
+from parmod.graphs.compiled import compiled
+from parmod.modules.base import Batch
 from parmod.modules.cells import Cell, state_size
-from parmod.modules.training import encode, for_inference
+from parmod.modules.context import Context
+from parmod.modules.distributions import centre_and_radius
+from parmod.modules.histories import History, Sequences, Step, Successor
+from parmod.modules.minibatches import STEPS, as_rows, as_sequences
+from parmod.state.walker import StateTree
+from parmod.utils import limits
 from parmod.utils.errors import UsageError
-from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.nest import Nest, leaves
+from parmod.utils.settings import setting
+from parmod.utils.spaces import Space, leaves_like
 
+__all__ = ["MemoryConfig", "ReplayMemoryConfig"]
+
+logger = logging.getLogger(__name__)
 Encode = Callable[[Nest], tf.Tensor]
-_PAST = "_past"
 
 
-class Memory(Cell):
-    """Its state lies in the carry from `offset` on."""
+@dataclass(frozen=True)
+class MemoryConfig:
+    """An on-policy agent whose Config inherits this one can be recurrent."""
 
-    transient = (*Cell.transient, "offset", "width")
+    memory: Literal["none", "gru", "lstm"] = setting("none", "recurrent layer (RNN) after the encoder")
+    memory_size: int = setting(64, "units of that layer", low=1, high=limits.WIDTH, needs="memory")
+    previous_action: bool = setting(True, "the RNN also gets the action of the step before", needs="memory")
+    previous_reward: bool = setting(False, "the RNN also gets the reward of the step before", needs="memory")
 
-    def __init__(self, kind: str, inputs: int, size: int, offset: int) -> None:
-        super().__init__(kind, inputs, size)
-        self.offset, self.width = offset, state_size(kind, size)
+
+@dataclass(frozen=True)
+class ReplayMemoryConfig(MemoryConfig):
+    """The same for an off-policy agent, which replays sequences from their stored hidden state, as R2D2 does."""
+
+    sequence_length: int = setting(
+        16, "steps of each sequence that the RNN learns on", low=1, high=limits.HORIZON, needs="memory"
+    )
+    burn_in: int = setting(
+        4, "steps before those, which only refresh the stored hidden state", low=0, high=limits.HORIZON, needs="memory"
+    )
+
+
+def has_memory(config: Any) -> bool:
+    return isinstance(config, MemoryConfig) and config.memory != "none"
+
+
+def warn_of_rounded_minibatches(config: Any, given: Collection[str], rollout_steps: int) -> None:
+    if has_memory(config) and ("batch_size" in given or "sequence_length" in given):
+        name = "sequence_length" if isinstance(config, ReplayMemoryConfig) else "rollout_steps"
+        length = getattr(config, name, rollout_steps)
+        if config.batch_size % length:
+            rows = max(config.batch_size // length, 1) * length
+            logger.warning("A memory learns on whole sequences (%s=%d), so batch_size acts as %d.", name, length, rows)
+
+
+def memory_for(config: Any, actions: Nest) -> "Memory | None":
+    if has_memory(config) and config.memory not in ("gru", "lstm"):
+        raise UsageError(f"memory must be none, gru or lstm, not {config.memory!r}. Rename a setting of your own.")
+    return Memory(config, actions) if has_memory(config) else None
+
+
+class RNN(Cell):
+    """A GRU or an LSTM on the features that `encode` gives. Its hidden state lies in the carry from `offset` on."""
+
+    transient = (*Cell.transient, "offset", "width", "_memory")
+
+    def __init__(self, memory: "Memory", encode: Encode, features: int, offset: int) -> None:
+        super().__init__(memory.kind, features + memory.previous_size, memory.size)
+        self._memory, self.encode = memory, encode
+        self.offset, self.width = offset, state_size(memory.kind, memory.size)
+
+    def __call__(self, obs: Nest | History, features: tf.Tensor) -> tf.Tensor:
+        """The `features` of `obs`, with the RNN's output beside them."""
+        states = self._memory.history_of(obs).hidden_states(self, features)
+        return tf.concat([features, self.output(states)], -1)
 
     def state_in(self, carry: tf.Tensor) -> tf.Tensor:
         return carry[..., self.offset : self.offset + self.width]
 
-    def recall(self, obs: Nest, features: tf.Tensor, encoder: Encode) -> tf.Tensor:
-        """`features` with the memory's output beside them. `encoder` made them, and is for the earlier steps."""
-        past = past_of(obs)
-
-        def memory(own: tf.Tensor) -> tf.Tensor:
-            past.reached[self.offset] = past.states(self, own, encoder)
-            return tf.concat([own, self.output(past.reached[self.offset])], -1)
-
-        return encode(memory, features)  # one result, however many observations it encodes on the way
+    def state_after(self, history: History) -> tf.Tensor:
+        """Beside a call on the same history this costs nothing, since the runtimes merge equal ops."""
+        return history.hidden_states(self, self.encode(history.obs))
 
 
-class Past:
-    def __init__(self) -> None:
-        self.reached: dict[int, tf.Tensor] = {}  # the latest result of `states`, by the memory's offset
+class Memory:
+    """An agent's RNNs, and its carry: one vector with the previous action, and then each RNN's hidden state.
 
-    def states(self, memory: Memory, features: tf.Tensor, encoder: Encode) -> tf.Tensor:
-        """The memory's state after each of the observations that have these `features`."""
-        raise NotImplementedError
-
-    def all_reached(self) -> list[tf.Tensor]:
-        return [self.reached[offset] for offset in sorted(self.reached)]
-
-
-def past_of(obs: Nest) -> Past:
-    past, *others = (getattr(leaf, _PAST, None) for leaf in leaves(obs))
-    if past is None or any(other is not past for other in others):
-        raise UsageError(
-            "With the setting memory, a network needs the past of its observations, and these have none. Act through "
-            "the built-in act() or greedy_step(), keep the built-in update, and in extra_loss pass batch['obs'] or "
-            "batch['next_obs'] as they are."
-        )
-    return past
-
-
-def with_past(obs: Nest, past: Past) -> Nest:
-    marked = map_nest(tf.identity, obs)
-    for leaf in leaves(marked):
-        setattr(leaf, _PAST, past)
-    return marked
-
-
-def _beside(features: tf.Tensor, previous: list[tf.Tensor]) -> tf.Tensor:
-    return tf.concat([features, *previous], -1) if previous else features
-
-
-class Step(Past):
-    """Each row is one step on from a known state. `previous` holds the inputs that come from the step before."""
-
-    def __init__(self, previous: list[tf.Tensor], state_of: Callable[[Memory, Encode], tf.Tensor]) -> None:
-        super().__init__()
-        self._previous, self._state_of = previous, state_of
-
-    def states(self, memory: Memory, features: tf.Tensor, encoder: Encode) -> tf.Tensor:
-        return memory.step(_beside(features, self._previous), self._state_of(memory, encoder))
-
-
-class Sequences(Past):
-    """The rows of `obs` are `[time * sequences]`. `previous` and `run` also cover the steps before and after them.
-
-    `run` has `restart`, and the `carry` either of each step or of the first alone. Its `obs` are those outside the
-    rows: the `burn_in` steps that only warm the state, and then those that n-step returns reach into.
+    The action lies there as it was taken, behind a 1 that tells it from the zeros of an episode's start. Acting
+    advances the critic's RNN as well as the policy's, so that every step has both states in the batch.
     """
 
-    def __init__(self, obs: Nest, previous: list[tf.Tensor], run: Mapping[str, Any], burn_in: int) -> None:
-        super().__init__()
-        self._obs, self._previous, self._run, self._burn_in = obs, previous, run, burn_in
-        self._steps, self._count = run["restart"].shape
-        self._end = burn_in + leaves(obs)[0].shape[0] // self._count
+    def __init__(self, config: MemoryConfig, actions: Nest) -> None:
+        self.kind, self.size, self.has_reward = config.memory, config.memory_size, config.previous_reward
+        self._actions, self._spaces = actions, leaves(actions) if config.previous_action else []
+        self.action_width = sum(space.size for space in self._spaces) + config.previous_action
+        sizes = [space.size if space.kind == "box" else int(space.sizes.sum()) for space in self._spaces]
+        self.previous_size = sum(sizes) + self.has_reward
+        self._rnns: list[RNN] = []  # those that advance the carry, the policy's first
+        self._lent: tuple[History, ...] = ()
 
-    def states(self, memory: Memory, features: tf.Tensor, encoder: Encode) -> tf.Tensor:
-        state = memory.state_in(self._run["carry"][0])
-        if self._burn_in:
-            warming = self._encoded(encoder, slice(0, self._burn_in))
-            state = tf.stop_gradient(self._unrolled(memory, warming, state, slice(0, self._burn_in))[-1])
-        steps = slice(self._burn_in, self._burn_in + features.shape[0] // self._count)
-        return tf.reshape(self._unrolled(memory, features, state, steps), (-1, memory.width))
+    def new_rnn(self, encode: Encode, features: int, twin_of: RNN | None) -> RNN:
+        """A twin, such as a target network's, starts from the other's hidden state."""
+        rnn = RNN(self, encode, features, self._width(len(self._rnns)) if twin_of is None else twin_of.offset)
+        if twin_of is None:
+            self._rnns.append(rnn)
+        return rnn
 
-    def states_after_last(self, memory: Memory, encoder: Encode) -> tf.Tensor:
-        """For each row, the state that meets its `next_obs`."""
-        features = encoder(self._obs)
-        if self._end == self._steps:
-            return self.states(memory, features, encoder)
-        features = tf.concat([features, self._encoded(encoder, slice(self._burn_in, None))], 0)
-        return tf.gather(self.states(memory, features, encoder), self._run["last"])
+    def paths_in(self, agent: Any) -> list[str]:
+        """The attribute paths that advancing the carry reads: each RNN's, and that of the encoder beside it."""
+        found = {id(part): path for path, part in StateTree(agent).owners.items()}
+        if not self._rnns or any(id(rnn) not in found for rnn in self._rnns):
+            raise UsageError(
+                f"{type(agent).__name__} has replaced a network that held a memory, or has none that Makers built. "
+                "Return its head from a make_ hook, or register its encoder as a model."
+            )
+        paths = [found[id(rnn)] for rnn in self._rnns]
+        return paths + [path[: path.rfind("/") + 1] + "encoder" for path in paths]
 
-    def _encoded(self, encoder: Encode, steps: slice) -> tf.Tensor:
-        rows = map_nest(lambda own: tf.reshape(own[steps], (-1, *own.shape[2:])), self._run["obs"])
-        return for_inference(encoder, rows)
+    def _width(self, rnns: int) -> int:
+        return self.action_width + rnns * state_size(self.kind, self.size)
 
-    def _unrolled(self, memory: Memory, features: tf.Tensor, state: tf.Tensor, steps: slice) -> tf.Tensor:
-        previous = [own[steps.start * self._count : steps.stop * self._count] for own in self._previous]
-        carry = self._run["carry"]
-        starts = memory.state_in(carry[steps]) if carry.shape[0] == self._steps else None
-        return memory.unroll(_beside(features, previous), state, self._run["restart"][steps], starts)
+    # Acting
+
+    def initial_carry(self) -> np.ndarray:
+        return np.zeros(self._width(len(self._rnns)), np.float32)
+
+    def initial_policy_carry(self) -> np.ndarray:
+        """An export's, which leaves out the critic's state."""
+        return np.zeros(self._width(1), np.float32)
+
+    def inputs(self, obs: Nest, ctx: Context) -> tuple[np.ndarray, Any]:
+        """The carry and the previous reward, for `history`."""
+        if self.has_reward and ctx.reward is None:
+            raise UsageError("This agent has previous_reward=true. Pass reward=, which the env's last step gave.")
+        if ctx.carry is None:  # outside a job
+            ctx.carry = np.tile(self.initial_carry(), (len(leaves(obs)[0]), 1))
+        return ctx.carry, ctx.reward if self.has_reward else None
+
+    def history(self, obs: Nest, carry: tf.Tensor, reward: Any) -> Step:
+        return Step(obs, self._previous(carry, reward), carry)
+
+    def next_carry(self, history: Step) -> tf.Tensor:
+        """It still has the old action, until `record`."""
+        return tf.concat([history.carry[:, : self.action_width], *(rnn.state_after(history) for rnn in self._rnns)], -1)
+
+    def next_policy_carry(self, history: Step, action: Nest) -> tf.Tensor:
+        states = self._rnns[0].state_after(history), history.carry[:, self._width(1) :]
+        return tf.concat([*self._action_part(action), *states], -1)
+
+    def record(self, columns: dict[str, Any], carry: np.ndarray, ctx: Context) -> dict[str, Any]:
+        """Writes the action into the next carry, and adds the columns that learning needs. `carry` is the old one."""
+        start = 1
+        for space, action in zip(self._spaces, leaves_like(self._actions, columns["action"]), strict=False):
+            ctx.carry[:, 0], ctx.carry[:, start : start + space.size] = 1, np.reshape(action, (-1, space.size))
+            start += space.size
+        reward = {"previous_reward": np.asarray(ctx.reward, np.float32)} if self.has_reward else {}
+        return columns | reward | {"first": ctx.first, "carry": carry}
+
+    # Learning
+
+    def successor(self, history: History, next_obs: Nest, action: Nest, reward: Any) -> Successor:
+        action_part = tf.concat(self._action_part(action), -1) if self._spaces else None
+        return Successor(next_obs, self._previous(action_part, reward), history)
+
+    def with_histories(self, batch: Batch, burn_in: int = 0) -> Batch:
+        """A minibatch of sequences, with histories for its `obs` and any `next_obs`.
+
+        Its `STEPS` are what `Sequences` takes, with each step's `action_part` and `previous_reward`, and for each row
+        the `last_action` and `last_reward` that led to its `next_obs`.
+        """
+        batch = dict(batch)
+        steps = batch.pop(STEPS)
+        action_part = tf.reshape(steps["action_part"], (-1, self.action_width)) if self._spaces else None
+        reward = tf.reshape(steps["previous_reward"], [-1]) if self.has_reward else None
+        batch["obs"] = Sequences(batch["obs"], self._previous(action_part, reward), steps, burn_in)
+        if "next_obs" in batch:
+            last = steps["last_action"], steps.get("last_reward")
+            batch["next_obs"] = self.successor(batch["obs"], batch["next_obs"], *last)
+        return batch
+
+    def recompute(self, batch: Batch, acting_columns: Callable[[Batch], Batch]) -> dict[str, np.ndarray]:
+        """A rollout's `carry` and `acting_columns`, by unrolling it as the update does."""
+
+        @compiled
+        def unroll(rows: Batch) -> tuple[tf.Tensor, Batch]:
+            rows = self.with_histories(rows)
+            return tf.concat([rnn.state_after(rows["obs"]) for rnn in self._rnns], -1), acting_columns(rows)
+
+        shape, names = batch["reward"].shape, [name for name in ("obs", "action", "mask") if name in batch]
+        states, columns = unroll(as_sequences(as_rows(batch, names), batch, np.arange(shape[1]), self.action_width))
+        carry = np.array(batch["carry"])
+        carry[1:, :, self.action_width :] = states.reshape(*shape, -1)[:-1] * ~batch["first"][1:, :, None]
+        return {"carry": carry} | {name: column.reshape(shape) for name, column in columns.items()}
+
+    # A subclass's `extra_loss` and `greedy_action` get plain observations, and may pass them to the networks.
+
+    @contextmanager
+    def lending(self, *histories: History) -> Iterator[None]:
+        """Meanwhile, the very tensors of these histories' observations stand for them."""
+        self._lent = histories
+        try:
+            yield
+        finally:
+            self._lent = ()
+
+    def history_of(self, obs: Nest | History) -> History:
+        if isinstance(obs, History):
+            return obs
+        for history in self._lent:
+            if set(map(id, leaves(obs))) == set(map(id, leaves(history.obs))):
+                return history
+        raise UsageError(
+            "With the setting memory, a network needs the history of its observations, and these have none. Act "
+            "through the built-in act() or greedy_step(), keep the built-in update, and in extra_loss pass "
+            "batch['obs'] or batch['next_obs'] as they are."
+        )
+
+    def _action_part(self, action: Nest) -> list[tf.Tensor]:
+        """What `record` writes, in pieces."""
+        pairs = zip(self._spaces, leaves_like(self._actions, action), strict=False)
+        parts = [tf.cast(tf.reshape(part, (-1, space.size)), tf.float32) for space, part in pairs]
+        return [tf.ones_like(parts[0][:, :1]), *parts] if parts else []
+
+    def _previous(self, carry: Any, reward: Any) -> list[tf.Tensor]:
+        inputs, start = [], 1
+        for space in self._spaces:
+            inputs.append(carry[:, :1] * _as_input(space, carry[:, start : start + space.size]))
+            start += space.size
+        if self.has_reward:  # squashed, because it may be of any size
+            inputs.append((tf.sign(reward) * tf.math.log(1 + tf.abs(reward)))[:, None])
+        return inputs
+
+
+def _as_input(space: Space, action: tf.Tensor) -> tf.Tensor:
+    """A box as the env got it, from -1 to 1, and choices one-hot."""
+    if space.kind == "box":
+        centre, radius = centre_and_radius(space)
+        return (tf.minimum(tf.maximum(action, space.low.ravel()), space.high.ravel()) - centre) / radius
+    sizes = np.ravel(space.sizes)
+    choices = np.concatenate([np.arange(size, dtype=np.float32) for size in sizes])
+    repeated = action if len(sizes) == 1 else tf.gather(action, np.repeat(np.arange(len(sizes)), sizes), axis=1)
+    return tf.cast(tf.equal(repeated, choices), tf.float32)

@@ -1,16 +1,13 @@
-"""A round's batch as rows and minibatches, for agents that keep no buffer."""
+"""A rollout as rows, and as minibatches of rows or of sequences."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from parmod.modules.base import Batch
-from parmod.utils import arithmetic
 from parmod.utils.nest import leaves, map_nest
-from parmod.utils.spaces import leaves_like
 
-RUN = ":run"  # in a minibatch of sequences, what a memory needs beside the rows
-_SHARE_OF_NEW = 8
+STEPS = ":steps"  # in a minibatch of sequences, the `[time, sequences]` columns that an RNN needs beside the rows
 
 
 def as_rows(batch: Batch, names: Iterable[str] | None = None) -> Batch:
@@ -31,35 +28,18 @@ def shuffled_order(count: int, rng: np.random.Generator, epochs: int, batch_size
     return np.reshape([rng.permutation(count)[: count - count % size] for _ in range(epochs)], (-1, size))
 
 
-def as_sequences(rows: Batch, batch: Batch, envs: np.ndarray, action_width: int) -> Batch:
-    """The whole rollouts of `envs`, which is `[..., count]`: `rows` as `[..., time * count]`, and their run."""
-    time, width = batch["reward"].shape
-    steps = np.arange(time)[:, None] * width + envs[..., None, :]
-    flat = steps.reshape(*envs.shape[:-1], -1)
+def as_sequences(rows: Batch, rollout: Batch, envs: np.ndarray, action_width: int) -> Batch:
+    """The whole rollouts of `envs`, which is `[..., count]`: `rows` as `[..., time * count]`, and their `STEPS`."""
+    time, width = rollout["reward"].shape
+    places = np.arange(time)[:, None] * width + envs[..., None, :]
+    flat = places.reshape(*envs.shape[:-1], -1)
 
-    def pick(column: np.ndarray, places: np.ndarray = steps) -> np.ndarray:
+    def pick(column: np.ndarray, places: np.ndarray = places) -> np.ndarray:
         return column.reshape(time * width, *column.shape[2:]).take(places, 0)
 
-    run = {"restart": pick(batch["first"]), "carry": pick(batch["carry"], steps[..., :1, :])}
-    run |= {"action_part": pick(batch["carry"][..., :action_width])}
-    run |= {"last_action": map_nest(lambda column: pick(column, flat), batch["action"])}
-    if {"previous_reward", "env_reward"} <= batch.keys():
-        run |= {"previous_reward": pick(batch["previous_reward"]), "last_reward": pick(batch["env_reward"], flat)}
-    return map_nest(lambda column: column.take(flat, 0), rows) | {RUN: run}
-
-
-def values_before_and_after(values_of: Callable[..., list[np.ndarray]], batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """`values_of(obs, next_obs)` as `[time, envs]`. Most of `next_obs` is the next step's `obs`, and is valued once."""
-    shape, rows = batch["reward"].shape, as_rows(batch, ("obs", "next_obs"))
-    is_new = np.zeros(shape, bool)
-    is_new[-1] = True
-    for obs, next_obs in zip(leaves(batch["obs"]), leaves_like(batch["obs"], batch["next_obs"]), strict=True):
-        is_new[:-1] |= (obs[1:] != next_obs[:-1]).any(tuple(range(2, obs.ndim)))
-    new, room = np.flatnonzero(is_new), is_new.size // _SHARE_OF_NEW  # of one size, so that it is traced once
-    if len(new) > room or arithmetic.in_force().kernels == "plain":
-        value, next_value = values_of(rows["obs"], rows["next_obs"])
-        return value.reshape(shape), next_value.reshape(shape)
-    value, of_new = values_of(rows["obs"], map_nest(lambda own: own.take(np.resize(new, room), 0), rows["next_obs"]))
-    next_value = np.roll(value.ravel(), -shape[1])
-    next_value[new] = of_new.ravel()[: len(new)]
-    return value.reshape(shape), next_value.reshape(shape)
+    steps = {"restart": pick(rollout["first"]), "carry": pick(rollout["carry"], places[..., :1, :])}
+    steps |= {"action_part": pick(rollout["carry"][..., :action_width])}
+    steps |= {"last_action": map_nest(lambda column: pick(column, flat), rollout["action"])}
+    if {"previous_reward", "env_reward"} <= rollout.keys():
+        steps |= {"previous_reward": pick(rollout["previous_reward"]), "last_reward": pick(rollout["env_reward"], flat)}
+    return map_nest(lambda column: column.take(flat, 0), rows) | {STEPS: steps}

@@ -3,18 +3,16 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import freezing
-from parmod.modules.memory import Memory
-from parmod.modules.normalizer import STANDARDISED
+from parmod.modules.normalizer import Normalizer
 from parmod.modules.training import encode
 from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, is_under
@@ -163,7 +161,7 @@ def flat_features(space: Space, values: Any) -> tf.Tensor:
     flat = tf.convert_to_tensor(values) if len(space.shape) == 1 else tf.reshape(values, (-1, space.size))
     if space.kind in ("discrete", "multi_discrete"):
         return tf.concat([tf.one_hot(flat[:, i], int(size)) for i, size in enumerate(space.sizes.flat)], -1)
-    if not space.scaled_from or getattr(values, STANDARDISED, False):
+    if not space.scaled_from or space.is_standardised:
         return tf.cast(flat, tf.float32)
     return _to_unit(flat, *map(np.ravel, space.scaled_from))
 
@@ -177,19 +175,39 @@ def _to_unit(values: Any, low: Any, high: Any) -> tf.Tensor:
 
 
 def model_kwargs_setting() -> dict[str, Any]:
-    return setting({}, "arguments for the registered model, as in model_kwargs.width=64", was={})
+    return setting({}, "arguments for the registered model, as in model_kwargs.width=64")
 
 
-def encoder(spec: Spec, model: str = "auto", model_kwargs: Mapping[str, Any] | None = None) -> tuple[Any, int]:
-    """Build the registered model `model` for the observations. Returns it and the size of its features."""
+def encoder(
+    spec: Spec, model: str = "auto", model_kwargs: Mapping[str, Any] | None = None, normalizer: Normalizer | None = None
+) -> tuple[Any, int]:
+    """Build the registered model `model` for the observations. Returns it and the size of its features.
+
+    Name the `normalizer` whose results it will get, so that it does not scale those again by their bounds.
+    """
     factory = registry.lookup("model", model)
     if model_kwargs:
         _require_arguments(model, factory, model_kwargs)
-    network = factory(spec.obs, **copy.deepcopy(model_kwargs or {}))
+    network = factory(
+        spec.obs if normalizer is None else normalizer.output_spaces(), **copy.deepcopy(model_kwargs or {})
+    )
     features = encode(network, map_nest(tf.constant, spec.zero_obs()))
     if len(features.shape) != 2:
         raise UsageError(f"The model {model!r} must return [batch, features], not the shape {features.shape}.")
     return network, int(features.shape[1])
+
+
+def refuse_scaling_twice(module: Any, parts: Collection[Any]) -> None:
+    """An encoder cannot tell standardised whole numbers from raw ones, unless it was built for them."""
+    for normalizer in parts:
+        if isinstance(normalizer, Normalizer) and normalizer.has_unannounced_outputs:
+            readers = [part for part in parts if isinstance(part, tf.Module) and not isinstance(part, Normalizer)]
+            if any(getattr(reader, "spaces", None) is normalizer.spaces for reader in readers):
+                raise UsageError(
+                    f"{type(module).__name__} has a Normalizer, and an encoder that would scale its results again by "
+                    "the bounds of their whole numbers. Build that with encoder(spec, normalizer=self.normalizer), or "
+                    "as Encoder(self.normalizer.output_spaces())."
+                )
 
 
 def _require_arguments(model: str, factory: Any, model_kwargs: Mapping[str, Any]) -> None:
@@ -197,69 +215,11 @@ def _require_arguments(model: str, factory: Any, model_kwargs: Mapping[str, Any]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return
     names = [parameter.name for parameter in parameters]
-    for name in (name for name in model_kwargs if name not in names):
+    for name in model_kwargs:
         if not names:
             raise UsageError(f"model_kwargs has {name!r}, but the model {model!r} takes no arguments.")
-        raise UsageError(unknown(f"argument of the model {model!r} in model_kwargs:", name, names))
-
-
-class Makers(NamedTuple):
-    """What builds the parts of a network."""
-
-    encoder: Callable[[], tuple[Any, int]]
-    head: Callable[[int, int], Any]  # from the numbers of its inputs and outputs
-    memory: Callable[[int], Memory | None] = lambda features: None
-
-    @classmethod
-    def plain(cls, spec: Spec, model: str, hidden: Sequence[int]) -> "Makers":
-        return cls(lambda: encoder(spec, model), lambda inputs, outputs: MLP(inputs, hidden, outputs))
-
-
-class Body(tf.Module):
-    """The base of a network with an `encoder`, and perhaps a `memory` after it."""
-
-    def _build_body(self, makers: Makers) -> int:
-        """Returns the size of the features."""
-        self.encoder, features = makers.encoder()
-        if (memory := makers.memory(features)) is None:
-            return features
-        self.memory = memory
-        return features + memory.size
-
-
-def features_from(network: Any, obs: Nest) -> tf.Tensor:
-    """A subclass of an agent may have put any network with an encoder in the place of a `Body`."""
-    features, memory = encode(network.encoder, obs), getattr(network, "memory", None)
-    return memory.recall(obs, features, partial(encode, network.encoder)) if isinstance(memory, Memory) else features
-
-
-class Actor(Body):
-    """An encoder and a head. Without `makers`, they follow the settings `model` and `hidden`."""
-
-    def __init__(self, spec: Spec, config: Any, outputs: int, makers: Makers | None = None) -> None:
-        super().__init__()
-        makers = makers or Makers.plain(spec, config.model, config.hidden)
-        self.head = makers.head(self._build_body(makers), outputs)
-
-    def __call__(self, obs: Nest) -> tf.Tensor:
-        return encode(self.head, features_from(self, obs))
-
-
-class TwinCritic(Body):
-    """Two Q-functions of an observation and a flat action, over one encoder."""
-
-    def __init__(self, spec: Spec, config: Any, makers: Makers | None = None, outputs: int = 1) -> None:
-        super().__init__()
-        makers = makers or Makers.plain(spec, config.model, config.hidden)
-        features = self._build_body(makers)
-        self.heads = [makers.head(features + spec.action.size, outputs) for _ in range(2)]
-
-    def __call__(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
-        return [own[:, 0] for own in self._outputs(obs, action)]
-
-    def _outputs(self, obs: Nest, action: tf.Tensor) -> list[tf.Tensor]:
-        inputs = tf.concat([features_from(self, obs), action], -1)
-        return [encode(head, inputs) for head in self.heads]
+        if name not in names:
+            raise UsageError(unknown(f"argument of the model {model!r} in model_kwargs:", name, names))
 
 
 def trainable(*networks: Any) -> list[tf.Variable]:
@@ -276,9 +236,10 @@ def _variables(*networks: Any) -> list[tf.Variable]:
     tree = StateTree(SimpleNamespace(networks=networks))
     found = {path: leaf.value for path, leaf in tree.select(Kind.WEIGHT).items() if isinstance(leaf, VariableLeaf)}
     for root, owner in tree.owners.items():
-        for path in found if isinstance(owner, tf.Module) else ():
-            if is_under(path, [root]):
-                freezing.link(found[path], owner)
+        if isinstance(owner, tf.Module):
+            for path, variable in found.items():
+                if is_under(path, [root]):
+                    freezing.link(variable, owner)
     return list({id(variable): variable for variable in found.values()}.values())
 
 

@@ -1,5 +1,6 @@
 """Running normalisation. The statistics are variables, so they travel with the weights and into exports."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,6 @@ from parmod.utils.nest import Nest, leaves, pack_as
 from parmod.utils.spaces import leaves_like
 
 __all__ = ["Normalizer", "RunningMoments"]
-
-STANDARDISED = "_is_standardised"  # set on a result, so that an Encoder does not scale it again by its bounds
 
 
 class RunningMoments(tf.Module):
@@ -37,27 +36,32 @@ class RunningMoments(tf.Module):
         self.count.assign(count + len(rows))
 
     def __call__(self, values: Any) -> tf.Tensor:
-        result = tf.clip_by_value((values - self.mean) * tf.math.rsqrt(self.variance + 1e-8), -10.0, 10.0)
-        setattr(result, STANDARDISED, True)
-        return result
+        return tf.clip_by_value((values - self.mean) * tf.math.rsqrt(self.variance + 1e-8), -10.0, 10.0)
 
 
 class Normalizer(tf.Module):
     """Standardises an observation's float arrays, clipped to ±10. Images and choices pass through."""
 
-    transient = ("spaces",)
+    transient = ("spaces", "has_unannounced_outputs")
 
     def __init__(self, spaces: Nest, enabled: bool = True) -> None:
         super().__init__()
         object.__setattr__(self, "spaces", spaces)  # past tf.Module, which would wrap its dicts and tuples
+        self.has_unannounced_outputs = False  # whole numbers, which an encoder of `spaces` would scale again
         for index, space in enumerate(leaves(spaces)):
             if enabled and space.dtype == np.float32:
                 setattr(self, str(index), RunningMoments(space.shape))
+                self.has_unannounced_outputs |= bool(space.scaled_from)
+
+    def output_spaces(self) -> Nest:
+        """The spaces to build an encoder for, if it is to get this one's results."""
+        self.has_unannounced_outputs = False
+        return self._map(lambda _, space: dataclasses.replace(space, is_standardised=True), self.spaces)
 
     def _map(self, function: Any, obs: Nest) -> Nest:
         moments = (getattr(self, str(index), None) for index in range(len(leaves(self.spaces))))
         pairs = zip(moments, leaves_like(self.spaces, obs), strict=True)
-        return pack_as(self.spaces, [values if own is None else function(own, values) for own, values in pairs])
+        return pack_as(self.spaces, [part if kept is None else function(kept, part) for kept, part in pairs])
 
     def update(self, obs: Nest) -> None:
         """Merge observations into the statistics."""

@@ -1,6 +1,10 @@
-"""Turns the env's own observations, one or many, into a module's batch, and its answers back."""
+"""`predict` and the estimates: the env's own observations, one or many, go to an agent, and its answers come back."""
 
-from collections.abc import Mapping
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,10 +13,87 @@ import numpy as np
 from parmod.envs.masks import MASK, MaskReader
 from parmod.envs.normalization import Normalization
 from parmod.envs.validation import EnvReader, as_numbers
+from parmod.modules.calls import Calls, take_step
+from parmod.modules.context import Context
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, Spec, leaves_like, split_actions
+
+_answering: ContextVar[Any] = ContextVar("answering", default=None)
+
+
+def predict(agent: Any, obs: Any, mask: Any, given: Context | None, first: Any, reward: Any, *, greedy: bool) -> Any:
+    query, ctx = _prepare(agent, obs, mask, given, first, reward, needs_mask=True)
+    ctx.greedy, ctx.predicting = greedy, True
+    try:
+        with _answered_by(agent):
+            action = take_step(agent, query.obs, ctx)["action"]
+        if given is None and ctx._calls and ctx._calls.carries:
+            raise UsageError(f"{min(ctx._calls.carries)} has a carry. Pass ctx=, a new pm.Context() each episode.")
+        return query.actions(action)
+    finally:
+        ctx.first = ctx.reward = None  # so that what the next call finds there is the caller's
+
+
+def estimate(
+    agent: Any, name: str, obs: Any, mask: Any, given: Context | None, *, first: Any = None, reward: Any = None
+) -> Any:
+    given = dataclasses.replace(given) if isinstance(given, Context) else given  # a copy, so that its carry stays
+    needs_mask = name not in type(agent).estimates_without_mask
+    query, ctx = _prepare(agent, obs, mask, given, first, reward, needs_mask=needs_mask)
+    ctx.greedy, ctx._calls = True, copy.deepcopy(ctx._calls)
+    if ctx._calls:
+        ctx._calls.begin_step(ctx)
+    with _answered_by(agent):
+        estimates = agent.estimate(query.obs, ctx)
+    if name == "values" and name not in estimates and query.spec.state is not None:
+        raise UsageError(f"With central_critic, {type(agent).__name__} has no values for an observation alone.")
+    if name not in estimates:
+        others = f"only {' and '.join(estimates)}" if estimates else "and no other estimates"
+        raise UsageError(f"{type(agent).__name__} has no {name} on {query.spec.action_space}, {others}.")
+    return query.numbers(estimates[name])
+
+
+@contextmanager
+def _answered_by(agent: Any) -> Iterator[None]:
+    """An `act` may ask its own agent for values, with observations that have been normalised already."""
+    token = _answering.set(agent)
+    try:
+        yield
+    finally:
+        _answering.reset(token)
+
+
+def _prepare(
+    agent: Any, obs: Any, mask: Any, given: Context | None, first: Any, reward: Any, *, needs_mask: bool
+) -> tuple["Query", Context]:
+    if not isinstance(given, Context | None):
+        raise UsageError(f"ctx must be a pm.Context(), not a {type(given).__name__}.")
+    origin, inputs = agent._loaded_from, None if _answering.get() is agent else agent._trained_inputs
+    spec = origin.spec if origin else agent.spec  # an __init__ need not pass it on
+    query = Query.of(spec, obs, mask, inputs.normalization(spec) if inputs else None)
+    if needs_mask and inputs and inputs.has_masks and query.mask is None:
+        raise UsageError(
+            f"{type(agent).__name__} was trained with action masks, and without one could pick a forbidden action. "
+            "Pass mask=, with all ones where every action is allowed."
+        )
+    ctx, initial = given or Context(), agent._carry_at_start()
+    if initial is not None and given is None:
+        raise UsageError(f"{type(agent).__name__} has a carry. Pass ctx=, a new pm.Context() for each episode.")
+    if initial is not None and ctx.carry is not None:
+        query.check_carry(initial, ctx.carry)
+    first, reward = ctx.first if first is None else first, ctx.reward if reward is None else reward
+    reward = None if reward is None else query.one_each("reward", reward)
+    is_new = ctx.carry is None and ctx._calls is None
+    ctx.mask, ctx.first, ctx.reward = query.mask, query.starts(first) | is_new, reward
+    if ctx.first.any():
+        agent._begin_episodes(ctx)
+    if origin:
+        ctx.env_steps, ctx.modules = origin.own_steps.get(agent._scope, origin.env_steps), origin.helpers
+        if ctx._calls is None and origin.own_steps and agent.delegates_to:
+            ctx._calls = Calls(own_steps=origin.own_steps)
+    return query, ctx
 
 
 @dataclass
@@ -70,8 +151,8 @@ class Query(NamedTuple):
         return values == 1
 
     def check_carry(self, initial: Nest, carry: Nest) -> None:
-        for start, own in zip(nest.leaves(initial), leaves_like(initial, carry), strict=True):
-            shape = np.shape(own)
+        for start, part in zip(nest.leaves(initial), leaves_like(initial, carry), strict=True):
+            shape = np.shape(part)
             if shape[:1] != (self.rows,) or not _spreads_to(np.shape(start), shape[1:]):
                 raise UsageError(
                     f"ctx.carry has the shape {shape}, but {self.rows} observations need "
@@ -92,7 +173,7 @@ class Query(NamedTuple):
 def _spreads_to(start: tuple[int, ...], later: tuple[int, ...]) -> bool:
     """`initial_carry` may give one number for a whole state."""
     sizes = zip(reversed(start), reversed(later), strict=False)
-    return len(start) <= len(later) and all(own in (1, size) for own, size in sizes)
+    return len(start) <= len(later) and all(given in (1, size) for given, size in sizes)
 
 
 def _is_list_of_nests(spaces: Nest, obs: Any) -> bool:

@@ -1,6 +1,7 @@
 """The names that a built module's code could still read, found by following its bytecode from what a job calls.
 
-It errs towards too many: a branch counts whether or not it is ever taken.
+It errs towards too many: a branch counts whether or not it is ever taken. It serves only to refuse what cannot act,
+and never decides how a module behaves.
 """
 
 import contextlib
@@ -10,13 +11,32 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from parmod.modules.agent import Agent
-from parmod.modules.subclass_code import function_of, is_built_in, with_nested
 from parmod.state.walker import StateTree
 from parmod.system.sources import is_users
 
 _READ_EVERY_FIELD = {"vars", "__dict__", "asdict", "astuple"}
 _COLLECTIONS = (tuple, list, set, frozenset, dict)
+_CALLED_BY_THE_JOB = ("store_transitions", "train", "act", "annotate", "reset_options", "held_out_losses", "side_tasks")
+_CALLED_BY_THE_JOB += ("run_side_task", "finish_side_task", "greedy_action", "greedy_step", "estimate", "_begin_round")
+
+
+def is_parmods(definition: Any) -> bool:
+    """For a class or a function."""
+    return definition is object or str(definition.__module__).startswith("parmod.")
+
+
+def function_of(member: Any) -> types.FunctionType | None:
+    """The plain function within a property, a partial or a decorated method."""
+    for wrapped in ("function", "python_function", "fget", "func", "__func__", "__wrapped__"):
+        member = getattr(member, wrapped, member)
+    return member if isinstance(member, types.FunctionType) else None
+
+
+def with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from with_nested(constant)
 
 
 class ReachableCode:
@@ -28,8 +48,9 @@ class ReachableCode:
         self._seen: dict[int, Any] = {}
         self._in_parmod: set[str] = set()
         self._in_users_code: set[str] = set()
+        self._methods: set[str] = set()
         self._pending: list[Any] = [*self._classes, *vars(module).values()]
-        self._pending += [member for name in dir(Agent) for member in self._definitions(name)[:1]]
+        self._pending += [member for name in _CALLED_BY_THE_JOB for member in self._definitions(name)[:1]]
         for part in (*StateTree(module).owners.values(), *vars(module).values()):
             self._pending.append(type(part))
             if part is not module and type(part) in self._classes:  # an inner agent, which lacks the overrides
@@ -42,6 +63,9 @@ class ReachableCode:
 
     def parmod_may_read(self, name: str) -> bool:
         return name in self._in_parmod
+
+    def may_call(self, method: str) -> bool:
+        return method in self._methods
 
     def _definitions(self, name: str) -> list[Any]:
         """Of a method of the module. The first is the one in force."""
@@ -56,9 +80,9 @@ class ReachableCode:
             return
         self._seen[id(value)] = value
         if isinstance(value, type):
-            if self._counts(value) and not (is_built_in(value) and value in self._classes):  # those go by name
+            if self._counts(value) and not (is_parmods(value) and value in self._classes):  # those go by name
                 members = vars(value).items()
-                self._pending += [member for name, member in members if name != "__init__" or not is_built_in(value)]
+                self._pending += [member for name, member in members if name != "__init__" or not is_parmods(value)]
                 self._pending += value.__bases__
         elif callable(value) or hasattr(type(value), "__get__"):
             function = function_of(value)
@@ -66,10 +90,11 @@ class ReachableCode:
                 self._read(function)
 
     def _read(self, function: types.FunctionType) -> None:
-        names = self._in_parmod if is_built_in(function) else self._in_users_code
+        names = self._in_parmod if is_parmods(function) else self._in_users_code
         attributes, of_self, texts = _mentions(function.__code__)
         names |= attributes | texts
-        may_call_a_base = not is_built_in(function) or "super" in function.__code__.co_names
+        self._methods |= attributes | of_self | texts
+        may_call_a_base = not is_parmods(function) or "super" in function.__code__.co_names
         for name in attributes | of_self | texts:
             self._pending += self._definitions(name)[: None if may_call_a_base and name in attributes else 1]
         for value in _variables(function, attributes):

@@ -1,6 +1,10 @@
 """Returns, advantages and schedules, as pure NumPy functions. Arrays are `[time, envs]`."""
 
+from typing import Any
+
 import numpy as np
+
+__all__ = ["annealed_lr", "discounted_sums", "gae", "linear_schedule", "running_returns"]
 
 
 def discounted_sums(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
@@ -42,3 +46,8 @@ def running_returns(
 def linear_schedule(start: float, end: float, length: int, step: int) -> float:
     """From `start` to `end` over `length` steps, then level. A length of 0 stays at `start`."""
     return start + (end - start) * min(step / length, 1.0) if length else start
+
+
+def annealed_lr(config: Any, env_steps: int) -> float:
+    """The setting `lr`, which falls to a fiftieth over `anneal_steps`."""
+    return linear_schedule(config.lr, config.lr / 50, config.anneal_steps, env_steps)

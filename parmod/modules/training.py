@@ -8,18 +8,16 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.layers.layer import CallContext
 
 from parmod.graphs import freezing, frozen_values
 from parmod.state.walker import StateTree
+from parmod.system.tf_internals import CallContext, keras_state
 from parmod.utils.nest import Nest
 
-__all__ = ["TrainingPass", "encode"]
+__all__ = ["TrainingPass", "encode", "for_inference"]
 
 _KERAS_CALL = "current_call_ctx"
 _is_training: ContextVar[bool] = ContextVar("is_training", default=False)
-_results: ContextVar[list[tf.Tensor] | None] = ContextVar("results", default=None)
 
 
 def keras_layers(*networks: Any) -> list[keras.Layer]:
@@ -36,25 +34,18 @@ def encode(network: Any, obs: Nest) -> tf.Tensor:
     """A model's features as float32, whatever Keras's dtype policy."""
     is_frozen = getattr(network, "trainable", True) is False or freezing.is_marked_frozen(network)
     options = {"training": _is_training.get() and not is_frozen} if takes_training_flag(network) else {}
-    results, token = _results.get(), _results.set(None)
-    try:
-        with frozen_values.UsersCode(getattr(network, "__name__", type(network).__name__)):
-            features = tf.cast(network(obs, **options), tf.float32)
-    finally:
-        _results.reset(token)
-    if results is not None:
-        results.append(features)
-    return features
+    with frozen_values.UsersCode(getattr(network, "__name__", type(network).__name__)):
+        return tf.cast(network(obs, **options), tf.float32)
 
 
-def for_inference(network: Callable[[Nest], tf.Tensor], obs: Nest) -> tf.Tensor:
-    """Also within a `TrainingPass`."""
-    outer, token = global_state.get_global_attribute(_KERAS_CALL), _is_training.set(False)
+def for_inference(network: Callable[..., Any], *inputs: Any) -> Any:
+    """`network(*inputs)` in inference mode, also within a `TrainingPass`. Gradients still flow through it."""
+    outer, token = keras_state.get_global_attribute(_KERAS_CALL), _is_training.set(False)
     _set_keras_mode(network, training=False)
     try:
-        return network(obs)
+        return network(*inputs)
     finally:
-        global_state.set_global_attribute(_KERAS_CALL, outer)
+        keras_state.set_global_attribute(_KERAS_CALL, outer)
         _is_training.reset(token)
 
 
@@ -62,28 +53,25 @@ def _set_keras_mode(owner: Any, *, training: bool) -> None:
     """Keras hands the flag down from the outermost layer through this context, which has no public door."""
     call = CallContext(entry_layer=owner)
     call.set_value("training", training)
-    global_state.set_global_attribute(_KERAS_CALL, call)
+    keras_state.set_global_attribute(_KERAS_CALL, call)
 
 
 class TrainingPass:
-    """Within it every Keras layer runs as with `training=True`, however deep it lies in other networks."""
+    """A context in which every Keras layer runs as with `training=True`, however deep it lies in other networks."""
 
     def __init__(self, *networks: Any) -> None:
         self._layers = keras_layers(*networks)
         self._added: list[tf.Tensor] = []
-        self._encoded: list[tf.Tensor] = []  # what the outermost calls of `encode` gave
 
     def __enter__(self) -> "TrainingPass":
         self._take_added_losses()  # those of earlier calls
-        self._outer = global_state.get_global_attribute(_KERAS_CALL), _is_training.set(True)
-        self._outer_results = _results.set(self._encoded)
+        self._outer = keras_state.get_global_attribute(_KERAS_CALL), _is_training.set(True)
         _set_keras_mode(self, training=True)
         return self
 
     def __exit__(self, *_error: object) -> None:
-        global_state.set_global_attribute(_KERAS_CALL, self._outer[0])
+        keras_state.set_global_attribute(_KERAS_CALL, self._outer[0])
         _is_training.reset(self._outer[1])
-        _results.reset(self._outer_results)
         self._added += self._take_added_losses()
 
     def _take_added_losses(self) -> list[tf.Tensor]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from parmod.graphs.compiled import compiled
-from parmod.modules.agent import Context
 from parmod.modules.base import Batch
+from parmod.modules.context import Context
 from parmod.state.walker import StateTree
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown

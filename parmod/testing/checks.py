@@ -48,7 +48,7 @@ _PROBE_STEPS, _PROBE_STREAK = 30_000, 10
 def _unstepped_optimizers(learner: Any) -> Iterator[Finding]:
     """Beside an `extra_loss`, one may think that parmod steps them."""
     for path, optimizer in StateTree(learner).optimizers.items():
-        is_added = getattr(learner, "_has_called_extra_loss", False) and optimizer not in learner._built_in_optimizers
+        is_added = getattr(learner, "_has_extra_loss", False) and not learner._agent_optimizers.is_made_here(optimizer)
         if is_added and not optimizer.iterations.numpy():
             advice = "Step it in train(), or take it out, and the agent's own will train its variables."
             yield Finding("untrained", f"{path} took no step in {2 * ROUNDS} rounds. {advice}")
@@ -189,7 +189,7 @@ def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any
                 subject = dataclasses.replace(recipe, settings=_for_one_agent(recipe.settings))
                 probe_settings = _for_one_agent(probe_settings, resolved.modules.keys() - {"agent"})
             findings = reported + findings
-            if probes and scope == "agent" and not getattr(factory, "_needs_recorded_data", False):
+            if probes and scope == "agent" and not getattr(factory, "needs_dataset", False):
                 box_first = (
                     box_first
                     and getattr((resolved.modules[resolved.acting_scope].spec or resolved.spec).action, "kind", "")

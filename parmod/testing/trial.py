@@ -9,7 +9,7 @@ import numpy as np
 
 from parmod.envs.restore.attributes import Doubt
 from parmod.graphs.fast import Fast
-from parmod.modules.agent import Context
+from parmod.modules.context import Context
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.runtime.loop.trainer import Trainer

@@ -4,8 +4,8 @@ from contextvars import ContextVar
 
 
 class Arithmetic:
-    def __init__(self, precision: str = "float32", kernels: str = "tuned") -> None:
-        self.precision, self.kernels = precision, kernels
+    def __init__(self, precision: str = "float32") -> None:
+        self.precision = precision
         self.has_compiled = self.has_used_bfloat16 = False
 
     def __enter__(self) -> None:
@@ -19,5 +19,5 @@ _in_force: ContextVar[Arithmetic | None] = ContextVar("arithmetic", default=None
 
 
 def in_force() -> Arithmetic:
-    """On replicas and outside a job, code is compiled as it is written."""
-    return _in_force.get() or Arithmetic(kernels="plain")
+    """On replicas and outside a job, that is float32."""
+    return _in_force.get() or Arithmetic()

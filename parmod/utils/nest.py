@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 Nest = Any
+"""An array or a tensor, or dicts and tuples of them."""
 
 
 def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:

@@ -19,7 +19,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "dqn": "parmod.agents.dqn:DQN",
         "forward_model": "parmod.agents.forward_model:ForwardModel",
         "iql": "parmod.agents.offline.iql:IQL",
-        "lean_crossq": "parmod.agents.lean_crossq:LeanCrossQ",
+        "lean_crossq": "parmod.agents.crossq:LeanCrossQ",
         "muzero": "parmod.agents.muzero.agent:MuZero",
         "ppo": "parmod.agents.ppo:PPO",
         "pqn": "parmod.agents.pqn:PQN",

@@ -33,6 +33,7 @@ class Space:
     high: np.ndarray
     source: Any
     encoding: Encoding = "bounds"
+    is_standardised: bool = False  # by a Normalizer, so that the bounds no longer hold
 
     @cached_property
     def size(self) -> int:

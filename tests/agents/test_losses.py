@@ -10,13 +10,13 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.agents import td3
+from parmod.agents.common import critic_loss, quantile_loss
 from parmod.agents.dqn import q_loss, q_target
 from parmod.agents.muzero.losses import consistency_loss, prediction_loss
 from parmod.agents.ppo import ppo_loss
 from parmod.agents.pqn import lambda_returns
-from parmod.agents.sac import critic_loss, policy_loss, soft_target
+from parmod.agents.sac import policy_loss, soft_target
 from parmod.agents.tqc import truncated_target
-from parmod.modules.quantiles import quantile_loss
 from parmod.utils.nest import map_nest
 from tests.support.envs import AnySpaces
 
@@ -60,18 +60,17 @@ def test_the_twin_critics_loss_is_weighted():
     assert_close(critic_loss(values, target, floats(weight=[1, 0.5]))["critic_loss"], 3.75)
 
 
-def test_soft_targets_take_the_lower_critic_and_add_entropy():
-    values, log_prob = [F([4, 1]), F([2, 6])], F([-2, 4])
+def test_soft_targets_add_entropy():
+    values, log_prob = F([2, 1]), F([-2, 4])
     assert_close(soft_target(values, log_prob, 0.5, floats(reward=[1, 2], discount=[0.9, 0.5])), F([3.7, 1.5]))
     loss, metrics = policy_loss(values, log_prob, 0.5, F(log(0.5)), target_entropy=-3)
     assert_close(metrics, {"actor_loss": (-3 + 1) / 2, "entropy": -1})
     assert_close(loss, -1 + log(0.5) * 2)
 
 
-def test_td3_smooths_takes_the_lower_critic_and_follows_the_first():
+def test_td3_smooths_and_follows_the_first_critic():
     values = [F([4, 1]), F([2, 6])]
     assert_close(td3.smoothed(F([0.9, 0, -0.9]), F([0.3, 0.3, -0.3])), F([1, 0.3, -1]))
-    assert_close(td3.twin_target(values, floats(reward=[1, 2], discount=[0.9, 0.5])), F([2.8, 2.5]))
     assert_close(td3.actor_loss(values), -2.5)
 
 
@@ -337,7 +336,7 @@ def test_ppos_update():
     gains = [a * (min(r, 1.1) if a > 0 else max(r, 0.9)) for r, a in zip(ratios, advantages, strict=True)]
     errors = twin.net("critic", batch["obs"], activation=np.tanh)[:, 0] - batch["target"]
     entropy = -(policy * np.log(policy)).sum(1).mean()
-    metrics = twin.agent._update(map_nest(lambda column: column[None], batch), 1e-12)
+    metrics = twin.agent._gradient_steps(map_nest(lambda column: column[None], batch), 1e-12)
     assert_close(metrics, {"policy_loss": -np.mean(gains), "value_loss": np.mean(errors**2) / 2, "entropy": entropy})
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Literal
 
 import gymnasium as gym
 import keras
@@ -15,7 +14,7 @@ from scipy.special import log_softmax
 import parmod as pm
 from parmod.agents import DQN, PPO
 from parmod.agents.dqn import QNetwork
-from parmod.modules.memory import Memory
+from parmod.modules.torso import Makers
 from parmod.runtime.config.resolved import resolve
 from parmod.utils import nest
 from tests.support import memory_twin as twin
@@ -45,7 +44,7 @@ def cut_walk(make=Walk):
     return gym.wrappers.TransformReward(gym.wrappers.TimeLimit(make(), 6), lambda reward: 3 * reward - 1)
 
 
-def spied_on(name, method, **settings):
+def spied_on(name, **settings):
     """For each call of the update: the params before it, all batches so far, its minibatches and its result."""
     calls, batches = [], []
 
@@ -54,13 +53,12 @@ def spied_on(name, method, **settings):
             batches.append(batch)
             super().store_transitions(batch, info)
 
-    def spy(self, minibatches, lr):
-        params = self.get_params()[1]
-        result = getattr(pm.lookup("module", name), method).__get__(self)(minibatches, lr)
-        calls.append((params, nest.concatenate(batches), minibatches, dict(result)))
-        return result
+        def _gradient_steps(self, minibatches, lr):
+            params = self.get_params()[1]
+            result = super()._gradient_steps(minibatches, lr)
+            calls.append((params, nest.concatenate(batches), minibatches, dict(result)))
+            return result
 
-    setattr(Spy, method, spy)
     tiny_job(name, Spy, env=lambda: cut_walk(AGENTS[name][0]), others={"bonus": Bonus}, **settings).run("job")
     return calls
 
@@ -88,7 +86,7 @@ def one_hot(action):
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_ppo_learns_on_what_its_actor_did_and_bootstraps_after_the_step(kind):
     plain = {"normalize_obs": False, "normalize_reward": False, "gae_lambda": 0, "gamma": 0.9, "lr": 0.05}
-    params, batch, minibatches, result = spied_on("ppo", "_update", **MEMORY | plain | {"memory": kind})[-1]
+    params, batch, minibatches, result = spied_on("ppo", **MEMORY | plain | {"memory": kind})[-1]
     assert batch["truncated"][-10:-1].any() and batch["terminated"][-10:-1].any() and not batch["first"][-10].all()
     [env] = [env for env in range(2) if (minibatches["obs"][0] == batch["obs"][-10:, env]).all()]
     states = np.split(batch["carry"][-10, env, 2:], 2)
@@ -128,13 +126,17 @@ def test_the_learners_log_probabilities_are_the_actors_for_every_kind_of_space()
         np.testing.assert_allclose(again["log_prob"], batch["log_prob"], atol=2e-5)
         np.testing.assert_allclose(again["carry"], batch["carry"], atol=2e-5)
     policy.predict(env().reset()[0], ctx=pm.Context())
-    assert len(compared) == 3 and policy._advance_memories.traces and not policy._advance_memories.fallback_reasons
+    assert (
+        len(compared) == 3
+        and policy._policy_columns_and_carry.traces
+        and not policy._policy_columns_and_carry.fallback_reasons
+    )
 
 
 def replayed(params, batch, minibatch, paths, seen, n_step):
     """For each row of the first minibatch: its place, its window's end, and what each memory gives for it and next."""
     for row, obs in enumerate(minibatch["next_obs"][0]):
-        first_row = minibatch[":run"]["carry"][0, 2, row % 2], minibatch["obs"][0, row % 2]
+        first_row = minibatch[":steps"]["carry"][0, 2, row % 2], minibatch["obs"][0, row % 2]
         is_it = (batch["carry"] == first_row[0]).all(-1) & (batch["obs"] == first_row[1]).all(-1)
         # Episodes may begin alike, so it takes the row's own next_obs to tell them apart.
         for start, env in np.argwhere(is_it):
@@ -161,7 +163,7 @@ REPLAY = MEMORY | SEQUENCES | {"gamma": 0.9, "lr": 0.03, "steps": 100}
 @pytest.mark.slow
 def test_dqn_replays_from_the_stored_carry_with_n_step_returns_and_priorities():
     settings = {"n_step": 3, "prioritized": True, "dueling": False, "target_every": 1000}
-    for params, batch, minibatch, result in spied_on("dqn", "_step", **REPLAY | settings)[1:]:
+    for params, batch, minibatch, result in spied_on("dqn", **REPLAY | settings)[1:]:
         errors = []
         for action, reward, discount, now, after in replayed(
             params, batch, minibatch, {"q": 0, "q_target": 0}, one_hot, 3
@@ -177,7 +179,7 @@ def test_dqn_replays_from_the_stored_carry_with_n_step_returns_and_priorities():
 def test_the_actor_and_the_critics_each_replay_their_own_carry(name):
     chooser = "actor" if name == "sac" else "actor_target"
     paths = {chooser: 0, "critic": 1, "critic_target": 1}
-    for params, batch, minibatch, result in spied_on(name, "_step", **REPLAY, warmup_steps=30)[1:]:
+    for params, batch, minibatch, result in spied_on(name, **REPLAY, warmup_steps=30)[1:]:
         errors = []
         for row, (action, reward, discount, now, after) in enumerate(
             replayed(params, batch, minibatch, paths, np.array, 1)
@@ -228,7 +230,8 @@ class OwnCarry:
 class OwnNetwork:
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.q = QNetwork(self.spec, self.config)
+        self.q = QNetwork(Makers(self, self.make_q), 2, self.config)
+        self.q.memory = lambda obs, features: features
 
 
 class OwnActing:
@@ -244,7 +247,7 @@ class OwnActing:
         ((), {"memory": "rnn"}, "Unknown value for memory"),
         ((OwnCarry,), {}, "has a carry of its own"),
         ((OwnNetwork,), {}, "has replaced a network that held a memory"),
-        ((OwnActing,), {}, "needs the past of its observations"),
+        ((OwnActing,), {}, "needs the history of its observations"),
     ],
 )
 def test_what_cannot_work_with_a_memory_is_refused(mixins, settings, message):
@@ -265,31 +268,14 @@ def test_a_minibatch_that_is_rounded_to_whole_sequences_gets_a_warning(name, set
     assert [message in record.getMessage() for record in caplog.records] == [True]
 
 
-def test_a_subclass_keeps_its_own_meaning_of_memory():
-    class Older(DQN):
+def test_another_meaning_of_memory_is_refused():
+    class Mine(DQN):
         @dataclass(frozen=True)
         class Config(DQN.Config):
             memory: int = 500
 
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            self.memory = [0] * self.config.memory
-
-    agent = Older("agent", pm.Spec.from_env(Walk()))
-    assert agent.initial_carry() is None and not isinstance(getattr(agent.q, "memory", None), Memory)
-    assert agent.predict([0, 1]) in (0, 1)
-
-
-def test_a_subclass_keeps_its_own_carry():
-    class Mixin(OwnCarry, pm.Agent):
-        pass
-
-    class Older(PPO, Mixin):
-        @dataclass(frozen=True)
-        class Config(PPO.Config):
-            memory: Literal["gru", "lstm"] = "gru"
-
-    assert Older("agent", pm.Spec.from_env(Walk())).initial_carry().shape == (2,)
+    with pytest.raises(pm.UsageError, match="not 500"):
+        Mine("agent", pm.Spec.from_env(Walk()))
 
 
 def test_the_carry_holds_the_action_that_a_subclass_made_of_the_built_ins():

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.agents import BC, IQL, TD3BC
-from parmod.modules.cloned_policy import take_policy
+from parmod.agents.offline.cloned_policy import take_policy
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.state import module_state
 from parmod.state.walker import StateTree

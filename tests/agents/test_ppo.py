@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.agents.ppo import PPO
-from parmod.modules.minibatches import values_before_and_after
+from parmod.modules.on_policy import values_with_reuse
 from parmod.runtime.trained.trained_job import Trained
 from parmod.utils.arithmetic import Arithmetic
 from tests.support.envs import EVERY_KIND, AnySpaces, Masked
@@ -50,7 +50,7 @@ def test_no_retracing_and_saved_params_give_the_same_policy(tmp_path):
 
     small_job("Pendulum-v1", Watched, **SMALL | {"steps": 160, "anneal_steps": 100}).run("job")
     agent = built[0]
-    assert len(built) == 5 and len(agent._update.traces) == len(agent._values.traces) == 1
+    assert len(built) == 5 and len(agent._gradient_steps.traces) == len(agent._values_of_each.traces) == 1
     fresh = PPO("agent", pm.Spec.from_env(gym.make("Pendulum-v1")))
     obs, ctx = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32), pm.Context(greedy=True)
     assert not np.allclose(fresh.act(obs, ctx)["action"], agent.act(obs, ctx)["action"])
@@ -58,7 +58,7 @@ def test_no_retracing_and_saved_params_give_the_same_policy(tmp_path):
     fresh.load_params(tmp_path)
     assert (fresh.act(obs, ctx)["action"] == agent.act(obs, ctx)["action"]).all()
     np.testing.assert_allclose(fresh.act(obs, ctx)["action"], agent.greedy_action(obs), atol=1e-6)
-    assert len(fresh._sample.traces) == 1 and not fresh._sample.fallback_reasons
+    assert len(fresh._policy_columns.traces) == 1 and not fresh._policy_columns.fallback_reasons
 
 
 def test_unusable_space_is_refused_before_anything_is_written(tmp_path):
@@ -84,5 +84,5 @@ def test_each_observation_is_valued_once_unless_many_are_new(resets, rows_valued
 
     batch = {"obs": obs, "next_obs": dict(reversed(next_obs.items())), "reward": np.zeros((40, 2))}
     with Arithmetic():
-        np.testing.assert_array_equal(values_before_and_after(values_of, batch), [value(obs), value(next_obs)])
+        np.testing.assert_array_equal(values_with_reuse(values_of, batch), [value(obs), value(next_obs)])
     assert sum(counts) == rows_valued

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents import DQN, PPO, SAC
-from parmod.agents.dqn import QNetwork
 from parmod.modules.networks import MLP, soft_update, trainable
 from tests.support.envs import Masked, Walk
 from tests.support.jobs import metrics, small_job
@@ -38,6 +37,13 @@ class OwnNetworks:
     make_critic = make_q = make_actor
 
 
+def own_networks(name):
+    hooks = [
+        hook for hook in vars(OwnNetworks) if hook.startswith("make_") and hasattr(pm.lookup("module", name), hook)
+    ]
+    return type("OwnNetworks", (), dict.fromkeys(hooks, OwnNetworks.make_actor))
+
+
 class Extra:
     """Only `pull` reaches the dial, with a gradient so steady that each of Adam's steps is the learning rate."""
 
@@ -61,7 +67,7 @@ def test_the_hooks_act(name, caplog):
     unclipped = {"max_grad_norm": 0} if name in ("ppo", "pqn", "dqn") else {}
     settings = {"model": "dense", "model_kwargs": {"width": 5}, "lr": 0.01, "info_keys": ["left"]} | unclipped
     job = tiny_job(
-        name, OwnNetworks, Extra, others={"doubler": Doubler}, without=("hidden", "critic_hidden"), **settings
+        name, own_networks(name), Extra, others={"doubler": Doubler}, without=("hidden", "critic_hidden"), **settings
     )
     run = unbroken_run(job)
     if name in ("ppo", "dqn", "td3"):
@@ -73,7 +79,7 @@ def test_the_hooks_act(name, caplog):
     assert under(params, "decoder/")["0/bias"].all() and params["decoder/0/kernel"].shape == (5, 2)
     made = {"ppo": 2, "pqn": 1, "dqn": 2, "sac": 5, "tqc": 5, "td3": 6, "crossq": 3}[name]
     assert sum(value.shape == (7,) for value in params.values()) == made
-    assert all("never calls" in record.message for record in caplog.records if record.levelname == "WARNING")
+    assert "WARNING" not in caplog.text
 
 
 class PushesTheActor:
@@ -118,11 +124,31 @@ def test_what_is_not_trained_is_refused_unless_the_job_is_older_than_that(mixin,
 
 
 @pytest.mark.parametrize("name", ["make_actor", "extra_losses", "make_Q", "aux_loss", "make_policy", "make_encoder"])
-def test_a_hook_that_the_agent_lacks_is_reported(name, caplog):
-    members = {name: lambda self, first, second: None, "make_env": lambda self: None}
-    tiny_job("dqn", type("Wrong", (), members), warmup_steps=100).run("job", steps=20)
-    assert f"DQN never calls Mine.{name}: its hooks are extra_loss, make_q." in caplog.text
-    assert "make_env" not in caplog.text
+def test_a_hook_that_the_agent_lacks_is_refused(name):
+    members = {"make_env": lambda self: None, name: lambda self, first, second: None}
+    with pytest.raises(pm.UsageError, match=f"Nothing calls Mine.{name}: its hooks are extra_loss, make_q."):
+        tiny_job("dqn", type("Wrong", (), members), warmup_steps=100).run("job", steps=20)
+
+
+def test_a_misspelt_method_of_any_module_is_refused():
+    class Misspelt(pm.ParallelModule):
+        def anotate(self, batch):
+            return {}
+
+    with pytest.raises(pm.UsageError, match=r"Nothing calls Misspelt.anotate: did you mean annotate\?"):
+        small_job(others={"other": Misspelt}).run("job", steps=20)
+
+
+def test_a_helper_with_a_name_like_a_hooks_passes_if_it_is_called():
+    class Helped:
+        def aux_loss(self, first, second):
+            return first + second
+
+        def train(self):
+            return {"sum": self.aux_loss(1, 2), **super().train()}
+
+    tiny_job("dqn", Helped, warmup_steps=100).run("job", steps=20)
+    assert metrics("job")[-1]["agent/sum"] == 3
 
 
 class ReplacesAHead:
@@ -165,7 +191,7 @@ class UpdatesByItself(PushesTheActor):
     ("mixin", "words"),
     [
         (ReplacesAHead, "actor/0/bias: a network was replaced"),
-        (ReplacesTheOptimizer, "neither the value nor a schedule of weight_decay"),
+        (ReplacesTheOptimizer, "weight_decay of agent would do nothing: Mine has replaced the optimizer"),
         (UsesALooseLayer, "uses variables that no attribute of the agent holds"),
         (HasAnUnbuiltOptimizer, "Mine's own has no variables yet"),
         (UpdatesByItself, "Nothing calls Mine.extra_loss"),
@@ -211,23 +237,28 @@ def test_a_copy_is_trained_and_a_hook_may_branch_on_a_tensor(caplog, capfd):
     assert "WARNING" not in caplog.text and "AutoGraph" not in capfd.readouterr().err
 
 
-class PaysABonus:
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.bonus, self.history, self.calls = np.zeros(1), [], 0
-
-    def judged(self, obs):
-        return [self.features_of(row) for row in obs]
-
+class Annotates:
     def annotate(self, batch):
-        self.calls += self.calls + 1
-        return {"reward": batch["reward"] + self.bonus, "features": self.judged(batch["obs"])}
+        return {}
 
 
-def test_replicas_get_what_a_subclass_reads_there_and_no_more():
-    cls = type("Mine", (PaysABonus, SAC), {})
-    agent = cls("agent", pm.Spec.from_env(Walk()), SAC.Config(hidden=(2,)))
-    assert agent._replicated() == ("actor", "bonus", "critic")
+class Narrows:
+    replica_scopes = ("actor", "critic")
+
+
+@pytest.mark.parametrize(
+    ("mixins", "memory", "paths"),
+    [
+        ((PushesTheActor,), "none", {"actor"}),
+        ((PushesTheActor,), "gru", {"actor", "actor/encoder", "actor/memory", "critic/encoder", "critic/memory"}),
+        ((Annotates,), "none", None),
+        ((Narrows, Annotates), "none", {"actor", "critic"}),
+        ((Annotates, Narrows), "none", None),
+    ],
+)
+def test_replicas_get_everything_once_a_subclass_changes_what_they_run(mixins, memory, paths):
+    agent = type("Mine", (*mixins, SAC), {})("agent", pm.Spec.from_env(Walk()), SAC.Config(hidden=(2,), memory=memory))
+    assert (agent._replicated() and set(agent._replicated())) == paths
 
 
 def test_errors_in_a_hook_get_a_hint():
@@ -281,55 +312,24 @@ def test_flags_reach_the_model_and_adam(cli):
         assert (adam.beta1, adam.beta2, adam.weight_decay) == (0.3, 0.4, 0.5)
 
 
-class OlderThanTheHooks(PPO):
-    """Its own uses of the names must go on meaning what they did."""
+def test_another_meaning_of_a_shared_setting_is_refused():
+    class Mine(PPO):
+        @dataclass(frozen=True)
+        class Config(PPO.Config):
+            freeze: bool = True
 
-    @dataclass(frozen=True)
-    class Config(PPO.Config):
-        weight_decay: float = 0.5
-        freeze: bool = True
-        schedule_steps: int = 7
-
-    def __init__(self, scope, spec, config):
-        super().__init__(scope, spec, config)
-        self.make_critic(spec, config)
-
-    def make_critic(self, spec, config):
-        return spec.obs, config.schedule_steps
-
-    def extra_loss(self):
-        return self.config.weight_decay
-
-    def train(self):
-        return super().train() | {"own": self.extra_loss()}
+    with pytest.raises(pm.UsageError, match="gives freeze another meaning"):
+        Mine("agent", pm.Spec.from_env(Walk()))
 
 
-@pytest.mark.slow
-def test_a_subclass_keeps_its_own_meaning_of_a_name(caplog):
-    jobs = {
-        "own": small_job(Walk, OlderThanTheHooks, schedule_steps=9, **TINY),
-        "plain": small_job(Walk, "ppo", **TINY),
-    }
-    for folder, job in jobs.items():
-        job.run(folder)
-    assert are_equal(*(weights(job, folder) for folder, job in jobs.items()))
-    assert metrics("own")[-1]["agent/own"] == 0.5
-    assert "weight_decay for its own use" in caplog.text and "calls its own make_critic" in caplog.text
-    assert "is not used" not in caplog.text
+def test_a_config_that_inherits_nothing_is_refused():
+    class Mine(PPO):
+        @dataclass(frozen=True)
+        class Config:
+            lr: float = 0.1
 
-
-class SkipsTheInit(DQN):
-    def __init__(self, scope, spec, config):
-        pm.OffPolicyAgent.__init__(self, scope, spec, config)
-        self.q, self.q_target = (QNetwork(spec, config) for _ in range(2))
-        soft_update(self.q_target, self.q)
-        self.optimizer, self.copied_at = pm.Adam(trainable(self.q), max_grad_norm=10.0), 0
-
-
-def test_a_subclass_may_skip_the_built_ins_init():
-    settings = TINY | AGENTS["dqn"][1] | {"schedules": {"lr": "linear:0"}}
-    own, plain = (small_job(Walk, cls, **settings).run(cls.__name__) for cls in (SkipsTheInit, DQN))
-    assert own.digest == plain.digest
+    with pytest.raises(pm.UsageError, match="must inherit the Config of its base class"):
+        Mine("agent", pm.Spec.from_env(Walk()))
 
 
 class ChangesADefault(DQN):
@@ -344,8 +344,3 @@ class ChangesADefault(DQN):
 def test_a_subclass_with_a_hook_may_declare_and_read_a_shared_setting():
     agent = ChangesADefault("agent", pm.Spec.from_env(Walk()), ChangesADefault.Config())
     assert agent.q.outputs(np.zeros((1, 2), np.float32)).shape == (1, 5, 2)
-
-
-def test_sac_takes_beta1_as_an_argument():
-    spec = pm.Spec.from_env(AGENTS["sac"][0]())
-    assert np.isclose(SAC("agent", spec, SAC.Config(hidden=(2,)), beta1=0.2).critic_optimizer.beta1, 0.2)

@@ -36,7 +36,7 @@ class Dial(PPO):
         return {"seen": self.config.pull + tf.stop_gradient(self.dial) - self.dial}
 
     def train(self):
-        return super().train() | {"traces": len(self._update.traces)}
+        return super().train() | {"traces": len(self._gradient_steps.traces)}
 
 
 @pytest.mark.slow

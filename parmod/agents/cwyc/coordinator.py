@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from parmod.agents.cwyc.layout import own_position, policy_input, shape_of
-from parmod.modules.agent import Agent, Context
+from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, RoundInfo
+from parmod.modules.context import Context
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.settings import setting
@@ -16,7 +17,10 @@ from parmod.utils.spaces import Spec
 
 
 class Coordinator(Agent):
-    """A plan is stored from its end: `plan[0]` is the env's task, and `stage` counts down to it."""
+    """Follows the plan, and calls each task's policy with a sub-goal.
+
+    A plan is stored from its end: `plan[0]` is the env's task, and `stage` counts down to it.
+    """
 
     @dataclass(frozen=True)
     class Config:

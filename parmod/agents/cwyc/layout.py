@@ -15,7 +15,7 @@ _NAMED = ("positions", "task", "goal")
 def shape_of(spec: Spec) -> tuple[int, ...]:
     """The number of tasks, and of coordinates in each."""
     obs = spec.obs if isinstance(spec.obs, dict) else {}
-    kinds = {name: own.kind if isinstance(own, Space) else None for name, own in obs.items()}
+    kinds = {name: part.kind if isinstance(part, Space) else None for name, part in obs.items()}
     if kinds == dict.fromkeys([*obs, *_NAMED], "box") | {"task": "discrete"}:
         shape = obs["positions"].shape
         if shape == (obs["task"].sizes, *obs["goal"].shape) and len(shape) == 2:
@@ -50,7 +50,7 @@ def policy_spec(env: Spec) -> Spec:
 
 
 def policy_view(batch: Batch) -> Batch:
-    """A task policy is paid for the goal that the coordinator gave it, and reaching that ends its stretch."""
+    """A task policy is paid for the goal that the coordinator gave it, and reaching that ends its sub-episode."""
     next_obs = policy_input(batch["next_obs"], batch["subtask"], batch["subgoal"])
     return {"next_obs": next_obs, "reward": batch["subreward"], "terminated": batch["achieved"]}
 
@@ -58,7 +58,7 @@ def policy_view(batch: Batch) -> Batch:
 def model_spec(env: Spec) -> Spec:
     """The forward model's spaces: the env's, without the task and the goal."""
     shape_of(env)
-    return env.with_spaces(Dict([(key, own.source) for key, own in state_of(env.obs).items()]))
+    return env.with_spaces(Dict([(key, part.source) for key, part in state_of(env.obs).items()]))
 
 
 def model_view(batch: Batch) -> Batch:

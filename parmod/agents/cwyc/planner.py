@@ -6,8 +6,8 @@ import numpy as np
 
 from parmod.agents.cwyc.layout import shape_of
 from parmod.agents.cwyc.surprise import recency, surprises
-from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
+from parmod.modules.context import Context
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
@@ -17,7 +17,9 @@ _CURIOSITY, _FLOOR = 0.2, 0.01
 
 
 class Planner(ParallelModule):
-    """`values[j, i]` is the share of an episode that is left when task i succeeds right after j, and 0 on failure.
+    """Learns which task must come before which.
+
+    `values[j, i]` is the share of an episode that is left when task i succeeds right after j, and 0 on failure.
 
     The diagonal stands for starting with i.
     """
@@ -65,7 +67,7 @@ class Planner(ParallelModule):
         """Only a plan's last link is timed, because the earlier ones may have had easy sub-goals."""
         ended = batch["terminated"] | batch["truncated"]
         columns = batch["last_link"], batch["obs"]["task"], batch["episode_steps"], batch["terminated"]
-        for before, task, steps, is_success in zip(*(own[ended].tolist() for own in columns), strict=True):
+        for before, task, steps, is_success in zip(*(column[ended].tolist() for column in columns), strict=True):
             times = self.times[before][task]
             times.append(steps if is_success else np.inf)
             del times[: -self.config.window]
@@ -75,7 +77,7 @@ class Planner(ParallelModule):
         self.episodes_since_surprise[batch["subtask"][time, env], surprised] = 0
 
     def train(self) -> Metrics:
-        left = [[np.maximum(1 - np.array(own) / self.longest, 0).mean() for own in row] for row in self.times]
+        left = [[np.maximum(1 - np.array(times) / self.longest, 0).mean() for times in row] for row in self.times]
         self.values = np.array(left)
         # A link from a task that has never succeeded would keep the task after it from being tried at all.
         self.novelty = recency(self.episodes_since_surprise) * self.values.any(0, keepdims=True).T

@@ -7,15 +7,18 @@ import numpy as np
 
 from parmod.agents.cwyc.layout import shape_of
 from parmod.agents.cwyc.surprise import recency, surprises
-from parmod.modules.agent import Context
 from parmod.modules.base import Batch, Metrics, ParallelModule, RoundInfo
+from parmod.modules.context import Context
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 
 
 class Selector(ParallelModule):
-    """It shares out steps and not episodes, since a failed episode lasts many times longer than a successful one."""
+    """Picks each episode's task, by learning progress and surprise.
+
+    It shares out steps and not episodes, since a failed episode lasts many times longer than a successful one.
+    """
 
     @dataclass(frozen=True)
     class Config:
@@ -25,7 +28,7 @@ class Selector(ParallelModule):
         floor: float = setting(0.1, "added to each value, so that no task is given up", above=0)
 
     replica_scopes = ("chances",)
-    _metrics_of_the_job = ("competence",)
+    unscoped_metrics = ("competence",)
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
@@ -55,8 +58,8 @@ class Selector(ParallelModule):
         self.time = np.bincount(batch["obs"]["task"].ravel(), minlength=len(self.time)) / batch["reward"].size
 
     def train(self) -> Metrics:
-        config, longest = self.config, max((length for own in self.attempts for _, length in own), default=1)
-        success, length = np.transpose([np.mean(own or [(False, longest)], 0) for own in self.attempts])
+        config, longest = self.config, max((length for attempts in self.attempts for _, length in attempts), default=1)
+        success, length = np.transpose([np.mean(attempts or [(False, longest)], 0) for attempts in self.attempts])
         progress, self.success = abs(success - self.success), success
         worth = progress / (progress.sum() or 1) + config.surprise_weight * recency(self.episodes_since_surprise)
         self.values = self.values + config.rate * (worth - self.values)

@@ -26,7 +26,9 @@ def so_far(events: np.ndarray, first: np.ndarray, earlier: np.ndarray) -> np.nda
 
 
 class SubgoalGenerator(ParallelModule):
-    """Scores positions s by exp(-Σ (a s_k + b s_l + c)² / 2), over all pairs of coordinates k < l.
+    """Proposes the sub-goal in one task that makes the next task possible.
+
+    Scores positions s by exp(-Σ (a s_k + b s_l + c)² / 2), over all pairs of coordinates k < l.
 
     Its scope is `subgoal_BEFORE_AFTER`. It learns to give 1 where the task `after` first surprised the model
     during `before`, or was taken up and then succeeded, and 0 to the steps of `before` ahead of such a surprise.
@@ -37,7 +39,7 @@ class SubgoalGenerator(ParallelModule):
         lr: float = setting(3e-3, "Adam's learning rate", above=0)
         batch_size: int = setting(32, "examples of each kind in a gradient step", low=1, high=limits.BATCH)
         updates_per_round: int = setting(
-            100, "gradient steps in a round that brings a find", low=1, high=limits.UPDATES
+            100, "gradient steps in a round that brings a new positive example", low=1, high=limits.UPDATES
         )
         memory_size: int = setting(2_000, "negative examples that are kept, and ten times the positive ones", low=10)
 
@@ -88,7 +90,7 @@ class SubgoalGenerator(ParallelModule):
         if not (self._has_found and len(self.negatives)):
             return {}
         shape = self.config.updates_per_round, self.config.batch_size
-        examples = [own[self.rng.integers(len(own), size=shape)] for own in (self.positives, self.negatives)]
+        examples = [kept[self.rng.integers(len(kept), size=shape)] for kept in (self.positives, self.negatives)]
         loss = self._step(examples, self.config.lr)
         pairs = self.pairs.shape[1]
         terms = np.zeros((pairs, len(self.form)))
@@ -111,4 +113,4 @@ class SubgoalGenerator(ParallelModule):
 
 
 def _newest(kept: np.ndarray, new: list[np.ndarray], count: int) -> np.ndarray:
-    return np.concatenate([kept, *(own.reshape(-1, kept.shape[1]) for own in new)])[-count:]
+    return np.concatenate([kept, *(rows.reshape(-1, kept.shape[1]) for rows in new)])[-count:]

@@ -31,7 +31,10 @@ def surprises(batch: Batch) -> np.ndarray:
 
 
 class Surprise(ForwardModel):
-    """Adds `position_error`, and `surprised`, booleans `[time, envs, tasks]`."""
+    """A forward model that flags unusually large errors.
+
+    Adds `position_error`, and `surprised`, booleans `[time, envs, tasks]`.
+    """
 
     @dataclass(frozen=True)
     class Config(ForwardModel.Config):

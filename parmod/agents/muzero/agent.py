@@ -6,23 +6,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from parmod.agents import presets
 from parmod.agents.muzero.losses import consistency_loss, prediction_loss
 from parmod.agents.muzero.model import Model, expectation
 from parmod.agents.muzero.search import Node, Result, gumbel_search
 from parmod.agents.muzero.targets import horizons
-from parmod.agents.presets import ATARI, Presets
 from parmod.buffers import ReplayBuffer
 from parmod.buffers.replay import require_room_for_samples
 from parmod.graphs.adam import Adam
 from parmod.graphs.compiled import compiled
 from parmod.graphs.weights import held_still
-from parmod.modules.agent import Agent, Context
+from parmod.modules import extra_loss
+from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, Metrics, RoundInfo
+from parmod.modules.context import Context
 from parmod.modules.distributions import masked
-from parmod.modules.networks import learnable, model_kwargs_setting, soft_update
-from parmod.modules.returns import gae, linear_schedule, running_returns
-from parmod.modules.subclasses import later_setting
-from parmod.modules.training import TrainingPass
+from parmod.modules.gradient_step import GradientStep
+from parmod.modules.networks import soft_update
+from parmod.modules.returns import annealed_lr, gae, linear_schedule, running_returns
 from parmod.utils import limits
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
@@ -30,33 +31,6 @@ from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 from parmod.utils.update_rate import per_step_setting, updates_due
 
-PRESETS: Presets = {
-    "*": {"envs_per_worker": 16, "rollout_steps": 16, "updates_per_step": 1 / 8},
-    "CartPole-v*": {
-        "eval_every": 5_000,
-        "lr": 2e-3,
-        "anneal_steps": 100_000,
-        "gamma": 0.99,
-        "hidden": [64],
-        "latent_size": 32,
-        "support": 10,
-        "simulations": 8,
-        "value_weight": 1.0,
-    },
-    "ProbeEnv": {"lr": 3e-3, "gamma": 0.9, "support": 3, "simulations": 4, "unroll": 2, "n_step": 2, "value_weight": 1},
-    "ALE/*": ATARI
-    | {
-        "hidden": [256],
-        "latent_size": 256,
-        "n_step": 5,
-        "updates_per_step": 1 / 32,
-        "beta_steps": 10_000_000,
-        "buffer_size": 500_000,
-        "frame_stack": 4,
-        "consistency_weight": 2.0,
-        "value_prefix": True,
-    },
-}
 _STORED = ("obs", "action", "next_obs", "terminated", "truncated", "mask", "policy", "value")
 
 
@@ -64,14 +38,12 @@ class MuZero(Agent):
     """Gumbel MuZero, for Discrete actions."""
 
     @dataclass(frozen=True)
-    class Config:
+    class Config(Agent.Config):
         lr: float = setting(1e-3, "Adam's learning rate", above=0)
-        anneal_steps: int = setting(0, "env steps over which lr falls to a fiftieth; 0 keeps it level", low=0)
-        gamma: float = setting(0.997, "discount", low=0, high=1)
+        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2% of itself; 0 is never", low=0)
+        gamma: float = setting(0.997, "discount factor", low=0, high=1)
         hidden: tuple[int, ...] = setting((128,), "layer sizes of each network", low=1, high=limits.WIDTH)
         latent_size: int = setting(64, "size of the learned state", low=2, high=limits.WIDTH)
-        model: str = setting("auto", "registered encoder for the observations")
-        model_kwargs: dict[str, Any] = model_kwargs_setting()
         support: int = setting(
             20, "bins each side of 0 for squashed values and rewards; 20 reaches ±420", low=1, high=limits.WIDTH
         )
@@ -79,20 +51,22 @@ class MuZero(Agent):
         considered: int = setting(8, "root actions that sequential halving starts with", low=1)
         q_scale: float = setting(0.1, "weight of normalised Q-values against logits: the paper's c_scale", above=0)
         final_temperature: float = setting(1.0, "scale of the Gumbel noise, once it has moved there from 1", low=0)
-        explore_steps: int = setting(100_000, "env steps over which that scale moves", low=1)
+        explore_steps: int = setting(
+            100_000, "env steps over which the noise's scale moves to final_temperature", low=1
+        )
         eval_search: bool = setting(True, "evaluate with search; false uses the policy network alone")
         unroll: int = setting(5, "model steps that are trained from each sampled state", low=1, high=limits.HORIZON)
-        n_step: int = setting(10, "rewards summed before bootstrapping", low=1, high=limits.HORIZON)
+        n_step: int = setting(10, "length of n-step returns", low=1, high=limits.HORIZON)
         batch_size: int = setting(128, "sequences in a gradient step", low=1, high=limits.BATCH)
         updates_per_round: int = setting(16, "gradient steps in a round", low=1, high=limits.UPDATES)
         updates_per_step: float | None = per_step_setting()
         warmup_steps: int = setting(1_000, "env steps before learning starts", low=0)
         buffer_size: int = setting(100_000, "steps that the buffer holds", low=1)
-        prioritized: bool = setting(True, "draw sequences in proportion to the error of their first value", was=True)
+        prioritized: bool = setting(True, "draw sequences in proportion to the error of their first value")
         priority_alpha: float = setting(0.6, "exponent of the priorities", above=0)
-        priority_beta: float = setting(0.4, "first exponent of the importance weights", low=0, high=1)
-        beta_steps: int = setting(100_000, "env steps over which that rises to 1; 0 keeps it level", low=0, was=0)
-        priority_floor: float = setting(1e-3, "added to each error, so that every step can be drawn", above=0, was=1e-3)
+        priority_beta: float = setting(0.4, "initial exponent of the importance weights", low=0, high=1)
+        beta_steps: int = setting(100_000, "env steps over which priority_beta rises to 1; 0 is never", low=0)
+        priority_floor: float = setting(1e-3, "added to each error, so that every step can be drawn", above=0)
         reanalyse: bool = setting(True, "bootstrap value targets from the target model, not from stored values")
         reanalyse_share: float = setting(0.25, "share of policy targets that are then searched again", low=0, high=1)
         acting_every: int = setting(16, "gradient steps between copies to the acting model", low=1)
@@ -101,20 +75,23 @@ class MuZero(Agent):
         consistency_weight: float = setting(0.0, "weight of EfficientZero's consistency loss", low=0)
         value_prefix: bool = setting(False, "predict EfficientZero's sums of rewards, not single ones")
         frame_stack: int = setting(1, "frames on an observation's first axis, each stored once", low=1)
-        clip_reward: bool = setting(False, "learn from the sign of the reward")
+        clip_reward: bool = setting(False, "clip rewards to their sign")
 
-    presets = PRESETS
+    presets = presets.MUZERO
     replica_scopes = ("acting",)
     target_scopes = ("target",)
-    transient = ("_ready", "_acting_metrics", "_updates_due")  # filled and used up within a round
+    target_networks = ("acting", "target")
+    initial_only = ("priority_alpha", "consistency_weight")
+    transient = ("feature_size", "_ready", "_acting_metrics", "_updates_due")  # those three last only a round
 
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
-        config, model_kwargs = self.config, later_setting(self, "model_kwargs")
-        self.online, self.acting, self.target = (Model(spec, config, model_kwargs) for _ in range(3))
+        config = self.config
+        self.online, self.acting, self.target = (Model(spec, config) for _ in range(3))
         soft_update(self.acting, self.online)
         soft_update(self.target, self.online)
-        self.optimizer = Adam(learnable(self.online), max_grad_norm=5.0)
+        self.optimizer = self.new_optimizer(self.online, kind=Adam, max_grad_norm=5.0)
+        self.feature_size = config.latent_size
         self.env_steps = self.updates = 0
         self.clipped_returns: list[float] = []
         self._ready: list[Batch] = []
@@ -167,6 +144,7 @@ class MuZero(Agent):
         return {"values": value, "probabilities": tf.nn.softmax(masked(logits, ctx.mask)).numpy()}
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
+        self._begin_round(info.env_steps, by_job=False)
         config, value, ends = self.config, batch["value"], (batch["terminated"], batch["truncated"])
         reward = np.sign(batch["reward"]) if config.clip_reward else batch["reward"]
         next_value = np.where(batch["truncated"], value, np.concatenate([value[1:], value[-1:]]))
@@ -242,9 +220,7 @@ class MuZero(Agent):
         while self._ready:
             batches = dict(self._ready.pop(0))
             index = batches.pop("index")
-            losses = self._step(
-                batches, linear_schedule(config.lr, config.lr / 50, config.anneal_steps, self.env_steps)
-            )
+            losses = self._gradient_steps(batches, annealed_lr(config, self.env_steps))
             errors = losses.pop("errors")
             if config.prioritized and np.isfinite(errors).all():  # otherwise the job reports the loss
                 self._buffer.update_priorities(index, errors + config.priority_floor)
@@ -253,16 +229,17 @@ class MuZero(Agent):
         for name, interval in (("acting", config.acting_every), ("target", config.target_every)):
             if self.updates // interval > before // interval:
                 self._copy_to(name)
-        return metrics
+        return extra_loss.with_terms_named(self, metrics)
 
     @compiled(jit=False)
     def _copy_to(self, name: str) -> None:
         soft_update(getattr(self, name), self.online)
 
     @compiled(loop=True)
-    def _step(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
+    def _gradient_steps(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         config, model, unroll = self.config, self.online, self.config.unroll
-        with tf.GradientTape() as tape, TrainingPass(model) as training:
+        step = GradientStep(self, batch, lr)
+        with step.minimizing(self.optimizer, model) as loss:
             latents, rewards = [model.represent(batch["obs"])], []
             memory = tf.zeros_like(latents[0])
             for action in tf.unstack(batch["action"], axis=1):
@@ -273,15 +250,18 @@ class MuZero(Agent):
             flat = _merge_axes(tf.stack(latents, 1))
             shape = batch["weight"].shape[0], unroll + 1, -1
             policy, value = (tf.reshape(out, shape) for out in model.predict(flat))
-            loss, losses = prediction_loss(policy, value, tf.stack(rewards, 1), batch, config)
+            total, losses = prediction_loss(policy, value, tf.stack(rewards, 1), batch, config)
+            loss.add(total, latents[0])
             if config.consistency_weight:
                 seen = model.projector(model.represent(map_nest(_merge_axes, batch["next_obs"])))
                 imagined = model.predictor(model.projector(_merge_axes(tf.stack(latents[1:], 1))))
                 losses["consistency_loss"] = consistency_loss(imagined, seen, batch)
-                loss += config.consistency_weight * losses["consistency_loss"]
-            loss = training.regularised(loss)
-        self.optimizer.minimize(tape, loss, lr)
-        return losses | {"errors": tf.abs(expectation(value[:, 0]) - batch["value"][:, 0])}
+                loss.add(config.consistency_weight * losses["consistency_loss"])
+        errors = tf.abs(expectation(value[:, 0]) - batch["value"][:, 0])
+        return losses | {"errors": errors} | extra_loss.as_metrics(step.terms)
+
+    def features_of(self, obs: Nest) -> tf.Tensor:
+        return self.online.represent(obs)
 
 
 def _merge_axes(array: Any) -> Any:

@@ -45,11 +45,11 @@ class Model(tf.Module):
 
     transient = ("config", "actions")
 
-    def __init__(self, spec: Spec, config: Any, model_kwargs: dict[str, Any] | None = None) -> None:
+    def __init__(self, spec: Spec, config: Any) -> None:
         super().__init__()
         self.config, self.actions = config, spec.discrete_actions("muzero")
         latent, hidden, bins = config.latent_size, config.hidden, 2 * config.support + 1
-        self.encoder, features = encoder(spec, config.model, model_kwargs)
+        self.encoder, features = encoder(spec, config.model, config.model_kwargs)
         self.representation = MLP(features, hidden, latent)
         self.dynamics = MLP(latent + self.actions, hidden, latent + (latent if config.value_prefix else bins))
         self.prediction = MLP(latent, hidden, self.actions + bins, output_gain=0.01)

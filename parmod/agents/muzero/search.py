@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 VISIT_OFFSET = 50  # the paper's c_visit
-MIN_RANGE = 0.01  # values closer than this are not stretched apart, as in EfficientZero
+MIN_RANGE = 0.01  # values closer than this are not sub-episodeed apart, as in EfficientZero
 
 
 class Node(NamedTuple):

@@ -94,19 +94,21 @@ def module_config(layers: SettingLayers, scope: str, factory: Any, job: JobConfi
     """`columns` is the width of the module's batches, and `prefix` goes before its settings' names in messages."""
     given = layers.not_implied(scope)
     config = layers.module_config(scope, prefix, columns * job.rollout_steps)
-    config = _with_schedule_length(factory, config, job.steps, given)
-    if hasattr(factory, "_report_unused_settings"):
-        factory._report_unused_settings(config, given, job.rollout_steps)
+    config = _with_schedule_length(config, job.steps, given)
+    if hasattr(config, "previous_action"):  # only then is TensorFlow worth importing
+        from parmod.modules.memory import warn_of_rounded_minibatches
+
+        warn_of_rounded_minibatches(config, given, job.rollout_steps)
     return config
 
 
-def _with_schedule_length(factory: Any, config: Any, steps: int, given: tuple[str, ...]) -> Any:
+def _with_schedule_length(config: Any, steps: int, given: tuple[str, ...]) -> Any:
     """It is stored with the job, so that more steps later do not stretch a schedule."""
     if not isinstance(getattr(config, "schedules", None), dict):
         return config
-    from parmod.modules.open_agent import takes_schedules
+    from parmod.modules.agent import Agent
 
-    if not takes_schedules(factory, config):
+    if not issubclass(type(config), Agent.Config):
         return config
     scheduled = schedules.given(config.schedules)
     for name, text in scheduled.items():

@@ -114,11 +114,13 @@ def source_for(name: str, spec: Spec, config: JobConfig, *, is_strict: bool = Tr
 
 def checked_config(factory: Any, config: Any, name: str, given: Collection[str], *, is_called: bool) -> Any:
     """A module's config for a job with a dataset. Refuses what cannot learn from one."""
+    from parmod.modules.memory import has_memory
+
     if is_called:
         raise UsageError(f"{name} learns from the steps that ctx.call gives it, which a dataset does not have.")
     if is_off_policy(factory) and "warmup_steps" in given and config.warmup_steps:
         raise UsageError("warmup_steps counts random actions, and a job with a dataset takes none. Leave it out.")
-    if hasattr(factory, "_memories") and getattr(config, "memory", None) in ("gru", "lstm"):
+    if has_memory(config):
         raise UsageError(f"{name}'s memory learns from the states that it acted with, which a dataset does not have.")
     if prefill_of(factory, config):
         raise UsageError(f"prefill is for a job that learns from an env. Give it or {caller.option('dataset')}.")
@@ -130,7 +132,7 @@ def checked_config(factory: Any, config: Any, name: str, given: Collection[str],
 def require_data(modules: Iterable[Any]) -> None:
     """In a job without a dataset, refuses a module that learns only from recorded data."""
     for module in modules:
-        if getattr(module.factory, "_needs_recorded_data", False) and not prefill_of(module.factory, module.config):
+        if getattr(module.factory, "needs_dataset", False) and not prefill_of(module.factory, module.config):
             raise UsageError(
                 f"{module.name} learns from recorded data. Give {caller.option('dataset')}, or set prefill to go on "
                 "from such data in the env."
@@ -138,10 +140,7 @@ def require_data(modules: Iterable[Any]) -> None:
 
 
 def prefill_of(factory: Any, config: Any) -> str | None:
-    """A module may have a setting of its own by that name."""
+    """Another kind of module may have a setting of its own by that name."""
     from parmod.modules.off_policy import OffPolicyAgent
-    from parmod.modules.subclasses import own_settings
 
-    field = settings.fields_of(type(config)).get("prefill")
-    is_redeclared = field and is_off_policy(factory) and "prefill" not in own_settings(factory, type(config))
-    return config.prefill if is_redeclared or field is settings.fields_of(OffPolicyAgent.Config)["prefill"] else None
+    return config.prefill if isinstance(config, OffPolicyAgent.Config) else None

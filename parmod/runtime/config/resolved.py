@@ -150,7 +150,7 @@ class ResolvedJob:
     def build_module(self, scope: str, *, learns: bool = False) -> Any:
         """Seeds the global RNGs first, because initializers draw from them. Call it inside a GlobalStream."""
         from parmod.modules.base import ParallelModule
-        from parmod.modules.unheeded import report_uncalled_hooks
+        from parmod.modules.networks import refuse_scaling_twice
         from parmod.state import secret_values
         from parmod.state.live_settings import building
         from parmod.state.walker import StateTree
@@ -176,9 +176,9 @@ class ResolvedJob:
         if self.team and built._overrides("annotate"):
             raise UsageError(f"{scope} annotates the whole env's batch, which no policy sees. Give those a view.")
         note_built(built)
-        report_uncalled_hooks(type(built))
         with job_context(self.jobdir, replica=not learns):
             secret_values.remember(built, tree := StateTree(built), recipe.config)
+            refuse_scaling_twice(built, list(tree.owners.values()))
             for part in [part for part in tree.owners.values() if isinstance(part, ParallelModule)]:
                 part._finish_building()
         return built

@@ -9,7 +9,7 @@ from parmod.envs.masks import MASK
 from parmod.graphs import agreement
 from parmod.graphs.agreement import USUAL, Arrays, Spread
 from parmod.graphs.direct_call import DirectCall
-from parmod.modules.agent import Context
+from parmod.modules.context import Context
 from parmod.runtime.trained.policy_graph import PolicyGraph
 from parmod.runtime.trained.trained_job import Trained
 from parmod.utils import nest

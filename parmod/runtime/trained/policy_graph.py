@@ -146,18 +146,20 @@ def _require_greedy_policy(agent: Agent) -> None:
         raise UsageError(f"{name} calls other modules from Python, so it cannot be exported. Use pm.load and predict.")
     if agent._exported_carry() is None and has_carry:
         raise UsageError(f"{name} has a carry, so to be exported it needs greedy_step(obs, carry, mask, reward).")
-    if not has_carry and type(agent).greedy_action is Agent.greedy_action:
+    if not (has_carry or agent._overrides("greedy_action", Agent) or agent._overrides("policy", Agent)):
         raise UsageError(f"To be exported, {name} needs greedy_action(obs, mask) in TensorFlow.")
     # Comparing on random observations would miss an override that only matters in rare states.
     for cls in type(agent).__mro__:
         if vars(cls).keys() & {"greedy_action", "greedy_step"}:
             return
-        if (changed := vars(cls).keys() & {"act", "predict"}) and not cls.__module__.startswith("parmod."):
+        if changed := vars(cls).keys() & {"act", "predict"}:
             method = "greedy_step" if has_carry and not agent._has_memory else "greedy_action"
             raise UsageError(
                 f"{cls.__name__} has its own {min(changed)}, which an export would leave out. Give it a {method} that "
                 "does the same in TensorFlow, or that calls super()'s if the greedy actions are unchanged."
             )
+        if "policy" in vars(cls):
+            return
 
 
 def _mask_size(trained: Trained) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from parmod.modules.agent import Context
+from parmod.modules.context import Context
 from parmod.runtime.config.clone_spaces import can_play, is_file, parts_for, start_of
 from parmod.runtime.config.eval_env import require_same_spaces
 from parmod.runtime.config.resolved import ResolvedJob

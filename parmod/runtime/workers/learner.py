@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from parmod.agents.offline import cloned_policy
 from parmod.graphs.compiled import Compiled
 from parmod.graphs.matmuls import BFLOAT16_FROM
-from parmod.modules import cloned_policy
 from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.calls import Steps
 from parmod.runtime.checkpoints import migrate
@@ -98,7 +98,7 @@ class Learner:
                 metrics = self._train_on(self._viewed(batch), info, info.env_steps)
         else:
             metrics = self._train_on(self._viewed(batch), info, info.env_steps)
-        bare = self.module._metrics_of_the_job
+        bare = type(self.module).unscoped_metrics
         return {
             name if name in bare else f"{self._scope}/{name}": value for name, value in metrics.items()
         }, self.weights()
@@ -113,7 +113,7 @@ class Learner:
         with self._stream:
             batches = list(router.route(batch, steps, info))
         with self._stream, job_context(self._jobdir), self._arithmetic:
-            self.module._reach_step_between_batches(info.env_steps)  # also without one, as its replicas go on acting
+            self.module._begin_round(info.env_steps)  # also without one, as its replicas go on acting
         reports = [self._train_on(routed, its_info, info.env_steps) for routed, its_info in batches]
         metrics = {}
         for name in dict.fromkeys(name for report in reports for name in report):
@@ -127,7 +127,7 @@ class Learner:
 
     def _train_on(self, batch: Batch, info: RoundInfo, job_steps: int) -> dict[str, Any]:
         with self._stream, job_context(self._jobdir), self._arithmetic:
-            self.module._reach_step(job_steps)
+            self.module._begin_round(job_steps)
             if self._dataset_buffers:
                 self._dataset_buffers.store_again(self.module, nest.read_only(batch), info)
             else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.calls import Steps
-from parmod.modules.unused_settings import refuse_unused
+from parmod.modules.dead_code import refuse_dead_code
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.learner import Learner
 from parmod.system import devices
@@ -30,7 +30,7 @@ class LearnerGroup:
             with self._working_for(scope):
                 self.learners[scope] = Learner(resolved, scope)
                 recipe = resolved.modules[scope]
-                refuse_unused(self.learners[scope].module, recipe.config, recipe.given)
+                refuse_dead_code(self.learners[scope].module, recipe.config, recipe.given)
         if chosen := [scope for scope in scopes if resolved.config.device_of(scope) == devices.AUTO]:
             first = self.learners[chosen[0]]
             model = first.gpu_model() or "TensorFlow sees no GPU"

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.modules.agent import Context
 from parmod.modules.base import Batch
 from parmod.modules.calls import Calls, take_step, widened
-from parmod.modules.subclass_code import names_used_by
+from parmod.modules.context import Context
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.module_view import View
 from parmod.state.replica import ReplicaLink
@@ -27,7 +26,7 @@ def _copied_like(structure: nest.Nest, rows: nest.Nest) -> nest.Nest:
 def _note_the_carry(error: Exception, agent: Any, ctx: Context) -> None:
     if isinstance(error, UsageError) and "ctx.call" in str(error):
         return
-    if agent._carry_at_start() is None and ctx.carry is None and "carry" in names_used_by(type(agent), "act"):
+    if agent._carry_at_start() is None and ctx.carry is None and "NoneType" in str(error):
         error.add_note(f"ctx.carry is None, because {type(agent).__name__} has no initial_carry().")
     elif ctx.carry is not None and not agent._has_memory:
         shapes = nest.map_nest(np.shape, ctx.carry)

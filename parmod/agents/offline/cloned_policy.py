@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from parmod.agents.offline.base import OfflineAgent
+from parmod.modules.distributions import ActionDistribution
 from parmod.modules.networks import MLP, Encoder
-from parmod.modules.offline_agent import OfflineAgent
 from parmod.state import module_state
 from parmod.state.leaves import Kind
 from parmod.state.snapshot import write_state
@@ -18,13 +19,13 @@ MARK = "has_measured_data"  # in the state of every such agent
 _FIRST_LOG_STD = -2.0  # SAC's, which cloning has not learned: it explores near the cloned action
 
 
-def take_policy(module: Any, saved: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
-    """`theirs` are the other agent's settings. One with the same networks takes them all."""
+def take_policy(module: Any, saved: Mapping[str, Any], cloned_settings: Mapping[str, Any]) -> None:
+    """An agent with the same networks takes them all."""
     name, state, tree = type(module).__name__, saved["state"], StateTree(module)
     weights = tree.select(Kind.WEIGHT)
     if not hasattr(module, "actor") or getattr(module, "_has_memory", False):
         raise UsageError(f"{name} has no actor that a cloned policy fits. Name a part to take, such as encoder.")
-    _require_same_form(module, theirs)
+    _require_same_form(module, cloned_settings)
     networks = ("normalizer", "actor", "critic", "value")
     if isinstance(module, OfflineAgent) and _paths(weights, networks) == _paths(state, networks):
         module_state.take_weights(module, saved)
@@ -42,7 +43,7 @@ def take_policy(module: Any, saved: Mapping[str, Any], theirs: Mapping[str, Any]
         taken |= _with_deviations(taken, f"{head}/{len(layers.layers) - 1}", layers.size)
     wanted = {path: np.shape(weights[path].get()) for path in _paths(weights, [encoder, head])}
     if wanted != {path: np.shape(taken[path]) for path in _paths(taken, [encoder, head])}:
-        hidden = ",".join(map(str, theirs.get("hidden", ())))
+        hidden = ",".join(map(str, cloned_settings.get("hidden", ())))
         raise UsageError(
             f"{name}'s actor differs from the cloned one, which has hidden={hidden}. Give both one network."
         )
@@ -59,12 +60,14 @@ def _moved(state: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
     return {new + path.removeprefix(old): state[path] for path in _paths(state, [old])}
 
 
-def _require_same_form(module: Any, theirs: Mapping[str, Any]) -> None:
-    ours = {"activation": getattr(module.config, "activation", "relu")}
+def _require_same_form(module: Any, cloned_settings: Mapping[str, Any]) -> None:
+    form = {"activation": getattr(module.config, "activation", "relu")}
     if any(space.kind == "box" for space in nest.leaves(module.spec.action)):
-        ours["squash"] = getattr(module.config, "squash", not hasattr(module, "distribution"))
-    cloned = {"activation": "relu", "squash": True} | dict(theirs)
-    if unlike := [f"{key}={str(value).lower()}" for key, value in ours.items() if cloned[key] != value]:
+        form["squash"] = getattr(
+            module.config, "squash", not isinstance(getattr(module, "distribution", None), ActionDistribution)
+        )
+    cloned = {"activation": "relu", "squash": True} | dict(cloned_settings)
+    if unlike := [f"{key}={str(value).lower()}" for key, value in form.items() if cloned[key] != value]:
         raise UsageError(
             f"{type(module).__name__} would act unlike that policy. Clone it by bc with {' and '.join(unlike)}."
         )
@@ -97,7 +100,7 @@ def _standardising(
     if len(scale) != len(taken[kernel]):
         return {}  # the shapes are compared later
     layer = {kernel: scale[:, None] * taken[kernel], bias: taken[bias] + shift @ taken[kernel]}
-    return {path: own.astype(np.float32) for path, own in layer.items()}
+    return {path: value.astype(np.float32) for path, value in layer.items()}
 
 
 def _with_deviations(taken: Mapping[str, Any], layer: str, outputs: int) -> dict[str, np.ndarray]:

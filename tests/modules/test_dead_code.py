@@ -10,7 +10,7 @@ import pytest
 import parmod as pm
 from parmod import testing
 from parmod.agents import DQN, PPO
-from parmod.modules import unused_settings
+from parmod.modules import dead_code
 from parmod.modules.reachable_code import ReachableCode
 from parmod.runtime.config.resolved import resolve
 from parmod.utils import findings, settings
@@ -59,7 +59,7 @@ def check(agent, **given):
     resolved = resolve(small_job(agent=agent, **SHORT | given))
     recipe = resolved.modules["agent"]
     with findings.refusing(True, recipe.given):
-        unused_settings.refuse_unused(resolved.build_module("agent", learns=True), recipe.config, recipe.given)
+        dead_code.refuse_dead_code(resolved.build_module("agent", learns=True), recipe.config, recipe.given)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_the_refusal_is_one_line_and_leaves_no_job(cli):
 def test_a_job_that_was_stored_with_such_a_setting_goes_on(caplog):
     job = small_job(agent=Aimless, hidden=[8], **SHORT)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(unused_settings, "_READ_BY_THE_JOB", ["hidden"])
+        patch.setattr(dead_code, "_READ_BY_THE_JOB", ["hidden"])
         job.run("job")
     mark_as_lenient("job")
     assert [job.run("job", steps=steps).env_steps for steps in (20, 30)] == [20, 30]
@@ -190,8 +190,8 @@ def test_priorities_need_each_transitions_error(agent, found):
 
 
 def test_bc_takes_no_discount():
-    with pytest.raises(pm.UsageError, match="bc looks at no rewards, so gamma"):
-        resolve(testing.stand_in_job("bc", Walk, gamma=0.5))
+    with pytest.raises(pm.UsageError, match="gamma of agent would do nothing: BC has no use for it"):
+        testing.stand_in_job("bc", Walk, gamma=0.5).run("job")
 
 
 def test_a_preset_that_cannot_act_only_brings_a_warning(caplog):

@@ -11,7 +11,7 @@ from parmod.utils.spaces import Space, leaves_like
 
 
 class _Point:
-    """For a Box. Outputs are in units of its radius, and pass through a tanh where it `squashes` and is bounded."""
+    """For a Box. Outputs are in half action ranges, and pass through a tanh where it `squashes` and is bounded."""
 
     def __init__(self, space: Space, squashes: bool) -> None:
         self.space, self.size = space, space.size
@@ -43,14 +43,14 @@ class PointPolicy:
 
     def __init__(self, spaces: Nest, *, squashes: bool) -> None:
         self._spaces = spaces
-        self._parts = [_Point(own, squashes) if own.kind == "box" else _Choice(own) for own in leaves(spaces)]
+        self._parts = [_Point(space, squashes) if space.kind == "box" else _Choice(space) for space in leaves(spaces)]
         self.size = sum(part.size for part in self._parts)
 
     def _split(self, flat: Any) -> list[tf.Tensor]:
         return [flat] if len(self._parts) == 1 else tf.split(flat, [part.size for part in self._parts], -1)
 
     def noise(self, rng: np.random.Generator, count: int, deviation: float) -> np.ndarray:
-        """With it, a Box's action is moved by `deviation` radii, and choices are drawn by their probabilities."""
+        """With it, a Box's action is moved by `deviation` half ranges, and choices are drawn by their probabilities."""
         parts = [
             part.noise(rng, count) if isinstance(part, _Choice) else deviation * rng.standard_normal((count, part.size))
             for part in self._parts
@@ -59,9 +59,9 @@ class PointPolicy:
 
     def action(self, outputs: tf.Tensor, noise: Any, mask: Any = None) -> Nest:
         inputs = zip(self._parts, self._split(masked(outputs, mask)), self._split(noise), strict=True)
-        return pack_as(self._spaces, [part.action(own, draw) for part, own, draw in inputs])
+        return pack_as(self._spaces, [part.action(piece, draw) for part, piece, draw in inputs])
 
     def error(self, outputs: tf.Tensor, action: Nest, mask: Any = None) -> tf.Tensor:
         """For each row: a Box's mean squared error plus the cross-entropy of each choice."""
         inputs = zip(self._parts, self._split(masked(outputs, mask)), leaves_like(self._spaces, action), strict=True)
-        return tf.add_n([part.error(own, recorded) for part, own, recorded in inputs])
+        return tf.add_n([part.error(piece, recorded) for part, piece, recorded in inputs])

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 
 def huber(errors: tf.Tensor) -> tf.Tensor:
+    """Quadratic within 1 of zero, and linear beyond."""
     return tf.where(tf.abs(errors) < 1, 0.5 * tf.square(errors), tf.abs(errors) - 0.5)
 
 

@@ -1,0 +1,90 @@
+"""One gradient step of an agent: its losses, each with its optimizer, and a subclass's `extra_loss`."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from parmod.graphs.adam import Adam
+from parmod.modules import extra_loss
+from parmod.modules.agent import Agent
+from parmod.modules.base import Batch
+from parmod.modules.training import TrainingPass
+from parmod.utils.errors import UsageError
+
+
+class GradientStep:
+    """Minimises an agent's losses on one minibatch, within a `pm.compiled` method.
+
+    ```python
+    with step.minimizing(self.optimizer, self.q) as loss:
+        features = self.q.features(batch["obs"])
+        loss.add(td_error(self.q.from_features(features), batch), features)
+    ```
+
+    Afterwards, `terms` holds the means of what `extra_loss` returned, to be logged.
+    """
+
+    def __init__(self, agent: Agent, batch: Batch, lr: float | tf.Tensor) -> None:
+        if not agent._has_finished_building:  # outside a job
+            with tf.init_scope():
+                agent._finish_building()
+        if agent._overrides("extra_loss", Agent) and not agent._has_extra_loss:
+            raise UsageError(f"For {type(agent).__name__}.extra_loss to act, build its optimizer with new_optimizer.")
+        self.agent, self.batch, self.lr = agent, batch, lr
+        self.terms: dict[str, tf.Tensor] = {}
+        self._term_gradients: dict[int, tf.Tensor] = {}  # by variable, for the optimizers that step later
+
+    def minimizing(self, optimizer: Adam, *networks: Any) -> "Loss":
+        """Within the block, the networks run in training mode under a tape. At its end, `optimizer` takes its step."""
+        return Loss(self, optimizer, networks)
+
+
+class Loss:
+    """What `GradientStep.minimizing` yields. The networks' regularisers join it."""
+
+    def __init__(self, step: GradientStep, optimizer: Adam, networks: tuple) -> None:
+        agent = step.agent
+        self._step, self._optimizer = step, optimizer
+        self._is_extended = agent._has_extra_loss and optimizer is getattr(agent, type(agent).main_optimizer)
+        added = agent._agent_optimizers.added_networks() if agent._agent_optimizers and self._is_extended else ()
+        self._training, self._tape = TrainingPass(*networks, *added), tf.GradientTape(persistent=self._is_extended)
+        self._losses: list[tf.Tensor] = []
+        self._features: tf.Tensor | None = None
+
+    def add(self, loss: tf.Tensor, features: tf.Tensor | None = None) -> None:
+        """`features` are those of the batch's `obs`, for `extra_loss`. Without them it calls `features_of`."""
+        self._losses.append(loss)
+        self._features = self._features if features is None else features
+
+    def __enter__(self) -> "Loss":
+        self._tape.__enter__()
+        self._training.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        step, terms = self._step, {}
+        try:
+            if error[0] is not None:
+                return
+            if self._is_extended:
+                terms = extra_loss.call(step.agent, step.batch, self._features)
+            total = self._total([term.mean for term in terms.values()])
+        finally:
+            self._training.__exit__(*error)
+            self._tape.__exit__(*error)
+        if terms:
+            extra_loss.refuse_idle_terms(step.agent, terms, self._tape)
+            step.terms = {name: term.mean for name, term in terms.items()}
+            variables = list(self._tape.watched_variables())
+            gradients = zip(variables, self._tape.gradient(list(step.terms.values()), variables), strict=True)
+            step._term_gradients = {id(variable): gradient for variable, gradient in gradients if gradient is not None}
+        self._optimizer.minimize(self._tape, total, step.lr)
+
+    def _total(self, terms: list[tf.Tensor]) -> tf.Tensor:
+        first, *others = self._losses
+        total = self._training.regularised(sum([*others, *terms], first))
+        # The terms may also depend on a network that another optimizer trains, such as the actor.
+        for variable in self._optimizer.targets:
+            if (gradient := self._step._term_gradients.get(id(variable))) is not None:
+                total += tf.reduce_sum(variable * tf.stop_gradient(tf.convert_to_tensor(gradient)))
+        return total

@@ -1,0 +1,135 @@
+"""OnPolicyAgent: learns from each round's rollout in a few epochs, and then drops it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from parmod.graphs.compiled import compiled
+from parmod.modules import extra_loss
+from parmod.modules.agent import Agent
+from parmod.modules.base import Batch, Metrics, RoundInfo
+from parmod.modules.gradient_step import GradientStep
+from parmod.modules.minibatches import as_rows, as_sequences, shuffled, shuffled_order
+from parmod.modules.returns import annealed_lr
+from parmod.utils import limits
+from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.settings import setting
+from parmod.utils.spaces import Spec, leaves_like
+
+_LEARNED_FROM = ("obs", "action", "log_prob", "mask")
+_SHARE_OF_NEW = 8
+
+
+class OnPolicyAgent(Agent):
+    """An agent with no replay buffer. A subclass writes `policy`, `learn_from_rollout` and `gradient_step`."""
+
+    @dataclass(frozen=True)
+    class Config(Agent.Config):
+        lr: float = setting(3e-4, "Adam's learning rate", above=0)
+        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2% of itself; 0 is never", low=0)
+        gamma: float = setting(0.99, "discount factor", low=0, high=1)
+        epochs: int = setting(4, "passes over each round's batch", low=1, high=limits.EPOCHS)
+        batch_size: int = setting(256, "transitions in a minibatch", low=1)
+        max_grad_norm: float = setting(0.5, "limit of the gradient's global norm; 0 is none", low=0)
+        hidden: tuple[int, ...] = setting((64, 64), "layer sizes of each network", low=1, high=limits.WIDTH)
+        clip_reward: bool = setting(False, "clip rewards to their sign")
+
+    transient: ClassVar[tuple[str, ...]] = ("_waiting_rollout",)  # set by store_transitions, and used up by train
+    _waiting_rollout: tuple[Batch, float] | None = None
+
+    def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
+        super().__init__(scope, spec, config)
+        self._require_config(OnPolicyAgent)
+
+    def learn_from_rollout(self, rollout: Batch, lr: float) -> Metrics:
+        """Compute the targets for a `[time, envs, ...]` rollout, and pass them to `run_epochs`."""
+        raise NotImplementedError(f"{type(self).__name__} must define learn_from_rollout(rollout, lr).")
+
+    def gradient_step(self, batch: Batch, step: GradientStep) -> dict[str, tf.Tensor]:
+        """Learn from one minibatch, and return metrics. This is TensorFlow code, which is compiled."""
+        raise NotImplementedError(f"{type(self).__name__} must define gradient_step(batch, step).")
+
+    def state_value(self, obs: Nest, state: Nest) -> tf.Tensor:
+        """The critic's values as TensorFlow code, for `rollout_values`. `state` is for a central critic, or None."""
+        raise NotImplementedError(f"{type(self).__name__} must define state_value(obs, state).")
+
+    def round_lr(self, info: RoundInfo, new_steps: int) -> float:
+        """The learning rate for a rollout of `new_steps`: the annealed one at its last step."""
+        return annealed_lr(self.config, info.env_steps)
+
+    def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
+        self._begin_round(info.env_steps, by_job=False)
+        self._waiting_rollout = batch, self.round_lr(info, batch["reward"].size)
+
+    def train(self) -> Metrics:
+        waiting, self._waiting_rollout = self._waiting_rollout, None
+        return extra_loss.with_terms_named(self, self.learn_from_rollout(*waiting)) if waiting else {}
+
+    def run_epochs(self, rollout: Batch, lr: float, **targets: np.ndarray) -> dict[str, Any]:
+        """Call `gradient_step` on shuffled minibatches for `epochs` passes, and return the means of its metrics.
+
+        A minibatch has `obs`, `action`, any `log_prob`, `mask` and `state`, and these `[time, envs]` targets. With a
+        memory it holds the whole rollouts of some envs, and its `obs` are histories.
+        """
+        config, (time, envs) = self.config, rollout["reward"].shape
+        names = [name for name in (*_LEARNED_FROM, *self._state_columns[:1]) if name in rollout]
+        rows = as_rows(rollout, None if self._has_extra_loss else names)
+        rows |= extra_loss.for_hook({name: rows[name] for name in targets if name in rows and self._has_extra_loss})
+        rows |= {name: target.ravel() for name, target in targets.items()}
+        if (memory := self._agent_memory) is None:
+            minibatches = shuffled(rows, self.rng, config.epochs, config.batch_size)
+        else:
+            order = shuffled_order(envs, self.rng, config.epochs, max(config.batch_size // time, 1))
+            minibatches = as_sequences(rows, rollout, order, memory.action_width)
+        return {name: values.mean() for name, values in self._gradient_steps(minibatches, lr).items()}
+
+    @compiled(loop=True)
+    def _gradient_steps(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
+        batch = self._agent_memory.with_histories(batch) if self._agent_memory else batch
+        step = GradientStep(self, batch, lr)
+        return self.gradient_step(batch, step) | extra_loss.as_metrics(step.terms)
+
+    def rollout_values(self, rollout: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The `state_value` of each step's `obs` and of its `next_obs`, as `[time, envs]`."""
+        if not (self._has_memory or self._state_columns):
+            return values_with_reuse(self._values_of_each, rollout)
+        names = ["obs", "next_obs", *self._state_columns]
+        names += ("action", "carry") * self._has_memory + ("previous_reward", "env_reward") * self._wants_env_reward
+        value, next_value = self._values_of_rows(as_rows(rollout, names))
+        return value.reshape(rollout["reward"].shape), next_value.reshape(rollout["reward"].shape)
+
+    @property
+    def _state_columns(self) -> tuple[str, ...]:
+        return () if self.spec.state is None else ("state", "next_state")
+
+    @compiled(jit=False)  # two forward passes do not repay XLA's compile time
+    def _values_of_each(self, *observations: Nest) -> list[tf.Tensor]:
+        return [self.state_value(obs, None) for obs in observations]
+
+    @compiled(jit=False)
+    def _values_of_rows(self, rows: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        obs, next_obs = rows["obs"], rows["next_obs"]
+        if memory := self._agent_memory:
+            obs = memory.history(obs, rows["carry"], rows.get("previous_reward"))
+            next_obs = memory.successor(obs, next_obs, rows["action"], rows.get("env_reward"))
+        return self.state_value(obs, rows.get("state")), self.state_value(next_obs, rows.get("next_state"))
+
+
+def values_with_reuse(values_of: Callable[..., list[np.ndarray]], rollout: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """`values_of(obs, next_obs)` as `[time, envs]`. Most of `next_obs` is the next step's `obs`, and is valued once."""
+    shape, rows = rollout["reward"].shape, as_rows(rollout, ("obs", "next_obs"))
+    is_new = np.zeros(shape, bool)
+    is_new[-1] = True
+    for obs, next_obs in zip(leaves(rollout["obs"]), leaves_like(rollout["obs"], rollout["next_obs"]), strict=True):
+        is_new[:-1] |= (obs[1:] != next_obs[:-1]).any(tuple(range(2, obs.ndim)))
+    new, room = np.flatnonzero(is_new), is_new.size // _SHARE_OF_NEW  # of one size, so that it is traced once
+    if len(new) > room:
+        value, next_value = values_of(rows["obs"], rows["next_obs"])
+        return value.reshape(shape), next_value.reshape(shape)
+    value, of_new = values_of(rows["obs"], map_nest(lambda obs: obs.take(np.resize(new, room), 0), rows["next_obs"]))
+    next_value = np.roll(value.ravel(), -shape[1])
+    next_value[new] = of_new.ravel()[: len(new)]
+    return value.reshape(shape), next_value.reshape(shape)
