@@ -18,9 +18,10 @@ ROOT = Path(__file__).parent.parent
 SHARED_CONFIG, MEMORY_CONFIG = pm.Agent.Config, ReplayMemoryConfig
 REPLAY_AGENTS = {"dqn": "DQN", "sac": "SAC", "tqc": "TQC", "td3": "TD3", "crossq": "CrossQ", "muzero": "MuZero"}
 AGENTS = {"ppo": "PPO", "pqn": "PQN"} | REPLAY_AGENTS
-NETWORK_SETTINGS = {"lr", "anneal_steps", "gamma", "hidden", "model"}
-REPLAY = {name: text for name, _, text in describe_settings(pm.OffPolicyAgent.Config) if name not in NETWORK_SETTINGS}
+NETWORK_SETTINGS = {"lr", "anneal_steps", "gamma", "hidden"}
 SHARED = {name: text for name, _, text in [*describe_settings(SHARED_CONFIG), *describe_settings(MEMORY_CONFIG)]}
+REPLAY = {name: text for name, _, text in describe_settings(pm.OffPolicyAgent.Config)}
+REPLAY = {name: text for name, text in REPLAY.items() if name not in NETWORK_SETTINGS | SHARED.keys()}
 
 
 def table(head, rows):
@@ -34,9 +35,7 @@ def module_rows(module):
 def settings_table(topic):
     config = {"job": JobConfig, "search": SearchConfig}.get(topic)
     rows = describe_settings(config) if config else module_rows(topic)
-    stated_elsewhere = (REPLAY if topic in REPLAY_AGENTS else {}) | (
-        SHARED if topic in AGENTS.keys() - {"muzero"} else {}
-    )
+    stated_elsewhere = (REPLAY if topic in REPLAY_AGENTS else {}) | (SHARED if topic in AGENTS else {})
     rows = [(f"`{name}`", value, text) for name, value, text in rows if stated_elsewhere.get(name) != text]
     return table(["Setting", "Default", "Meaning"], rows)
 
@@ -109,6 +108,7 @@ def names_table():
 def public_modules():
     """Those that have an `__all__`, read from the source as the built site reads them."""
     paths = [path for path in ROOT.glob("parmod/**/*.py") if re.search(r"^__all__\b", path.read_text(), re.M)]
+    paths = [path for path in paths if path.name != "tf_internals.py"]  # its list is of TensorFlow's private names
     names = [".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in paths]
     package = griffe.load("parmod", search_paths=[ROOT], allow_inspection=False)
     return [package.modules_collection[name] for name in sorted(names)]

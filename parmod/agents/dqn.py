@@ -74,12 +74,12 @@ class QuantileNetwork(QNetwork):
         return _duel(outputs[:, :, :1], outputs[:, :, 1:]) if self.dueling else outputs
 
     @staticmethod
-    def target(next_atoms: tf.Tensor, selector: tf.Tensor, batch: pm.Batch) -> tf.Tensor:  # type: ignore[override]
+    def target(next_atoms: tf.Tensor, selector: tf.Tensor, batch: pm.Batch) -> tf.Tensor:
         next_action = tf.argmax(masked(tf.reduce_mean(selector, 1), batch.get("next_mask")), -1, tf.int32)
         return batch["reward"][:, None] + batch["discount"][:, None] * value_of(next_action[:, None], next_atoms)
 
     @staticmethod
-    def loss(atoms: tf.Tensor, target: tf.Tensor, batch: pm.Batch) -> dict[str, tf.Tensor]:  # type: ignore[override]
+    def loss(atoms: tf.Tensor, target: tf.Tensor, batch: pm.Batch) -> dict[str, tf.Tensor]:
         taken = value_of(batch["action"][:, None], atoms)
         errors = quantile_loss(taken, target)
         return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * errors), "q": tf.reduce_mean(taken), "errors": errors}

@@ -133,8 +133,9 @@ class PPO(pm.OnPolicyAgent):
         reward = np.sign(rollout["reward"]) if self.config.clip_reward else rollout["reward"]
         if not self.config.normalize_reward:
             return reward
-        ended, carried = rollout["terminated"] | rollout["truncated"], self.carried_returns or [0.0]
-        returns, carried = running_returns(reward, ended, self.config.gamma, np.resize(carried, reward.shape[1]))
+        ended = rollout["terminated"] | rollout["truncated"]
+        carried = np.resize(self.carried_returns or [0.0], reward.shape[1])
+        returns, carried = running_returns(reward, ended, self.config.gamma, carried)
         self.carried_returns = carried.tolist()
         self.return_moments.update(returns)
         return np.clip(reward / np.sqrt(self.return_moments.variance.numpy() + 1e-8), -10, 10)

@@ -95,7 +95,7 @@ PPO: Presets = {
     "ALE/*": ATARI
     | {"lr": 2.5e-4, "clip": 0.1, "entropy_weight": 0.01, "normalize_reward": False, "anneal_steps": 10_000_000},
 }
-"""PPO's."""
+"""The presets of PPO."""
 
 PQN: Presets = {
     "*": {"envs_per_worker": 16, "rollout_steps": 32, "eval_every": 50_000},
@@ -106,7 +106,7 @@ PQN: Presets = {
     | {"lr": 1e-3},
     "ProbeEnv": {"lr": 2e-3, "gamma": 0.9},
 }
-"""PQN's."""
+"""The presets of PQN."""
 
 DQN: Presets = {
     "*": {"rollout_steps": 64, "updates_per_step": 0.25, "buffer_size": 200_000},
@@ -169,7 +169,7 @@ DQN: Presets = {
         "explore_steps": 250_000,
     },
 }
-"""DQN's."""
+"""The presets of DQN."""
 
 SAC: Presets = CONTINUOUS | {
     "Pendulum-v*": PENDULUM | {"warmup_steps": 400, "batch_size": 64, "lr": 4e-3, "tau": 0.05, "temperature": 0.3},
@@ -181,20 +181,20 @@ SAC: Presets = CONTINUOUS | {
     | {"eval_every": 2_500, "updates_per_step": 0.5, "hidden": [64, 64], "batch_size": 64, "n_step": 3}
     | {"lr": 2e-3, "anneal_steps": 50_000, "tau": 0.02, "entropy_share": 0.8},
 }
-"""SAC's."""
+"""The presets of SAC."""
 
 TQC = {env: preset for env, preset in SAC.items() if env != "CartPole-v*"}
-"""TQC's."""
+"""The presets of TQC."""
 TQC["Hopper-v*"] = CONTINUOUS["Hopper-v*"] | {"dropped_atoms": 5}
 
 TD3 = CONTINUOUS | BLIND_PENDULUM
-"""TD3's."""
+"""The presets of TD3."""
 
 CROSSQ: Presets = CONTINUOUS | {
     "Pendulum-v*": PENDULUM | {"critic_hidden": [64, 64]},
     "ProbeEnv": PROBE | {"critic_hidden": [32, 32]},
 }
-"""CrossQ's."""
+"""The presets of CrossQ."""
 
 LEAN_CROSSQ: Presets = {
     "*": {"envs_per_worker": 4, "rollout_steps": 16, "updates_per_step": 0.5, "warmup_steps": 2_000}
@@ -202,7 +202,7 @@ LEAN_CROSSQ: Presets = {
     **for_each(MUJOCO, lasting(200_000)),
     "ProbeEnv": PROBE | {"critic_hidden": [32, 32]},
 }
-"""LeanCrossQ's."""
+"""The presets of LeanCrossQ."""
 
 MUZERO: Presets = {
     "*": {"envs_per_worker": 16, "rollout_steps": 16, "updates_per_step": 1 / 8},
@@ -231,7 +231,7 @@ MUZERO: Presets = {
         "value_prefix": True,
     },
 }
-"""MuZero's."""
+"""The presets of MuZero."""
 
 OFFLINE: Presets = {"*": {"rollout_steps": 20, "updates_per_step": 1, "warmup_steps": 0}}
-"""Those of BC, IQL and TD3+BC."""
+"""The presets of BC, IQL and TD3+BC."""

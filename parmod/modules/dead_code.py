@@ -19,8 +19,8 @@ _APPLIED_BY_AGENT = ("schedules", "schedule_steps", "freeze")
 _MAKE_THE_LR_ARGUMENT = ("lr", "anneal_steps")
 _OFF = (False, "off", "none")
 _HOOKS = ("extra_loss", "make_actor", "make_critic", "make_q", "make_encoder")
-_OPTIONAL_METHODS = ("annotate", "reset_options", "initial_carry", "side_tasks", "held_out_losses", "cut_episodes")
-_OPTIONAL_METHODS += ("upgrade_state", "policy_noise", "draw_from_replay", "gradient_step")
+_OPTIONAL_METHODS = ["annotate", "reset_options", "initial_carry", "side_tasks", "held_out_losses", "cut_episodes"]
+_OPTIONAL_METHODS += ["upgrade_state", "policy_noise", "draw_from_replay", "gradient_step"]
 _NEAR = 0.85  # difflib's ratio: a letter or two apart
 Code = Callable[[], ReachableCode]  # following it takes time, so that waits until there is a suspect
 
@@ -47,6 +47,7 @@ def _inherited_settings(config_class: type) -> dict[str, dataclasses.Field]:
 
 def _why_unused(module: Any, config: Any, field: dataclasses.Field, given: Collection[str], code: Code) -> str | None:
     name, label, switch = field.name, type(module).__name__, field.metadata.get("needs")
+    read_by_init = module._config_as_built.read_by_init
     if switch and getattr(config, switch) in _OFF:
         # A switch that is given as off is meant, as in a study that varies it alone.
         return None if switch in given else f"it needs {switch}, which is off. Set that too, or leave {name} out."
@@ -54,14 +55,14 @@ def _why_unused(module: Any, config: Any, field: dataclasses.Field, given: Colle
         return f"{label} has no use for it. Leave it out."
     if name in _APPLIED_BY_AGENT and isinstance(module, Agent) and isinstance(config, Agent.Config):
         is_applied = getattr(getattr(module, "config", None), name, None) == getattr(config, name)
-        is_applied &= name == "freeze" or "schedules" in module._config_as_built.read_by_init
+        is_applied &= name == "freeze" or "schedules" in read_by_init
         return None if is_applied else f"{label}.__init__ must pass (scope, spec, config) on to super().__init__."
     if (optimizers := getattr(module, "_agent_optimizers", None)) and name in optimizers.followed_settings:
         advice = "Make networks in the make_ hooks, and keep the optimizer."
         return None if optimizers.are_all_in_use() else f"{label} has replaced the optimizer that got it. {advice}"
     if name in _MAKE_THE_LR_ARGUMENT and _ignores_lr_argument(module):
         return f"{label}.update does not use its argument lr. Give that to the optimizer."
-    if name in module._config_as_built.read_by_init or code().parmod_may_read(name):
+    if name in read_by_init or code().parmod_may_read(name):
         return None
     return f"{label} inherits it and never reads it. Use config.{name}, or leave it out."
 

@@ -41,7 +41,7 @@ class MemoryConfig:
 
 @dataclass(frozen=True)
 class ReplayMemoryConfig(MemoryConfig):
-    """The same for an off-policy agent, which replays sequences from their stored hidden state, as R2D2 does."""
+    """An off-policy agent whose Config inherits this one can be recurrent. It replays sequences, as R2D2 does."""
 
     sequence_length: int = setting(
         16, "steps of each sequence that the RNN learns on", low=1, high=limits.HORIZON, needs="memory"

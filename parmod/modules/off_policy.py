@@ -36,7 +36,7 @@ class OffPolicyAgent(Agent):
     @dataclass(frozen=True)
     class Config(Agent.Config):
         lr: float = setting(3e-4, "Adam's learning rate", above=0)
-        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2% of itself; 0 is never", low=0)
+        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2%; 0 keeps it constant", low=0)
         gamma: float = setting(0.99, "discount factor", low=0, high=1)
         hidden: tuple[int, ...] = setting((256, 256), "layer sizes of each network", low=1, high=limits.WIDTH)
         batch_size: int = setting(256, "transitions in a minibatch", low=1, high=limits.BATCH)
@@ -51,7 +51,7 @@ class OffPolicyAgent(Agent):
             0.5, "initial exponent of the importance weights", low=0, high=1, needs="prioritized"
         )
         beta_steps: int = setting(
-            100_000, "env steps over which priority_beta rises to 1; 0 is never", low=0, needs="prioritized"
+            100_000, "env steps over which that rises to 1; 0 keeps it constant", low=0, needs="prioritized"
         )
         hindsight: Literal["off", "future", "final", "episode"] = setting(
             "off", "goal strategy of hindsight replay (HER)"

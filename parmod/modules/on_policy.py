@@ -29,7 +29,7 @@ class OnPolicyAgent(Agent):
     @dataclass(frozen=True)
     class Config(Agent.Config):
         lr: float = setting(3e-4, "Adam's learning rate", above=0)
-        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2% of itself; 0 is never", low=0)
+        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2%; 0 keeps it constant", low=0)
         gamma: float = setting(0.99, "discount factor", low=0, high=1)
         epochs: int = setting(4, "passes over each round's batch", low=1, high=limits.EPOCHS)
         batch_size: int = setting(256, "transitions in a minibatch", low=1)

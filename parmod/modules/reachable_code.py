@@ -16,8 +16,8 @@ from parmod.system.sources import is_users
 
 _READ_EVERY_FIELD = {"vars", "__dict__", "asdict", "astuple"}
 _COLLECTIONS = (tuple, list, set, frozenset, dict)
-_CALLED_BY_THE_JOB = ("store_transitions", "train", "act", "annotate", "reset_options", "held_out_losses", "side_tasks")
-_CALLED_BY_THE_JOB += ("run_side_task", "finish_side_task", "greedy_action", "greedy_step", "estimate", "_begin_round")
+_CALLED_BY_THE_JOB = ["store_transitions", "train", "act", "annotate", "reset_options", "held_out_losses", "side_tasks"]
+_CALLED_BY_THE_JOB += ["run_side_task", "finish_side_task", "greedy_action", "greedy_step", "estimate", "_begin_round"]
 
 
 def is_parmods(definition: Any) -> bool:

@@ -27,7 +27,7 @@ def gae(
     gamma: float,
     gae_lambda: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Advantages and value targets. Truncation bootstraps from `next_value`; termination does not."""
+    """Generalised advantage estimates, and value targets. Truncation bootstraps from `next_value`, termination not."""
     errors = reward + gamma * ~terminated * next_value - value
     advantages = discounted_sums(errors, gamma * gae_lambda * ~(terminated | truncated))
     return advantages.astype(np.float32), (advantages + value).astype(np.float32)

@@ -39,8 +39,7 @@ def test_no_setting_of_an_old_job_depends_on_todays_default():
             if registry.canonical_name("module", module["name"]):
                 config = registry.lookup("module", module["name"]).Config
                 implied = [name for base in config.__mro__ for name in stored[IMPLIED].get(base.__qualname__, ())]
-                declared = [name for name, field in fields_of(config).items() if "was" in field.metadata]
-                assert not fields_of(config).keys() - {*module["config"], *implied, *declared}, module["name"]
+                assert not fields_of(config).keys() - {*module["config"], *implied}, module["name"]
 
 
 def test_a_subclass_inherits_the_old_values_and_another_class_does_not():

@@ -30,7 +30,7 @@ class TwinCritic(Torso):
 
 
 class DiscreteCritic(Torso):
-    """The same for Discrete actions: each Q-function has an output for every action."""
+    """Two Q-functions for Discrete actions over one torso, each with an output for every action."""
 
     def __init__(self, makers: Makers, actions: int) -> None:
         super().__init__(makers)

@@ -14,7 +14,7 @@ from parmod.utils.nest import Nest
 
 
 class SoftmaxPolicy:
-    """Stands in for SAC's `GaussianPolicy`. The actor's outputs are logits."""
+    """SAC's policy for Discrete actions. It has the methods of `GaussianPolicy`, and the actor gives logits."""
 
     unused_setting = "target_entropy"
 

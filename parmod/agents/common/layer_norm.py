@@ -8,7 +8,7 @@ from parmod.modules.networks import MLP
 
 
 class NormalisedMLP(tf.Module):
-    """Each hidden layer is normalised over its units, before its ReLU."""
+    """An MLP with layer normalisation before each hidden ReLU."""
 
     def __init__(self, inputs: int, hidden: Sequence[int], outputs: int) -> None:
         super().__init__()

@@ -5,12 +5,12 @@ import tensorflow as tf
 
 
 def huber(errors: tf.Tensor) -> tf.Tensor:
-    """Quadratic within 1 of zero, and linear beyond."""
+    """Huber's loss: quadratic within 1 of zero, and linear beyond."""
     return tf.where(tf.abs(errors) < 1, 0.5 * tf.square(errors), tf.abs(errors) - 0.5)
 
 
 def quantile_loss(atoms: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-    """For each row, the mean over all pairs of an atom `[batch, n]` and a target `[batch, m]`.
+    """Each row's quantile Huber loss: the mean over all pairs of an atom `[batch, n]` and a target `[batch, m]`.
 
     Atom i stands for the quantile (i + 1/2) / n, so a target above it pulls with that weight, and one below with the
     rest.

@@ -40,7 +40,7 @@ class MuZero(Agent):
     @dataclass(frozen=True)
     class Config(Agent.Config):
         lr: float = setting(1e-3, "Adam's learning rate", above=0)
-        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2% of itself; 0 is never", low=0)
+        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2%; 0 keeps it constant", low=0)
         gamma: float = setting(0.997, "discount factor", low=0, high=1)
         hidden: tuple[int, ...] = setting((128,), "layer sizes of each network", low=1, high=limits.WIDTH)
         latent_size: int = setting(64, "size of the learned state", low=2, high=limits.WIDTH)
@@ -65,7 +65,7 @@ class MuZero(Agent):
         prioritized: bool = setting(True, "draw sequences in proportion to the error of their first value")
         priority_alpha: float = setting(0.6, "exponent of the priorities", above=0)
         priority_beta: float = setting(0.4, "initial exponent of the importance weights", low=0, high=1)
-        beta_steps: int = setting(100_000, "env steps over which priority_beta rises to 1; 0 is never", low=0)
+        beta_steps: int = setting(100_000, "env steps over which that rises to 1; 0 keeps it constant", low=0)
         priority_floor: float = setting(1e-3, "added to each error, so that every step can be drawn", above=0)
         reanalyse: bool = setting(True, "bootstrap value targets from the target model, not from stored values")
         reanalyse_share: float = setting(0.25, "share of policy targets that are then searched again", low=0, high=1)

@@ -90,4 +90,4 @@ class OfflineAgent(pm.OffPolicyAgent):
         return {"probabilities": choice_probabilities(self.spec.action, self.actor(obs), mask)}
 
     def features_of(self, obs: pm.Nest) -> tf.Tensor:
-        return getattr(self, "critic", self.actor).features(obs)
+        return vars(self).get("critic", self.actor).features(obs)
