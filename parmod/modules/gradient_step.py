@@ -49,12 +49,13 @@ class Loss:
         added = agent._agent_optimizers.added_networks() if agent._agent_optimizers and self._is_extended else ()
         self._training, self._tape = TrainingPass(*networks, *added), tf.GradientTape(persistent=self._is_extended)
         self._losses: list[tf.Tensor] = []
-        self._features: tf.Tensor | None = None
+        self._terms: dict[str, extra_loss.Term] = {}
 
     def add(self, loss: tf.Tensor, features: tf.Tensor | None = None) -> None:
-        """`features` are those of the batch's `obs`, for `extra_loss`. Without them it calls `features_of`."""
+        """The first call also runs any `extra_loss`, on these `features` of the batch's `obs` or on `features_of`."""
+        if self._is_extended and not self._losses:
+            self._terms = extra_loss.call(self._step.agent, self._step.batch, features)
         self._losses.append(loss)
-        self._features = self._features if features is None else features
 
     def __enter__(self) -> "Loss":
         self._tape.__enter__()
@@ -62,29 +63,30 @@ class Loss:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        step, terms = self._step, {}
-        try:
-            if error[0] is not None:
-                return
-            if self._is_extended:
-                terms = extra_loss.call(step.agent, step.batch, self._features)
-            total = self._total([term.mean for term in terms.values()])
-        finally:
-            self._training.__exit__(*error)
-            self._tape.__exit__(*error)
-        if terms:
-            extra_loss.refuse_idle_terms(step.agent, terms, self._tape)
-            step.terms = {name: term.mean for name, term in terms.items()}
-            variables = list(self._tape.watched_variables())
-            gradients = zip(variables, self._tape.gradient(list(step.terms.values()), variables), strict=True)
-            step._term_gradients = {id(variable): gradient for variable, gradient in gradients if gradient is not None}
-        self._optimizer.minimize(self._tape, total, step.lr)
+        total = self._total() if error[0] is None and self._losses else None
+        self._training.__exit__(*error)
+        self._tape.__exit__(*error)
+        if error[0] is not None:
+            return
+        if total is None:
+            raise UsageError("A block of step.minimizing must pass its loss to the add method of what it yields.")
+        if self._terms:
+            self._hand_on_terms()
+        self._optimizer.minimize(self._tape, total, self._step.lr)
 
-    def _total(self, terms: list[tf.Tensor]) -> tf.Tensor:
+    def _total(self) -> tf.Tensor:
         first, *others = self._losses
-        total = self._training.regularised(sum([*others, *terms], first))
-        # The terms may also depend on a network that another optimizer trains, such as the actor.
+        total = self._training.regularised(sum([*others, *(term.mean for term in self._terms.values())], first))
+        # An earlier block's terms may depend on this optimizer's networks too, such as the actor.
         for variable in self._optimizer.targets:
             if (gradient := self._step._term_gradients.get(id(variable))) is not None:
                 total += tf.reduce_sum(variable * tf.stop_gradient(tf.convert_to_tensor(gradient)))
         return total
+
+    def _hand_on_terms(self) -> None:
+        """To the log, and their gradients to the optimizers that step later."""
+        step, variables = self._step, list(self._tape.watched_variables())
+        extra_loss.refuse_idle_terms(step.agent, self._terms, self._tape)
+        step.terms = {name: term.mean for name, term in self._terms.items()}
+        gradients = zip(variables, self._tape.gradient(list(step.terms.values()), variables), strict=True)
+        step._term_gradients = {id(variable): gradient for variable, gradient in gradients if gradient is not None}

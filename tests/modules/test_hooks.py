@@ -13,7 +13,7 @@ from parmod.modules.networks import MLP, soft_update, trainable
 from tests.support.envs import Masked, Walk
 from tests.support.jobs import metrics, small_job
 from tests.support.leniency import mark_as_lenient
-from tests.support.open_agents import AGENTS, TINY, are_equal, tiny_job, under, weights
+from tests.support.open_agents import AGENTS, tiny_job, under, weights
 from tests.support.trained import unbroken_run
 
 pytestmark = pytest.mark.without_xla
