@@ -62,7 +62,8 @@ def _why_unused(module: Any, config: Any, field: dataclasses.Field, given: Colle
         return None if optimizers.are_all_in_use() else f"{label} has replaced the optimizer that got it. {advice}"
     if name in _MAKE_THE_LR_ARGUMENT and _ignores_lr_argument(module):
         return f"{label}.update does not use its argument lr. Give that to the optimizer."
-    if name in read_by_init or code().parmod_may_read(name):
+    is_for_building = name in settings.fields_of(Agent.Config)  # parmod reads those in __init__ or never
+    if name in read_by_init or (not is_for_building and code().parmod_may_read(name)):
         return None
     return f"{label} inherits it and never reads it. Use config.{name}, or leave it out."
 
