@@ -63,7 +63,7 @@ _MODULE_SETTINGS: dict[str, Data] = {
     "SAC.Config": {"entropy_share": 0.7},
     "CrossQ.Config": {"beta1": 0.5, "entropy_share": 0.7},
     "MuZero.Config": {"updates_per_step": None, "prioritized": True, "beta_steps": 0, "priority_floor": 1e-3},
-    "ForwardModel.Config": {"updates_per_step": None},
+    "ForwardModel.Config": {"updates_per_step": None, "model_kwargs": {}},
 }
 # The same for the flags that a job's policies need. The second release stored the first two among its settings.
 _FLAGS: Data = {"obs_encoding": "bytes", "action_masks": "info"}
