@@ -17,8 +17,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-def run_block(page, index):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[index]
+def run_block(page, text):
+    """Runs the page's one example that has this text."""
+    [code] = [code for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S) if text in code]
     Path("example.py").write_text(code)
     return runpy.run_path("example.py"), code
 
@@ -32,7 +33,7 @@ def explained(page):
 @pytest.mark.slow
 @pytest.mark.without_xla
 def test_the_readmes_job_script(cli):
-    job = run_block("README.md", 0)[0]["job"]
+    job = run_block("README.md", "pm.Job")[0]["job"]
     short = ["--steps", 32, "--set", "warmup_steps=0", "--set", "eval_episodes=1"]
     assert cli(*short, "--placement", "inline", job=job)[0] == 0
     assert json.loads(cli("inspect", "--json", job=job)[1])["status"] == "finished"
@@ -63,7 +64,9 @@ def follow_the_tutorial(cli, monkeypatch, *short):
 @pytest.mark.slow
 def test_the_tutorial_from_a_new_env_to_an_export(cli, monkeypatch):
     # An untrained shop may order too much to ever lose a sale, unless the demand exceeds its largest order.
-    follow_the_tutorial(cli, monkeypatch, "--steps", 1, "--set", "env_kwargs.demand=16", "--parallel", 1)
+    follow_the_tutorial(
+        cli, monkeypatch, "--steps", 1, "--set", "env_kwargs.demand=16", "--parallel", 1, "--threads", 1
+    )
 
 
 @pytest.mark.long
@@ -77,7 +80,7 @@ def test_the_tutorials_policy_learns_to_order(cli, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.without_xla
 def test_the_example_agent_is_short_and_sound(cli):
-    names, code = run_block("docs/writing-a-module.md", 0)
+    names, code = run_block("docs/writing-a-module.md", "class SoftQ")
     assert len(code.splitlines()) < 80
     status, output, _ = cli("check", "--no-probes", job=names["job"])
     assert status == 0, output
@@ -85,40 +88,47 @@ def test_the_example_agent_is_short_and_sound(cli):
 
 @pytest.mark.long
 def test_the_example_agent_learns(cli):
-    job = run_block("docs/writing-a-module.md", 0)[0]["job"]
+    job = run_block("docs/writing-a-module.md", "class SoftQ")[0]["job"]
     assert cli("check", job=job)[:2] == (0, "SoftQ passes every check.\n")
     assert job.run().best["mean_return"] > 100
+
+
+@pytest.mark.without_xla
+def test_the_on_policy_example_trains():
+    job = run_block("docs/writing-a-module.md", "class Reinforce")[0]["job"]
+    job.run("job", steps=1, rollout_steps=64, eval_every=0)
+    assert metrics("job")[-1]["agent/entropy"] > 0
 
 
 @pytest.mark.slow
 @pytest.mark.without_xla
 def test_the_other_examples_of_modules():
     lines = []
-    job = run_block("docs/writing-a-module.md", 1)[0]["job"]
+    job = run_block("docs/writing-a-module.md", "class CountBonus")[0]["job"]
     job.callbacks = (lines.append,)
     job.run(steps=1000, eval_every=0)
     assert lines[-1]["counts/states_seen"] > 5
-    assert run_block("docs/writing-a-module.md", 2)[0]["job"].run(steps=16, eval_every=0).status == "finished"
-    run_block("docs/writing-a-module.md", 3)[0]["test_my_agent"]()
+    assert run_block("docs/writing-a-module.md", "def mine")[0]["job"].run(steps=16, eval_every=0).status == "finished"
+    run_block("docs/writing-a-module.md", "def test_my_agent")[0]["test_my_agent"]()
 
 
 @pytest.mark.slow
 @pytest.mark.without_xla
-@pytest.mark.parametrize(("index", "scope"), [(0, "swing"), (1, "worker")])
-def test_the_hierarchies_train(index, scope):
-    job = run_block("docs/hierarchies.md", index)[0]["job"]
+@pytest.mark.parametrize(("agent", "scope"), [("Switch", "swing"), ("TwoLevels", "worker")])
+def test_the_hierarchies_train(agent, scope):
+    job = run_block("docs/hierarchies.md", f"class {agent}")[0]["job"]
     job.run("job", steps=128, eval_every=0, **{f"{scope}.warmup_steps": 0})
     assert f"{scope}/critic_loss" in metrics("job")[-1]
 
 
 def test_the_dataset_pages_file_trains_its_module():
-    run_block("docs/datasets.md", 1)
-    summary = run_block("docs/datasets.md", 0)[0]["job"].run(dataset="logs.npz")
+    run_block("docs/datasets.md", "np.savez")
+    summary = run_block("docs/datasets.md", "class MeanReward")[0]["job"].run(dataset="logs.npz")
     assert summary.best["value"] == pytest.approx(1 / 12, abs=0.04)  # the variance of its uniform rewards
 
 
 def test_the_job_of_two_policies_resolves():
-    modules = resolve(run_block("docs/several-agents.md", 0)[0]["job"]).modules
+    modules = resolve(run_block("docs/several-agents.md", "pm.Job")[0]["job"]).modules
     assert [(module.name, module.agents) for module in modules.values()] == [
         ("ppo", ("listener_0",)),
         ("dqn", ("speaker_0",)),
