@@ -65,6 +65,7 @@ def test_a_buffer_that_holds_other_numbers_is_refused(env, agent, cause):
         pm.collect("job", "out", replay=True)
 
 
+@pytest.mark.without_xla
 def test_a_helper_that_only_adds_columns_is_no_obstacle():
     helper = {"model": pm.module("forward_model", hidden=[2], bonus=0)}
     small_job(Slide, "td3", helper, steps=10, rollout_steps=5, hidden=[2], eval_every=0).run("job")

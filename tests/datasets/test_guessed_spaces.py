@@ -148,6 +148,7 @@ def test_masks_show_the_actions_that_were_never_taken(actions, width, space):
     assert read("a.npz")[0]["mask"].shape[1] == width
 
 
+@pytest.mark.without_xla
 def test_a_mask_in_the_observations_is_learned_with_and_obeyed():
     masks = np.int8([[1, 0, 1], [0, 1, 1]] * 3)
     log({"action_mask": masks}, np.arange(6) % 2, terminals=np.arange(6) == 5, timeouts=np.zeros(6))

@@ -55,6 +55,7 @@ def test_the_preprocessor_leaves_another_env_alone_with_one_warning(caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_a_preset_resumes_exactly_and_exports_in_silence(cli, monkeypatch):
     job = pm.Job(BREAKOUT, {"agent": "pqn"}, env_kwargs={"sticky_action_prob": 0.5}, rollout_steps=16, eval_every=512)
     assert_resumes_exactly(job, [512], 1024)

@@ -280,7 +280,9 @@ class JointEnv:
         """Each wanted key's mean over the agents that gave it. At the end also the others' names, for suggestions."""
         infos = [info for info in self._infos if info]
         joined: dict[str, Any] = {key: None for info in infos for key in info if key != MASK} if is_over else {}
-        for key in self._info_keys if infos else ():
+        if not infos:
+            return joined
+        for key in self._info_keys:
             if values := [value for info in infos if (value := look_up(info, key)) is not None]:
                 numbers = as_numbers(values)
                 is_plain = numbers is not None and numbers.size == len(values)
