@@ -141,8 +141,8 @@ class JobTrial:
 
     def _load_pending_returns(self) -> None:
         saved = self._folder / _PENDING_RETURNS
-        pending = json.loads(saved.read_bytes()) if saved.exists() else [[], 0.0]
-        returns, self._reward, self._last_mean = [*pending, None][:3]  # the second release stored no mean
+        returns, self._reward, *mean = json.loads(saved.read_bytes()) if saved.exists() else ([], 0.0)
+        self._last_mean = mean[0] if mean else None  # the second release stored none
         self._returns = [(0, value) for value in returns]
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
