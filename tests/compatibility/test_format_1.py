@@ -46,6 +46,7 @@ def test_acts_as_it_did(cli, name):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 @pytest.mark.parametrize("name", UNCHANGED)
 def test_resumes_to_the_weights_that_it_would_have_had(name):
     expected, job = copy_of(name), UNCHANGED[name]
@@ -56,6 +57,7 @@ def test_resumes_to_the_weights_that_it_would_have_had(name):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 @pytest.mark.parametrize(
     ("name", "change"), [("vector", "loses no steps"), ("normed", "training mode"), ("hindsight", "relabelled rewards")]
 )
@@ -66,6 +68,7 @@ def test_says_what_has_changed(cli, name, change):
     assert not JobFolder(name).summary().exact
 
 
+@pytest.mark.without_xla
 def test_says_it_only_once(cli):
     copy_of("dqn")
     first, second = (cli("resume", "dqn", "--steps", steps)[2] for steps in (KEPT_AT + 20, RESUMED_TO))
@@ -94,6 +97,7 @@ def test_params_that_saw_bytes_over_255_load_only_into_a_module_that_sees_the_sa
         DQN("agent", spec, config).load_params(".")
 
 
+@pytest.mark.without_xla
 def test_init_from_passes_the_encoding_on_to_a_new_job_and_to_no_other():
     expected, job = (
         copy_of("codes"),
@@ -109,6 +113,7 @@ def test_init_from_passes_the_encoding_on_to_a_new_job_and_to_no_other():
         job.run("begun", steps=40, init_from="codes", allow_changes=True)
 
 
+@pytest.mark.without_xla
 def test_the_verbs_open_evaluate_and_resume(cli):
     shutil.copytree(KEPT / "prioritized", "job")
     assert cli("inspect", "job", "--verify")[0] == 0
@@ -121,6 +126,7 @@ def test_the_verbs_open_evaluate_and_resume(cli):
     assert buffer["header"]["ring"]["steps"] == (0, 400)  # the old steps are still there
 
 
+@pytest.mark.without_xla
 def test_a_store_resumes(cli):
     expected, job = copy_of("dqn"), UNCHANGED["dqn"]
     copy_of("store")

@@ -16,10 +16,12 @@ from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.stored_settings import IMPLIED, completed, flat_settings
 from parmod.utils import registry
 from parmod.utils.settings import fields_of
-from tests.compatibility.jobs import UNCHANGED
+from tests.compatibility.jobs import UNCHANGED, Normed
+from tests.compatibility.jobs_2 import PredictsReward, TwoLevels
 from tests.support.jobs import small_job
 
 HERE = Path(__file__).parent
+USERS = {cls.__name__: cls for cls in (Normed, PredictsReward, TwoLevels)}
 
 
 def rewrite(folder, edit):
@@ -36,10 +38,10 @@ def test_no_setting_of_an_old_job_depends_on_todays_default():
     for stored in (record["settings"] for record in records):
         assert stored["job"].keys() == fields_of(JobConfig).keys()
         for module in stored["modules"].values():
-            if registry.canonical_name("module", module["name"]):
-                config = registry.lookup("module", module["name"]).Config
-                implied = [name for base in config.__mro__ for name in stored[IMPLIED].get(base.__qualname__, ())]
-                assert not fields_of(config).keys() - {*module["config"], *implied}, module["name"]
+            name = module["name"]
+            config = (USERS.get(name) or registry.lookup("module", name)).Config
+            implied = [key for base in config.__mro__ for key in stored[IMPLIED].get(base.__qualname__, ())]
+            assert not fields_of(config).keys() - {*module["config"], *implied}, name
 
 
 def test_a_subclass_inherits_the_old_values_and_another_class_does_not():

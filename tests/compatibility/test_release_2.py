@@ -41,6 +41,7 @@ def test_opens_whole_and_acts_as_it_did(cli, name):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 @pytest.mark.parametrize("name", JOBS)
 def test_resumes_to_the_weights_that_it_would_have_had(name):
     expected = copy_of(name)
@@ -49,6 +50,7 @@ def test_resumes_to_the_weights_that_it_would_have_had(name):
     assert_resumed(name, expected)
 
 
+@pytest.mark.without_xla
 def test_a_job_on_a_dataset_resumes_without_its_script_from_the_datas_new_place(cli):
     expected = copy_of("bc")
     status, _, errors = cli("resume", "bc", "--dataset", KEPT / DATASET, "--steps", RESUMED_TO)
@@ -56,6 +58,7 @@ def test_a_job_on_a_dataset_resumes_without_its_script_from_the_datas_new_place(
     assert_resumed("bc", expected)
 
 
+@pytest.mark.without_xla
 def test_a_folder_that_holds_secrets_evaluates_and_resumes_without_its_script(cli):
     expected = copy_of("secrets")
     status, printed, errors = cli("eval", "secrets", "--import", LICENSED_ENV, "--episodes", 4, "--json")
