@@ -77,6 +77,8 @@ def _without_xla(request, monkeypatch):
         assert "trained" not in request.fixturenames, "the shared runs have XLA's rounding"
         build = Compiled.__init__
         monkeypatch.setattr(Compiled, "__init__", lambda *given, **options: build(*given, **options | {"jit": False}))
+        # As with convolutions, each step is then a call, and no loop over them is traced.
+        monkeypatch.setattr("parmod.graphs.tracing.has_convolutions", lambda used: True)
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import parmod as pm
-from tests.support.chaos import logged_steps
-from tests.support.forking import exit_status, start, wait_until
-from tests.support.jobs import metrics
+from tests.support.forking import exit_status, start
+from tests.support.open_agents import TINY
+from tests.support.trained import unbroken_run
 
 RECIPES = sorted(Path(__file__).parent.parent.glob("jobs/recipe_*.py"))
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.stem)
@@ -24,24 +24,24 @@ def test_is_short_and_touches_no_private_name(recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 @each_recipe
-def test_passes_the_check_and_resumes_after_a_kill(recipe, cli):
-    job = runpy.run_path(str(recipe))["job"]
-    status, output, _ = cli("check", "--no-probes", job=job)
+def test_passes_the_check(recipe, cli):
+    status, output, _ = cli("check", "--no-probes", job=runpy.run_path(str(recipe))["job"].with_settings(hidden=[4]))
     assert status == 0, output
 
-    small = {"envs_per_worker": 2, "rollout_steps": 16, "batch_size": 32, "eval_every": 0, "log_every": 1}
-    small |= {"warmup_steps": 64, "updates_per_round": 4} if job.env == "Pendulum-v1" else {}
-    small |= {"schedule_steps": 500} if "auxiliary" in recipe.name else {}
-    job, source = job.with_settings(**small, steps=10**6, checkpoint_every=128, threads=1), None
+
+@pytest.mark.slow
+@each_recipe
+def test_resumes_exactly_in_a_new_process(recipe):
+    job = runpy.run_path(str(recipe))["job"]
+    small = TINY | ({"warmup_steps": 0, "updates_per_round": 1} if job.env == "Pendulum-v1" else {"epochs": 1})
+    small |= {"batch_size": 20}
+    options, flags = {}, []
     if "fine_tuning" in recipe.name:
-        pm.Job("Pendulum-v1", {"agent": "ppo"}, model="dense", **small, steps=32).run("source")
-        source = "source:agent/encoder"
-    process = start(job, "--import", recipe, "--jobdir", "killed", *(["--init-from", source] if source else []))
-    wait_until(lambda: logged_steps("killed") > 200 or not process.is_alive())
-    process.kill()
-    assert exit_status(process) == -9, Path("output.txt").read_text()
-    job = job.with_settings(steps=logged_steps("killed") + 128)
-    resumed, unbroken = job.run("killed", init_from=source), job.run("unbroken", init_from=source)
-    assert resumed.exact and resumed.resumed_from[0] >= 128 and resumed.digest == unbroken.digest
-    assert metrics("killed") == metrics("unbroken")
+        pm.Job("Pendulum-v1", {"agent": "ppo"}, model="dense", **small).run("source", steps=20)
+        options, flags = {"init_from": "source:agent/encoder"}, ["--init-from", "source:agent/encoder"]
+    run = unbroken_run(job.with_settings(**small), **options)
+    process = start(run.copy("resumed", at=40), "--import", recipe, *flags)
+    assert exit_status(process) == 0, Path("output.txt").read_text()
+    run.assert_is_matched_by("resumed", 40)

@@ -4,8 +4,8 @@ import keras
 import pytest
 
 import parmod as pm
-from tests.support.jobs import assert_resumes_exactly
 from tests.support.open_agents import are_equal, steered_walk, tiny_job, under, weights
+from tests.support.trained import unbroken_run
 
 
 def normed(obs):
@@ -13,6 +13,7 @@ def normed(obs):
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_a_frozen_encoder_carries_over_to_other_actions_and_agents():
     pm.register("model", "normed", normed)
     first = tiny_job("ppo", model="normed")
@@ -44,11 +45,12 @@ def test_a_frozen_encoder_carries_over_to_other_actions_and_agents():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_a_job_with_frozen_parts_resumes_exactly_and_trains_the_rest():
     job = tiny_job("crossq", model="dense", freeze=["critic/norms", "actor.head.0"])
-    assert_resumes_exactly(job, [20], 60)
-    job.run("early", steps=20)
-    early, late = weights(job, "early"), weights(job, "unbroken")
+    run = unbroken_run(job)
+    run.assert_resumes_exactly(20)
+    early, late = (run.load(checkpoint=steps).get_params()[1] for steps in (20, 60))
     moved = {path for path in late if (early[path] != late[path]).any()}
     assert not [path for path in moved if path.startswith(("critic/norms", "actor/head/0"))]
     assert {"actor/head/1/kernel", "actor/encoder/0/kernel", "critic/heads/0/0/kernel"} <= moved

@@ -63,9 +63,13 @@ class Run:
         return self.job.with_settings(jobdir=to)
 
     def assert_resumes_exactly(self, at=40, **settings):
-        resumed = self.copy("resumed", at).run(**settings)
+        self.assert_is_matched_by(self.copy("resumed", at).run(**settings), at)
+
+    def assert_is_matched_by(self, folder, at):
+        """The job in `folder` has resumed once, at `at` steps, and ended as this one."""
+        resumed = JobFolder(folder).summary()
         assert (resumed.exact, resumed.resumed_from, resumed.digest) == (True, [at], self.digest)
-        assert metrics("resumed") == metrics(self.folder)
+        assert metrics(folder) == metrics(self.folder)
         assert_updates_between(self.folder, at, resumed.env_steps)
 
 

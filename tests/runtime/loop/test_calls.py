@@ -273,6 +273,7 @@ def test_settings_may_still_be_called_spec_and_view_and_take_patterns():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_built_in_agents_as_manager_and_experts_train_load_and_evaluate(cli):
     job = options_job(eval_every=200, eval_episodes=1)
     pm.register("module", "Options", job.modules["agent"].source)

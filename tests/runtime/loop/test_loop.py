@@ -12,6 +12,7 @@ from tests.support.modules import Linear, Messy, recorder
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_one_seed_gives_one_digest_whatever_is_logged_or_evaluated():
     job = small_job(agent=Messy, workers=2)
     digest = job.run("a").digest

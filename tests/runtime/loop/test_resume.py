@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-import parmod as pm
-from tests.support.jobs import assert_resumes_exactly, parmod_process, small_job
+from parmod.runtime.checkpoints.folder import JobFolder
+from tests.support.forking import exit_status, forked_parmod, start
+from tests.support.jobs import assert_resumes_exactly, small_job
 from tests.support.modules import Linear, Messy, Recurrent
 
 
@@ -34,11 +35,17 @@ def test_a_module_with_its_own_format_resumes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5"])
-def test_ppo_resumes_in_a_new_process(cli, env):
-    job = pm.Job(env, {"agent": "ppo"}, envs_per_worker=2, rollout_steps=50, batch_size=50, eval_every=0)
-    unbroken = job.run("unbroken", steps=600)
-    job.run("resumed", steps=300)
-    assert parmod_process("resume", "resumed", "--steps", 600).returncode == 0
+def test_ppo_resumes_in_a_new_process(cli, trained):
+    run = trained("ppo on CartPole")
+    run.copy("resumed", at=20)
+    assert forked_parmod("resume", "resumed").returncode == 0
     facts = json.loads(cli("inspect", "resumed", "--json")[1])
-    assert (facts["digest"], facts["exact"], facts["resumed_from"]) == (unbroken.digest, True, [300])
+    assert (facts["digest"], facts["exact"], facts["resumed_from"]) == (run.digest, True, [20])
+
+
+def test_a_simulator_resumes_in_a_new_process():
+    job = small_job("Hopper-v5", envs_per_worker=2)
+    job.run("resumed", steps=50)
+    assert exit_status(start(job, "--jobdir", "resumed", "--steps", 100)) == 0
+    resumed = JobFolder("resumed").summary()
+    assert (resumed.digest, resumed.exact, resumed.resumed_from) == (job.run("unbroken").digest, True, [50])

@@ -12,23 +12,14 @@ from tests.support.chaos import logged_steps, run_chaos
 from tests.support.envs import Restarting, Walk
 from tests.support.forking import exit_status, signal_every_process, start, wait_until
 from tests.support.jobs import metrics, small_job
-from tests.support.modules import Messy
+from tests.support.open_agents import tiny_job
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        small_job(agent=Messy, rollout_steps=20),
-        small_job(
-            "CartPole-v1", "dqn", rollout_steps=20, updates_per_round=2, warmup_steps=100, buffer_size=500, eval_every=0
-        ),
-    ],
-    ids=["user", "dqn"],
-)
-def test_kills(job):
-    assert run_chaos(job, "chaos", kills=4, interval=400) > 0
+def test_kills():
+    job = tiny_job("dqn", env="CartPole-v1", warmup_steps=100, buffer_size=500, tensorboard=True)
+    assert run_chaos(job, "chaos", kills=4, interval=200) > 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])

@@ -1,7 +1,5 @@
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.chaos import logged_steps
 from tests.support.datasets import numbered, write_flat
 from tests.support.envs import Walk
-from tests.support.forking import exit_status, start, wait_until
+from tests.support.forking import exit_status, forked_python, start, wait_until
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Messy, Mortal, MortalEnv, Replaying, recorder
 from tests.support.placements import JOBS
@@ -22,11 +20,15 @@ from tests.support.placements import JOBS
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("name", "lag"), [("ppo", 0), ("dqn", 1), ("three modules", 1), ("sac with memory", 1)])
+@pytest.mark.parametrize(("name", "lag"), [("ppo", 0), ("dqn", 1), ("three modules", 1)])
 def test_one_digest_also_across_a_change_of_placement(name, lag):
     job = JOBS[name].with_settings(lag=lag)
     job.run("moved", steps=120, placement="process")
-    assert job.run("moved", placement="inline").digest == job.run("process", placement="process").digest
+    assert job.run("moved", placement="inline").digest == job.run("inline").digest
+
+
+def test_a_job_with_a_memory_goes_on_in_other_processes(trained):
+    trained("sac with memory").assert_resumes_exactly(placement="process")
 
 
 def test_a_dataset_reaches_modules_in_other_processes():
@@ -81,10 +83,12 @@ class Faulty(Walk):
         ("hang", "inline", ["worker 0 gave no answer within 2 s"]),
     ],
 )
-def test_faults_are_named(fault, placement, messages):
-    job = small_job(Faulty, env_kwargs={"fault": fault}, placement=placement, timeout_seconds=2, max_restarts=1)
-    assert exit_status(start(job, "--jobdir", "job")) == 1
-    assert all(message in Path("output.txt").read_text() for message in messages)
+def test_faults_are_named(cli, fault, placement, messages):
+    limits = {"timeout_seconds": 2, "max_restarts": 0} if fault == "hang" else {"max_restarts": 1}
+    status, _, errors = cli(
+        job=small_job(Faulty, jobdir="job", env_kwargs={"fault": fault}, placement=placement, **limits)
+    )
+    assert status == 1 and all(message in errors for message in messages)
     assert JobFolder("job").summary().status == "failed"
 
 
@@ -99,7 +103,12 @@ def are_gone(processes):
 
 
 @pytest.mark.parametrize(
-    ("placement", "number"), [("process", signal.SIGKILL), ("process", signal.SIGTERM), ("ray", signal.SIGKILL)]
+    ("placement", "number"),
+    [
+        ("process", signal.SIGKILL),
+        ("process", signal.SIGTERM),
+        pytest.param("ray", signal.SIGKILL, marks=pytest.mark.long),
+    ],
 )
 def test_signals_to_the_group_and_no_child_outlives_the_driver(placement, number):
     job = small_job(agent=Replaying, jobdir="job", log_every=5, placement=placement)
@@ -159,7 +168,7 @@ print(job.run("inline").digest == job.run("process", placement="process").digest
 
 def test_a_deleted_scripts_classes_lambdas_and_names_reach_the_children():
     Path("script.py").write_text(SCRIPT)
-    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=False)
+    done = forked_python("script.py")
     assert done.stdout == "True\n", done.stderr
     assert Path("process/job.log").read_text().count("trained") == 4
 

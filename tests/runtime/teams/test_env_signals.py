@@ -205,6 +205,7 @@ def test_a_state_that_fails_while_all_play_is_the_envs_error():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_mappo_learns_from_multiwalkers_falls(caplog):
     settings = {"steps": 256, "rollout_steps": 128, "envs_per_worker": 1, "hidden": [8], "eval_every": 0}
     pm.Job("pettingzoo.sisl.multiwalker_v10:parallel_env", {"agent": "ppo"}, central_critic=True, **settings).run("run")

@@ -18,6 +18,7 @@ from tests.support.hierarchies import Idle
 from tests.support.jobs import metrics
 from tests.support.teams import LISTENER, TICTACTOE, Hands, Obedient, Shifts, Turns, self_play_job
 
+pytestmark = pytest.mark.without_xla
 SMALL = ["--steps", 100, "--envs-per-worker", 2, "--set", "hidden=8", "--set", "epochs=1", "--eval-every", 0]
 
 

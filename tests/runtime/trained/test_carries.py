@@ -15,6 +15,7 @@ from tests.support.envs import Masked, Walk
 from tests.support.jobs import small_job
 from tests.support.open_agents import steered_walk, tiny_job
 
+pytestmark = pytest.mark.without_xla
 OWN_AGENT = Path(__file__).parents[3] / "jobs/recurrent_agent.py"
 MEMORY = {"memory": "lstm", "memory_size": 3, "previous_reward": True}
 

@@ -1,9 +1,7 @@
 """An export is the policy that `predict` gives or is refused, and appears whole or not at all."""
 
-import os
 import resource
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,7 +15,8 @@ from gymnasium.wrappers import TransformObservation
 import parmod as pm
 from parmod.system import folder_swap
 from tests.support.envs import AnySpaces, Walk
-from tests.support.jobs import contents, parmod_process, small_job
+from tests.support.forking import forked_parmod, forked_python
+from tests.support.jobs import contents, small_job
 from tests.support.teams import Hands
 
 TINY = {"envs_per_worker": 1, "rollout_steps": 4, "steps": 4, "eval_every": 0, "tensorboard": False}
@@ -228,18 +227,19 @@ run(sys.argv[1:], None)
 """
 
 
-def small_files():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
-
-
 @pytest.mark.slow
-def test_a_killed_export_and_one_that_cannot_write_leave_the_earlier_one(cli):
-    job = small_job("CartPole-v1", "dqn", hidden=[4], **TINY)
-    assert cli("export", job.run("job").jobdir, job=small_job())[0] == 0  # as any script may
+def test_a_killed_export_and_one_that_cannot_write_leave_the_earlier_one(cli, trained):
+    job = trained("dqn on CartPole").copy(at=40)
+    assert cli("export", "job", job=small_job())[0] == 0  # as any script may
     before = contents("job/export")
-    job.run("job", steps=8)
-    assert subprocess.run([sys.executable, "-c", KILLED, "export", "job"], check=False).returncode == -signal.SIGKILL
+    job.run()
+    assert forked_python("-c", KILLED, "export", "job").returncode == -signal.SIGKILL
     assert contents("job/export") == before
-    failed = parmod_process("export", "job", preexec_fn=small_files, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+
+    def small_files():
+        sys.dont_write_bytecode = True
+        resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+
+    failed = forked_parmod("export", "job", preexec_fn=small_files)
     assert failed.returncode == 1 and failed.stderr.endswith("export: File too large\n")
     assert contents("job/export") == before and not list(Path("job").glob(".tmp-*"))

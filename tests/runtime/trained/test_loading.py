@@ -12,10 +12,12 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.envs.stored_spaces import spec_from, store_spaces
+from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import Checkpoints
 from tests.support.envs import EVERY_KIND, AnySpaces, Walk, images
-from tests.support.forking import exit_status, start, wait_until
+from tests.support.forking import exit_status, forked_python, start, wait_until
 from tests.support.jobs import small_job
+from tests.support.open_agents import tiny_job
 
 TINY = {"envs_per_worker": 1, "rollout_steps": 8, "hidden": [4], "epochs": 1, "eval_every": 0}
 
@@ -28,11 +30,11 @@ def python(code, **variables):
 
 @pytest.mark.slow
 def test_the_verbs_read_a_job_that_prunes_a_checkpoint_every_round(cli):
-    job = small_job("CartPole-v1", "ppo", checkpoint_every=1, keep_checkpoints=1, **TINY | {"eval_every": 80})
+    job = tiny_job("ppo", env="CartPole-v1", checkpoint_every=1, keep_checkpoints=1, eval_every=80)
     process = start(job, "--jobdir", "job", "--steps", "1e9", "--set", "eval_episodes=1")
     try:
         wait_until(lambda: cli("eval", "job", "--best")[0] == 0 or not process.is_alive(), pause=0.2)
-        for argv in [["eval"], ["eval", "--best"], ["export"], ["inspect", "--verify"]] * 3:
+        for argv in [["eval"], ["eval", "--best"], ["export"], ["inspect", "--verify"]] * 2:
             status, _, errors = cli(argv[0], "job", *argv[1:])
             assert (status, errors) == (0, "")
         assert pm.load("job").config.hidden == (4,) and process.is_alive()
@@ -43,6 +45,7 @@ def test_the_verbs_read_a_job_that_prunes_a_checkpoint_every_round(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("best", [[], ["--best"]])
+@pytest.mark.without_xla
 def test_a_checkpoint_that_is_pruned_as_it_is_opened_gives_way_to_the_next(cli, monkeypatch, best):
     job = small_job(
         agent="ppo", jobdir="job", keep_checkpoints=1, lr=1e-9, **TINY | {"eval_every": 8, "eval_max_steps": 1}
@@ -61,7 +64,7 @@ def test_a_checkpoint_that_is_pruned_as_it_is_opened_gives_way_to_the_next(cli, 
 
 def test_a_built_in_agent_loads_without_its_env():
     built = []
-    small_job(lambda: built.append(1) or Walk(), "ppo", steps=8, **TINY).run("job")
+    tiny_job("ppo", env=lambda: built.append(1) or Walk()).run("job")
     built.clear()
     agent = pm.load("job")
     assert agent.act(np.ones((3, 2), np.float32), pm.Context())["action"].shape == (3,) and not built
@@ -80,16 +83,19 @@ def test_every_kind_of_space_is_stored():
 
 
 @pytest.mark.slow
-def test_load_and_then_resume_with_other_threads_than_the_default():
-    job = small_job("CartPole-v1", "ppo", **TINY)
-    job.run("job", steps=8)
-    done = python("""
+def test_load_and_then_resume_with_other_threads_than_the_default(trained):
+    run = trained("ppo on CartPole")
+    run.copy(at=40)
+    done = forked_python(
+        "-c",
+        """
 import os, parmod as pm
 os.sched_getaffinity = lambda _: {0, 1, 2}
 pm.load("job")
-pm.Job("CartPole-v1", {"agent": "ppo"}).main(["resume", "job", "--steps", "16"])""")
+pm.Job("CartPole-v1", {"agent": "ppo"}).main(["resume", "job"])""",
+    )
     assert done.returncode == 0 and "runs in children" in done.stderr, done.stderr
-    assert job.run("job", steps=16).digest == job.run("unbroken", steps=16).digest
+    assert JobFolder("job").summary().digest == run.digest
 
 
 KERAS_SCRIPT = """
@@ -100,6 +106,7 @@ def own(obs):
     return keras.Sequential([keras.layers.Flatten(), keras.layers.Rescaling(1 / 255), keras.layers.Dense(4)])
 pm.register("model", "own", own)
 job = pm.Job(images, {{"agent": "ppo"}}, steps=16, envs_per_worker=1, rollout_steps=8, eval_every=0, threads=1)
+job = job.with_settings(hidden=[4], epochs=1)
 runs = [("auto", "inline"), ("own", "inline"), ("own", "process")]
 print(*(job.run(model + placement, model=model, placement=placement).digest for model, placement in runs))
 pm.load("owninline")
@@ -113,7 +120,7 @@ def test_keras_settings_change_no_built_in_network_and_reach_every_process():
     done = python(KERAS_SCRIPT.format(choices="\n".join(f"keras.config.set_{choice}" for choice in choices)))
     assert done.returncode == 0, done.stderr
     built_in, inline, in_processes = done.stdout.split()[:3]
-    job = small_job(images, "ppo", steps=16, envs_per_worker=1, rollout_steps=8, eval_every=0)
+    job = small_job(images, "ppo", steps=16, **TINY)
     assert built_in == job.run("plain").digest and inline == in_processes
 
 

@@ -153,6 +153,7 @@ def test_copies_and_params_keep_the_statistics():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_the_export_and_a_fine_tuned_job_act_as_the_policy_did_in_its_env(cli):
     job = small_job(normalised, "ppo", normalize_obs=False, **PPO)
     policy = pm.load(job.run("job"), job=job)
@@ -189,6 +190,7 @@ def test_init_from_refuses_an_env_that_normalises_otherwise(first, second, advic
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("standardises", "source"), [(True, "job"), (False, "job"), (True, "job:agent/actor")])
+@pytest.mark.without_xla
 def test_init_from_takes_normalize_obs_over_a_preset_and_refuses_to_be_overruled(standardises, source):
     agent = type("Preset", (pm.lookup("module", "ppo"),), {"presets": {"*": {"normalize_obs": not standardises}}})
     job = small_job(Gauges, agent, **PPO)
