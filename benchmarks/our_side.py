@@ -141,7 +141,7 @@ def profile(threads):
         shares = ", ".join(
             f"{part} {spent[part] / total:.0%}" for part in ("env", "acting", "buffer", "update", "the rest")
         )
-        flops = flops_of(module._update if name == "ppo" else module._step)
+        flops = flops_of(module._gradient_steps)
         speed = flops * UPDATES[name] * rounds / spent["update"] / 1e9
         print(f"{name}: {shares}; the update has {flops / LEAST[name]:.3f} of the fewest FLOPs, at {speed:.0f} GFLOP/s")
     square = tf.random.normal((256, 256)) / 16

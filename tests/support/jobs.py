@@ -42,21 +42,22 @@ def gradient_steps(folder, env_steps):
     }
 
 
-def assert_updates_between(folder, stop, end):
+def assert_updates_on_both_sides(before, after):
     """Or a resume that lost an optimizer's state, or a buffer, would still end with the right digest."""
-    before, after = (gradient_steps(folder, steps) for steps in (stop, end))
     assert not after or any(0 < before[path] < after[path] for path in before), f"No update: {before}, then {after}"
 
 
 def assert_resumes_exactly(job, stops, steps):
     unbroken = job.run("unbroken", steps=steps)
-    for stop in [*stops, steps]:
-        resumed = job.run("resumed", steps=stop)
+    for stop in stops:
+        job.run("resumed", steps=stop)
+    before = gradient_steps("resumed", stops[-1])
+    resumed = job.run("resumed", steps=steps)
     assert resumed.exact
     assert resumed.resumed_from == list(stops)
     assert resumed.digest == unbroken.digest
     assert resumed.env_steps > stops[-1]
-    assert_updates_between("resumed", stops[-1], resumed.env_steps)
+    assert_updates_on_both_sides(before, gradient_steps("resumed", resumed.env_steps))
 
 
 class Lengths(pm.ParallelModule):

@@ -9,7 +9,7 @@ from tests.support.teams import mixed_job, self_play_job
 
 
 class FallbackPPO(PPO):
-    _sample = pm.fast(PPO._sample.function, onnx=False)
+    _policy_columns = pm.fast(PPO._policy_columns.function, onnx=False)
 
 
 SHAPE = {"workers": 2, "envs_per_worker": 2, "rollout_steps": 10, "steps": 200, "eval_every": 0, "batch_size": 16}

@@ -10,7 +10,7 @@ from pathlib import Path
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.envs import Masked
-from tests.support.jobs import assert_updates_between, metrics, small_job
+from tests.support.jobs import assert_updates_on_both_sides, gradient_steps, metrics, small_job
 from tests.support.open_agents import AGENTS, TINY, steered_walk, tiny_job
 
 MEMORY = {"memory": "gru", "memory_size": 3, "previous_reward": True}
@@ -70,7 +70,7 @@ class Run:
         resumed = JobFolder(folder).summary()
         assert (resumed.exact, resumed.resumed_from, resumed.digest) == (True, [at], self.digest)
         assert metrics(folder) == metrics(self.folder)
-        assert_updates_between(self.folder, at, resumed.env_steps)
+        assert_updates_on_both_sides(*(gradient_steps(self.folder, steps) for steps in (at, resumed.env_steps)))
 
 
 def unbroken_run(job, folder="unbroken", every=20, **options):

@@ -53,7 +53,7 @@ def test_the_central_critics_loss_against_numbers_by_hand():
 
 def test_schedules_count_the_envs_steps_and_not_the_agents(monkeypatch):
     rates = []
-    monkeypatch.setattr(PPO, "train", lambda agent: rates.append(agent._lr))
+    monkeypatch.setattr(PPO, "learn_from_rollout", lambda agent, rollout, lr: rates.append(lr) or {})
     shape = {"steps": 40, "envs_per_worker": 1, "rollout_steps": 10, "eval_every": 0}
     pm.Job(Hands, {"agent": "ppo"}, lr=1.0, schedules={"lr": "linear:0.2"}, **shape).run("run")
     assert rates == pytest.approx([0.8, 0.6, 0.4, 0.2])
