@@ -296,7 +296,7 @@ def test_a_modules_own_settings_of_these_names_stay_its_own():
             dataset: str = "mine"
             prefill: int = 7
 
-    job = small_job(Slide, Older, dataset="other", prefill=3, steps=3)
+    job = small_job(Slide, Older, prefill=3, steps=3, **{"agent.dataset": "other"})
     stored = job.run().settings
     assert job.folder.name == "Older-Slide-seed0" and stored["job"]["dataset"] is None
     assert stored["modules"]["agent"]["config"]["dataset"] == "other"
