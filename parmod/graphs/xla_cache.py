@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from parmod.system import graph_cache, libraries
+from parmod.system import graph_cache, libraries, machine
 from parmod.utils import archive
 
 _compiled: set[str] = set()
@@ -28,7 +28,7 @@ def first_call(name: str) -> Iterator[None]:
     if folder is None or name in _compiled:
         yield
         return
-    key = f"xla {name} {libraries.default_threads()} {libraries.visible_cores()}"
+    key = f"xla {name} {libraries.default_threads()} {machine.visible_cores()}"
     entry = graph_cache.read(key)
     known = archive.from_bytes(entry) if entry else {}
     _offer(folder, known)

@@ -7,7 +7,7 @@ from typing import Any
 
 from parmod.system import devices
 from parmod.system.imports import import_tensorflow
-from parmod.system.machine import ONEDNN, describe_machine, has_bfloat16, usable_cores, visible_cores  # noqa: F401
+from parmod.system.machine import ONEDNN, usable_cores, visible_cores
 from parmod.utils import caller
 from parmod.utils.errors import UsageError
 

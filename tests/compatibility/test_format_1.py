@@ -12,7 +12,7 @@ from parmod.agents.dqn import DQN
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.trained.trained_job import Trained
 from parmod.stores import DataStore
-from parmod.system import libraries
+from parmod.system import machine
 from parmod.utils import archive, nest
 from tests.compatibility.jobs import CHANGED, KEPT_AT, RESUMED_TO, UNCHANGED, Codes
 from tests.compatibility.record import weights
@@ -23,7 +23,7 @@ KEPT = Path(__file__).parent / "format_1"
 
 @pytest.fixture(autouse=True)
 def _as_if_on_the_same_machine(monkeypatch):
-    monkeypatch.setattr(libraries, "describe_machine", lambda: {"onednn": "default"})
+    monkeypatch.setattr(machine, "describe_machine", lambda: {"onednn": "default"})
 
 
 def copy_of(name):

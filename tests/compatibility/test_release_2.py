@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from parmod.runtime.checkpoints.folder import JobFolder
-from parmod.system import libraries
+from parmod.system import machine
 from tests.compatibility.jobs_2 import DATASET, JOBS, KEPT_AT, LICENSED_ENV, RESUMED_TO
 from tests.compatibility.kept_2 import KEPT, assert_moved_alike, assert_same_weights, copy_of
 from tests.compatibility.record_2 import estimates, greedy_actions, returns, weights
@@ -19,7 +19,7 @@ INEXACT = {"partial", "closure"}
 @pytest.fixture(autouse=True)
 def _same_machine(monkeypatch):
     """Or another CPU or library version would make every resume inexact."""
-    monkeypatch.setattr(libraries, "describe_machine", lambda: {"onednn": "default"})
+    monkeypatch.setattr(machine, "describe_machine", lambda: {"onednn": "default"})
 
 
 def assert_resumed(name, expected):

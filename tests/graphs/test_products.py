@@ -8,7 +8,7 @@ import tensorflow as tf
 import parmod as pm
 from parmod.graphs import canonical, matmuls
 from parmod.graphs.adam import Adam, PackedAdam
-from parmod.system import libraries
+from parmod.system import machine
 from parmod.utils.arithmetic import Arithmetic, in_force
 from tests.support.jobs import assert_resumes_exactly, small_job
 from tests.support.modules import Linear
@@ -91,10 +91,10 @@ def test_packed_slots_hold_what_plain_ones_do_with_frozen_and_added_variables():
 @pytest.mark.slow
 def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(cli, caplog, monkeypatch):
     job = tiny_job("dqn", hidden=[32, 32], batch_size=32)
-    monkeypatch.setattr(libraries, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: True)
     assert_resumes_exactly(job.with_settings(precision="bfloat16"), [20], 60)
     assert "bfloat16" not in caplog.text
-    monkeypatch.setattr(libraries, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: False)
     job.run("untold", precision="bfloat16", steps=20)
     assert "no bfloat16 instructions" in caplog.text
     assert cli("resume", "untold", "--steps", 60, job=job)[0] == 0

@@ -36,7 +36,7 @@ from parmod.runtime.loop.tracker_processes import Followers, require_trackers
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
 from parmod.stores import StoreError
-from parmod.system import libraries
+from parmod.system import libraries, machine
 from parmod.system.signals import Stopper
 from parmod.system.temporary import remove_abandoned, remove_abandoned_scratch
 from parmod.utils import caller
@@ -166,7 +166,7 @@ class Session:
             "home": copies.home_of(self.folder),
             "settings": self.resolved.stored(),
             "given": self.resolved.given,
-            "onednn": libraries.describe_machine()["onednn"],
+            "onednn": machine.describe_machine()["onednn"],
             "asks_for_init_from": asked_before if self._job._is_from_folder else bool(self._options.init_from),
             "submission": self._options.submission or record.get("submission"),
         }

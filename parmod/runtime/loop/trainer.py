@@ -27,7 +27,7 @@ from parmod.runtime.loop.evaluations import Evaluations
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.placements.base import Placement
 from parmod.runtime.workers.worker import Rollout
-from parmod.system import libraries
+from parmod.system import machine
 from parmod.utils import archive
 
 logger = logging.getLogger(__name__)
@@ -308,7 +308,7 @@ class Trainer:
     def machine(self) -> dict[str, str]:
         """Describes this machine, and the GPUs that the modules learn on, which may be on other nodes."""
         models = [f"{model} for {scope}" for scope, model in self.hosts.call_learners("gpu_model").items() if model]
-        return libraries.describe_machine() | {"gpu": ", ".join(models) or "none"}
+        return machine.describe_machine() | {"gpu": ", ".join(models) or "none"}
 
     def _prune(self) -> None:
         self._backups.prune_and_upload(self.folder.checkpoints, self.resolved.config.keep_checkpoints, self.record)

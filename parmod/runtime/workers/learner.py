@@ -28,7 +28,7 @@ from parmod.state import live_settings, module_state
 from parmod.state.parts import require_same_standardising
 from parmod.state.replica import ReplicaLink
 from parmod.state.walker import StateTree
-from parmod.system import devices, files, libraries
+from parmod.system import devices, files, machine
 from parmod.system.temporary import scratch_prefix
 from parmod.utils import archive, caller, findings, nest
 from parmod.utils.context import job_context
@@ -153,7 +153,7 @@ class Learner:
                 self._scope,
                 BFLOAT16_FROM,
             )
-        elif not libraries.has_bfloat16(self.device):
+        elif not machine.has_bfloat16(self.device):
             logger.warning("This machine has no bfloat16 instructions, so precision=bfloat16 only slows it down.")
 
     def _report_outdated_settings(self) -> None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import sealed
-from parmod.system import libraries
+from parmod.system import machine
 from tests.support.envs import Walk
 from tests.support.jobs import contents, metrics, small_job
 from tests.support.modules import Linear, Messy, Replaying
@@ -177,8 +177,8 @@ def test_a_newer_format_is_refused(cli):
 @pytest.mark.parametrize("difference", [{"numpy": "1.0"}, {"cpu": "abacus"}])
 def test_another_machine_resumes_with_a_notice(cli, monkeypatch, difference):
     small_job().run("job", steps=40)
-    here = libraries.describe_machine()
-    monkeypatch.setattr(libraries, "describe_machine", lambda: here | difference)
+    here = machine.describe_machine()
+    monkeypatch.setattr(machine, "describe_machine", lambda: here | difference)
     status, _, errors = cli("--jobdir", "job", job=small_job(steps=50))
     assert status == 0 and f"and is {next(iter(difference.values()))}" in errors
     assert not JobFolder("job").summary().exact
