@@ -8,7 +8,7 @@ import tensorflow as tf
 import parmod as pm
 from parmod.agents import presets
 from parmod.agents.common import TwinCritic, critic_loss
-from parmod.agents.sac import SAC, GaussianPolicy, SoftConfig, soft_target
+from parmod.agents.sac import SAC, GaussianActions, SoftConfig, soft_target
 from parmod.graphs import freezing
 from parmod.modules.networks import MLP
 from parmod.modules.torso import Makers
@@ -76,7 +76,7 @@ class CrossQ(SAC):
 
     presets = presets.CROSSQ
 
-    def _new_distribution(self) -> GaussianPolicy:
+    def _new_distribution(self) -> GaussianActions:
         return self._new_gaussian()
 
     def _build_critics(self, makers: Makers) -> None:

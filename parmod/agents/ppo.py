@@ -62,14 +62,15 @@ class PPO(pm.OnPolicyAgent):
         super().__init__(scope, spec, config)
         config = self.config
         self.normalizer = Normalizer(spec.obs, config.normalize_obs)
-        actor, critic = (Makers(self, make, self.normalizer) for make in (self.make_actor, self.make_critic))
-        self.encoder, encoded = actor.encoder()
-        self.actor_memory, features = actor.memory(self._encode, encoded)
-        self.critic_memory, _ = critic.memory(self._encode, encoded)
+        actor_makers = Makers(self, self.make_actor, self.normalizer)
+        critic_makers = Makers(self, self.make_critic, self.normalizer)
+        self.encoder, encoded = actor_makers.encoder()
+        self.actor_memory, features = actor_makers.memory(self._encode, encoded)  # an RNN, or the identity
+        self.critic_memory, _ = critic_makers.memory(self._encode, encoded)
         self.distribution = ActionDistribution(spec.action, config.log_std)
-        self.actor = actor.head(features, self.distribution.size)
+        self.actor = actor_makers.head(features, self.distribution.size)
         self._state_reader = StateEncoder(spec, enabled=config.central_critic, normalize=config.normalize_obs)
-        self.critic = critic.head(features + self._state_reader.size, 1)
+        self.critic = critic_makers.head(features + self._state_reader.size, 1)
         networks = self.encoder, self.actor, self.distribution, self.critic, self.actor_memory, self.critic_memory
         self.optimizer = self.new_optimizer(*networks, self._state_reader, clipped=True, epsilon=1e-5)
         self.return_moments = RunningMoments()
@@ -86,8 +87,8 @@ class PPO(pm.OnPolicyAgent):
     def _encode(self, obs: pm.Nest) -> tf.Tensor:
         return encode(self.encoder, self.normalizer(observation_of(obs)))
 
-    def features_of(self, obs: pm.Nest) -> tf.Tensor:
-        return self.actor_memory(obs, self._encode(obs))
+    def _actor_outputs(self, obs: pm.Nest) -> tf.Tensor:
+        return encode(self.actor, self.actor_memory(obs, self._encode(obs)))
 
     def _value(self, critic_features: tf.Tensor, state: pm.Nest) -> tf.Tensor:
         return encode(self.critic, self._state_reader(critic_features, state))[:, 0]
@@ -96,7 +97,7 @@ class PPO(pm.OnPolicyAgent):
         return self._value(self.critic_memory(obs, self._encode(obs)), state)
 
     def policy(self, obs: pm.Nest, noise: Any, mask: Any) -> dict[str, Any]:
-        action, log_prob = self.distribution.sample(encode(self.actor, self.features_of(obs)), noise, mask)
+        action, log_prob = self.distribution.sample(self._actor_outputs(obs), noise, mask)
         return {"action": action, "log_prob": log_prob}
 
     def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray:
@@ -104,6 +105,7 @@ class PPO(pm.OnPolicyAgent):
         return noise * 0 if ctx.greedy else noise
 
     def round_lr(self, info: pm.RoundInfo, new_steps: int) -> float:
+        """At the rollout's first step, so that the first update has the full rate."""
         return annealed_lr(self.config, info.env_steps - new_steps)
 
     def learn_from_rollout(self, rollout: pm.Batch, lr: float) -> pm.Metrics:
@@ -145,9 +147,12 @@ class PPO(pm.OnPolicyAgent):
         if not self.config.central_critic:
             scale = tf.sqrt(self.return_moments.variance + 1e-8) if self.config.normalize_reward else 1.0
             found["values"] = scale * self.state_value(obs, None)
-        probabilities = self.distribution.probabilities(encode(self.actor, self.features_of(obs)), mask)
+        probabilities = self.distribution.probabilities(self._actor_outputs(obs), mask)
         return found if probabilities is None else found | {"probabilities": probabilities}
 
+    def features_of(self, obs: pm.Nest) -> tf.Tensor:
+        return self.actor_memory(obs, self._encode(obs))
+
     def acting_columns(self, batch: pm.Batch) -> dict[str, tf.Tensor]:
-        outputs = encode(self.actor, self.features_of(batch["obs"]))
+        outputs = self._actor_outputs(batch["obs"])
         return {"log_prob": self.distribution.log_prob_and_entropy(outputs, batch["action"], batch.get("mask"))[0]}

@@ -1,6 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018).
 
-A gradient step moves the two critics, then the policy and the temperature, then the target critics.
+A gradient step moves the two critics, then the policy and the temperature, then the target critics. The
+warm-up, the buffer and its sampling are in `pm.OffPolicyAgent`: see its `act`, `store_transitions` and `train`.
 """
 
 import math
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents import presets
-from parmod.agents.common import SoftmaxPolicy, TwinCritic, critic_loss
+from parmod.agents.common import SoftmaxActions, TwinCritic, critic_loss
 from parmod.modules.distributions import ActionScale, squashed_sample
 from parmod.modules.memory import ReplayMemoryConfig
 from parmod.modules.networks import MLP, soft_update
@@ -34,7 +35,7 @@ def policy_loss(
     return actor_loss + log_temperature * (entropy - target_entropy), {"actor_loss": actor_loss, "entropy": entropy}
 
 
-class GaussianPolicy:
+class GaussianActions:
     """The tanh of a Gaussian, whose means and log deviations the actor gives. The critics see actions in [-1, 1]."""
 
     unused_setting = "entropy_share"
@@ -110,15 +111,15 @@ class SAC(pm.OffPolicyAgent):
 
     def _new_distribution(self) -> Any:
         is_discrete = getattr(self.spec.action, "kind", None) == "discrete"
-        policy = SoftmaxPolicy(self.spec.discrete_actions("sac")) if is_discrete else self._new_gaussian()
-        unused, used = policy.unused_setting, "entropy_share" if is_discrete else "target_entropy"
+        actions = SoftmaxActions(self.spec.discrete_actions("sac")) if is_discrete else self._new_gaussian()
+        unused, used = actions.unused_setting, "entropy_share" if is_discrete else "target_entropy"
         is_scheduled = self.config.schedules.get(unused, "none") != "none"
         if is_scheduled or getattr(self.config, unused) != getattr(SAC.Config, unused):
             raise pm.UsageError(f"{unused} has no meaning for the actions {self.spec.action_space}. Set {used}.")
-        return policy
+        return actions
 
-    def _new_gaussian(self) -> GaussianPolicy:
-        return GaussianPolicy(self.spec.bounded_actions(type(self).__name__.lower()))
+    def _new_gaussian(self) -> GaussianActions:
+        return GaussianActions(self.spec.bounded_actions(type(self).__name__.lower()))
 
     def _build_critics(self, makers: Makers) -> None:
         self.critic, self.critic_target = (self.distribution.new_critic(makers) for _ in range(2))

@@ -10,7 +10,7 @@ import tensorflow as tf
 import parmod as pm
 from parmod.agents import presets
 from parmod.agents.common import TwinCritic, quantile_loss
-from parmod.agents.sac import SAC, GaussianPolicy, SoftConfig
+from parmod.agents.sac import SAC, GaussianActions, SoftConfig
 from parmod.modules.memory import ReplayMemoryConfig
 from parmod.modules.networks import soft_update
 from parmod.modules.torso import Makers
@@ -56,7 +56,7 @@ class TQC(SAC):
 
     presets = presets.TQC
 
-    def _new_distribution(self) -> GaussianPolicy:
+    def _new_distribution(self) -> GaussianActions:
         return self._new_gaussian()
 
     def _build_critics(self, makers: Makers) -> None:

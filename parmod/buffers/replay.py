@@ -103,7 +103,7 @@ class ReplayBuffer:
         windows, drawn = self._draw_windows(batch_size, batches, length, beta)
         return as_sequences(windows) | drawn
 
-    def _sample_runs(
+    def _sample_subsequences(
         self, count: int, length: int, batches: int, burn_in: int, beta: float
     ) -> tuple[dict, Subsequences]:
         """For recurrent agents: transitions as `[batches, length * count, ...]`, from `count` subsequences.

@@ -11,7 +11,7 @@ from parmod.envs.normalization import of_observations
 from parmod.graphs.adam import Adam, PackedAdam
 from parmod.graphs.fast import fast
 from parmod.modules import queries, scheduling
-from parmod.modules.base import Batch, ParallelModule
+from parmod.modules.base import Batch, ParallelModule, RoundInfo
 from parmod.modules.context import Context
 from parmod.modules.memory import Memory, memory_for
 from parmod.modules.networks import model_kwargs_setting
@@ -136,7 +136,8 @@ class Agent(ParallelModule):
             ctx.carry = self._carry_after(obs, carry, reward)
         return memory.record(columns, carry, ctx)
 
-    def _act_in_full(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+    def _act_for_job(self, obs: Nest, ctx: Context) -> dict[str, Any]:
+        """`act`, as a job calls it. A subclass's may change the policy's action, which is then recorded again."""
         if self._agent_memory is None or not self._overrides("act", Agent):
             return self.act(obs, ctx)
         return self._act_and_remember(self.act, obs, ctx)
@@ -145,7 +146,6 @@ class Agent(ParallelModule):
         """One env's carry, or hidden state, at the start of an episode, with no batch axis."""
         return None if self._agent_memory is None else self._agent_memory.initial_carry()
 
-    @fast
     def greedy_action(self, obs: Nest, mask: Any = None) -> Nest:
         """The greedy actions as TensorFlow code, for export. An agent with its own `act` writes this too."""
         return self.policy(obs, None, mask)["action"]
@@ -156,7 +156,7 @@ class Agent(ParallelModule):
             raise NotImplementedError
         history = memory.history(obs, tf.convert_to_tensor(carry), reward)
         with memory.lending(history):
-            action = getattr(self.greedy_action, "function", self.greedy_action)(obs, mask)
+            action = self.greedy_action(obs, mask)
         return action, memory.next_policy_carry(history, action)
 
     def recompute_columns(self, batch: Batch) -> dict[str, Any]:
@@ -273,6 +273,8 @@ class Agent(ParallelModule):
         self._has_finished_building = True
         if self._agent_optimizers:
             self._agent_optimizers.adopt_added_variables()
+        if self._agent_memory:
+            self._agent_memory.refuse_trained_twins(self)
         if isinstance(config := getattr(self, "config", None), Agent.Config) and config.freeze:
             parts.freeze(self, [config.freeze] if isinstance(config.freeze, str) else config.freeze)
         self._reach_step(0)
@@ -284,14 +286,18 @@ class Agent(ParallelModule):
     def _set_by_schedules(self) -> Collection[str]:
         return scheduling.settings_in_charge(self)
 
-    def _begin_round(self, env_steps: int, *, by_job: bool = True) -> None:
-        """Schedules go by the job's steps. Only an agent that no job drives goes by those of its batches."""
-        if by_job or not self._is_on_job_steps:
-            self._is_on_job_steps = by_job
+    def _begin_round(self, env_steps: int) -> None:
+        self._is_on_job_steps = True
+        self._finish_building()
+        self._reach_step(env_steps)
+        if self._agent_optimizers:
+            self._agent_optimizers.begin_round()
+
+    def _follow_schedules_outside_a_job(self, info: RoundInfo) -> None:
+        """Where no job begins its rounds, as for an agent inside another, it goes by the steps of its batches."""
+        if not self._is_on_job_steps:
             self._finish_building()
-            self._reach_step(env_steps)
-            if self._agent_optimizers:
-                self._agent_optimizers.begin_round()
+            self._reach_step(info.env_steps)
 
     def _round_report(self) -> dict[str, float]:
         if self._agent_optimizers:

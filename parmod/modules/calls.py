@@ -81,7 +81,7 @@ class Calls:
             inner.carry = nest.map_nest(lambda carry: carry[envs], self.carries[scope])
         inner.carry = module._restarted_carry(inner.carry, begins)
         before = None if module._carry_at_start() is None else nest.map_nest(np.array, inner.carry)
-        columns = _checked(scope, module._act_in_full(nest.read_only(obs), inner), len(envs), module.spec.action)
+        columns = _checked(scope, module._act_for_job(nest.read_only(obs), inner), len(envs), module.spec.action)
         if inner.carry is not None:
             self._keep_carry(scope, envs, inner.carry)
         if self.made is not None:
@@ -128,7 +128,7 @@ def take_step(agent: Any, obs: Nest, ctx: "Context") -> dict[str, Any]:
     """`act`, for the module that the env's step starts from."""
     if ctx._calls:
         ctx._calls.begin_step(ctx)
-    columns = agent._act_in_full(obs, ctx)
+    columns = agent._act_for_job(obs, ctx)
     if ctx._calls:
         ctx._calls.end_step()
     return columns

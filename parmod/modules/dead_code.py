@@ -30,6 +30,12 @@ def refuse_dead_code(module: Any, config: Any, given: Collection[str]) -> None:
     code = functools.cache(lambda: ReachableCode(module))
     _refuse_uncalled_hooks(module, code)
     defaults, scheduled = settings.defaults_of(type(config)), getattr(module, "_parsed_schedules", ())
+    if built_from := module._config_as_built.read_by_init.keys() & scheduled:
+        findings.refuse(
+            "constant",
+            f"{type(module).__name__}.__init__ reads {min(built_from)}, and what it builds from that would not follow "
+            "a schedule. Read it from self.config where it is used.",
+        )
     for name, field in _inherited_settings(type(config)).items():
         is_changed = name in given and getattr(config, name) != defaults.get(name)
         if not (is_changed or name in scheduled) or name in _READ_BY_THE_JOB:

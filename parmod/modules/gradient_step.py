@@ -32,15 +32,19 @@ class GradientStep:
             raise UsageError(f"For {type(agent).__name__}.extra_loss to act, build its optimizer with new_optimizer.")
         self.agent, self.batch, self.lr = agent, batch, lr
         self.terms: dict[str, tf.Tensor] = {}
+        self._stepped: set[int] = set()  # the variables whose optimizer has had its block
         self._term_gradients: dict[int, tf.Tensor] = {}  # by variable, for the optimizers that step later
 
     def minimizing(self, optimizer: Adam, *networks: Any) -> "Loss":
-        """Within the block, the networks run in training mode under a tape. At its end, `optimizer` takes its step."""
+        """A block under a gradient tape, at whose end `optimizer` steps its variables down the added loss.
+
+        `networks` are those that run in training mode meanwhile, and whose regularisers join the loss.
+        """
         return Loss(self, optimizer, networks)
 
 
 class Loss:
-    """What `GradientStep.minimizing` yields. The networks' regularisers join it."""
+    """What `GradientStep.minimizing` yields."""
 
     def __init__(self, step: GradientStep, optimizer: Adam, networks: tuple) -> None:
         agent = step.agent
@@ -53,6 +57,8 @@ class Loss:
 
     def add(self, loss: tf.Tensor, features: tf.Tensor | None = None) -> None:
         """The first call also runs any `extra_loss`, on these `features` of the batch's `obs` or on `features_of`."""
+        if (shape := tf.convert_to_tensor(loss).shape).rank:
+            raise UsageError(f"A loss must be one number, not of the shape {shape}. Take its mean.")
         if self._is_extended and not self._losses:
             self._terms = extra_loss.call(self._step.agent, self._step.batch, features)
         self._losses.append(loss)
@@ -73,10 +79,13 @@ class Loss:
         if self._terms:
             self._hand_on_terms()
         self._optimizer.minimize(self._tape, total, self._step.lr)
+        self._step._stepped |= set(map(id, self._optimizer.targets))
 
     def _total(self) -> tf.Tensor:
         first, *others = self._losses
         total = self._training.regularised(sum([*others, *(term.mean for term in self._terms.values())], first))
+        if self._is_extended:
+            return total
         # An earlier block's terms may depend on this optimizer's networks too, such as the actor.
         for variable in self._optimizer.targets:
             if (gradient := self._step._term_gradients.get(id(variable))) is not None:
@@ -90,3 +99,8 @@ class Loss:
         step.terms = {name: term.mean for name, term in self._terms.items()}
         gradients = zip(variables, self._tape.gradient(list(step.terms.values()), variables), strict=True)
         step._term_gradients = {id(variable): gradient for variable, gradient in gradients if gradient is not None}
+        if (step._term_gradients.keys() & step._stepped).difference(map(id, self._optimizer.targets)):
+            raise UsageError(
+                f"{type(step.agent).__name__}.extra_loss depends on a network whose optimizer has stepped already. Put "
+                "the block of the main_optimizer first."
+            )

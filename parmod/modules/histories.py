@@ -57,11 +57,7 @@ class Successor(History):
 
 
 class Sequences(History):
-    """The rows of `obs` are `[time * sequences]`. `previous` and `steps` also cover the steps before and after them.
-
-    `steps` has `[time, sequences]` columns: `restart`, and the stored `carry` either of each step or of the first
-    alone. Its `obs` are those outside the rows: the `burn_in` steps, and then those that n-step returns reach into.
-    """
+    """The rows of `obs` are `[time * sequences]`. `steps` are the minibatch's `STEPS`, which `previous` covers too."""
 
     def __init__(self, obs: Nest, previous: list[tf.Tensor], steps: Mapping[str, Any], burn_in: int) -> None:
         super().__init__(obs, previous)

@@ -86,6 +86,8 @@ class RNN(Cell):
         return tf.concat([features, self.output(states)], -1)
 
     def state_in(self, carry: tf.Tensor) -> tf.Tensor:
+        if carry.shape[-1] < self.offset + self.width:
+            raise UsageError("An export carries only the first RNN's state. Build the policy's network before others.")
         return carry[..., self.offset : self.offset + self.width]
 
     def state_after(self, history: History) -> tf.Tensor:
@@ -107,14 +109,23 @@ class Memory:
         sizes = [space.size if space.kind == "box" else int(space.sizes.sum()) for space in self._spaces]
         self.previous_size = sum(sizes) + self.has_reward
         self._rnns: list[RNN] = []  # those that advance the carry, the policy's first
+        self._twins: list[RNN] = []
         self._lent: tuple[History, ...] = ()
 
     def new_rnn(self, encode: Encode, features: int, twin_of: RNN | None) -> RNN:
         """A twin, such as a target network's, starts from the other's hidden state."""
         rnn = RNN(self, encode, features, self._width(len(self._rnns)) if twin_of is None else twin_of.offset)
-        if twin_of is None:
-            self._rnns.append(rnn)
+        (self._rnns if twin_of is None else self._twins).append(rnn)
         return rnn
+
+    def refuse_trained_twins(self, agent: Any) -> None:
+        optimizers = StateTree(agent).optimizers.values()
+        trained = {id(variable) for optimizer in optimizers for variable in getattr(optimizer, "targets", ())}
+        if any(id(rnn.kernel) in trained for rnn in self._twins):
+            raise UsageError(
+                f"{type(agent).__name__} trains two networks of one Makers, which share a hidden state as a network "
+                "and its target do. Give each its own Makers, or name the target in target_networks."
+            )
 
     def paths_in(self, agent: Any) -> list[str]:
         """The attribute paths that advancing the carry reads: each RNN's, and that of the encoder beside it."""
@@ -155,7 +166,8 @@ class Memory:
         return tf.concat([history.carry[:, : self.action_width], *(rnn.state_after(history) for rnn in self._rnns)], -1)
 
     def next_policy_carry(self, history: Step, action: Nest) -> tf.Tensor:
-        states = self._rnns[0].state_after(history), history.carry[:, self._width(1) :]
+        """For `greedy_step`, whose carry is an export's or a whole one."""
+        states = [rnn.state_after(history) for rnn in self._rnns if rnn.offset < history.carry.shape[-1]]
         return tf.concat([*self._action_part(action), *states], -1)
 
     def record(self, columns: dict[str, Any], carry: np.ndarray, ctx: Context) -> dict[str, Any]:
@@ -174,18 +186,14 @@ class Memory:
         return Successor(next_obs, self._previous(action_part, reward), history)
 
     def with_histories(self, batch: Batch, burn_in: int = 0) -> Batch:
-        """A minibatch of sequences, with histories for its `obs` and any `next_obs`.
-
-        Its `STEPS` are what `Sequences` takes, with each step's `action_part` and `previous_reward`, and for each row
-        the `last_action` and `last_reward` that led to its `next_obs`.
-        """
+        """A minibatch of sequences and its `STEPS`, with histories for its `obs` and any `next_obs`."""
         batch = dict(batch)
         steps = batch.pop(STEPS)
         action_part = tf.reshape(steps["action_part"], (-1, self.action_width)) if self._spaces else None
         reward = tf.reshape(steps["previous_reward"], [-1]) if self.has_reward else None
         batch["obs"] = Sequences(batch["obs"], self._previous(action_part, reward), steps, burn_in)
         if "next_obs" in batch:
-            last = steps["last_action"], steps.get("last_reward")
+            last = steps["action_before_next_obs"], steps.get("reward_before_next_obs")
             batch["next_obs"] = self.successor(batch["obs"], batch["next_obs"], *last)
         return batch
 

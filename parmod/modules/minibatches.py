@@ -7,7 +7,19 @@ import numpy as np
 from parmod.modules.base import Batch
 from parmod.utils.nest import leaves, map_nest
 
-STEPS = ":steps"  # in a minibatch of sequences, the `[time, sequences]` columns that an RNN needs beside the rows
+STEPS = ":steps"
+"""In a minibatch of sequences, what an RNN needs beside the `[time * sequences]` rows.
+
+These are `[time, sequences]`, and also cover any burn-in steps and any steps that n-step returns reach into:
+- `restart`: where the hidden state does not follow from the step before
+- `carry`: the stored one of each step, or of the first alone
+- `action_part` and `previous_reward`: the RNN's inputs from the step before, the action as the carry holds it
+- `obs`, with replay: only the observations of those further steps
+
+These have an entry for each row:
+- `action_before_next_obs` and `reward_before_next_obs`: the row's, or those at the end of its n-step window
+- `last`, with replay: the place of that end among the steps
+"""
 
 
 def as_rows(batch: Batch, names: Iterable[str] | None = None) -> Batch:
@@ -39,7 +51,10 @@ def as_sequences(rows: Batch, rollout: Batch, envs: np.ndarray, action_width: in
 
     steps = {"restart": pick(rollout["first"]), "carry": pick(rollout["carry"], places[..., :1, :])}
     steps |= {"action_part": pick(rollout["carry"][..., :action_width])}
-    steps |= {"last_action": map_nest(lambda column: pick(column, flat), rollout["action"])}
+    steps |= {"action_before_next_obs": map_nest(lambda column: pick(column, flat), rollout["action"])}
     if {"previous_reward", "env_reward"} <= rollout.keys():
-        steps |= {"previous_reward": pick(rollout["previous_reward"]), "last_reward": pick(rollout["env_reward"], flat)}
+        steps |= {
+            "previous_reward": pick(rollout["previous_reward"]),
+            "reward_before_next_obs": pick(rollout["env_reward"], flat),
+        }
     return map_nest(lambda column: column.take(flat, 0), rows) | {STEPS: steps}

@@ -106,10 +106,14 @@ class OffPolicyAgent(Agent):
 
     def random_action(self, count: int, ctx: Context) -> Nest:
         """The actions of `count` envs during the first `warmup_steps`."""
+        if any(space.kind == "box" and not space.is_bounded_box for space in leaves(self.spec.action)):
+            raise UsageError(
+                "A Box without bounds has no uniform actions. Set warmup_steps=0, or define random_action."
+            )
         return uniform_actions(self.spec.action, ctx.rng, count, ctx.mask)
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
-        self._begin_round(info.env_steps, by_job=False)
+        self._follow_schedules_outside_a_job(info)
         stored = self._to_store(batch)
         stored |= {"reward": np.sign(batch["reward"])} if self.config.clip_reward else {}
         if self.config.hindsight != "off" and not self._has_checked_rewards:
@@ -167,7 +171,8 @@ class OffPolicyAgent(Agent):
     def _to_store(self, batch: Batch) -> Batch:
         for name in self.replayed_columns:
             if name not in batch:
-                raise UsageError(unknown(f"column in {type(self).__name__}.replayed_columns:", name, batch))
+                hint = " The first warmup_steps have no columns of `policy`." * self._overrides("policy", Agent)
+                raise UsageError(unknown(f"column in {type(self).__name__}.replayed_columns:", name, batch) + hint)
         stored = {name: batch[name] for name in (*_STORED, *self.replayed_columns) if name in batch}
         if self._has_extra_loss:
             stored |= extra_loss.for_hook({name: column for name, column in batch.items() if name not in stored})

@@ -15,12 +15,13 @@ from parmod.modules.gradient_step import GradientStep
 from parmod.modules.minibatches import as_rows, as_sequences, shuffled, shuffled_order
 from parmod.modules.returns import annealed_lr
 from parmod.utils import limits
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec, leaves_like
 
 _LEARNED_FROM = ("obs", "action", "log_prob", "mask")
-_SHARE_OF_NEW = 8
+_ROWS_PER_NEW_OBS = 8  # with more episode ends than that, every next_obs is valued
 
 
 class OnPolicyAgent(Agent):
@@ -61,7 +62,7 @@ class OnPolicyAgent(Agent):
         return annealed_lr(self.config, info.env_steps)
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
-        self._begin_round(info.env_steps, by_job=False)
+        self._follow_schedules_outside_a_job(info)
         self._waiting_rollout = batch, self.round_lr(info, batch["reward"].size)
 
     def train(self) -> Metrics:
@@ -71,14 +72,19 @@ class OnPolicyAgent(Agent):
     def run_epochs(self, rollout: Batch, lr: float, **targets: np.ndarray) -> dict[str, Any]:
         """Call `gradient_step` on shuffled minibatches for `epochs` passes, and return the means of its metrics.
 
-        A minibatch has `obs`, `action`, any `log_prob`, `mask` and `state`, and these `[time, envs]` targets. With a
-        memory it holds the whole rollouts of some envs, and its `obs` are histories.
+        A minibatch has `obs`, `action`, any `log_prob`, `mask` and `state`, and the `[time, envs, ...]` targets, which
+        may be other columns of the rollout. With a memory it holds whole rollouts, and its `obs` are histories.
         """
         config, (time, envs) = self.config, rollout["reward"].shape
         names = [name for name in (*_LEARNED_FROM, *self._state_columns[:1]) if name in rollout]
         rows = as_rows(rollout, None if self._has_extra_loss else names)
         rows |= extra_loss.for_hook({name: rows[name] for name in targets if name in rows and self._has_extra_loss})
-        rows |= {name: target.ravel() for name, target in targets.items()}
+        for name, target in targets.items():
+            if np.shape(target)[:2] != (time, envs):
+                raise UsageError(
+                    f"The target {name} must have the shape ({time}, {envs}, ...), not {np.shape(target)}."
+                )
+            rows[name] = np.reshape(target, (time * envs, *np.shape(target)[2:]))
         if (memory := self._agent_memory) is None:
             minibatches = shuffled(rows, self.rng, config.epochs, config.batch_size)
         else:
@@ -125,7 +131,7 @@ def values_with_reuse(values_of: Callable[..., list[np.ndarray]], rollout: Batch
     is_new[-1] = True
     for obs, next_obs in zip(leaves(rollout["obs"]), leaves_like(rollout["obs"], rollout["next_obs"]), strict=True):
         is_new[:-1] |= (obs[1:] != next_obs[:-1]).any(tuple(range(2, obs.ndim)))
-    new, room = np.flatnonzero(is_new), is_new.size // _SHARE_OF_NEW  # of one size, so that it is traced once
+    new, room = np.flatnonzero(is_new), is_new.size // _ROWS_PER_NEW_OBS  # of one size, so that it is traced once
     if len(new) > room:
         value, next_value = values_of(rows["obs"], rows["next_obs"])
         return value.reshape(shape), next_value.reshape(shape)

@@ -38,12 +38,19 @@ def check_settings(config: Any, spec: Spec, memory: Memory) -> None:
 
 
 def sample(buffer: ReplayBuffer, config: Any, memory: Memory, updates: int, beta: float) -> Batch:
-    rows, runs = buffer._sample_runs(
+    rows, sequences = buffer._sample_subsequences(
         _sequences_per_batch(config), config.sequence_length, updates, config.burn_in, beta
     )
-    carry = runs.read("carry")
-    steps = {"restart": runs.restart, "carry": carry, "action_part": carry[..., : memory.action_width]}
-    steps |= {"obs": runs.read_outside("obs"), "last": runs.last, "last_action": runs.read_last("action")}
+    carry = sequences.read("carry")
+    steps = {"restart": sequences.restart, "carry": carry, "action_part": carry[..., : memory.action_width]}
+    steps |= {
+        "obs": sequences.read_outside("obs"),
+        "last": sequences.last,
+        "action_before_next_obs": sequences.read_last("action"),
+    }
     if memory.has_reward:
-        steps |= {"previous_reward": runs.read("previous_reward"), "last_reward": runs.read_last("env_reward")}
+        steps |= {
+            "previous_reward": sequences.read("previous_reward"),
+            "reward_before_next_obs": sequences.read_last("env_reward"),
+        }
     return rows | {STEPS: steps}

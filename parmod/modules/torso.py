@@ -21,7 +21,9 @@ __all__ = ["Makers", "Network", "Torso", "observation_of"]
 class Makers:
     """Builds the parts of a network by the agent's settings, with heads from `make_head(inputs, outputs)`.
 
-    Build a network and then its target with the same `Makers`: the two then share a hidden state.
+    Each trained network has its own `Makers`, and the policy's comes first. Build a target network with the `Makers`
+    of the network that it follows: the two then share a hidden state. The size of the last features that were built
+    becomes the agent's `feature_size`.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class Makers:
     def memory(self, encode: Encode, features: int) -> tuple[Callable[[Nest, tf.Tensor], tf.Tensor], int]:
         """What turns an observation and its `features` from `encode` into a head's inputs, and the size of those.
 
-        With the setting `memory`, that is a new RNN.
+        With the setting `memory` that is a new RNN. Without, it returns the features as they are.
         """
         if (memory := self._agent._agent_memory) is None:
             return _without_memory, features

@@ -40,7 +40,7 @@ def _play(agent: Any, seen: Batch, restarts: np.ndarray, others: Any) -> tuple[A
             step = nest.map_nest(lambda column, time=time: column[time], seen)
             ctx.first, ctx.mask = restarts * (time == _PAST_STEPS) | (time == 0), step.get("mask")
             agent._begin_episodes(ctx)
-            action = agent._act_in_full(step["obs"], ctx)["action"]
+            action = agent._act_for_job(step["obs"], ctx)["action"]
             ctx.reward = step["reward"].copy()
             if time >= _PAST_STEPS:
                 done += [np.array(own) for own in nest.leaves([action, ctx.carry]) if own is not None]

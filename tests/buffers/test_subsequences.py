@@ -16,7 +16,7 @@ def filled(capacity=120, **options):
 
 
 def test_runs_follow_one_env_across_episodes_and_stay_inside_the_buffer():
-    sample, runs = filled(n_step=3, gamma=1)[0]._sample_runs(4, 5, 200, 2, 0.5)
+    sample, runs = filled(n_step=3, gamma=1)[0]._sample_subsequences(4, 5, 200, 2, 0.5)
     rows, every = sample["obs"].reshape(200, 5, 4), runs.read("obs")
     assert (np.diff(every[:, :7], axis=1) == 1).all() and (every[:, 2:7] == rows).all()
     assert (every % 100).min() == 10 and (rows % 100).min() == 12 and (every % 100).max() == (rows % 100).max() == 49
@@ -28,7 +28,7 @@ def test_runs_follow_one_env_across_episodes_and_stay_inside_the_buffer():
 
 
 def test_an_episodes_first_steps_are_learned_from_as_often_as_its_last():
-    obs = filled(150)[0]._sample_runs(50, 4, 400, 3, 0.5)[0]["obs"].astype(int)
+    obs = filled(150)[0]._sample_subsequences(50, 4, 400, 3, 0.5)[0]["obs"].astype(int)
     counts = np.unique(obs[(obs % 100 >= 10) & (obs % 100 < 42)], return_counts=True)[1]
     assert len(counts) == 32 * ENVS and counts == pytest.approx(obs.size / 150, rel=0.15)
 
@@ -36,7 +36,7 @@ def test_an_episodes_first_steps_are_learned_from_as_often_as_its_last():
 def test_a_run_is_drawn_and_weighted_by_the_sum_of_its_priorities():
     buffer = filled(150, alpha=1.0)[0]
     buffer.update_priorities(np.array([20 * ENVS]), np.array([37.0]))
-    sample = buffer._sample_runs(50, 4, 400, 0, 0.5)[0]
+    sample = buffer._sample_subsequences(50, 4, 400, 0, 0.5)[0]
     rows, weight = (sample[name].reshape(400, 4, 50) for name in ("obs", "weight"))
     has_it = (rows == 20).any(1)
     assert has_it.mean() == pytest.approx(40 / 186, rel=0.05)  # four runs of 37 + 3, each drawn through four steps

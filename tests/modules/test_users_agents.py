@@ -172,3 +172,100 @@ def test_an_encoder_that_would_scale_them_again_is_refused():
 
     with pytest.raises(pm.UsageError, match=r"encoder\(spec, normalizer=self.normalizer\)"):
         small_job(counts, Twice, **SHORT).run("job")
+
+
+def test_a_schedule_of_what_init_has_used_is_refused():
+    class Keeps(Dials):
+        def __init__(self, scope, spec, config):
+            super().__init__(scope, spec, config)
+            self.lr = config.lr
+
+    with pytest.raises(pm.UsageError, match="reads lr, and what it builds from that would not follow a schedule"):
+        small_job(agent=Keeps, schedules={"lr": "linear:0"}, **SHORT).run("job")
+
+
+class TwoOptimizers(Dials):
+    def __init__(self):
+        pm.Agent.__init__(self, "agent", pm.Spec.from_env(Walk()))
+        self.first, self.second = tf.Variable(0.0), tf.Variable(0.0)
+        self.optimizer, self.other = (self.new_optimizer(dial, kind=pm.Adam) for dial in (self.first, self.second))
+
+    def extra_loss(self, batch, features):
+        return {"term": self.first + 3 * self.second}
+
+    def take_blocks(self, *optimizers, loss=0.0):
+        step = pm.GradientStep(self, {}, 0.1)
+        for name in optimizers:
+            with step.minimizing(getattr(self, name)) as block:
+                block.add(loss + 0 * (self.first + self.second), tf.zeros(1))
+
+
+def test_each_block_gets_a_terms_gradient_once():
+    """Adam's first momentum takes in a tenth of each gradient."""
+    agent = TwoOptimizers()
+    agent.take_blocks("optimizer", "optimizer", "other")
+    assert agent.optimizer.momentums[0].numpy() == pytest.approx(0.9 * 0.1 + 0.1)
+    assert agent.other.momentums[0].numpy() == pytest.approx(0.3)
+
+
+def test_a_term_that_comes_too_late_for_an_optimizer_is_refused():
+    with pytest.raises(pm.UsageError, match="whose optimizer has stepped already"):
+        TwoOptimizers().take_blocks("other", "optimizer")
+
+
+def test_a_loss_for_each_row_is_refused():
+    with pytest.raises(pm.UsageError, match=r"one number, not of the shape \(4,\)"):
+        TwoOptimizers().take_blocks("optimizer", loss=tf.zeros(4))
+
+
+@pytest.mark.without_xla
+def test_a_target_may_have_further_axes_and_stays_with_its_row():
+    class Echo(Reinforce):
+        def learn_from_rollout(self, rollout, lr):
+            return self.run_epochs(rollout, lr, echo=rollout["obs"] if lr < 1 else rollout["obs"][0])
+
+        def gradient_step(self, batch, step):
+            return {"gap": tf.reduce_max(tf.abs(batch["echo"] - batch["obs"])), "size": tf.reduce_max(batch["echo"])}
+
+    small_job(Walk, Echo, **TINY).run("job", steps=20)
+    assert metrics("job")[-1]["agent/gap"] == 0 < metrics("job")[-1]["agent/size"]
+    with pytest.raises(pm.UsageError, match=r"echo must have the shape \(10, 2, ...\), not \(2, 2\)"):
+        small_job(Walk, Echo, lr=1, **TINY).run("other", steps=20)
+
+
+class WithCritic(Reinforce):
+    """Its critic is built first, or from the actor's Makers."""
+
+    def __init__(self, shares_makers):
+        pm.OnPolicyAgent.__init__(self, "agent", pm.Spec.from_env(Walk()), self.Config(memory="gru", memory_size=3))
+        self.distribution, makers = ActionDistribution(self.spec.action), Makers(self, self.make_actor)
+        self.critic = Network(makers, 1)
+        self.actor = Network(makers if shares_makers else Makers(self, self.make_actor), 2)
+        self.optimizer = self.new_optimizer(self.actor, self.critic)
+
+
+def test_two_trained_networks_may_not_share_a_hidden_state():
+    with pytest.raises(pm.UsageError, match="trains two networks of one Makers"):
+        WithCritic(shares_makers=True)._finish_building()
+
+
+def test_a_policy_whose_rnn_is_not_the_first_steps_as_it_acts_and_is_refused_an_export():
+    agent, obs, ctx = WithCritic(shares_makers=False), np.float32([[1, 2]]), pm.Context()
+    agent.predict(obs, ctx=ctx)
+    np.testing.assert_allclose(agent.greedy_step(obs, agent.initial_carry()[None])[1], ctx.carry, atol=1e-6)
+    with pytest.raises(pm.UsageError, match="Build the policy's network before others"):
+        agent.greedy_step(obs, agent._exported_carry()[None])
+
+
+def test_a_warm_up_on_a_box_without_bounds_is_refused():
+    spec = pm.Spec.from_env(AnySpaces(spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (1,))))
+    with pytest.raises(pm.UsageError, match="no uniform actions"):
+        pm.OffPolicyAgent("agent", spec).act(np.zeros(1, np.int32), pm.Context())
+
+
+def test_ppo_acts_with_what_it_trains_whatever_features_of_gives():
+    class Other(pm.lookup("module", "ppo")):
+        def features_of(self, obs):
+            raise AssertionError("only extra_loss may ask")
+
+    assert Other("agent", pm.Spec.from_env(Walk())).predict([0, 1]) in (0, 1)

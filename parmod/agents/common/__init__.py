@@ -2,7 +2,7 @@
 
 from parmod.agents.common.central_critic import StateEncoder
 from parmod.agents.common.critics import DiscreteCritic, TwinCritic, critic_loss
-from parmod.agents.common.discrete_sac import SoftmaxPolicy
+from parmod.agents.common.discrete_sac import SoftmaxActions
 from parmod.agents.common.layer_norm import NormalisedMLP
 from parmod.agents.common.q_learning import epsilon_choices, epsilon_greedy, q_estimates, value_of
 from parmod.agents.common.quantiles import huber, quantile_loss
@@ -10,7 +10,7 @@ from parmod.agents.common.quantiles import huber, quantile_loss
 __all__ = [
     "DiscreteCritic",
     "NormalisedMLP",
-    "SoftmaxPolicy",
+    "SoftmaxActions",
     "StateEncoder",
     "TwinCritic",
     "critic_loss",

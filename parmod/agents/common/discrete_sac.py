@@ -13,8 +13,8 @@ from parmod.modules.torso import Makers
 from parmod.utils.nest import Nest
 
 
-class SoftmaxPolicy:
-    """SAC's policy for Discrete actions. It has the methods of `GaussianPolicy`, and the actor gives logits."""
+class SoftmaxActions:
+    """SAC's policy for Discrete actions. It has the methods of `GaussianActions`, and the actor gives logits."""
 
     unused_setting = "target_entropy"
 

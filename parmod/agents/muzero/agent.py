@@ -144,7 +144,7 @@ class MuZero(Agent):
         return {"values": value, "probabilities": tf.nn.softmax(masked(logits, ctx.mask)).numpy()}
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
-        self._begin_round(info.env_steps, by_job=False)
+        self._follow_schedules_outside_a_job(info)
         config, value, ends = self.config, batch["value"], (batch["terminated"], batch["truncated"])
         reward = np.sign(batch["reward"]) if config.clip_reward else batch["reward"]
         next_value = np.where(batch["truncated"], value, np.concatenate([value[1:], value[-1:]]))
