@@ -82,6 +82,12 @@ def _without_xla(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power, and a tiny job syncs dozens of times. Child processes still do."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
+@pytest.fixture(autouse=True)
 def _own_folder_and_registry(tmp_path, monkeypatch):
     from parmod.utils import registry
 

@@ -20,6 +20,7 @@ _CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def _main(payload, folder, logs, environment):
+    assert "tests.support.preloaded" in sys.modules, "multiprocessing has hidden an ImportError of that module"
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
