@@ -30,7 +30,7 @@ UNUSUAL = (Spread(3, 0, 0), Spread(1000, 0, 0), Spread(3, 0, 1), Spread(3, -4, 4
 
 
 def row_count(likes: Sequence[Any]) -> int:
-    """Fewer for images, whose every row is many numbers."""
+    """Returns how many rows to compare: fewer for images."""
     numbers = sum(int(np.prod(like.shape[1:])) for like in likes)
     return int(np.clip(_MOST_NUMBERS // max(numbers, 1), _FEWEST_ROWS, _MOST_ROWS))
 
@@ -69,7 +69,7 @@ def other_weights(concrete: Any, change: Callable[[tf.Variable], Any]) -> Iterat
 def agrees(
     concrete: Any, likes: Sequence[Any], converted: Callable[[Arrays], Arrays], spreads: Sequence[Spread]
 ) -> bool:
-    """`likes` have the arguments' shapes and types. Unusual inputs that TensorFlow rejects prove nothing."""
+    """Whether `converted` matches on inputs shaped like `likes`. Unusual ones that TensorFlow rejects are skipped."""
     rng, rows, call = np.random.default_rng(0), row_count(likes), DirectCall(concrete)
     for spread in spreads:
         inputs = [made_up(rng, (rows, *like.shape[1:]) if like.ndim else (), like.dtype, spread) for like in likes]

@@ -39,7 +39,7 @@ def definitions(concrete: Any, edit: Callable[[Any], None] = lambda function: No
 
 
 def _with_shapes(original: Any, graph: Any) -> Any:
-    """As the functions in the graph's library have them."""
+    """Returns the function with its nodes' output shapes, as the functions in the graph's library have them."""
     function, nodes = copy.deepcopy(original), {node.name: node for node in graph.node}
     for node in function.node_def:
         if node.name in nodes and SHAPES in nodes[node.name].attr:
@@ -58,7 +58,7 @@ def register(concrete: Any, edit: Callable[[Any], None]) -> str:
 
 
 def _with_numbered_arguments(original: Any) -> Any:
-    """The names of its nodes stay, because XLA orders by them, and the order can change the bits."""
+    """Renames the inputs and outputs. The nodes keep their names: XLA orders by them, which can change the bits."""
     function = FunctionDef()
     function.CopyFrom(original)
     inputs = {argument.name: f"input__{index}" for index, argument in enumerate(function.signature.input_arg)}

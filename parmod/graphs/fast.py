@@ -90,7 +90,7 @@ class OnnxEngine:
 
 
 def _made_up_weights(rng: np.random.Generator, variable: tf.Variable) -> Any:
-    """Vectors and statistics are positive, because they may be variances."""
+    """Returns random values for a variable. Those of vectors and statistics are positive, as they may be variances."""
     shape = tuple(variable.shape)
     if variable.dtype != tf.float32:
         return tf.ones_like(variable)

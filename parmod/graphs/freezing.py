@@ -29,7 +29,7 @@ def _owners(variable: Any) -> Any:
 
 
 def freeze(part: Any) -> None:
-    """For a variable or a tf.Module. Unlike `trainable = False`, this adds nothing to a checkpoint."""
+    """Freezes a variable or a tf.Module. Unlike `trainable = False`, this adds nothing to a checkpoint."""
     vars(part)[FROZEN] = True
 
 
@@ -49,7 +49,7 @@ def note_in_trace(variable: Any) -> None:
 
 
 def note_moved(variable: Any) -> None:
-    """A gradient reaches it, or it follows another variable."""
+    """Records that a gradient reaches the variable, or that it is a target that follows another."""
     vars(variable)[_MOVED] = True
 
 
@@ -58,6 +58,6 @@ def is_moved(variable: Any) -> bool:
 
 
 def constraint_of(variable: Any) -> Any:
-    """Such as a Keras layer's kernel_constraint, or None."""
+    """Returns the variable's constraint, such as a Keras layer's kernel_constraint, or None."""
     wrappers = [owner for owner in _owners(variable) if isinstance(owner, keras.Variable)]
     return wrappers[0].constraint if wrappers else variable.constraint

@@ -26,7 +26,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs.attribute_reads import MISSING, Watch, settings_read  # noqa: F401 (for cli/export.py)
+from parmod.graphs.attribute_reads import MISSING, Watch
 from parmod.utils.spaces import Space
 
 _NUMBERS = (int, float, np.number, np.ndarray)
@@ -185,7 +185,7 @@ class Recording(Watch):
             self._follow(value, label, is_attribute=True)
 
     def note_draws(self) -> None:
-        """Lays the draws since the last look at the door of `label`."""
+        """Records a fault of `label` for each RNG that has moved since the last look."""
         for name, (generator, state) in list(self._generators.items()):
             if (now := _state_of(generator)) != state:
                 self._generators[name] = generator, now
@@ -324,7 +324,7 @@ class FrozenValues:
         self._adopt(list(self._present()))
 
     def change(self) -> Change | None:
-        """The first value that would now give another graph. This runs before each call."""
+        """Returns the first value that would now give another graph. This runs before each call."""
         if all(map(is_, map(getattr, self._holders, self._names, self._defaults), self._values)) and (
             not self._mutable or list(map(_contents, self._mutable)) == self._mutable_contents
         ):

@@ -84,7 +84,7 @@ class VariableViews:
         self._attributes = "N", len(variables), "dtypes", [variable.dtype.as_datatype_enum for variable in variables]
 
     def views(self) -> list[np.ndarray]:
-        """Only to be read. While one is held, a change to its variable goes to other memory."""
+        """Returns arrays that are only to be read. While one is held, a change to its variable goes to other memory."""
         if not self._is_on_one_device:
             return [np.asarray(variable.numpy()) for variable in self.variables]
         count, context = len(self._handles), eager_context()

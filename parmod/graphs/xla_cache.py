@@ -52,7 +52,7 @@ def _read(path: str) -> np.ndarray:
 
 
 def _offer(folder: str, files: dict[str, np.ndarray]) -> None:
-    """Afterwards the folder holds these alone."""
+    """Replaces the folder's contents with `files`."""
     for name in _files(folder):
         tf.io.gfile.remove(f"{folder}/{name}")
     tf.io.gfile.makedirs(folder)
@@ -62,5 +62,5 @@ def _offer(folder: str, files: dict[str, np.ndarray]) -> None:
 
 
 def _files(folder: str) -> list[str]:
-    """Not those that another thread's compilation is still writing."""
+    """Lists the finished entries, and not those that another thread's compilation is still writing."""
     return [path.rpartition("/")[2] for path in tf.io.gfile.glob(f"{folder}/*.pb")]

@@ -1,4 +1,4 @@
-"""Finds a carry that outlives its episode, and a learner that replays a rollout unlike its actor played it."""
+"""Finds a carry (an RNN's hidden state) that outlives its episode, and a learner that unrolls it unlike the actor."""
 
 import logging
 from collections import deque
@@ -32,7 +32,7 @@ _ANYWHERE = (
 
 
 def _play(agent: Any, seen: Batch, restarts: np.ndarray, others: Any) -> tuple[Any, list[np.ndarray]]:
-    """The last carry, and all that the agent does from the step on at which `restarts` begin a new episode."""
+    """Returns the last carry, and the actions and carries from the step at which `restarts` begin a new episode."""
     ctx, done = Context(env_steps=10**9, modules=others), []
     for time in range(_PAST_STEPS + _NEW_STEPS):
         with GlobalStream(time):
@@ -43,12 +43,12 @@ def _play(agent: Any, seen: Batch, restarts: np.ndarray, others: Any) -> tuple[A
             action = agent._act_for_job(step["obs"], ctx)["action"]
             ctx.reward = step["reward"].copy()
             if time >= _PAST_STEPS:
-                done += [np.array(own) for own in nest.leaves([action, ctx.carry]) if own is not None]
+                done += [np.array(leaf) for leaf in nest.leaves([action, ctx.carry]) if leaf is not None]
     return ctx.carry, done
 
 
 def check_actor(agent: Any, batch: Batch, others: Any) -> Iterator[Finding]:
-    """Some envs get two different pasts, and then the same new episode."""
+    """Some envs get two different histories and then the same new episode, in which they must act alike."""
     (time, envs), steps = batch["reward"].shape, np.arange(_PAST_STEPS + _NEW_STEPS)[:, None]
     restarts = np.arange(envs) % 2 == min(envs - 1, 1)
     is_other = (steps < _PAST_STEPS) & restarts
@@ -73,7 +73,7 @@ def _is_same(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _errors(agent: Any, batch: Batch) -> dict[str, np.ndarray]:
-    """For each column that the learner computes again, its distance from the actor's at each step."""
+    """Returns for each column that the learner recomputes its distance from the actor's at each step."""
     label, errors = f"{type(agent).__name__}.recompute_columns", {}
     with GlobalStream(0):
         columns = agent.recompute_columns(nest.read_only(batch))
@@ -85,10 +85,10 @@ def _errors(agent: Any, batch: Batch) -> dict[str, np.ndarray]:
         if name not in batch:
             raise UsageError(unknown(f"column from {label}:", name, batch) + " act() must return it too.")
         errors[name] = np.zeros(batch["reward"].shape)
-        for acted, own in zip(nest.leaves(batch[name]), leaves_like(batch[name], column), strict=True):
-            if np.shape(own) != acted.shape:
-                raise UsageError(f"{label} must give {name!r} the shape {acted.shape}, not {np.shape(own)}.")
-            distance = np.abs(np.asarray(own, float) - acted) / np.maximum(np.abs(acted), 1)
+        for acted, recomputed in zip(nest.leaves(batch[name]), leaves_like(batch[name], column), strict=True):
+            if np.shape(recomputed) != acted.shape:
+                raise UsageError(f"{label} must give {name!r} the shape {acted.shape}, not {np.shape(recomputed)}.")
+            distance = np.abs(np.asarray(recomputed, float) - acted) / np.maximum(np.abs(acted), 1)
             errors[name] = np.maximum(errors[name], distance.reshape(*acted.shape[:2], -1).max(-1))
     return errors
 
@@ -112,7 +112,7 @@ def check_learner(agent: Any, roll_out: Callable[[], Batch], tolerance: float) -
         if (is_wrong := ~(error <= tolerance)).any():
             if "carry" not in batches[0]:
                 where = "with the same weights"
-            elif all((own == own[:1]).all() for own in nest.leaves(batches[0]["carry"])):
+            elif all((carry == carry[:1]).all() for carry in nest.leaves(batches[0]["carry"])):
                 where = _STUCK
             else:
                 is_leak = (starts > first[0])[is_wrong].all()
@@ -137,8 +137,8 @@ def check_greedy_step(agent: Any, batch: Batch, others: Any) -> Iterator[Finding
         with GlobalStream(0):
             acted = agent.act(step["obs"], ctx)["action"], ctx.carry
         ctx.reward = step["reward"].copy()
-        for name, ours, theirs in zip(("actions", "carry"), acted, exported, strict=False):
-            if not all(map(_is_same, nest.leaves(ours), leaves_like(ours, theirs))):
+        for name, from_act, from_step in zip(("actions", "carry"), acted, exported, strict=False):
+            if not all(map(_is_same, nest.leaves(from_act), leaves_like(from_act, from_step))):
                 yield Finding(
                     "carry", f"greedy_step and a greedy act() differ in their {name}, and so would an export."
                 )
@@ -155,14 +155,14 @@ def _with_wrong(name: str, batch: Batch, steps: slice = slice(None)) -> Batch:
 
 
 def columns_replayed(agent: Any, batch: Batch) -> list[str] | None:
-    """Those of `first` and `carry` on which `recompute_columns` depends. None if training may do without both."""
-    keeps_steps = StateTree(agent).buffers or any(isinstance(own, (list, deque)) for own in vars(agent).values())
+    """Returns which of `first` and `carry` `recompute_columns` depends on, or None if training may need neither."""
+    keeps_steps = StateTree(agent).buffers or any(isinstance(value, (list, deque)) for value in vars(agent).values())
     if agent._has_memory or keeps_steps or not {"first", "carry"} <= batch.keys():  # it may replay whole episodes
         return None
 
-    def recomputed(own: Batch) -> list[np.ndarray]:
+    def recomputed(columns: Batch) -> list[np.ndarray]:
         with GlobalStream(0):
-            return list(map(np.asarray, nest.leaves(agent.recompute_columns(nest.read_only(own)))))
+            return list(map(np.asarray, nest.leaves(agent.recompute_columns(nest.read_only(columns)))))
 
     usual = recomputed(batch)
     return [name for name in _COLUMNS if not all(map(_is_same, usual, recomputed(_with_wrong(name, batch))))]
@@ -176,12 +176,14 @@ def check_training(needed: list[str], batch: Batch, ignores: Callable[[Callable]
     ignored = [name for name in _COLUMNS if ignores(partial(_with_wrong, name))]
     if (
         ignored == ["first"] and ("first" in needed or ignores(partial(_with_wrong, "carry", steps=slice(1, None))))
-    ) or (ignored == ["carry"] and not _has_own_copy_of_carry(batch)):
+    ) or (ignored == ["carry"] and not _has_a_copy_of_the_carry(batch)):
         needed = ignored
-    for name in (name for name in ignored if name in needed):
-        yield Finding("carry", f"Training ignores batch[{name!r}], so it replays unlike the actor. {_COLUMNS[name]}.")
+    for name in ignored:
+        if name in needed:
+            fault = f"Training ignores batch[{name!r}], so it replays unlike the actor."
+            yield Finding("carry", f"{fault} {_COLUMNS[name]}.")
 
 
-def _has_own_copy_of_carry(batch: Batch) -> bool:
+def _has_a_copy_of_the_carry(batch: Batch) -> bool:
     others = nest.leaves([column for name, column in batch.items() if name != "carry"])
-    return any(np.array_equal(own, other) for own in nest.leaves(batch["carry"]) for other in others)
+    return any(np.array_equal(carry, other) for carry in nest.leaves(batch["carry"]) for other in others)

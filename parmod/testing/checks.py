@@ -46,7 +46,7 @@ _PROBE_STEPS, _PROBE_STREAK = 30_000, 10
 
 
 def _unstepped_optimizers(learner: Any) -> Iterator[Finding]:
-    """Beside an `extra_loss`, one may think that parmod steps them."""
+    """Finds optimizers that a subclass with an `extra_loss` adds, and expects parmod to step."""
     for path, optimizer in StateTree(learner).optimizers.items():
         is_added = getattr(learner, "_has_extra_loss", False) and not learner._agent_optimizers.is_made_here(optimizer)
         if is_added and not optimizer.iterations.numpy():
@@ -136,7 +136,7 @@ def _check_probes(job: JobSpec, folder: Path) -> Iterator[Finding]:
             action = act_once(learner_of(trainer, "agent"), obs, None, {}, greedy=True)["action"]
             streaks = (streaks + 1) * ((action.reshape(len(PROBES)) > 0) == answers)
     # Each probe builds on those before it, so only the first failure says anything.
-    for probe in [probe for probe, streak in zip(PROBES, streaks, strict=True) if streak < _PROBE_STREAK][:1]:
+    if probe := next((probe for probe, streak in zip(PROBES, streaks, strict=True) if streak < _PROBE_STREAK), None):
         yield Finding(
             "probe",
             f'The probe "{probe.task}" was not learned in {_PROBE_STEPS:,} steps. Look for {probe.likely_cause}.',
@@ -144,7 +144,7 @@ def _check_probes(job: JobSpec, folder: Path) -> Iterator[Finding]:
 
 
 def _on_a_probe_env(attempt: Callable[[Any, Path], Result], scratch: Path, *, box_first: bool) -> Result | Exception:
-    """What `attempt` gives for the first kind that the module takes, or else the reason that it takes neither."""
+    """Returns `attempt`'s result for the first action space that the module takes, or the error if it takes neither."""
     refusals = []
     for continuous in (box_first, not box_first):
         try:
@@ -157,7 +157,7 @@ def _on_a_probe_env(attempt: Callable[[Any, Path], Result], scratch: Path, *, bo
 
 
 def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any) -> list[Finding]:
-    """What is wrong with a module, given as a name, a class, a factory or a `pm.module(...)`.
+    """Returns what is wrong with a module, given as a name, a class, a factory or a `pm.module(...)`.
 
     Without `env` it runs on the probe env. `settings` apply to the stand-in job. The probes assume a gamma over 0.5.
     """

@@ -11,7 +11,7 @@ from parmod.utils.findings import Finding
 
 
 def latest_batches(trainer: Trainer) -> dict[str, dict[str, Any]]:
-    """A table that from now on holds the last batch of each policy."""
+    """Returns a dict that from now on holds the last batch of each policy."""
     batches: dict[str, dict[str, Any]] = {}
 
     def watch(scope: str) -> None:
@@ -25,8 +25,9 @@ def latest_batches(trainer: Trainer) -> dict[str, dict[str, Any]]:
 
         router.route = noting
 
-    for scope in trainer.resolved.team.scopes if trainer.resolved.team else ():
-        watch(scope)
+    if trainer.resolved.team:
+        for scope in trainer.resolved.team.scopes:
+            watch(scope)
     return batches
 
 

@@ -113,7 +113,7 @@ def _annotations(annotator: Any, batch: dict[str, Any]) -> Any:
 
 def are_close(first: nest.Nest, second: nest.Nest) -> bool:
     pairs = zip(nest.leaves(first), nest.leaves(second), strict=True)
-    return all(np.allclose(ours, theirs, atol=1e-5, equal_nan=True) for ours, theirs in pairs)
+    return all(np.allclose(*pair, atol=1e-5, equal_nan=True) for pair in pairs)
 
 
 def check_acting(trainer: Trainer, scope: str, batch: dict[str, Any]) -> Iterator[Finding]:

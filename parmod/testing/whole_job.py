@@ -22,7 +22,7 @@ _SMALL_MODULE = {"batch_size": 32, "buffer_size": 20_000, "warmup_steps": 32, "u
 
 
 def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
-    """What is wrong with a job's modules when they run together, in short rounds on its env.
+    """Returns what is wrong with a job's modules when they run together, in short rounds on its env.
 
     It looks at retracing, acting, replicas and resuming, also for each policy of an env with several agents. Run
     `check` on an agent alone for its carry and the probes.
@@ -34,9 +34,9 @@ def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
         job._is_stand_in = True
     small = {
         f"{scope}.{name}": value
-        for scope, own in resolve(job.with_settings(**settings)).modules.items()
+        for scope, module in resolve(job.with_settings(**settings)).modules.items()
         for name, value in _SMALL_MODULE.items()
-        if name in fields_of(type(own.config))
+        if name in fields_of(type(module.config))
     }
     job = job._with_job_settings(**SMALL_JOB, lag=0, store=None, tracker=())
     job = job.with_settings(**small).with_settings(**settings)
@@ -65,12 +65,12 @@ def check_together(job: JobSpec, scratch: Path, reported: list[Finding]) -> Iter
         batch, states = trial.advance(trainer).batch, _states(trainer)
         findings: list[Finding] = []
         for scope in scopes:
-            own = list(trial.retracing(trainer, scope, traces[scope]))
+            of_scope = list(trial.retracing(trainer, scope, traces[scope]))
             if not trainer.resolved.team:
-                own += trial.check_acting(trainer, scope, batch)
+                of_scope += trial.check_acting(trainer, scope, batch)
             elif scope in batches:
-                own += check_policy(trainer, scope, batches[scope])
-            findings += [Finding(found.check, f"{scope}: {found.message}") for found in own]
+                of_scope += check_policy(trainer, scope, batches[scope])
+            findings += [Finding(found.check, f"{scope}: {found.message}") for found in of_scope]
     yield from findings
     if any(found.check in ("act", "constant") for found in reported + findings):  # either explains a difference
         return
@@ -88,7 +88,8 @@ def check_together(job: JobSpec, scratch: Path, reported: list[Finding]) -> Iter
 
 
 def _without_a_batch(trainer: Trainer) -> list[str]:
-    return [scope for scope, own in trainer.hosts.call_learners("weights").items() if own.get("own_steps") == 0]
+    by_scope = trainer.hosts.call_learners("weights")
+    return [scope for scope, weights in by_scope.items() if weights.get("own_steps") == 0]
 
 
 def _states(trainer: Trainer) -> dict[str, dict[str, str]]:

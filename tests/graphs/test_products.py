@@ -140,6 +140,7 @@ def test_the_jobs_arithmetic_holds_wherever_its_learner_runs():
     assert seen == {("get", "bfloat16"), ("set", "bfloat16")}
 
 
+@pytest.mark.without_xla
 def test_a_subclass_that_handles_the_optimizers_slots_gets_variables():
     class Forgetful:
         def train(self):

@@ -177,7 +177,7 @@ def test_a_learner_that_cannot_be_compared_is_mentioned(caplog):
     assert check(Silent, Walk, probes=False) == [] and "write recompute_columns" in caplog.text
 
 
-@pytest.mark.slow
+@pytest.mark.without_xla
 def test_the_manuals_recurrent_agent_is_sound(cli):
     job = runpy.run_path(str(Path(__file__).parents[2] / "jobs/recurrent_agent.py"))["job"]
     assert cli("check", "--no-probes", job=job)[:2] == (0, "RecurrentActorCritic passes every check.\n")

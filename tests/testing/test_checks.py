@@ -11,6 +11,8 @@ from parmod.utils import registry
 from tests.support.envs import ClockWalk, Walk
 from tests.support.hierarchies import cwyc_job
 
+pytestmark = pytest.mark.without_xla
+
 
 class Table(pm.Agent):
     """A sound agent: Q-learning with a linear model. Each subclass breaks it in one way."""
@@ -193,9 +195,25 @@ def test_the_verb(cli):
     assert cli("check", "tabel")[0] == cli("check", "table", "--set", "gama=1")[0] == 2
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in registry.names("module") if not name.startswith("cwyc_")])
+each_built_in = pytest.mark.parametrize("name", [name for name in registry.names("module") if "cwyc_" not in name])
+
+
+@each_built_in
 def test_built_in_modules_pass(name):
+    settings = pm.lookup("module", name).Config.__dataclass_fields__
+    few = {"updates_per_round": 2, "epochs": 1, "simulations": 2, "unroll": 2}
+    assert check(name, probes=False, **{key: value for key, value in few.items() if key in settings}) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_the_plainest_agents_learn_the_probes(name):
+    assert check(name) == []
+
+
+@pytest.mark.long
+@each_built_in
+def test_built_in_modules_learn_the_probes(name):
     assert check(name) == []
 
 
@@ -204,7 +222,7 @@ def test_the_modules_of_cwyc_pass_together():
     assert check_job(cwyc_job()) == []
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("probes", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("agent", [pm.module("sac"), pm.module("dqn", atoms=5)], ids=["sac", "dqn with atoms"])
-def test_other_forms_pass_on_discrete_actions(agent):
-    assert check(agent, Walk) == []
+def test_other_forms_pass_on_discrete_actions(agent, probes):
+    assert check(agent, Walk, probes=probes, **{} if probes else {"updates_per_round": 2}) == []
