@@ -337,7 +337,8 @@ class FrozenValues:
         return None
 
     def _adopt(self, present: list[tuple[Any, str, _Read]]) -> None:
-        self._holders, self._names, self._expected = ([row[column] for row in present] for column in range(3))
+        self._holders, self._names = [holder for holder, _, _ in present], [name for _, name, _ in present]
+        self._expected = [read for _, _, read in present]
         self._values, self._defaults = [read.value for read in self._expected], [MISSING] * len(present)
         self._mutable = list(filter(_can_change_in_place, self._values))
         self._mutable_contents = list(map(_contents, self._mutable))

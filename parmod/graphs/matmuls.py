@@ -11,10 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from parmod.graphs.canonical import SHAPES
-from parmod.system.tf_internals import DotDimensionNumbers
+from parmod.system.tf_internals import AttrValue, DotDimensionNumbers
 from parmod.utils.arithmetic import Arithmetic
 
-AttrValue = tf.compat.v1.AttrValue
 _NARROW = 16  # columns
 _SMALL = 16_384  # numbers; for a larger operand, transposing costs what the quicker kernel saves
 BFLOAT16_FROM = 32  # on any axis; below it, converting costs more than it saves

@@ -9,6 +9,7 @@ from keras.src.backend.common import global_state as keras_state
 from keras.src.layers.layer import CallContext
 from keras.src.utils.naming import reset_uids
 from tensorflow.compiler.xla.xla_data_pb2 import DotDimensionNumbers
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.autograph.pyct import loader as autograph_loader
 from tensorflow.python.eager.context import context as eager_context

@@ -16,7 +16,7 @@ from parmod.runtime.config.resolved import resolve
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
 from parmod.runtime.loop.trainer import Trainer
 from parmod.state.leaves import Kind, VariableLeaf
-from parmod.state.walker import StateTree, transient_names
+from parmod.state.walker import StateTree
 from parmod.system.temporary import scratch_prefix
 from parmod.testing.carries import check_actor, check_greedy_step, check_learner, check_training, columns_replayed
 from parmod.testing.probes import PROBES, ProbeEnv
@@ -26,6 +26,7 @@ from parmod.testing.trial import (
     act_once,
     advance,
     check_acting,
+    declared_transient,
     differing,
     digests,
     learner_of,
@@ -117,7 +118,7 @@ def _check_job(job: JobSpec, scope: str, scratch: Path, reported: list[Finding])
         advance(trainer)
         if trainer.checkpoint().manifest["digest"] != digest and not is_explained:
             learner = learner_of(trainer, scope)
-            suspects = "".join(f"the transient {name}, " for name in sorted(transient_names(type(learner))))
+            suspects = "".join(f"the transient {name}, " for name in declared_transient(learner))
             unequal = differing(state, digests(learner)) or "the buffer"
             advice = f"Look at {suspects}global or class variables, get_state(), and tf.random's stateful ops."
             yield Finding(

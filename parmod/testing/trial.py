@@ -9,6 +9,7 @@ import numpy as np
 
 from parmod.envs.restore.attributes import Doubt
 from parmod.graphs.fast import Fast
+from parmod.modules.agent import Agent
 from parmod.modules.context import Context
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.loop.session import Session, StartOptions
@@ -63,6 +64,11 @@ def digests(subject: Any) -> dict[str, str]:
 def differing(first: dict[str, str], second: dict[str, str]) -> str:
     names = dict.fromkeys(path.partition("/")[0] for path in first | second if first.get(path) != second.get(path))
     return ", ".join(names)
+
+
+def declared_transient(module: Any) -> list[str]:
+    """Returns the attributes that its class marks as transient, without those that every agent has."""
+    return sorted(transient_names(type(module)) - transient_names(Agent))
 
 
 def trace_counts(trainer: Trainer, scope: str) -> dict[str, int]:
@@ -154,7 +160,7 @@ def changed_by_acting(changed: str) -> Finding:
 def unlike_the_learner(learner: Any, of_replica: dict[str, str], verb: str) -> Finding:
     held = digests(learner) | {"rng": of_replica["rng"]}  # each replica has its own, and act() did not draw
     missing = differing(of_replica, held) or "nothing that the walker finds"
-    hidden = ", ".join(sorted(transient_names(type(learner)))) or "nothing"
+    hidden = ", ".join(declared_transient(learner)) or "nothing"
     advice = f"It does not receive {missing} (see replica_scopes), and {hidden} is marked transient."
     return Finding("replica", f"A worker's replica {verb} unlike the learner. {advice}")
 

@@ -20,6 +20,7 @@ from tests.support.envs import Walk
 from tests.support.jobs import assert_resumes_exactly, metrics, small_job
 from tests.support.leniency import mark_as_lenient
 from tests.support.modules import Linear, recorder
+from tests.support.open_agents import tiny_job
 
 ONE = np.ones(1, np.float32)
 SCALE = 1.0
@@ -319,3 +320,16 @@ def test_a_scheduled_setting_in_a_plain_tf_function_is_refused():
 
     with pytest.raises(pm.UsageError, match="reads the setting clip, which has a schedule"):
         small_job(agent=Reader, schedules={"clip": "linear:0.1"}, steps=10).run("job")
+
+
+@pytest.mark.without_xla
+def test_a_job_that_freezes_a_network_and_changes_a_setting_midway_resumes_exactly():
+    class Changing:
+        def train(self):
+            metrics = super().train()
+            if not hasattr(self.critic, "trainable"):  # once, so a resumed job has it from the checkpoint
+                self.critic.trainable, self.config = False, dataclasses.replace(self.config, value_weight=0.0)
+            return metrics | {"critic": self.critic.layers[0].kernel.numpy().sum()}
+
+    assert_resumes_exactly(tiny_job("ppo", Changing, log_every=1), [20], 60)
+    assert len({line["agent/critic"] for line in metrics("unbroken")}) == 1

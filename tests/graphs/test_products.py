@@ -8,9 +8,10 @@ import tensorflow as tf
 import parmod as pm
 from parmod.graphs import canonical, matmuls
 from parmod.graphs.adam import Adam, PackedAdam
+from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.system import machine
 from parmod.utils.arithmetic import Arithmetic, in_force
-from tests.support.jobs import assert_resumes_exactly, small_job
+from tests.support.jobs import small_job
 from tests.support.modules import Linear
 from tests.support.open_agents import tiny_job
 
@@ -92,13 +93,14 @@ def test_packed_slots_hold_what_plain_ones_do_with_frozen_and_added_variables():
 def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(cli, caplog, monkeypatch):
     job = tiny_job("dqn", hidden=[32, 32], batch_size=32)
     monkeypatch.setattr(machine, "has_bfloat16", lambda device: True)
-    assert_resumes_exactly(job.with_settings(precision="bfloat16"), [20], 60)
+    unbroken = job.run("unbroken", precision="bfloat16")
     assert "bfloat16" not in caplog.text
     monkeypatch.setattr(machine, "has_bfloat16", lambda device: False)
     job.run("untold", precision="bfloat16", steps=20)
     assert "no bfloat16 instructions" in caplog.text
     assert cli("resume", "untold", "--steps", 60, job=job)[0] == 0
-    untold, unbroken = (job.run(folder, precision="bfloat16") for folder in ("untold", "unbroken"))
+    untold = JobFolder("untold").summary()
+    assert untold.exact and untold.resumed_from == [20]
     assert untold.digest == unbroken.digest != job.run("float32").digest
     with pytest.raises(pm.UsageError, match="precision from bfloat16 to float32"):
         job.run("untold", precision="float32", steps=80)
@@ -141,12 +143,12 @@ def test_the_jobs_arithmetic_holds_wherever_its_learner_runs():
 
 
 @pytest.mark.without_xla
-def test_a_subclass_that_handles_the_optimizers_slots_gets_variables():
+def test_a_subclass_can_assign_to_the_optimizers_packed_slots():
     class Forgetful:
         def train(self):
             metrics = super().train()
             for slot in self.optimizer.momentums:
-                slot.assign(slot * 0, read_value=False)
+                slot.assign(tf.zeros(slot.shape))
             return metrics
 
     job = tiny_job("dqn", Forgetful)

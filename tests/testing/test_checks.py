@@ -195,11 +195,8 @@ def test_the_verb(cli):
     assert cli("check", "tabel")[0] == cli("check", "table", "--set", "gama=1")[0] == 2
 
 
-each_built_in = pytest.mark.parametrize("name", [name for name in registry.names("module") if "cwyc_" not in name])
-
-
-@each_built_in
-def test_built_in_modules_pass(name):
+@pytest.mark.parametrize("name", ["sac", "td3", "pqn", "muzero", "bc", "iql", "forward_model"])
+def test_a_module_of_each_other_family_passes(name):
     settings = pm.lookup("module", name).Config.__dataclass_fields__
     few = {"updates_per_round": 2, "epochs": 1, "simulations": 2, "unroll": 2}
     assert check(name, probes=False, **{key: value for key, value in few.items() if key in settings}) == []
@@ -207,17 +204,22 @@ def test_built_in_modules_pass(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
-def test_the_plainest_agents_learn_the_probes(name):
+def test_ppo_and_dqn_pass_and_learn_the_probes(name):
     assert check(name) == []
 
 
 @pytest.mark.long
-@each_built_in
-def test_built_in_modules_learn_the_probes(name):
+@pytest.mark.parametrize("name", [name for name in registry.names("module") if not name.startswith("cwyc_")])
+def test_all_built_in_modules_pass_and_learn_the_probes(name):
     assert check(name) == []
 
 
-@pytest.mark.slow
+def test_modules_are_checked_together():
+    [finding] = check_job(pm.Job(Walk, {"agent": Table, "other": pm.module(Forgetful)}))
+    assert finding.check == "state" and "other (q) came out differently" in finding.message
+
+
+@pytest.mark.long
 def test_the_modules_of_cwyc_pass_together():
     assert check_job(cwyc_job()) == []
 
