@@ -9,10 +9,10 @@ import numpy as np
 
 from parmod.envs.episode_info import look_up
 from parmod.envs.masks import MASK, MASK_METHOD, MaskReader
+from parmod.envs.multi_agent import team_wrappers
 from parmod.envs.multi_agent.roster import FLAGS, Roster, has_own_mask
 from parmod.envs.restore.snapshots import saves_itself
 from parmod.envs.validation import EnvReader, as_numbers
-from parmod.utils import team_wrappers
 from parmod.utils.errors import EnvError, unknown
 from parmod.utils.nest import Nest, leaves, map_nest
 

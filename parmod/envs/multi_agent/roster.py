@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from parmod.envs.masks import MASK, MASK_METHOD, choices
+from parmod.envs.multi_agent import team_wrappers
 from parmod.envs.validation import EnvReader, as_numbers
-from parmod.utils import team_wrappers
 from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest, leaves
 from parmod.utils.spaces import Encoding, Spec, convert_space

@@ -9,10 +9,10 @@ from parmod.envs.group import EnvGroup, Reading
 from parmod.envs.masks import MaskReader
 from parmod.envs.multi_agent.joint_env import joint_class
 from parmod.envs.multi_agent.roster import Roster
+from parmod.envs.multi_agent.team_wrappers import RewardTap, tap_task_rewards
 from parmod.envs.validation import EnvReader
 from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest, map_nest
-from parmod.utils.team_wrappers import RewardTap, tap_task_rewards
 
 LIVE = -1  # the version of a policy that is learning. A frozen one has its slot in the pool.
 _SAVED = ("agent_returns", "took_part", "versions")

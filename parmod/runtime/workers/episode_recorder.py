@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from parmod.envs.group import COLUMNS
-from parmod.envs.surplus_steps import IS_REAL
+from parmod.envs.vector.surplus_steps import IS_REAL
 from parmod.modules.base import Batch
 from parmod.modules.distributions import centre_and_radius
 from parmod.modules.exploration import uniform_actions

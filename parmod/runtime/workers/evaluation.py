@@ -10,7 +10,7 @@ import numpy as np
 from parmod.envs.episode_info import EpisodeInfo, agent_returns, split_episode, with_empty_sums
 from parmod.envs.group import EnvGroup
 from parmod.envs.normalization import Normalization
-from parmod.envs.vector import VectorEnvGroup
+from parmod.envs.vector.group import VectorEnvGroup
 from parmod.modules.base import Batch, Episode
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.team import TEAMS, Team

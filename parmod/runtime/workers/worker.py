@@ -10,8 +10,8 @@ from parmod.envs import shared_instances
 from parmod.envs.group import COLUMNS, EnvGroup, Reading, attributes_in
 from parmod.envs.masks import LATE_MASK_ADVICE
 from parmod.envs.multi_agent.team_group import TeamGroup
-from parmod.envs.vector import VectorEnvGroup
-from parmod.envs.vector_constructors import build_in_reach
+from parmod.envs.vector.constructors import build_in_reach
+from parmod.envs.vector.group import VectorEnvGroup
 from parmod.modules.base import Batch
 from parmod.modules.calls import Steps, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob

@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv
 
 from parmod.envs.builtin import atari_vector
-from parmod.envs.sub_envs import init_with_handles
+from parmod.envs.vector.sub_envs import init_with_handles
 
 
 @contextmanager

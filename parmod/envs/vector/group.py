@@ -17,9 +17,9 @@ from parmod.envs.restore.redaction import concealed
 from parmod.envs.restore.snapshots import Statistics, load_state, saves_itself
 from parmod.envs.restore.tracked_env import extend_checksums
 from parmod.envs.rewards import TaskRewards
-from parmod.envs.sub_envs import SubEnvs
-from parmod.envs.surplus_steps import IS_REAL, Surplus, is_episode, unreported_end
 from parmod.envs.validation import EnvReader
+from parmod.envs.vector.sub_envs import SubEnvs
+from parmod.envs.vector.surplus_steps import IS_REAL, Surplus, is_episode, unreported_end
 from parmod.utils import nest, wrappers
 from parmod.utils.archive import copy_plain, digest
 from parmod.utils.errors import EnvError, UsageError

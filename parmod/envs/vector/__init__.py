@@ -1,0 +1,1 @@
+"""Native vector envs as a worker's envs."""
