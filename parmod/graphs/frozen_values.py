@@ -27,6 +27,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs.attribute_reads import MISSING, Watch
+from parmod.system.sources import is_users
 from parmod.utils.spaces import Space
 
 _NUMBERS = (int, float, np.number, np.ndarray)
@@ -259,7 +260,7 @@ class Recording(Watch):
                 self._follow(function, name)
 
     def _follow_function(self, function: FunctionType) -> None:
-        """Its closure, its globals, and the functions of the same file that it calls."""
+        """Its closure, its globals, and the functions that it calls, if they are the user's or of the same file."""
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is not assigned yet
                 if not isinstance(cell.cell_contents, (type, ModuleType)):
@@ -273,9 +274,11 @@ class Recording(Watch):
                 for attribute in sorted(names & vars(value).keys()):
                     if isinstance(vars(value)[attribute], _NUMBERS):
                         self.note(value, attribute, f"{name}.{attribute}")
+                    elif isinstance(helper := vars(value)[attribute], FunctionType) and is_users(helper):
+                        self._follow(helper, attribute)
             elif not isinstance(value, FunctionType):
                 self.note(holder, name, name)
-            elif value.__globals__ is function.__globals__:
+            elif value.__globals__ is function.__globals__ or is_users(value):
                 self._follow(value, name)
 
     def _drop_what_the_call_changed(self) -> None:

@@ -6,6 +6,7 @@ and never decides how a module behaves.
 
 import contextlib
 import dis
+import functools
 import itertools
 import types
 from collections.abc import Iterator
@@ -112,6 +113,7 @@ def _is_generated(function: types.FunctionType) -> bool:
     return function.__name__.startswith("__") and function.__code__.co_filename == "<string>"
 
 
+@functools.lru_cache(4096)
 def _mentions(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
     """The globals and the attributes of other objects that it loads, the attributes of `self`, and its strings."""
     attributes, of_self, texts = set[str](), set[str](), set[str]()

@@ -3,6 +3,7 @@
 import abc
 import copy
 import dataclasses
+import importlib
 import pickle
 import random
 from types import SimpleNamespace
@@ -333,3 +334,15 @@ def test_a_job_that_freezes_a_network_and_changes_a_setting_midway_resumes_exact
 
     assert_resumes_exactly(tiny_job("ppo", Changing, log_every=1), [20], 60)
     assert len({line["agent/critic"] for line in metrics("unbroken")}) == 1
+
+
+@pytest.mark.parametrize("form", ["from {0} import scaled", "import {0}\nscaled = lambda x: {0}.scaled(x)"])
+def test_a_global_of_a_helper_in_another_file_acts(form, tmp_path, monkeypatch):
+    helper, caller = f"helper_{len(form)}", f"caller_{len(form)}"
+    (tmp_path / f"{helper}.py").write_text("SCALE = 2.0\ndef scaled(x):\n    return SCALE * x\n")
+    (tmp_path / f"{caller}.py").write_text(form.format(helper) + "\ndef call(x):\n    return scaled(x)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    call = traced(importlib.import_module(caller).call)
+    assert call(ONE) == 2
+    importlib.import_module(helper).SCALE = 3.0
+    assert call(ONE) == 3
