@@ -82,9 +82,10 @@ def _without_xla(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_waiting_for_the_disk(monkeypatch):
-    """No test cuts the power, and a tiny job syncs dozens of times. Child processes still do."""
-    monkeypatch.setattr(os, "fsync", os.fstat)
+def _quick_starts(monkeypatch):
+    """Much of a tiny job's time, and of no effect here. Child processes still do both."""
+    monkeypatch.setattr(os, "fsync", os.fstat)  # no test cuts the power
+    monkeypatch.setattr("threadpoolctl.threadpool_limits", lambda *_: None)  # `_one_thread` has set them
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,6 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["ppo", "pqn", "dqn", "tqc", "td3", "crossq", "muzero", "ppo with memory"])
+@pytest.mark.parametrize("name", ["ppo", "pqn", "dqn", "tqc", "td3", "crossq", "muzero"])
 def test_resumes_exactly(trained, name):
     trained(name).assert_resumes_exactly()

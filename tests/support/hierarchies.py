@@ -65,6 +65,10 @@ class Keeper(Idle):
 
     replica_scopes = ()
 
+    def __init_subclass__(cls):
+        super().__init_subclass__()
+        cls.replica_scopes = ()  # or one that overrides `act` would send its replicas all batches, in every round
+
     def __init__(self, scope, spec):
         super().__init__(scope, spec)
         self.batches, self.infos = [], []

@@ -132,6 +132,7 @@ def test_a_moved_folder_without_its_record_resumes():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
 def test_changed_settings_are_refused_or_take_effect(cli):
     job = small_job(agent=Messy, jobdir="job")
     job.run(steps=20)
@@ -147,6 +148,7 @@ def test_changed_settings_are_refused_or_take_effect(cli):
 
 
 @pytest.mark.parametrize("source", ["donor", "donor:agent"])
+@pytest.mark.without_xla
 def test_init_from_takes_the_weights_alone(source):
     class Frozen(Messy):
         def store_transitions(self, batch, info):

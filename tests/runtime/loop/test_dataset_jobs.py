@@ -294,9 +294,8 @@ def test_a_modules_own_settings_of_these_names_stay_its_own():
         @dataclass(frozen=True)
         class Config(Drawer.Config):
             dataset: str = "mine"
-            prefill: int = 7
 
-    job = small_job(Slide, Older, prefill=3, steps=3, **{"agent.dataset": "other"})
+    job = small_job(Slide, Older, steps=3, **{"agent.dataset": "other"})
     stored = job.run().settings
     assert job.folder.name == "Older-Slide-seed0" and stored["job"]["dataset"] is None
     assert stored["modules"]["agent"]["config"]["dataset"] == "other"

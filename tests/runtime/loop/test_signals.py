@@ -8,6 +8,7 @@ import pytest
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.system import signals
 from tests.support.chaos import logged_steps, run_chaos
 from tests.support.envs import Restarting, Walk
 from tests.support.forking import exit_status, signal_every_process, start, wait_until
@@ -23,7 +24,8 @@ def test_kills():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-def test_a_signal_ends_in_a_checkpoint_of_the_last_round(number):
+def test_a_signal_ends_in_a_checkpoint_of_the_last_round(number, monkeypatch):
+    monkeypatch.setattr("parmod.runtime.checkpoints.folder._LOCK_PATIENCE_S", 0)
     job = small_job(jobdir="job", log_every=5)
     process = start(job, "--steps", "1e9")
     wait_until(lambda: logged_steps("job"))
@@ -47,20 +49,21 @@ class Stuck(Walk):
 
     def step(self, action):
         if Path("hang").exists():
+            signals._UNWIND_S = 0.2  # which the job would wait in vain
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
             Path("hanging").touch()
             time.sleep(600)
         return super().step(action)
 
 
-@pytest.mark.parametrize(("signals", "grace"), [([signal.SIGINT] * 2, 600), ([signal.SIGTERM], 0.5)])
-def test_a_second_ctrl_c_or_the_grace_time_leaves_at_once(signals, grace):
+@pytest.mark.parametrize(("numbers", "grace"), [([signal.SIGINT] * 2, 600), ([signal.SIGTERM], 0.5)])
+def test_a_second_ctrl_c_or_the_grace_time_leaves_at_once(numbers, grace):
     job = small_job(Stuck, jobdir="job", checkpoint_every=50, grace_seconds=grace)
     process = start(job, "--steps", "1e9")
     wait_until(lambda: logged_steps("job") > 50)
     Path("hang").touch()
     wait_until(Path("hanging").exists)
-    for number in signals:
+    for number in numbers:
         os.kill(process.pid, number)
         time.sleep(0.3)
     assert exit_status(process, 60) == 75

@@ -121,7 +121,7 @@ def test_a_video_has_a_frame_for_each_step(cli):
 
 
 class Restless(Obedient):
-    moves, replica_scopes = 0, ()
+    moves = 0
 
     def act(self, obs, ctx):
         self.moves += 1

@@ -14,7 +14,7 @@ from tests.support.datasets import numbered, write_flat
 from tests.support.envs import Walk
 from tests.support.forking import exit_status, forked_python, start, wait_until
 from tests.support.jobs import metrics, small_job
-from tests.support.modules import Messy, Mortal, MortalEnv, Replaying, recorder
+from tests.support.modules import Linear, Messy, Mortal, MortalEnv, Replaying, recorder
 from tests.support.placements import JOBS
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ def test_one_digest_also_across_a_change_of_placement(name, lag):
 
 
 def test_a_job_with_a_memory_goes_on_in_other_processes(trained):
-    trained("sac with memory").assert_resumes_exactly(placement="process")
+    trained("ppo with memory").assert_resumes_exactly(placement="process")
 
 
 def test_a_dataset_reaches_modules_in_other_processes():
@@ -52,9 +52,9 @@ def test_lag_acts_with_the_weights_of_one_round_before():
     assert [info.weights_version for _, info in seen] == [0, 0, 1, 2]
 
 
-@pytest.mark.parametrize("victim", ["worker", "module"])
-def test_the_digest_survives_a_killed_process(victim):
-    job = small_job(MortalEnv, Messy, {"other": Mortal}, workers=2, checkpoint_every=30, lag=1)
+@pytest.mark.parametrize(("victim", "agent"), [("worker", Linear), ("module", Messy)])
+def test_the_digest_survives_a_killed_process(victim, agent):
+    job = small_job(MortalEnv, agent, {"other": Mortal}, workers=2, checkpoint_every=30, lag=1)
     unbroken = job.run("unbroken")
     job.callbacks = (lambda line: Path(f"kill-{victim}").touch() if line["env_steps"] == 40 else None,)
     broken = job.run("broken", placement="process")

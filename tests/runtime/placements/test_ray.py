@@ -12,12 +12,14 @@ from tests.support.chaos import logged_steps
 from tests.support.envs import Restarting
 from tests.support.forking import exit_status, signal_every_process, start, wait_until
 from tests.support.jobs import assert_holds_the_ledger, ledger_job, small_job
+from tests.support.open_agents import tiny_job
+from tests.support.trained import unbroken_run
 
 pytestmark = pytest.mark.slow
 
 
-def test_one_digest_also_across_a_change_of_placement(trained, ray_address):
-    trained("dqn").assert_resumes_exactly(placement="ray", ray_address=ray_address)
+def test_one_digest_also_across_a_change_of_placement(ray_address):
+    unbroken_run(tiny_job("dqn", lag=1)).assert_resumes_exactly(placement="ray", ray_address=ray_address)
     assert not ray.is_initialized()
 
 
@@ -44,11 +46,10 @@ def test_ray_address_comes_from_the_environment(monkeypatch, address, message):
         small_job(placement="ray").run("job")
 
 
-@pytest.mark.parametrize("whose", ["shared", pytest.param("its own", marks=pytest.mark.long)])
-def test_a_studys_run_may_use_ray_and_logs_its_info(cli, ray_address, whose):
-    job, flags = ledger_job(lag=1), ["--ray-address", ray_address] if whose == "shared" else []
-    assert cli("--seeds", 0, "--placement", "ray", "--jobdir", "study", *flags, job=job)[0] == 0
-    assert JobFolder("study/seed=0").summary().digest == job.run("alone").digest
+@pytest.mark.long
+def test_a_studys_run_may_use_ray_and_logs_its_info(cli):
+    assert cli("--seeds", 0, "--placement", "ray", "--jobdir", "study", job=ledger_job())[0] == 0
+    assert JobFolder("study/seed=0").summary().digest == ledger_job().run("alone").digest
     assert_holds_the_ledger("study/seed=0")
 
 
