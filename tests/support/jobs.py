@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -94,8 +92,3 @@ def assert_holds_the_ledger(folder):
     )
     evaluated = {key: value for key, value in lines[-1].items() if key.startswith("eval_info/")}
     assert evaluated == ledger_means([int(lines[-1]["eval_length"])], "eval_info/")
-
-
-def parmod_process(*argv, **options):
-    command = [sys.executable, "-m", "parmod", *map(str, argv)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)

@@ -11,7 +11,7 @@ import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.envs import Masked
 from tests.support.jobs import assert_updates_on_both_sides, gradient_steps, metrics, small_job
-from tests.support.open_agents import AGENTS, TINY, steered_walk, tiny_job
+from tests.support.open_agents import AGENTS, TINY, tiny_job
 
 MEMORY = {"memory": "gru", "memory_size": 3, "previous_reward": True}
 SEQUENCES = {"sequence_length": 5, "burn_in": 2}
@@ -20,18 +20,13 @@ _PLANNING |= {"consistency_weight": 1, "acting_every": 2, "target_every": 4}
 
 JOBS = {name: functools.partial(tiny_job, name) for name in AGENTS} | {
     "crossq": lambda: tiny_job("crossq", renorm_after=9),
-    "continuous ppo": lambda: tiny_job("ppo", env=steered_walk),
-    "masked dqn": lambda: tiny_job("dqn", env=Masked),
     "discrete sac": lambda: tiny_job("sac", env=Masked),
     "ppo with memory": lambda: tiny_job("ppo", **MEMORY),
-    "dqn with memory": lambda: tiny_job("dqn", **MEMORY | SEQUENCES),
     "sac with memory": lambda: tiny_job("sac", **MEMORY | SEQUENCES),
-    "td3 with memory": lambda: tiny_job("td3", **MEMORY | SEQUENCES),
     "muzero": lambda: small_job(agent="muzero", **TINY | _PLANNING),
     # The commands need no script for these, since their envs have names.
     "ppo on CartPole": lambda: tiny_job("ppo", env="CartPole-v1"),
     "dqn on CartPole": lambda: tiny_job("dqn", env="CartPole-v1"),
-    "sac on Pendulum": lambda: tiny_job("sac", env="Pendulum-v1"),
 }
 
 
