@@ -63,10 +63,9 @@ def follow_the_tutorial(cli, monkeypatch, *short):
 
 @pytest.mark.slow
 def test_the_tutorial_from_a_new_env_to_an_export(cli, monkeypatch):
+    one_round = ["--steps", 1, "--envs-per-worker", 1, "--rollout-steps", 32, "--set", "epochs=1"]
     # An untrained shop may order too much to ever lose a sale, unless the demand exceeds its largest order.
-    follow_the_tutorial(
-        cli, monkeypatch, "--steps", 1, "--set", "env_kwargs.demand=16", "--parallel", 1, "--threads", 1
-    )
+    follow_the_tutorial(cli, monkeypatch, *one_round, "--set", "env_kwargs.demand=16", "--parallel", 1, "--threads", 1)
 
 
 @pytest.mark.long
