@@ -128,7 +128,7 @@ class DQN(pm.OffPolicyAgent):
     def policy(self, obs: pm.Nest, noise: Any, mask: Any) -> dict[str, tf.Tensor]:
         return {"action": epsilon_greedy(self.q(obs), noise, mask)}
 
-    def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray:
+    def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray | None:
         config = self.config
         if ctx.greedy:
             epsilon = 0.0 if ctx.predicting else config.eval_epsilon
@@ -136,7 +136,7 @@ class DQN(pm.OffPolicyAgent):
             epsilon = linear_schedule(config.epsilon, config.final_epsilon, config.explore_steps, ctx.env_steps)
         return epsilon_choices(epsilon, count, self.spec.action.sizes, ctx)
 
-    def random_action(self, count: int, ctx: pm.Context) -> np.ndarray:
+    def random_action(self, count: int, ctx: pm.Context) -> np.ndarray | None:
         return epsilon_choices(1.0, count, self.spec.action.sizes, ctx)
 
     def update(self, batches: pm.Batch, lr: float) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class PQN(pm.OnPolicyAgent):
     def policy(self, obs: pm.Nest, noise: Any, mask: Any) -> dict[str, tf.Tensor]:
         return {"action": epsilon_greedy(self.q(obs), noise, mask)}
 
-    def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray:
+    def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray | None:
         config = self.config
         epsilon = linear_schedule(config.epsilon, config.final_epsilon, config.explore_steps, ctx.env_steps)
         return epsilon_choices(0.0 if ctx.greedy else epsilon, count, self.spec.action.sizes, ctx)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import freezing
+from parmod.graphs import freezing, frozen_values
 
 Number = float | Callable[[], Any]
 Move = tuple[tf.Variable, Any, Any, tf.Tensor]  # a variable, its two slots and its gradient
@@ -87,7 +87,7 @@ class Adam:
             _constrain(target)
 
 
-class Slot:
+class Slot(frozen_values.Constant):
     """A variable's share of a flat one. Checkpoints and params read and assign it like a variable."""
 
     dtype = tf.float32

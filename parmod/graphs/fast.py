@@ -141,6 +141,9 @@ class Fast(tracing.Traced):
         structure = structures[-1]
         if isinstance(structure, tuple) and structure == (0,) * len(structure):
             return engine, tuple
+        if isinstance(structure, dict) and list(structure.values()) == [0]:
+            [name] = structure
+            return engine, lambda outputs: {name: outputs[0]}
         if isinstance(structure, dict) and all(value == 0 for value in structure.values()):
             return engine, lambda outputs: dict(zip(structure, outputs))  # noqa: B905 (a keyword slows zip)
         if structure == 0:

@@ -34,8 +34,14 @@ _NUMBERS = (int, float, np.number, np.ndarray)
 _SCALARS = (int, float, str, bytes, np.generic, type(None))
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+class Constant:
+    """Marks a part whose attributes never change once it is built, which spares each call a look at them."""
+
+
 _OPAQUE = (  # nothing in these can freeze
-    *(*_SCALARS, np.ndarray, type, ModuleType, enum.Enum, logging.Logger, PurePath, Space),
+    *(Constant, slice, *_SCALARS, np.ndarray, type, ModuleType, enum.Enum, logging.Logger, PurePath, Space),
     *(tf.Tensor, tf.Variable, keras.Variable, tf.DType, tf.TensorShape, tf.TypeSpec),
 )
 _recording: ContextVar["Recording | None"] = ContextVar("recording", default=None)

@@ -102,7 +102,7 @@ class Agent(ParallelModule):
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         """Return `{"action": ..., **extra columns}` for `[envs, ...]` observations, leaving the module unchanged."""
-        noise = self.policy_noise(len(leaves(obs)[0]), ctx)
+        noise = self.policy_noise(len(obs if type(obs) is np.ndarray else leaves(obs)[0]), ctx)
         if (memory := self._agent_memory) is None:
             return self._policy_columns(obs, noise, ctx.mask)
         carry, reward = memory.inputs(obs, ctx)

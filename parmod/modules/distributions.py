@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from parmod.graphs.frozen_values import Constant
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, pack_as
 from parmod.utils.spaces import Space, choice_sizes, has_only_choices, leaves_like
@@ -44,7 +45,7 @@ def centre_and_radius(space: Space) -> tuple[np.ndarray, np.ndarray]:
     return centre.astype(np.float32), radius.astype(np.float32)
 
 
-class ActionScale(tf.Module):
+class ActionScale(tf.Module, Constant):
     """Maps flat actions in [-1, 1] to a box and back, in NumPy or TensorFlow."""
 
     transient = ("space", "centre", "radius")
@@ -79,7 +80,7 @@ def squashed_sample(mean: tf.Tensor, log_std: tf.Tensor, noise: tf.Tensor) -> tu
     return tf.tanh(raw), gaussian_log_prob(noise, log_std) - tf.reduce_sum(log_slope, -1)
 
 
-class Gaussian(tf.Module):
+class Gaussian(tf.Module, Constant):
     """Independent normals over a box, in half action ranges, with one learned standard deviation for all states."""
 
     transient = ("space", "size", "centre", "radius")
@@ -103,7 +104,7 @@ class Gaussian(tf.Module):
         return log_prob, tf.reduce_sum(self.log_std + 0.5 + _LOG_SQRT_2PI) + tf.zeros_like(log_prob)
 
 
-class Categorical(tf.Module):
+class Categorical(tf.Module, Constant):
     """One choice at each position of a discrete, multi-discrete or multi-binary space."""
 
     transient = ("space", "size", "sizes")

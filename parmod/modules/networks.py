@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs import freezing
+from parmod.graphs.frozen_values import Constant
 from parmod.modules.normalizer import Normalizer
 from parmod.modules.training import encode
 from parmod.state.leaves import Kind, VariableLeaf
@@ -62,7 +63,7 @@ class MLP(tf.Module):
         return features
 
 
-class _Dense(tf.Module):
+class _Dense(tf.Module, Constant):
     """Keras's Dense takes several times longer to build and trace, which shows in every start-up."""
 
     def __init__(self, inputs: int, outputs: int, activation: str, gain: float | None) -> None:

@@ -9,16 +9,19 @@ from parmod.modules.context import Context
 from parmod.modules.distributions import masked
 
 
-def epsilon_choices(epsilon: float, count: int, actions: int, ctx: Context) -> np.ndarray:
-    """The noise of `epsilon_greedy`: for each env a random allowed action with probability `epsilon`, and else -1."""
-    choices = np.empty(count, np.int32)
-    choices.fill(-1)  # for a few envs, faster than np.full
+def epsilon_choices(epsilon: float, count: int, actions: int, ctx: Context) -> np.ndarray | None:
+    """The noise of `epsilon_greedy`: for each env a random allowed action with probability `epsilon`, and else -1.
+
+    It is None if no env explores, which makes the step quicker.
+    """
     if ctx.greedy and not epsilon:
-        return choices
+        return None
     draws = ctx.rng.random(count)
-    if min(draws.tolist(), default=1) < epsilon:  # and this than NumPy's min
-        explores, scores = draws < epsilon, ctx.rng.random((count, actions))
-        choices[explores] = (scores if ctx.mask is None else scores + ctx.mask).argmax(-1)[explores]
+    if min(draws.tolist(), default=1) >= epsilon:  # for a few envs, faster than NumPy
+        return None
+    scores = ctx.rng.random((count, actions))
+    choices = (scores if ctx.mask is None else scores + ctx.mask).argmax(-1).astype(np.int32)
+    choices[draws >= epsilon] = -1
     return choices
 
 
