@@ -1,5 +1,6 @@
 """Updates compiled by XLA, called with NumPy arrays."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from parmod.graphs.direct_call import DirectCall
 from parmod.system import devices
 from parmod.system.tf_internals import IsMklEnabled
 from parmod.utils import arithmetic
-from parmod.utils.nest import Nest, leaves, pack_as, stack
+from parmod.utils.nest import Nest, leaves, map_nest, pack_as, stack
 
 _LARGE_CONVOLUTIONS = 200_000_000  # multiplications in a pass; just above it, the gain is about a tenth
 
@@ -62,6 +63,9 @@ def _is_quicker_on_onednn(step: Any) -> bool:
 
 def _run_each(step: Any, looped: int, arrays: list[np.ndarray]) -> Nest:
     [count] = set(map(len, arrays[:looped]))
+    if count == 1:  # as in short rounds, where stacking would show
+        result = step([array[0, ...] for array in arrays[:looped]] + arrays[looped:])
+        return None if result is None else map_nest(operator.itemgetter(np.newaxis), result)
     results = [step([array[index, ...] for array in arrays[:looped]] + arrays[looped:]) for index in range(count)]
     return None if results[0] is None else stack(results)
 
