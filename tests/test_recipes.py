@@ -31,17 +31,26 @@ def test_passes_the_check(recipe, cli):
     assert status == 0, output
 
 
-@pytest.mark.slow
-@each_recipe
-def test_resumes_exactly_in_a_new_process(recipe):
-    job = runpy.run_path(str(recipe))["job"]
+def unbroken(recipe):
+    job, options = runpy.run_path(str(recipe))["job"], {}
     small = TINY | ({"warmup_steps": 0, "updates_per_round": 1} if job.env == "Pendulum-v1" else {"epochs": 1})
     small |= {"batch_size": 20}
-    options, flags = {}, []
     if "fine_tuning" in recipe.name:
         pm.Job("Pendulum-v1", {"agent": "ppo"}, model="dense", **small).run("source", steps=20)
-        options, flags = {"init_from": "source:agent/encoder"}, ["--init-from", "source:agent/encoder"]
-    run = unbroken_run(job.with_settings(**small), **options)
-    process = start(run.copy("resumed", at=40), "--import", recipe, *flags)
+        options = {"init_from": "source:agent/encoder"}
+    return unbroken_run(job.with_settings(**small), **options), options
+
+
+@pytest.mark.without_xla
+@pytest.mark.parametrize("recipe", RECIPES[1:], ids=lambda recipe: recipe.stem)
+def test_resumes_exactly(recipe):
+    run, options = unbroken(recipe)
+    run.assert_resumes_exactly(**options)
+
+
+@pytest.mark.slow
+def test_the_first_resumes_exactly_with_xla_and_in_a_new_process():
+    run, _ = unbroken(RECIPES[0])
+    process = start(run.copy("resumed", at=40), "--import", RECIPES[0])
     assert exit_status(process) == 0, Path("output.txt").read_text()
     run.assert_is_matched_by("resumed", 40)

@@ -31,8 +31,11 @@ def test_the_file_uses_only_public_names(name):
     assert {node.attr for node in attributes} <= defined
 
 
-@pytest.mark.parametrize("variant", ["sac", "discrete sac", "sac with memory", "ppo", "ppo with memory"])
-def test_a_copy_trains_to_the_built_ins_digest(variant, trained, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "variant",
+    ["sac", "discrete sac", pytest.param("sac with memory", marks=pytest.mark.without_xla), "ppo", "ppo with memory"],
+)
+def test_a_copy_trains_to_the_built_ins_digest(variant, tmp_path, monkeypatch):
     original = pm.lookup("module", "sac" if "sac" in variant else "ppo")
     name = "my_" + variant.replace(" ", "_")
     shutil.copy(inspect.getsourcefile(original), tmp_path / f"{name}.py")
@@ -40,4 +43,4 @@ def test_a_copy_trains_to_the_built_ins_digest(variant, trained, tmp_path, monke
     copy = getattr(importlib.import_module(name), original.__name__)
     job = JOBS[variant]()
     job.modules["agent"] = pm.module(copy)
-    assert not issubclass(copy, original) and job.run("job").digest == trained(variant).digest
+    assert not issubclass(copy, original) and job.run("job").digest == JOBS[variant]().run("original").digest

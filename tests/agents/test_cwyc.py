@@ -200,9 +200,13 @@ def test_slips_are_named(env, changes, message):
 
 
 @pytest.mark.slow
-def test_the_whole_job_has_one_digest_across_a_stop_and_shares_its_processes():
+@pytest.mark.parametrize(
+    "placement",
+    [pytest.param("inline", marks=pytest.mark.without_xla), pytest.param("process", marks=pytest.mark.long)],
+)
+def test_the_whole_job_has_one_digest_across_a_stop(placement):
     run = unbroken_run(small_cwyc_job(), every=1_000, placement="inline")
-    run.assert_resumes_exactly(2_000, placement="process", module_processes=2)
+    run.assert_resumes_exactly(2_000, placement=placement, module_processes=2)
     logged = {re.sub(r"_\d_\d", "_J_I", key) for line in metrics("resumed") for key in line}
     page = (Path(__file__).parents[2] / "docs/agents/cwyc.md").read_text()
     assert {"competence", "subgoal_J_I/loss", "planner/link_J_I"} <= logged & set(re.findall(r"`(\S+?)`", page))

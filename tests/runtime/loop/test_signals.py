@@ -13,14 +13,14 @@ from tests.support.chaos import logged_steps, run_chaos
 from tests.support.envs import Restarting, Walk
 from tests.support.forking import exit_status, signal_every_process, start, wait_until
 from tests.support.jobs import metrics, small_job
-from tests.support.open_agents import tiny_job
+from tests.support.modules import Replaying
 
 pytestmark = pytest.mark.slow
 
 
 def test_kills():
-    job = tiny_job("dqn", env="CartPole-v1", warmup_steps=100, buffer_size=500, tensorboard=True)
-    assert run_chaos(job, "chaos", kills=4, interval=200) > 0
+    """tests/long/test_kills.py does this to each built-in agent."""
+    assert run_chaos(small_job(agent=Replaying, rollout_steps=20), "chaos", kills=4, interval=400) > 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])

@@ -4,8 +4,10 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import pytest
+import tensorflow as tf
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
@@ -39,11 +41,30 @@ def test_a_dataset_reaches_modules_in_other_processes():
     assert metrics("moved") == metrics("inline") and not list(Path("moved").glob("segments/*"))
 
 
-def test_images_on_two_threads_and_the_tensorflow_fallback():
-    for placement in ("inline", "process"):
-        process = start(JOBS["images"], "--threads", 2, "--placement", placement, "--jobdir", placement)
-        assert exit_status(process) == 0, Path("output.txt").read_text()
-    assert JobFolder("inline").summary().digest == JobFolder("process").summary().digest
+class CountsThreads(Linear):
+    """It acts in TensorFlow, and reports the threads that it had there and in training."""
+
+    @pm.fast(onnx=False)
+    def doubled(self, obs):
+        return 2 * obs
+
+    def act(self, obs, ctx):
+        threads = tf.config.threading.get_intra_op_parallelism_threads()
+        return super().act(self.doubled(obs), ctx) | {"threads": np.full(len(obs), threads)}
+
+    def store_transitions(self, batch, info):
+        self.acting = int(batch["threads"].max())
+
+    def train(self):
+        return {"acting": self.acting, "training": tf.config.threading.get_intra_op_parallelism_threads()}
+
+
+def test_every_process_has_the_jobs_threads():
+    """tests/long/test_digests.py compares the bits of convolutions, which depend on them."""
+    job = small_job(agent=CountsThreads, steps=10)
+    process = start(job, "--threads", 3, "--placement", "process", "--jobdir", "job")
+    assert exit_status(process) == 0, Path("output.txt").read_text()
+    assert (metrics("job")[-1]["agent/acting"], metrics("job")[-1]["agent/training"]) == (3, 3)
 
 
 def test_lag_acts_with_the_weights_of_one_round_before():
