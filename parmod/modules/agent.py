@@ -152,7 +152,8 @@ class Agent(ParallelModule):
 
     def greedy_step(self, obs: Nest, carry: Nest, mask: Any = None, reward: Any = None) -> tuple[Nest, Nest]:
         """The same for an agent with a carry: the greedy actions and the next carry. `reward` is the last step's."""
-        if (memory := self._agent_memory) is None:
+        memory = self._agent_memory
+        if memory is None:
             raise NotImplementedError
         history = memory.history(obs, tf.convert_to_tensor(carry), reward)
         with memory.lending(history):

@@ -57,7 +57,8 @@ class Loss:
 
     def add(self, loss: tf.Tensor, features: tf.Tensor | None = None) -> None:
         """The first call also runs any `extra_loss`, on these `features` of the batch's `obs` or on `features_of`."""
-        if (shape := tf.convert_to_tensor(loss).shape).rank:
+        shape = tf.convert_to_tensor(loss).shape  # a := would keep AutoGraph from the hook
+        if shape.rank:
             raise UsageError(f"A loss must be one number, not of the shape {shape}. Take its mean.")
         if self._is_extended and not self._losses:
             self._terms = extra_loss.call(self._step.agent, self._step.batch, features)

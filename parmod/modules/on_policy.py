@@ -117,8 +117,8 @@ class OnPolicyAgent(Agent):
 
     @compiled(jit=False)
     def _values_of_rows(self, rows: Batch) -> tuple[tf.Tensor, tf.Tensor]:
-        obs, next_obs = rows["obs"], rows["next_obs"]
-        if memory := self._agent_memory:
+        obs, next_obs, memory = rows["obs"], rows["next_obs"], self._agent_memory
+        if memory:
             obs = memory.history(obs, rows["carry"], rows.get("previous_reward"))
             next_obs = memory.successor(obs, next_obs, rows["action"], rows.get("env_reward"))
         return self.state_value(obs, rows.get("state")), self.state_value(next_obs, rows.get("next_state"))

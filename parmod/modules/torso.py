@@ -74,19 +74,24 @@ def _without_memory(obs: Nest, features: tf.Tensor) -> tf.Tensor:
     return features
 
 
+def _unchanged(obs: Nest) -> Nest:
+    return obs
+
+
 class Torso(tf.Module):
     """The base of a network: from an observation, or with a memory from a history, to `size` features."""
 
-    transient: tuple[str, ...] = ("size", "_normalizer")  # which is the agent's, and shared by its networks
+    transient: tuple[str, ...] = ("size",)
 
     def __init__(self, makers: Makers) -> None:
         super().__init__()
-        self._normalizer = makers.normalizer
+        # As a method, since the statistics are the agent's and must not count among this network's variables.
+        self._normalize = _unchanged if makers.normalizer is None else makers.normalizer.__call__
         self.encoder, size = makers.encoder()
         self.memory, self.size = makers.memory(self._encode, size)
 
     def _encode(self, obs: Nest) -> tf.Tensor:
-        return encode(self.encoder, obs if self._normalizer is None else self._normalizer(obs))
+        return encode(self.encoder, self._normalize(obs))
 
     def features(self, obs: Nest) -> tf.Tensor:
         """What the network's heads get."""

@@ -18,6 +18,7 @@ from parmod.utils.spaces import convert_space
 from tests.support.envs import AnySpaces
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear, recorder
+from tests.support.open_agents import tiny_job
 from tests.support.trained import unbroken_run
 
 pytestmark = pytest.mark.without_xla
@@ -155,7 +156,7 @@ def test_what_is_standardised_is_not_scaled_again():
     space = convert_space(spaces.Box(0, 1000, (1,), np.int64))
     normalizer = Normalizer(space)
     normalizer.update(np.float32([[2], [6]]))
-    assert float(Encoder(space)(normalizer(np.float32([[8]])))[0, 0]) == pytest.approx(2)
+    assert float(Encoder(normalizer.output_spaces())(normalizer(np.float32([[8]])))[0, 0]) == pytest.approx(2)
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
@@ -179,3 +180,15 @@ def test_greedy_action_takes_a_mask_by_name(agent):
         ]
     with pytest.raises(pm.UsageError, match="mask has 2 entries"):
         built.greedy_action(np.ones((3, 2), np.float32), mask=np.ones((3, 2), bool))
+
+
+def test_an_encoder_may_branch_on_a_tensor_wherever_a_recurrent_agent_runs_it(cli):
+    class Branching(tf.Module):
+        def __call__(self, obs):
+            if tf.size(obs) < 0:
+                obs = -obs
+            return obs
+
+    pm.register("model", "branching", lambda obs: Branching())
+    job = tiny_job("ppo", model="branching", memory="gru", memory_size=3)
+    assert job.run("job", steps=20).status == "finished" and cli("export", "job", job=job)[0] == 0
