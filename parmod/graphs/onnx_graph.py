@@ -1,6 +1,7 @@
 """Converts a traced TensorFlow function to ONNX."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -70,6 +71,8 @@ def to_onnx(
 def open_session(model: bytes) -> Any:
     import onnxruntime
 
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # which came too late if the user's script imported it first
+        onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_mem_pattern = options.enable_cpu_mem_arena = False  # for small arrays they cost more than malloc

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.graphs import onnx_graph
+from parmod.graphs.onnx_graph import open_session
 from parmod.modules.normalizer import RunningMoments
 from parmod.state.replica import ReplicaLink
 from tests.support.jobs import small_job
@@ -278,3 +279,11 @@ def test_a_conversion_that_other_code_has_checked_is_made_anew(monkeypatch, tmp_
         earlier.setattr("parmod.graphs.agreement.UNUSUAL", ())
         assert pm.fast(lambda x: x % 7)(np.int32([-1])) == -1
     assert list(tmp_path.glob("*.graph")) and pm.fast(lambda x: x % 7)(np.int32([-1])) == 6
+
+
+def test_a_session_switches_off_the_telemetry_of_a_runtime_that_was_imported_earlier(monkeypatch):
+    calls = []
+    monkeypatch.setattr("onnxruntime.disable_telemetry_events", lambda: calls.append("off"))
+    monkeypatch.setattr("onnxruntime.InferenceSession", lambda *_, **__: calls.append("session"))
+    open_session(b"")
+    assert calls == ["off", "session"]
