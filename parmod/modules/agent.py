@@ -312,6 +312,9 @@ class Agent(ParallelModule):
                 break
             if members is not vars(self) and members.keys() & _RUN_ON_REPLICAS:
                 return None
+        return self._declared_for_replicas()
+
+    def _declared_for_replicas(self) -> tuple[str, ...] | None:
         if self.replica_scopes is None or self._agent_memory is None:
             return self.replica_scopes
         return (*self.replica_scopes, *self._agent_memory.paths_in(self))

@@ -36,6 +36,11 @@ class ReplicaLink:
         settings = live_settings.changed(self.module)
         return {"vector": self._vector.read(), "others": read_leaves(others), "own": params, "settings": settings}
 
+    def vector_parts(self) -> dict[str, np.ndarray]:
+        """The flat pieces of the vector that `read` gives, in order, by attribute path."""
+        paths = {id(leaf.value): path for path, leaf in reversed(self._walk()[2].items())}
+        return {paths[id(variable)]: variable.numpy().ravel() for variable in self._vector.variables}
+
     def write(self, state: dict[str, Any]) -> None:
         tree, _, floats = self._walk()
         others: Snapshot = state["others"]

@@ -5,10 +5,11 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import parmod as pm
-from parmod.agents import DQN, CrossQ
+from parmod.agents import DQN, PPO, CrossQ
 from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import sealed
@@ -19,6 +20,8 @@ from parmod.utils.settings import fields_of
 from tests.compatibility.jobs import UNCHANGED, Normed
 from tests.compatibility.jobs_2 import PredictsReward, TwoLevels
 from tests.support.jobs import small_job
+from tests.support.open_agents import TINY, are_equal, weights
+from tests.support.teams import Hands
 
 HERE = Path(__file__).parent
 USERS = {cls.__name__: cls for cls in (Normed, PredictsReward, TwoLevels)}
@@ -107,3 +110,34 @@ def test_a_resumed_job_has_a_format_that_the_releases_refuse():
     UNCHANGED["dqn"].run("job")
     assert json.loads(Path("job/job.json").read_text())["format"] == migrate.FORMAT > 1
     assert JobFolder("job").summary().settings["flags"] == {"obs_encoding": "bytes", "action_masks": "info"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [([1.5, 2.5], [1.5, 2.5, 10, 20, 30, 40]), ([1.5, 2.5, 19], [1.5, 2.5, 10, 19, 30, 40])],
+)
+def test_an_old_opponent_keeps_its_weights_and_gets_todays_for_what_it_never_read(stored, expected):
+    parts = {"actor/kernel": [1, 2], "teacher/kernel": [10], "student/kernel": [20], "critic/kernel": [30, 40]}
+    parts = {path: np.float32(values) for path, values in parts.items()}
+    version = {"vector": np.float32(stored), "others": {"age": 1}, "env_steps": 7}
+    upgraded = migrate.pool_version(version, parts, ["actor/kernel"], {"age": 5, "returns": []})
+    assert upgraded["vector"].tolist() == expected
+    assert (upgraded["others"], upgraded["env_steps"]) == ({"age": 1, "returns": []}, 7)
+
+
+@pytest.mark.slow
+@pytest.mark.without_xla
+def test_self_play_goes_on_exactly_where_the_opponents_were_stored_with_the_actor_alone(monkeypatch):
+    class Mine(PPO):
+        def act(self, obs, ctx):
+            return super().act(obs, ctx)
+
+    job = small_job(Hands, Mine, self_play=0.5, pool_every=20, **TINY)
+    job.run("unbroken", steps=100)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(pm.Agent, "_replicated", pm.Agent._declared_for_replicas)
+        job.run("job", steps=60)
+    upgrade = migrate.module_state
+    monkeypatch.setattr(migrate, "module_state", lambda saved: upgrade(saved) | {"format": 1})
+    job.run("job", steps=100)
+    assert are_equal(weights(job, "job"), weights(job, "unbroken"))

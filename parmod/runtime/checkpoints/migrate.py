@@ -5,10 +5,14 @@ built-in modules, so that `state_version` is left to users' classes. Raise it wi
 Every function here leaves today's data as it is, so it may be applied twice.
 """
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from parmod.runtime.config.stored_settings import IMPLIED, Stored, flatten
+from parmod.utils.errors import StateError
 
 Data = dict[str, Any]
 FORMAT = 3  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
@@ -137,6 +141,33 @@ def job_state(state: Data) -> Data:
 def module_state(saved: Data) -> Data:
     """A checkpoint's SCOPE.npz. No built-in's attribute paths have changed yet: rename them here when they do."""
     return {"format": 1, "settings": {}, "env_steps": 0} | saved
+
+
+def pool_version(version: Data, parts: Mapping[str, np.ndarray], always: Collection[str], others: Data) -> Data:
+    """An opponent of a subclass whose replicas now get all weights, of which `parts` and `others` are today's.
+
+    Its vector has no paths. It holds the parts in `always` and the attributes that the subclass's acting reads, which
+    are those that fit its size and are nearest to it. The rest is never read, so today's values stand in.
+    """
+    stored = np.asarray(version["vector"])
+    attributes = list(dict.fromkeys(path.partition("/")[0] for path in parts if path not in always))
+    for count in range(len(attributes) + 1):
+        choices = [
+            [path for path in parts if path in always or path.partition("/")[0] in chosen]
+            for chosen in itertools.combinations(attributes, count)
+        ]
+        if fitting := [paths for paths in choices if sum(parts[path].size for path in paths) == stored.size]:
+            break
+    else:
+        raise StateError("The stored opponents of self-play do not fit the module. Set self_play=0 to go on without.")
+
+    def joined(pieces: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.float32), *pieces])
+
+    paths = min(fitting, key=lambda paths: np.abs(joined(parts[path] for path in paths) - stored).sum())
+    ends = np.cumsum([parts[path].size for path in paths], dtype=int)
+    pieces = dict(zip(paths, np.split(stored, ends), strict=False))
+    return version | {"vector": joined((dict(parts) | pieces).values()), "others": others | version["others"]}
 
 
 def collector_state(state: Data) -> Data:

@@ -27,7 +27,7 @@ from parmod.runtime.workers.policy_router import PolicyRouter
 from parmod.state import live_settings, module_state
 from parmod.state.parts import require_same_standardising
 from parmod.state.replica import ReplicaLink
-from parmod.state.walker import StateTree
+from parmod.state.walker import StateTree, is_under
 from parmod.system import devices, files, machine
 from parmod.system.temporary import scratch_prefix
 from parmod.utils import archive, caller, findings, nest
@@ -291,8 +291,16 @@ class Learner:
         if self._router and "router" in saved:
             self._router.set_state(saved["router"])
         if self._pool:
-            self._pool.restore(saved.get("pool", []))
+            self._pool.restore(self._upgraded_pool(saved))
         self._empty_inbox()
+
+    def _upgraded_pool(self, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+        versions, declared = saved.get("pool", []), self.module._declared_for_replicas()
+        if saved["format"] == migrate.FORMAT or self._link.within == declared:
+            return versions
+        parts, others = self._link.vector_parts(), self._link.read()["others"]
+        always = [path for path in parts if is_under(path, declared)]
+        return [migrate.pool_version(version, parts, always, others) for version in versions]
 
     def init_from(self, saved: Mapping[str, Any], parts: Sequence[str], source_settings: Mapping[str, Any]) -> None:
         with self._stream, job_context(self._jobdir), self._arithmetic:
