@@ -23,6 +23,7 @@ def test_one_digest_also_across_a_change_of_placement(ray_address):
     assert not ray.is_initialized()
 
 
+@pytest.mark.long
 def test_a_signal_to_every_process_saves_the_last_round():
     class Looking(Restarting):
         def step(self, action):
