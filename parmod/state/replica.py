@@ -12,6 +12,7 @@ from parmod.state.leaves import Kind, Leaf, VariableLeaf
 from parmod.state.snapshot import Snapshot, read_leaves, write_state
 from parmod.state.walker import StateTree
 from parmod.utils.archive import copy_plain
+from parmod.utils.errors import StateError
 
 Walk = tuple[StateTree, dict[str, Leaf], dict[str, Leaf]]  # the leaves that travel one by one, and those in the vector
 
@@ -42,8 +43,13 @@ class ReplicaLink:
         return {paths[id(variable)]: variable.numpy().ravel() for variable in self._vector.variables}
 
     def write(self, state: dict[str, Any]) -> None:
-        tree, _, floats = self._walk()
+        tree, leaves, floats = self._walk()
         others: Snapshot = state["others"]
+        if others and (gained := leaves.keys() - others.keys()):
+            raise StateError(
+                f"A replica of {type(self.module).__name__} has {min(gained)}, which its learner lacks. act() and the "
+                "hooks must leave the module unchanged: keep per-env state in ctx.carry, or name it in `transient`."
+            )
         live_settings.adopt(self.module, state["settings"])
         if others:
             write_state(tree, others, Kind.REPLICATED, self.within, new_attributes=True, keep=floats)

@@ -261,6 +261,16 @@ def test_replicas_get_everything_once_a_subclass_changes_what_they_run(mixins, m
     assert (agent._replicated() and set(agent._replicated())) == paths
 
 
+def test_an_act_that_adds_an_attribute_is_refused_with_the_cause():
+    class Remembers:
+        def act(self, obs, ctx):
+            self.last = obs.copy()
+            return super().act(obs, ctx)
+
+    with pytest.raises(pm.ParmodError, match=r"replica of Mine has last, which its learner lacks\. act\(\) and"):
+        tiny_job("dqn", Remembers, warmup_steps=100).run("job")
+
+
 def test_errors_in_a_hook_get_a_hint():
     def raised(term, **settings):
         members = {"extra_loss": lambda self, batch, features: {"aux": term(self, batch)}}
