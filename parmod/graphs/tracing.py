@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from parmod.graphs import layer_names
 from parmod.graphs.frozen_values import Change, FrozenValues, Recording
 from parmod.system.sources import pins_held
 from parmod.system.temporary import process_scratch
@@ -172,7 +173,7 @@ def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, jit: 
     """Trace without AutoGraph, which takes a second or two, unless the code needs it to branch or loop on a tensor."""
 
     def attempt(*, autograph: bool) -> Any:
-        with preserved_globals(), autograph_sources():
+        with preserved_globals(), autograph_sources(), layer_names.numbered_from(layer_names.TRACING):
             return tf.function(function, jit_compile=jit, autograph=autograph).get_concrete_function(*specs)
 
     try:

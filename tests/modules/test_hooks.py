@@ -1,5 +1,6 @@
 """A subclass's networks and extra loss, in each agent that takes them."""
 
+import collections
 from dataclasses import dataclass
 
 import keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 import parmod as pm
 from parmod.agents import DQN, PPO, SAC
 from parmod.modules.networks import MLP, soft_update, trainable
+from parmod.system.tf_internals import keras_state
 from tests.support.envs import Masked, Walk
 from tests.support.jobs import metrics, small_job
 from tests.support.leniency import mark_as_lenient
@@ -80,6 +82,18 @@ def test_the_hooks_act(name, caplog):
     made = {"ppo": 2, "pqn": 1, "dqn": 2, "sac": 5, "tqc": 5, "td3": 6, "crossq": 3}[name]
     assert sum(value.shape == (7,) for value in params.values()) == made
     assert "WARNING" not in caplog.text
+
+
+@pytest.mark.slow
+def test_the_bits_do_not_depend_on_how_many_keras_layers_the_process_has_named(monkeypatch):
+    """From 9 on, the actor would be sequential_9 and the critic sequential_10, which sorts before it."""
+    settings = {"model": "dense", "info_keys": ["left"], "without": ("hidden",), "others": {"doubler": Doubler}}
+    job, digests = tiny_job("ppo", own_networks("ppo"), Extra, steps=20, **settings), set()
+    for count in (1, 7, 9):  # the learner's networks are built before or after the replica's
+        counters = collections.defaultdict(int, sequential=count)
+        monkeypatch.setattr(keras_state.GLOBAL_STATE_TRACKER, "object_name_uids", counters, raising=False)
+        digests.add(job.run(f"after {count}").digest)
+    assert len(digests) == 1
 
 
 class PushesTheActor:

@@ -149,6 +149,7 @@ class ResolvedJob:
 
     def build_module(self, scope: str, *, learns: bool = False) -> Any:
         """Seeds the global RNGs first, because initializers draw from them. Call it inside a GlobalStream."""
+        from parmod.graphs import layer_names
         from parmod.modules.base import ParallelModule
         from parmod.modules.networks import refuse_scaling_twice
         from parmod.state import secret_values
@@ -163,7 +164,8 @@ class ResolvedJob:
         with in_job, determinism, self.arithmetic(), building(recipe.config, is_strict=self.is_strict) as note_built:
             arguments = scope, recipe.spec or self.spec, copy.copy(recipe.config)
             try:
-                built = recipe.factory(*_accepted(recipe.factory, arguments))
+                with layer_names.numbered_from(layer_names.BUILDING):
+                    built = recipe.factory(*_accepted(recipe.factory, arguments))
             except UsageError as error:
                 error.args = (f"{scope}, the policy of {recipe.agents[0]}: {error}",) if recipe.agents else error.args
                 raise
