@@ -3,6 +3,9 @@
 XLA's quick CPU kernels take no transposed left operand, which the gradient of every dense layer has. Without the
 explicit transposes, a gradient step of 64-wide layers takes 1.3 to 1.4 times as long, and one of 256-wide layers 1.07
 times at a batch of 64 (CPU time on one thread of an AMD EPYC). Larger operands are left alone.
+
+A barrier after each ReLU keeps XLA from computing it again for the gradient. That saves only 1%, but normalised layers
+round otherwise without it, so that stored jobs would not resume to the same bits.
 """
 
 import math
@@ -79,7 +82,12 @@ def rewrite(function: Any, arithmetic: Arithmetic, *, on_gpu: bool = False) -> N
                 replaced[result] = nodes.transposed(nodes.barrier(nodes.product(nodes.transposed(right), left)))
             elif depth * rows <= _SMALL:
                 replaced[result] = nodes.product(nodes.transposed(left), right)
-    for node in function.node_def:
+    consumers = list(function.node_def)
+    for node in consumers:
+        if node.op == "Relu" and not on_gpu and (node.name, "0") in shapes:
+            result = f"{node.name}:activations:0"
+            replaced[result] = _Nodes(function, node.name).barrier(result, node.attr["T"])
+    for node in consumers:
         node.input[:] = [replaced.get(name, name) for name in node.input]
     function.ret.update({name: replaced[source] for name, source in function.ret.items() if source in replaced})
 
