@@ -11,7 +11,7 @@ import parmod as pm
 from parmod.runtime.loop.session import Session, StartOptions
 
 PLAIN = {"normalize_obs": False, "normalize_reward": False, "anneal_steps": 0}
-WIDE = {"hidden": (256, 256), "n_step": 1, "anneal_steps": 0}
+WIDE = PLAIN | {"hidden": (256, 256), "layer_norm": False, "lr": 3e-4, "n_step": 1}
 DQN = {"rollout_steps": 256, "updates_per_round": 128, "batch_size": 64, "double": False, "dueling": False}
 DQN |= {"max_grad_norm": 0}  # as in SBX, the faster peer; Stable-Baselines3 clips
 WORKLOADS = {
@@ -26,9 +26,23 @@ WORKLOADS = {
         **PLAIN,
     ),
     "dqn": pm.Job(
-        "CartPole-v1", {"agent": "dqn"}, buffer_size=100_000, warmup_steps=256, explore_steps=1, **DQN | WIDE
+        "CartPole-v1",
+        {"agent": "dqn"},
+        buffer_size=100_000,
+        warmup_steps=256,
+        explore_steps=1,
+        target_every=256,
+        **DQN | WIDE,
     ),
-    "sac": pm.Job("HalfCheetah-v5", {"agent": "sac"}, rollout_steps=1, updates_per_round=1, warmup_steps=16, **WIDE),
+    "sac": pm.Job(
+        "HalfCheetah-v5",
+        {"agent": "sac"},
+        rollout_steps=1,
+        updates_per_round=1,
+        warmup_steps=16,
+        batch_size=256,
+        **WIDE,
+    ),
 }
 WORKLOADS["dqn-short"] = WORKLOADS["dqn"].with_settings(rollout_steps=4, updates_per_round=1)
 LSTM = {"memory": "lstm", "memory_size": 64, "previous_action": False, "hidden": (64, 64)}

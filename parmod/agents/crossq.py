@@ -67,9 +67,9 @@ class CrossQ(SAC):
 
     @dataclass(frozen=True)
     class Config(SoftConfig):
-        lr: float = pm.setting(1e-3, "Adam's learning rate", above=0)
-        hidden: tuple[int, ...] = pm.setting((256, 256), "layer sizes of the actor", low=1, high=limits.WIDTH)
-        critic_hidden: tuple[int, ...] = pm.setting((256, 256), "layer sizes of each critic", low=1, high=limits.WIDTH)
+        lr: float = pm.setting(2e-3, "Adam's learning rate", above=0)
+        hidden: tuple[int, ...] = pm.setting((128, 128), "layer sizes of the actor", low=1, high=limits.WIDTH)
+        critic_hidden: tuple[int, ...] = pm.setting((128, 128), "layer sizes of each critic", low=1, high=limits.WIDTH)
         policy_delay: int = pm.setting(3, "critic updates for each actor update", low=1)
         renorm_after: int = pm.setting(100_000, "gradient steps of plain batch norm before renormalisation", low=0)
         beta1: float = pm.setting(0.5, "Adam's decay of the mean gradient", low=0, high=0.99999)

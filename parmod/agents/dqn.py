@@ -9,20 +9,23 @@ import tensorflow as tf
 import parmod as pm
 from parmod.agents import presets
 from parmod.agents.common import (
-    NormalisedMLP,
+    ReplayConfig,
+    epsilon_at,
     epsilon_choices,
     epsilon_greedy,
+    explore_steps_setting,
     huber,
+    layer_norm_setting,
     q_estimates,
+    q_head,
     quantile_loss,
     value_of,
 )
 from parmod.modules.distributions import masked
 from parmod.modules.memory import ReplayMemoryConfig
-from parmod.modules.networks import MLP, soft_update
-from parmod.modules.returns import linear_schedule
+from parmod.modules.networks import soft_update
 from parmod.modules.torso import Makers, Network
-from parmod.utils import findings, limits
+from parmod.utils import limits
 
 
 def q_target(next_q: tf.Tensor, selector: tf.Tensor, batch: pm.Batch) -> tf.Tensor:
@@ -31,22 +34,26 @@ def q_target(next_q: tf.Tensor, selector: tf.Tensor, batch: pm.Batch) -> tf.Tens
     return batch["reward"] + batch["discount"] * value_of(next_action, next_q)
 
 
-def q_loss(q_values: tf.Tensor, target: tf.Tensor, batch: pm.Batch) -> dict[str, tf.Tensor]:
-    """Huber's loss on the actions taken, with the importance weights of prioritized replay."""
+def q_loss(q_values: tf.Tensor, target: tf.Tensor, batch: pm.Batch, *, is_huber: bool = False) -> dict[str, tf.Tensor]:
+    """On the actions taken, with the importance weights of prioritized replay.
+
+    Huber's loss, which the paper has, underrates rare large rewards. It is only for rewards that are clipped anyway.
+    """
     q = value_of(batch["action"], q_values)
     errors = q - target
-    return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * huber(errors)), "q": tf.reduce_mean(q), "errors": errors}
+    losses = huber(errors) if is_huber else 0.5 * tf.square(errors)
+    return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * losses), "q": tf.reduce_mean(q), "errors": errors}
 
 
 class QNetwork(Network):
     """A Q-value for each action. A dueling head has one more output, the state's value (Wang et al., 2016)."""
 
-    transient: tuple[str, ...] = ("dueling",)
-    target, loss = staticmethod(q_target), staticmethod(q_loss)
+    transient: tuple[str, ...] = ("dueling", "is_huber")
+    target = staticmethod(q_target)
 
     def __init__(self, makers: Makers, actions: int, config: Any, atoms: int = 1) -> None:
         super().__init__(makers, (actions + config.dueling) * atoms)
-        self.dueling = config.dueling
+        self.dueling, self.is_huber = config.dueling, config.clip_reward
 
     def from_features(self, features: tf.Tensor) -> tf.Tensor:
         outputs = super().from_features(features)
@@ -55,6 +62,9 @@ class QNetwork(Network):
     def outputs(self, obs: pm.Nest) -> tf.Tensor:
         """What `target` and `loss` take."""
         return self.from_features(self.features(obs))
+
+    def loss(self, q_values: tf.Tensor, target: tf.Tensor, batch: pm.Batch) -> dict[str, tf.Tensor]:
+        return q_loss(q_values, target, batch, is_huber=self.is_huber)
 
 
 class QuantileNetwork(QNetwork):
@@ -78,8 +88,7 @@ class QuantileNetwork(QNetwork):
         next_action = tf.argmax(masked(tf.reduce_mean(selector, 1), batch.get("next_mask")), -1, tf.int32)
         return batch["reward"][:, None] + batch["discount"][:, None] * value_of(next_action[:, None], next_atoms)
 
-    @staticmethod
-    def loss(atoms: tf.Tensor, target: tf.Tensor, batch: pm.Batch) -> dict[str, tf.Tensor]:
+    def loss(self, atoms: tf.Tensor, target: tf.Tensor, batch: pm.Batch) -> dict[str, tf.Tensor]:
         taken = value_of(batch["action"][:, None], atoms)
         errors = quantile_loss(taken, target)
         return {"loss": tf.reduce_mean(batch.get("weight", 1.0) * errors), "q": tf.reduce_mean(taken), "errors": errors}
@@ -93,20 +102,20 @@ class DQN(pm.OffPolicyAgent):
     """Double, dueling deep Q-learning, for Discrete actions."""
 
     @dataclass(frozen=True)
-    class Config(ReplayMemoryConfig, pm.OffPolicyAgent.Config):
+    class Config(ReplayMemoryConfig, ReplayConfig):
         batch_size: int = pm.setting(64, "transitions in a minibatch", low=1, high=limits.BATCH)
         double: bool = pm.setting(True, "use double Q-learning")
         dueling: bool = pm.setting(True, "use a dueling head")
-        target_every: int = pm.setting(500, "env steps between copies to the target network", low=1)
+        target_every: int = pm.setting(128, "env steps between copies to the target network", low=1)
         epsilon: float = pm.setting(1.0, "initial epsilon of epsilon-greedy exploration", low=0, high=1)
         final_epsilon: float = pm.setting(0.05, "epsilon after explore_steps", low=0, high=1)
-        explore_steps: int = pm.setting(20_000, "env steps over which epsilon decays", low=1)
+        explore_steps: int | None = explore_steps_setting()
         max_grad_norm: float = pm.setting(10.0, "limit of the gradient's global norm; 0 is none", low=0)
         eval_epsilon: float = pm.setting(0.0, "epsilon in evaluation", low=0, high=1)
         atoms: int = pm.setting(
             0, "quantiles of each action's return (QR-DQN); 0 is its mean", low=0, high=limits.ATOMS
         )
-        layer_norm: bool = pm.setting(False, "apply layer normalisation before each hidden ReLU")
+        layer_norm: bool = layer_norm_setting()
 
     presets = presets.DQN
     replica_scopes = ("q",)
@@ -121,19 +130,14 @@ class DQN(pm.OffPolicyAgent):
 
     def make_q(self, inputs: int, outputs: int) -> Any:
         """The network from the encoder's features to the Q-values, or to what `dueling` and `atoms` make them from."""
-        if self.config.layer_norm and not self.config.hidden:
-            findings.refuse_setting("layer_norm", "layer_norm does nothing while hidden is empty. Give a layer size.")
-        return (NormalisedMLP if self.config.layer_norm else MLP)(inputs, self.config.hidden, outputs)
+        return q_head(inputs, outputs, self.config)
 
     def policy(self, obs: pm.Nest, noise: Any, mask: Any) -> dict[str, tf.Tensor]:
         return {"action": epsilon_greedy(self.q(obs), noise, mask)}
 
     def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray | None:
-        config = self.config
-        if ctx.greedy:
-            epsilon = 0.0 if ctx.predicting else config.eval_epsilon
-        else:
-            epsilon = linear_schedule(config.epsilon, config.final_epsilon, config.explore_steps, ctx.env_steps)
+        greedy_epsilon = 0.0 if ctx.predicting else self.config.eval_epsilon
+        epsilon = greedy_epsilon if ctx.greedy else epsilon_at(self.config, ctx.env_steps)
         return epsilon_choices(epsilon, count, self.spec.action.sizes, ctx)
 
     def random_action(self, count: int, ctx: pm.Context) -> np.ndarray | None:

@@ -11,12 +11,11 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents import presets
-from parmod.agents.common import StateEncoder
+from parmod.agents.common import RolloutConfig, StateEncoder
 from parmod.modules.distributions import ActionDistribution
 from parmod.modules.memory import MemoryConfig
 from parmod.modules.networks import MLP
-from parmod.modules.normalizer import Normalizer, RunningMoments
-from parmod.modules.returns import annealed_lr, gae, running_returns
+from parmod.modules.returns import annealed_lr, gae
 from parmod.modules.torso import Makers, observation_of
 from parmod.modules.training import encode
 
@@ -24,7 +23,10 @@ from parmod.modules.training import encode
 def ppo_loss(
     log_prob: tf.Tensor, entropy: tf.Tensor, value: tf.Tensor, batch: pm.Batch, config: Any
 ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-    """The loss and its metrics. `batch` has the acting policy's `log_prob`, the `advantage` and the value `target`."""
+    """The loss and its metrics. `batch` has the acting policy's `log_prob`, the `advantage` and the value `target`.
+
+    Clipping only stops a push, and the KL penalty also pulls back. Without it, a rare bad step can wreck a good policy.
+    """
     mean, variance = tf.nn.moments(batch["advantage"], [0])
     advantage = (batch["advantage"] - mean) * tf.math.rsqrt(variance + 1e-12)
     log_ratio = log_prob - batch["log_prob"]
@@ -33,8 +35,8 @@ def ppo_loss(
     policy_loss = -tf.reduce_mean(tf.minimum(ratio * advantage, clipped * advantage))
     value_loss = 0.5 * tf.reduce_mean(tf.square(value - batch["target"]))
     entropy = tf.reduce_mean(entropy)
-    loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
     kl = tf.reduce_mean(ratio - 1 - log_ratio)
+    loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy + config.kl_weight * kl
     return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
 
 
@@ -42,28 +44,27 @@ class PPO(pm.OnPolicyAgent):
     """Proximal policy optimisation, for any action space."""
 
     @dataclass(frozen=True)
-    class Config(MemoryConfig, pm.OnPolicyAgent.Config):
-        gae_lambda: float = pm.setting(0.95, "lambda of GAE", low=0, high=1)
+    class Config(MemoryConfig, RolloutConfig):
+        lr: float = pm.setting(2e-3, "Adam's learning rate", above=0)
+        epochs: int = pm.setting(8, "passes over each round's batch", low=1, high=10_000)
+        gae_lambda: float = pm.setting(0.9, "lambda of GAE", low=0, high=1)
         clip: float = pm.setting(0.2, "clip range of the probability ratio", above=0)
-        entropy_weight: float = pm.setting(0.0, "weight of the entropy bonus", low=0)
+        entropy_weight: float = pm.setting(0.02, "weight of the entropy bonus", low=0)
+        kl_weight: float = pm.setting(1.0, "weight of the KL divergence from the acting policy", low=0)
         value_weight: float = pm.setting(0.5, "weight of the value loss", low=0)
         activation: Literal["tanh", "relu", "gelu", "silu"] = pm.setting("tanh", "activation of the hidden layers")
         log_std: float = pm.setting(0.0, "initial log standard deviation of Box actions, in half action ranges")
-        normalize_obs: bool = pm.setting(True, "standardise float observations")
-        normalize_reward: bool = pm.setting(True, "divide rewards by the standard deviation of the discounted return")
         central_critic: bool = pm.setting(False, "multi-agent: the critic also sees the env's state (MAPPO)")
 
     presets = presets.PPO
-    replica_scopes = ("normalizer", "encoder", "actor", "distribution")
+    replica_scopes = ("encoder", "actor", "distribution")
     initial_only = ("log_std",)
     estimates_without_mask = ("values",)
 
     def __init__(self, scope: str, spec: pm.Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
         config = self.config
-        self.normalizer = Normalizer(spec.obs, config.normalize_obs)
-        actor_makers = Makers(self, self.make_actor, self.normalizer)
-        critic_makers = Makers(self, self.make_critic, self.normalizer)
+        actor_makers, critic_makers = Makers(self, self.make_actor), Makers(self, self.make_critic)
         self.encoder, encoded = actor_makers.encoder()
         self.actor_memory, features = actor_makers.memory(self._encode, encoded)  # an RNN, or the identity
         self.critic_memory, _ = critic_makers.memory(self._encode, encoded)
@@ -73,8 +74,6 @@ class PPO(pm.OnPolicyAgent):
         self.critic = critic_makers.head(features + self._state_reader.size, 1)
         networks = self.encoder, self.actor, self.distribution, self.critic, self.actor_memory, self.critic_memory
         self.optimizer = self.new_optimizer(*networks, self._state_reader, clipped=True, epsilon=1e-5)
-        self.return_moments = RunningMoments()
-        self.carried_returns: list[float] = []  # of each env's unfinished episode
 
     def make_actor(self, inputs: int, outputs: int) -> Any:
         """The network from the encoder's features to the actions' logits or means."""
@@ -110,12 +109,11 @@ class PPO(pm.OnPolicyAgent):
 
     def learn_from_rollout(self, rollout: pm.Batch, lr: float) -> pm.Metrics:
         config, ends = self.config, (rollout["terminated"], rollout["truncated"])
-        value, next_value = self.rollout_values(rollout)
-        advantage, target = gae(
-            self._scaled_rewards(rollout), value, next_value, *ends, config.gamma, config.gae_lambda
-        )
+        value, next_value = map(self.value_scale.to_env, self.rollout_values(rollout))
+        advantage, target = gae(self.rewards(rollout), value, next_value, *ends, config.gamma, config.gae_lambda)
+        target = self.value_scale(target)
+        advantage = self.value_scale.standard_difference(advantage)
         metrics = self.run_epochs(rollout, lr, advantage=advantage, target=target)
-        self.normalizer.update(rollout["obs"])  # only now, or the stored log-probabilities would not match
         self._state_reader.update_statistics(rollout)
         return {**metrics, "explained_variance": 1 - advantage.var() / (target.var() + 1e-8), "lr": lr}
 
@@ -131,22 +129,8 @@ class PPO(pm.OnPolicyAgent):
             loss.add(total, actor_features)
         return metrics
 
-    def _scaled_rewards(self, rollout: pm.Batch) -> np.ndarray:
-        reward = np.sign(rollout["reward"]) if self.config.clip_reward else rollout["reward"]
-        if not self.config.normalize_reward:
-            return reward
-        ended = rollout["terminated"] | rollout["truncated"]
-        carried = np.resize(self.carried_returns or [0.0], reward.shape[1])
-        returns, carried = running_returns(reward, ended, self.config.gamma, carried)
-        self.carried_returns = carried.tolist()
-        self.return_moments.update(returns)
-        return np.clip(reward / np.sqrt(self.return_moments.variance.numpy() + 1e-8), -10, 10)
-
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
-        found = {}
-        if not self.config.central_critic:
-            scale = tf.sqrt(self.return_moments.variance + 1e-8) if self.config.normalize_reward else 1.0
-            found["values"] = scale * self.state_value(obs, None)
+        found = {} if self.config.central_critic else {"values": self.state_value(obs, None)}
         probabilities = self.distribution.probabilities(self._actor_outputs(obs), mask)
         return found if probabilities is None else found | {"probabilities": probabilities}
 

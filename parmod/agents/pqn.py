@@ -11,10 +11,19 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents import presets
-from parmod.agents.common import NormalisedMLP, epsilon_choices, epsilon_greedy, q_estimates, value_of
+from parmod.agents.common import (
+    NormalisedMLP,
+    RolloutConfig,
+    epsilon_at,
+    epsilon_choices,
+    epsilon_greedy,
+    explore_steps_setting,
+    q_estimates,
+    value_of,
+)
 from parmod.modules.distributions import masked
 from parmod.modules.minibatches import as_rows
-from parmod.modules.returns import discounted_sums, linear_schedule
+from parmod.modules.returns import discounted_sums
 from parmod.modules.torso import Makers, Network
 from parmod.utils import limits
 
@@ -36,15 +45,15 @@ class PQN(pm.OnPolicyAgent):
     """Parallelised Q-learning, for Discrete actions."""
 
     @dataclass(frozen=True)
-    class Config(pm.OnPolicyAgent.Config):
-        lr: float = pm.setting(5e-4, "Adam's learning rate", above=0)
+    class Config(RolloutConfig):
+        lr: float = pm.setting(1e-3, "Adam's learning rate", above=0)
         batch_size: int = pm.setting(128, "transitions in a minibatch", low=1)
         max_grad_norm: float = pm.setting(10.0, "limit of the gradient's global norm; 0 is none", low=0)
         hidden: tuple[int, ...] = pm.setting((128, 128), "layer sizes", low=1, high=limits.WIDTH)
-        q_lambda: float = pm.setting(0.65, "lambda of the Q(lambda) return", low=0, high=1)
+        q_lambda: float = pm.setting(0.8, "lambda of the Q(lambda) return", low=0, high=1)
         epsilon: float = pm.setting(1.0, "initial epsilon of epsilon-greedy exploration", low=0, high=1)
-        final_epsilon: float = pm.setting(0.05, "epsilon after explore_steps", low=0, high=1)
-        explore_steps: int = pm.setting(40_000, "env steps over which epsilon decays", low=1)
+        final_epsilon: float = pm.setting(0.1, "epsilon after explore_steps", low=0, high=1)
+        explore_steps: int | None = explore_steps_setting()
 
     presets = presets.PQN
     replica_scopes = ("q",)
@@ -62,16 +71,15 @@ class PQN(pm.OnPolicyAgent):
         return {"action": epsilon_greedy(self.q(obs), noise, mask)}
 
     def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray | None:
-        config = self.config
-        epsilon = linear_schedule(config.epsilon, config.final_epsilon, config.explore_steps, ctx.env_steps)
-        return epsilon_choices(0.0 if ctx.greedy else epsilon, count, self.spec.action.sizes, ctx)
+        epsilon = 0.0 if ctx.greedy else epsilon_at(self.config, ctx.env_steps)
+        return epsilon_choices(epsilon, count, self.spec.action.sizes, ctx)
 
     def learn_from_rollout(self, rollout: pm.Batch, lr: float) -> pm.Metrics:
-        config = self.config
-        rollout = rollout | {"reward": np.sign(rollout["reward"])} if config.clip_reward else rollout
-        rows = as_rows(rollout)
+        config, rows = self.config, as_rows(rollout)
         next_value = self._max_q(rows["next_obs"], rows.get("next_mask")).reshape(rollout["reward"].shape)
-        return self.run_epochs(rollout, lr, target=lambda_returns(rollout, next_value, config.gamma, config.q_lambda))
+        steps = rollout | {"reward": self.rewards(rollout)}
+        target = lambda_returns(steps, self.value_scale.to_env(next_value), config.gamma, config.q_lambda)
+        return self.run_epochs(steps, lr, target=self.value_scale(target))
 
     @pm.compiled(jit=False)  # one forward pass does not repay XLA's compile time
     def _max_q(self, obs: pm.Nest, mask: tf.Tensor | None) -> tf.Tensor:

@@ -13,7 +13,15 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents import presets
-from parmod.agents.common import SoftmaxActions, TwinCritic, critic_loss
+from parmod.agents.common import (
+    ReplayConfig,
+    SoftmaxActions,
+    TwinCritic,
+    critic_loss,
+    layer_norm_setting,
+    q_head,
+    refuse_if_given,
+)
 from parmod.modules.distributions import ActionScale, squashed_sample
 from parmod.modules.memory import ReplayMemoryConfig
 from parmod.modules.networks import MLP, soft_update
@@ -76,11 +84,11 @@ class GaussianActions:
 
 
 @dataclass(frozen=True)
-class SoftConfig(pm.OffPolicyAgent.Config):
+class SoftConfig(ReplayConfig):
     """What SAC shares with TQC and CrossQ."""
 
-    temperature: float = pm.setting(1.0, "initial entropy coefficient (alpha)", above=0)
-    target_entropy: float = pm.setting(-1.0, "target entropy per action dimension")
+    temperature: float = pm.setting(0.1, "initial entropy coefficient (alpha)", above=0)
+    target_entropy: float = pm.setting(-0.5, "target entropy per action dimension")
 
 
 class SAC(pm.OffPolicyAgent):
@@ -88,7 +96,8 @@ class SAC(pm.OffPolicyAgent):
 
     @dataclass(frozen=True)
     class Config(ReplayMemoryConfig, SoftConfig):
-        tau: float = pm.setting(0.005, "Polyak averaging rate of the target critics", above=0, high=1)
+        tau: float = pm.setting(0.02, "Polyak averaging rate of the target critics", above=0, high=1)
+        layer_norm: bool = layer_norm_setting()
         entropy_share: float = pm.setting(
             0.7, "Discrete actions: target entropy as a share of the maximum", low=0, high=1
         )
@@ -114,8 +123,11 @@ class SAC(pm.OffPolicyAgent):
         actions = SoftmaxActions(self.spec.discrete_actions("sac")) if is_discrete else self._new_gaussian()
         unused, used = actions.unused_setting, "entropy_share" if is_discrete else "target_entropy"
         is_scheduled = self.config.schedules.get(unused, "none") != "none"
-        if is_scheduled or getattr(self.config, unused) != getattr(SAC.Config, unused):
-            raise pm.UsageError(f"{unused} has no meaning for the actions {self.spec.action_space}. Set {used}.")
+        message = f"{unused} has no meaning for the actions {self.spec.action_space}. Set {used}."
+        if is_scheduled:
+            raise pm.UsageError(message)
+        if getattr(self.config, unused) != getattr(SAC.Config, unused):
+            refuse_if_given(unused, message)
         return actions
 
     def _new_gaussian(self) -> GaussianActions:
@@ -131,7 +143,7 @@ class SAC(pm.OffPolicyAgent):
 
     def make_critic(self, inputs: int, outputs: int) -> Any:
         """One critic: from the encoder's features and the action to its value, or from the features to all values."""
-        return MLP(inputs, self.config.hidden, outputs)
+        return q_head(inputs, outputs, self.config)
 
     def policy(self, obs: pm.Nest, noise: Any, mask: Any) -> dict[str, tf.Tensor]:
         return {"action": self.distribution.action(self.actor(obs), noise, mask)}

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents import presets
-from parmod.agents.common import TwinCritic, critic_loss
+from parmod.agents.common import ReplayConfig, TwinCritic, critic_loss, layer_norm_setting, q_head
 from parmod.modules.distributions import ActionScale
 from parmod.modules.memory import ReplayMemoryConfig
 from parmod.modules.networks import MLP, soft_update
@@ -43,18 +43,23 @@ def td_target(actor_target: Network, critic_target: TwinCritic, batch: pm.Batch,
     return batch["reward"] + batch["discount"] * critic_target.policy_value(batch["next_obs"], next_action)
 
 
-def actor_loss(q_values: list[tf.Tensor]) -> tf.Tensor:
-    """The actor follows the first critic alone."""
-    return -tf.reduce_mean(q_values[0])
+def actor_loss(q_values: list[tf.Tensor], outputs: tf.Tensor, saturation_weight: Any) -> tf.Tensor:
+    """The actor follows the first critic alone. The paper lacks the penalty, without which the tanh can get stuck."""
+    return saturation_weight * tf.reduce_mean(tf.square(outputs)) - tf.reduce_mean(q_values[0])
 
 
 class TD3(pm.OffPolicyAgent):
     """Twin delayed DDPG, for Box actions with finite bounds."""
 
     @dataclass(frozen=True)
-    class Config(DelayedConfig, ReplayMemoryConfig, pm.OffPolicyAgent.Config):
+    class Config(DelayedConfig, ReplayMemoryConfig, ReplayConfig):
+        layer_norm: bool = layer_norm_setting()
+        tau: float = pm.setting(
+            0.1, "Polyak averaging rate of the target networks, at each actor update", above=0, high=1
+        )
+        saturation_weight: float = pm.setting(1e-3, "weight of the actor's squared outputs before their tanh", low=0)
         action_noise: float = pm.setting(
-            0.1, "standard deviation of the exploration noise, in half action ranges", low=0
+            0.2, "standard deviation of the exploration noise, in half action ranges", low=0
         )
 
     presets = presets.TD3
@@ -76,7 +81,7 @@ class TD3(pm.OffPolicyAgent):
 
     def make_critic(self, inputs: int, outputs: int) -> Any:
         """One critic, from the encoder's features and the action to its value."""
-        return MLP(inputs, self.config.hidden, outputs)
+        return q_head(inputs, outputs, self.config)
 
     def policy(self, obs: pm.Nest, noise: Any, mask: None) -> dict[str, tf.Tensor]:
         action = tf.tanh(self.actor(obs))
@@ -101,8 +106,9 @@ class TD3(pm.OffPolicyAgent):
 
         def update_actor() -> None:
             with step.minimizing(self.actor_optimizer, self.actor) as loss:
-                action = tf.tanh(self.actor(batch["obs"]))
-                loss.add(actor_loss(for_inference(self.critic, batch["obs"], action)))
+                outputs = self.actor(batch["obs"])
+                q_values = for_inference(self.critic, batch["obs"], tf.tanh(outputs))
+                loss.add(actor_loss(q_values, outputs, self.config.saturation_weight))
             soft_update([self.actor_target, self.critic_target], [self.actor, self.critic], self.config.tau)
 
         tf.cond(tf.equal(self.critic_optimizer.iterations % self.config.policy_delay, 0), update_actor, lambda: None)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents import presets
-from parmod.agents.common import TwinCritic, quantile_loss
+from parmod.agents.common import TwinCritic, layer_norm_setting, quantile_loss
 from parmod.agents.sac import SAC, GaussianActions, SoftConfig
 from parmod.modules.memory import ReplayMemoryConfig
 from parmod.modules.networks import soft_update
@@ -46,7 +46,8 @@ class TQC(SAC):
 
     @dataclass(frozen=True)
     class Config(ReplayMemoryConfig, SoftConfig):
-        tau: float = pm.setting(0.005, "Polyak averaging rate of the target critics", above=0, high=1)
+        tau: float = pm.setting(0.02, "Polyak averaging rate of the target critics", above=0, high=1)
+        layer_norm: bool = layer_norm_setting()
         atoms: int = pm.setting(25, "quantiles that each critic learns", low=1, high=limits.ATOMS)
         dropped_atoms: int = pm.setting(2, "top quantiles dropped from the target, per critic", low=0)
 

@@ -88,6 +88,10 @@ class FlatFile:
             mask_width = math.prod(self._column(file, masks[0]).shape[1:]) if masks else None
             return guessed_spaces.observation_space(obs, next_obs), guessed_spaces.action_space(actions, mask_width)
 
+    def refuse_wild_actions(self) -> None:
+        with self._opened() as file:
+            guessed_spaces.refuse_wild_actions(self.name, self._column(file, "actions"))
+
     def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
         with self._opened() as file:
             columns = self._columns(file, spec, info_keys)

@@ -6,9 +6,11 @@ import gymnasium as gym
 import numpy as np
 
 from parmod.utils import nest
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 
 _MAX_CHOICES = 10_000
+_WILD = 20  # times the range of the other actions
 
 
 def observation_space(observations: Nest, next_obs: Nest) -> gym.Space:
@@ -30,6 +32,23 @@ def action_space(actions: Nest, mask_width: int | None) -> gym.Space:
     if isinstance(space, gym.spaces.MultiDiscrete) and mask_width == space.nvec.size * space.nvec.max():
         return gym.spaces.MultiDiscrete(np.full(space.shape, space.nvec.max()))
     return space
+
+
+def refuse_wild_actions(file: str, actions: Nest) -> None:
+    """One typing error would stretch the guessed bounds until all other actions look the same."""
+    for name, column in nest.named_leaves(actions, "actions"):
+        if column.dtype.kind != "f" or len(column) < 20:
+            continue
+        values, trimmed = column[:].reshape(len(column), -1), 1 + len(column) // 200
+        low, high = np.sort(values, 0)[[trimmed, -1 - trimmed]].astype(np.float64)
+        distance = np.maximum(low - values, values - high)
+        is_wild = (high > low) & (distance > _WILD * (high - low)) & np.isfinite(values)
+        if is_wild.any():
+            row, position = np.argwhere(is_wild)[0]
+            raise UsageError(
+                f"{file}: the column {name} has {values[row, position]:g} in row {row}, where 99% of the rows lie from "
+                f"{low[position]:g} to {high[position]:g}. Correct it, or if it is meant, name an env with such bounds."
+            )
 
 
 def _composite(spaces: Any) -> gym.Space:

@@ -15,6 +15,7 @@ from parmod.modules.base import Batch, ParallelModule, RoundInfo
 from parmod.modules.context import Context
 from parmod.modules.memory import Memory, memory_for
 from parmod.modules.networks import model_kwargs_setting
+from parmod.modules.normalizer import NormalizationConfig, Normalizer, RunningMoments
 from parmod.modules.optimizers import Optimizers
 from parmod.state import parts
 from parmod.utils import archive
@@ -65,6 +66,8 @@ class Agent(ParallelModule):
     """The attributes with copies of other networks, which no optimizer trains."""
     estimates_without_mask: ClassVar[tuple[str, ...]] = ("q_values",)
     """Those of `estimate` that do not depend on the action mask."""
+    value_scale: Any
+    """With a `NormalizationConfig`: the `RewardScale` or `TargetScale` in whose units the critics learn."""
     feature_size = _FeatureSize()
     """The number of features that `extra_loss` gets for each row."""
 
@@ -85,6 +88,20 @@ class Agent(ParallelModule):
             if self._agent_memory and self._overrides("initial_carry", Agent):
                 name, kind = type(self).__name__, self._agent_memory.kind
                 raise UsageError(f"{name} has a carry of its own, so it cannot take memory={kind}.")
+            if isinstance(self.config, NormalizationConfig):
+                self._build_normalizers()
+
+    def _build_normalizers(self) -> None:
+        is_built_in = self.config.model == "auto"  # a registered model gets uint8 as it is, and scales that itself
+        self.normalizer = Normalizer(self.spec.obs, self.config.normalize_obs, with_uint8=is_built_in)
+        if self._agent_memory and self._measures_previous_reward:
+            self.previous_reward_moments = self._agent_memory.reward_moments = RunningMoments()
+
+    def _measure_inputs(self, batch: Batch) -> None:
+        if self.config.normalize_obs:
+            self.normalizer.update(batch["obs"])
+        if self._measures_previous_reward:
+            self.previous_reward_moments.update(batch["env_reward"])
 
     # Acting
 
@@ -212,7 +229,9 @@ class Agent(ParallelModule):
 
     @fast
     def _run_estimates(self, obs: Nest, mask: Any, *memory_inputs: Any) -> dict[str, tf.Tensor]:
-        return self.estimates(self._agent_memory.history(obs, *memory_inputs) if self._agent_memory else obs, mask)
+        found = self.estimates(self._agent_memory.history(obs, *memory_inputs) if self._agent_memory else obs, mask)
+        scaled = ("values", "q_values") if self._is_normalized else ()
+        return found | {name: self.value_scale.to_env(found[name]) for name in scaled if name in found}
 
     def predict(
         self,
@@ -250,6 +269,15 @@ class Agent(ParallelModule):
     # What the runtime asks of every agent
 
     @property
+    def _is_normalized(self) -> bool:
+        """Whether it has a `normalizer` and a `value_scale`."""
+        return isinstance(getattr(self, "config", None), NormalizationConfig)
+
+    @property
+    def _measures_previous_reward(self) -> bool:
+        return self._is_normalized and self._wants_env_reward and self.config.normalize_reward
+
+    @property
     def _has_memory(self) -> bool:
         return self._agent_memory is not None
 
@@ -260,6 +288,10 @@ class Agent(ParallelModule):
     @property
     def _has_extra_loss(self) -> bool:
         return self._agent_optimizers is not None and self._overrides("extra_loss", Agent)
+
+    def _with_q_in_env_units(self, metrics: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        is_scaled = self._is_normalized and "q" in metrics
+        return metrics | {"q": self.value_scale.to_env(metrics["q"])} if is_scaled else metrics
 
     def _require_config(self, base: Any) -> None:
         if not isinstance(getattr(self, "config", None), base.Config):
@@ -315,9 +347,12 @@ class Agent(ParallelModule):
         return self._declared_for_replicas()
 
     def _declared_for_replicas(self) -> tuple[str, ...] | None:
-        if self.replica_scopes is None or self._agent_memory is None:
+        if not self.replica_scopes:
             return self.replica_scopes
-        return (*self.replica_scopes, *self._agent_memory.paths_in(self))
+        statistics = ("normalizer",) * self._is_normalized + (
+            "previous_reward_moments",
+        ) * self._measures_previous_reward
+        return (*statistics, *self.replica_scopes, *(self._agent_memory.paths_in(self) if self._agent_memory else ()))
 
     def _carry_at_start(self) -> Nest:
         return self.initial_carry() if callable(self.initial_carry) else self.initial_carry

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from parmod.modules import earlier_statistics
 from parmod.modules.networks import Encoder
 from parmod.state import params as flat
 from parmod.state.leaves import Kind
@@ -26,7 +27,7 @@ Batch = dict[str, Any]
 Metrics = Mapping[str, Any]
 """Numbers by name, or arrays to show as histograms."""
 Folder = str | os.PathLike
-_VERSION_KEY, _BOUNDS_KEY = "__state_version__", "__by_bounds__"
+_VERSION_KEY, _BOUNDS_KEY, _FORMAT_KEY = "__state_version__", "__by_bounds__", "__format__"
 
 
 class Episode(NamedTuple):
@@ -228,13 +229,15 @@ class ParallelModule:
         parts = () if self._has_own_format else StateTree(self).owners.values()
         return any(isinstance(part, Encoder) and part.uses_bounds for part in parts)
 
-    def _upgraded(self, state: Any, version: int) -> Any:
+    def _upgraded(self, state: Any, version: int, written_in: int) -> Any:
+        """`version` is the class's `state_version`, and `written_in` parmod's format."""
         if version > self.state_version:
             raise StateError(
                 f"This state was saved by {type(self).__name__} with state_version {version}, but this code has "
                 f"{self.state_version}. Use the newer code."
             )
-        return self.upgrade_state(state, version) if version < self.state_version else state
+        state = self.upgrade_state(state, version) if version < self.state_version else state
+        return earlier_statistics.upgraded(self, state) if written_in < earlier_statistics.FIRST_FORMAT else state
 
     def _stem(self, path: Folder, *parts: object) -> str:
         return str(Path(path) / "_".join(str(part) for part in (self._scope, *parts) if part != ""))
@@ -252,10 +255,15 @@ class ParallelModule:
         if self._encodes_by_bounds and isinstance(value, dict):
             value = value | {_BOUNDS_KEY: np.array(True)}
         if isinstance(value, dict):
-            value = value | self._input_facts()
+            value = value | self._input_facts() | self._format_mark()
         with atomic_file(Path(stem + ".npz")) as file:
             archive.write(file, value, compress=True)
         return stem, pair
+
+    def _format_mark(self) -> dict[str, np.ndarray]:
+        """Only statistics have changed their meaning since the first format."""
+        has_any = not self._has_own_format and earlier_statistics.concerns(self)
+        return {_FORMAT_KEY: np.array(earlier_statistics.FIRST_FORMAT)} if has_any else {}
 
     def _input_facts(self) -> dict[str, np.ndarray]:
         """What a params file holds beside the params, of how the module's inputs were prepared."""
@@ -291,7 +299,8 @@ class ParallelModule:
                 "init_from.",
             )
         self._take_input_facts(value)
-        return self._upgraded(value, int(value.pop(_VERSION_KEY, 0)))
+        written_in = int(value.pop(_FORMAT_KEY, earlier_statistics.FIRST_FORMAT if self._has_own_format else 1))
+        return self._upgraded(value, int(value.pop(_VERSION_KEY, 0)), written_in)
 
 
 class MissingParamsError(UsageError, FileNotFoundError):

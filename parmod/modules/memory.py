@@ -111,6 +111,7 @@ class Memory:
         self._rnns: list[RNN] = []  # those that advance the carry, the policy's first
         self._twins: list[RNN] = []
         self._lent: tuple[History, ...] = ()
+        self.reward_moments: Callable[[Any], tf.Tensor] | None = None  # the agent's, which standardise the reward
 
     def new_rnn(self, encode: Encode, features: int, twin_of: RNN | None) -> RNN:
         """A twin, such as a target network's, starts from the other's hidden state."""
@@ -246,6 +247,7 @@ class Memory:
             inputs.append(carry[:, :1] * _as_input(space, carry[:, start : start + space.size]))
             start += space.size
         if self.has_reward:  # squashed, because it may be of any size
+            reward = reward if self.reward_moments is None else self.reward_moments(reward)
             inputs.append((tf.sign(reward) * tf.math.log(1 + tf.abs(reward)))[:, None])
         return inputs
 

@@ -22,11 +22,10 @@ from parmod.utils import registry
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.settings import setting
-from parmod.utils.spaces import Space, Spec, leaves_like
+from parmod.utils.spaces import Space, Spec, channel_axis, leaves_like
 
 __all__ = ["MLP", "Encoder", "ImageEncoder", "encoder", "soft_update", "trainable"]
 
-_MAX_CHANNELS = 16
 _SMALL_LAYER = 10_000_000
 
 
@@ -122,7 +121,7 @@ def channels_last(images: Any, shape: tuple[int, ...]) -> tf.Tensor:
     """A batch of images of that shape, as `[batch, height, width, channels]`."""
     if len(shape) == 2:
         return tf.expand_dims(images, -1)
-    is_first = shape[-3] < shape[-1] and shape[-3] <= _MAX_CHANNELS
+    is_first = channel_axis(shape) == -3
     if len(shape) == 3:
         return tf.transpose(images, (0, 2, 3, 1)) if is_first else tf.convert_to_tensor(images)
     frames = tf.transpose(images, (0, 3, 4, 1, 2) if is_first else (0, 2, 3, 1, 4))
@@ -142,7 +141,7 @@ class Encoder(tf.Module):
         super().__init__()
         object.__setattr__(self, "spaces", spaces)  # past tf.Module, which would wrap its dicts and tuples
         parts = enumerate(leaves(spaces))
-        images = {str(i): ImageEncoder(space.shape, *space.scaled_from) for i, space in parts if space.is_image}
+        images = {str(i): ImageEncoder(space.shape, *_unit_range(space)) for i, space in parts if space.is_image}
         if images:
             self.images = images
 
@@ -156,6 +155,10 @@ class Encoder(tf.Module):
             self.images[str(i)](x) if space.is_image else flat_features(space, x) for i, (space, x) in enumerate(pairs)
         ]
         return parts[0] if len(parts) == 1 else tf.concat(parts, -1)
+
+
+def _unit_range(image: Space) -> tuple[Any, ...]:
+    return (0, 1) if image.is_standardised else image.scaled_from
 
 
 def flat_features(space: Space, values: Any) -> tf.Tensor:

@@ -17,7 +17,8 @@ from parmod.modules.context import Context
 from parmod.modules.exploration import uniform_actions
 from parmod.modules.gradient_step import GradientStep
 from parmod.modules.minibatches import STEPS
-from parmod.modules.returns import annealed_lr, linear_schedule
+from parmod.modules.returns import anneal_steps_setting, annealed_lr, linear_schedule
+from parmod.modules.value_scale import RewardScale
 from parmod.utils import context, findings, limits
 from parmod.utils.errors import NonFiniteError, UsageError, unknown
 from parmod.utils.nest import Nest, leaves
@@ -36,7 +37,7 @@ class OffPolicyAgent(Agent):
     @dataclass(frozen=True)
     class Config(Agent.Config):
         lr: float = setting(3e-4, "Adam's learning rate", above=0)
-        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2%; 0 keeps it constant", low=0)
+        anneal_steps: int | None = anneal_steps_setting(0)
         gamma: float = setting(0.99, "discount factor", low=0, high=1)
         hidden: tuple[int, ...] = setting((256, 256), "layer sizes of each network", low=1, high=limits.WIDTH)
         batch_size: int = setting(256, "transitions in a minibatch", low=1, high=limits.BATCH)
@@ -81,6 +82,8 @@ class OffPolicyAgent(Agent):
         require_room_for_samples(config.updates_per_round * config.batch_size, spec.zero_obs())
         if self._agent_memory:
             sequence_replay.check_settings(config, spec, self._agent_memory)
+        if self._is_normalized:
+            self.value_scale = RewardScale(config.normalize_reward)
         self.env_steps = 0
         self._updates_due = config.updates_per_round
         self._goal_env: Any = None
@@ -121,8 +124,13 @@ class OffPolicyAgent(Agent):
         self._buffer.add(stored)
         if lacking := set(self.replayed_columns).difference(self._buffer._ring.layout):
             raise UsageError(f"replayed_columns names {min(lacking)!r}, which the restored buffer lacks. Start afresh.")
+        if self._is_normalized and self._takes_statistics(info):
+            self._measure_inputs(batch)
         self.env_steps = info.env_steps
         self._updates_due = updates_due(self.config, info.env_steps, batch["reward"].size)
+
+    def _takes_statistics(self, info: RoundInfo) -> bool:
+        return True
 
     def train(self) -> Metrics:
         config = self.config
@@ -159,7 +167,8 @@ class OffPolicyAgent(Agent):
     def _gradient_steps(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         batch = self._agent_memory.with_histories(batch, self.config.burn_in) if self._agent_memory else batch
         step = GradientStep(self, batch, lr)
-        return self.gradient_step(batch, step) | extra_loss.as_metrics(step.terms)
+        metrics = self.gradient_step(self.value_scale(batch) if self._is_normalized else batch, step)
+        return self._with_q_in_env_units(metrics) | extra_loss.as_metrics(step.terms)
 
     def gradient_step(self, batch: Batch, step: GradientStep) -> dict[str, tf.Tensor]:
         """Learn from one minibatch, and return metrics. This is TensorFlow code, which is compiled.

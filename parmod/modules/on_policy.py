@@ -13,7 +13,8 @@ from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.gradient_step import GradientStep
 from parmod.modules.minibatches import as_rows, as_sequences, shuffled, shuffled_order
-from parmod.modules.returns import annealed_lr
+from parmod.modules.returns import anneal_steps_setting, annealed_lr
+from parmod.modules.value_scale import TargetScale
 from parmod.utils import limits
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
@@ -30,7 +31,7 @@ class OnPolicyAgent(Agent):
     @dataclass(frozen=True)
     class Config(Agent.Config):
         lr: float = setting(3e-4, "Adam's learning rate", above=0)
-        anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2%; 0 keeps it constant", low=0)
+        anneal_steps: int | None = anneal_steps_setting(0)
         gamma: float = setting(0.99, "discount factor", low=0, high=1)
         epochs: int = setting(4, "passes over each round's batch", low=1, high=limits.EPOCHS)
         batch_size: int = setting(256, "transitions in a minibatch", low=1)
@@ -44,6 +45,8 @@ class OnPolicyAgent(Agent):
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
         self._require_config(OnPolicyAgent)
+        if self._is_normalized:
+            self.value_scale = TargetScale(self.config.normalize_reward)
 
     def learn_from_rollout(self, rollout: Batch, lr: float) -> Metrics:
         """Compute the targets for a `[time, envs, ...]` rollout, and pass them to `run_epochs`."""
@@ -66,8 +69,26 @@ class OnPolicyAgent(Agent):
         self._waiting_rollout = batch, self.round_lr(info, batch["reward"].size)
 
     def train(self) -> Metrics:
-        waiting, self._waiting_rollout = self._waiting_rollout, None
-        return extra_loss.with_terms_named(self, self.learn_from_rollout(*waiting)) if waiting else {}
+        if self._waiting_rollout is None:
+            return {}
+        (rollout, lr), self._waiting_rollout = self._waiting_rollout, None
+        learn = self._learn_normalized if self._is_normalized else self.learn_from_rollout
+        return extra_loss.with_terms_named(self, learn(rollout, lr))
+
+    def _learn_normalized(self, rollout: Batch, lr: float) -> Metrics:
+        """Only the first rollout is measured before its update, so that later ones are seen as the actor saw them."""
+        is_first = not self.normalizer.has_statistics
+        if is_first:
+            self._measure_inputs(rollout)
+        self.value_scale.start(self.rewards(rollout), rollout["terminated"], self.config.gamma)
+        metrics = self.learn_from_rollout(rollout, lr)
+        if not is_first:
+            self._measure_inputs(rollout)
+        return metrics
+
+    def rewards(self, rollout: Batch) -> np.ndarray:
+        """The rollout's, or with `clip_reward` their signs."""
+        return np.sign(rollout["reward"]) if self.config.clip_reward else rollout["reward"]
 
     def run_epochs(self, rollout: Batch, lr: float, **targets: np.ndarray) -> dict[str, Any]:
         """Call `gradient_step` on shuffled minibatches for `epochs` passes, and return the means of its metrics.
@@ -96,7 +117,7 @@ class OnPolicyAgent(Agent):
     def _gradient_steps(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
         batch = self._agent_memory.with_histories(batch) if self._agent_memory else batch
         step = GradientStep(self, batch, lr)
-        return self.gradient_step(batch, step) | extra_loss.as_metrics(step.terms)
+        return self._with_q_in_env_units(self.gradient_step(batch, step)) | extra_loss.as_metrics(step.terms)
 
     def rollout_values(self, rollout: Batch) -> tuple[np.ndarray, np.ndarray]:
         """The `state_value` of each step's `obs` and of its `next_obs`, as `[time, envs]`."""

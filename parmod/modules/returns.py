@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from parmod.utils.settings import setting
+
 __all__ = ["annealed_lr", "discounted_sums", "gae", "linear_schedule", "running_returns"]
 
 
@@ -43,9 +45,14 @@ def running_returns(
     return returns, returns[-1] * kept[-1]
 
 
-def linear_schedule(start: float, end: float, length: int, step: int) -> float:
-    """From `start` to `end` over `length` steps, then level. A length of 0 stays at `start`."""
+def linear_schedule(start: float, end: float, length: int | None, step: int) -> float:
+    """From `start` to `end` over `length` steps, then level. Without a length it stays at `start`."""
     return start + (end - start) * min(step / length, 1.0) if length else start
+
+
+def anneal_steps_setting(default: int | None) -> int | None:
+    summary = "env steps over which lr decays linearly to 2%; none is the job's steps, and 0 keeps it constant"
+    return setting(default, summary, low=0)
 
 
 def annealed_lr(config: Any, env_steps: int) -> float:

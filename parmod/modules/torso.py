@@ -10,7 +10,6 @@ from parmod.modules.extra_loss import require_parameters
 from parmod.modules.histories import observation_of
 from parmod.modules.memory import RNN, Encode
 from parmod.modules.networks import encoder, learnable
-from parmod.modules.normalizer import Normalizer
 from parmod.modules.training import encode
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
@@ -26,11 +25,10 @@ class Makers:
     becomes the agent's `feature_size`.
     """
 
-    def __init__(
-        self, agent: Agent, make_head: Callable[[int, int], Any], normalizer: Normalizer | None = None
-    ) -> None:
+    def __init__(self, agent: Agent, make_head: Callable[[int, int], Any]) -> None:
         agent._require_config(Agent)
-        self._agent, self._make_head, self.normalizer = agent, make_head, normalizer
+        self._agent, self._make_head = agent, make_head
+        self.normalizer = agent.normalizer if agent._is_normalized else None
         self._first_rnn: RNN | None = None
         self._head_variables: set[int] = set()
 

@@ -77,7 +77,7 @@ def _without_slots_of_frozen(state: dict[str, Any], tree: StateTree) -> dict[str
 
 
 def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = False) -> None:
-    state = module._upgraded(dict(secret_values.revealed(module, saved["state"])), saved["version"])
+    state = module._upgraded(dict(secret_values.revealed(module, saved["state"])), saved["version"], saved["format"])
     tree = StateTree(module)
     keep = _unchanged_since_built(saved, tree) if settings_changed else []
     kept = read_leaves({path: tree.leaves[path] for path in keep if path in tree.leaves})
@@ -100,7 +100,7 @@ def restore(module: Any, saved: Mapping[str, Any], *, settings_changed: bool = F
 
 def take_weights(module: Any, saved: Mapping[str, Any], only: Sequence[str] = ()) -> None:
     """Take weights and statistics from another job's module, and leave optimizers, counters and RNGs fresh."""
-    state = module._upgraded(dict(secret_values.revealed(module, saved["state"])), saved["version"])
+    state = module._upgraded(dict(secret_values.revealed(module, saved["state"])), saved["version"], saved["format"])
     if only:
         parts.take(module, state, only)
         return

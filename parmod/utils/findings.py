@@ -60,6 +60,12 @@ def refuse_setting(name: str, message: str) -> None:
     logging.getLogger("parmod.settings").warning("%s", message)
 
 
+def refuse_if_given(name: str, message: str) -> None:
+    """The same for a setting that is idle by design, so that its default or an old job's value brings no warning."""
+    if (given := _given.get()) is None or name in given:
+        refuse_setting(name, message)
+
+
 @contextmanager
 def collected() -> Iterator[list[Finding]]:
     """Yields the list that takes the reports in the log's place."""

@@ -17,6 +17,11 @@ _FORMS = "linear:END, cosine:END, or points such as 0:1,100k:0.1"
 RAMPS = {"lr": ("anneal_steps",), "epsilon": ("explore_steps", "final_epsilon"), "priority_beta": ("beta_steps",)}
 
 
+def ramp_lengths(steps: int = 100_000) -> dict[str, int]:
+    """Of the ramps whose length is left at none, in a job of so many steps."""
+    return {"anneal_steps": steps, "explore_steps": min(max(steps // 10, 1), 250_000)}
+
+
 class Schedule(NamedTuple):
     """Straight lines between points, or half a cosine between two. It stays level after the last."""
 

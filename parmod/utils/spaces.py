@@ -15,6 +15,7 @@ from parmod.utils.nest import Nest, leaves, map_nest, pack_as
 
 Encoding = Literal["bounds", "bytes"]
 _MAX_LISTED_CHOICES = 10_000
+_MAX_CHANNELS = 16
 _NO_BOUND = 2**31 - 1  # and anything beyond it, which is how people spell infinity for whole numbers
 
 
@@ -55,6 +56,10 @@ class Space:
     def is_image(self) -> bool:
         axes = (2, 3, 4) if self.encoding == "bounds" else (2, 3)
         return self.kind == "box" and self.dtype == np.uint8 and len(self.shape) in axes
+
+    @property
+    def channel_axis(self) -> int | None:
+        return channel_axis(self.shape)
 
     @property
     def scaled_from(self) -> tuple[Any, ...]:
@@ -99,6 +104,13 @@ class Space:
         if batch.dtype.kind not in "iub" or ((batch < 0) | (batch > self.high)).any():
             raise ParmodError(f"act() returned {batch.tolist()}; {source} needs whole numbers from 0 to {self.high}.")
         return (batch if self.kind == "multi_binary" else batch + source.start).astype(source.dtype)
+
+
+def channel_axis(shape: tuple[int, ...]) -> int | None:
+    """Of an image, counted from the end."""
+    if len(shape) == 2:
+        return None
+    return -3 if shape[-3] < shape[-1] and shape[-3] <= _MAX_CHANNELS else -1
 
 
 def convert_space(space: gym.Space, *, keep_uint8: bool = True, encoding: Encoding = "bounds") -> Nest:

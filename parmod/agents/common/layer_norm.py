@@ -1,10 +1,12 @@
 """Dense layers with layer normalisation (Ba et al., 2016)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from parmod.modules.networks import MLP
+from parmod.utils import findings
 
 
 class NormalisedMLP(tf.Module):
@@ -24,3 +26,10 @@ class NormalisedMLP(tf.Module):
             inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), -1, keepdims=True) + 1e-5)
             features = tf.nn.relu(centred * inverse * scale + offset)
         return last(features)
+
+
+def q_head(inputs: int, outputs: int, config: Any) -> MLP | NormalisedMLP:
+    """A Q-network's layers, by the settings `hidden` and `layer_norm`."""
+    if config.layer_norm and not config.hidden:
+        findings.refuse_if_given("layer_norm", "layer_norm does nothing while hidden is empty. Give a layer size.")
+    return (NormalisedMLP if config.layer_norm and config.hidden else MLP)(inputs, config.hidden, outputs)

@@ -7,6 +7,14 @@ import tensorflow as tf
 
 from parmod.modules.context import Context
 from parmod.modules.distributions import masked
+from parmod.modules.returns import linear_schedule
+from parmod.utils.schedules import ramp_lengths
+
+
+def epsilon_at(config: Any, env_steps: int) -> float:
+    """The setting `epsilon`, which falls to `final_epsilon` over `explore_steps`."""
+    length = ramp_lengths()["explore_steps"] if config.explore_steps is None else config.explore_steps  # outside a job
+    return linear_schedule(config.epsilon, config.final_epsilon, length, env_steps)
 
 
 def epsilon_choices(epsilon: float, count: int, actions: int, ctx: Context) -> np.ndarray | None:

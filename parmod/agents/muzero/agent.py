@@ -23,7 +23,9 @@ from parmod.modules.context import Context
 from parmod.modules.distributions import masked
 from parmod.modules.gradient_step import GradientStep
 from parmod.modules.networks import soft_update
+from parmod.modules.normalizer import NormalizationConfig
 from parmod.modules.returns import annealed_lr, gae, linear_schedule, running_returns
+from parmod.modules.value_scale import RewardScale
 from parmod.utils import limits
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
@@ -38,7 +40,7 @@ class MuZero(Agent):
     """Gumbel MuZero, for Discrete actions."""
 
     @dataclass(frozen=True)
-    class Config(Agent.Config):
+    class Config(NormalizationConfig, Agent.Config):
         lr: float = setting(1e-3, "Adam's learning rate", above=0)
         anneal_steps: int = setting(0, "env steps over which lr decays linearly to 2%; 0 keeps it constant", low=0)
         gamma: float = setting(0.997, "discount factor", low=0, high=1)
@@ -79,7 +81,7 @@ class MuZero(Agent):
 
     presets = presets.MUZERO
     replica_scopes = ("acting",)
-    target_scopes = ("target",)
+    target_scopes = ("normalizer", "target")
     target_networks = ("acting", "target")
     initial_only = ("priority_alpha", "consistency_weight")
     transient = ("feature_size", "_ready", "_acting_metrics", "_updates_due")  # those three last only a round
@@ -87,10 +89,11 @@ class MuZero(Agent):
     def __init__(self, scope: str, spec: Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
         config = self.config
-        self.online, self.acting, self.target = (Model(spec, config) for _ in range(3))
+        self.online, self.acting, self.target = (Model(spec, config, self.normalizer) for _ in range(3))
         soft_update(self.acting, self.online)
         soft_update(self.target, self.online)
         self.optimizer = self.new_optimizer(self.online, kind=Adam, max_grad_norm=5.0)
+        self.value_scale = RewardScale(config.normalize_reward)
         self.feature_size = config.latent_size
         self.env_steps = self.updates = 0
         self.clipped_returns: list[float] = []
@@ -139,16 +142,26 @@ class MuZero(Agent):
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         if self.config.eval_search:
             result = self._search(self.acting, obs, ctx.mask, np.zeros((len(leaves(obs)[0]), self.acting.actions)))
-            return {"values": result.value, "probabilities": result.policy}
+            return {"values": np.asarray(self.value_scale.to_env(result.value)), "probabilities": result.policy}
         _, logits, value = self.acting.root(obs)
-        return {"values": value, "probabilities": tf.nn.softmax(masked(logits, ctx.mask)).numpy()}
+        probabilities = tf.nn.softmax(masked(logits, ctx.mask)).numpy()
+        return {"values": np.asarray(self.value_scale.to_env(value)), "probabilities": probabilities}
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         self._follow_schedules_outside_a_job(info)
         config, value, ends = self.config, batch["value"], (batch["terminated"], batch["truncated"])
         reward = np.sign(batch["reward"]) if config.clip_reward else batch["reward"]
         next_value = np.where(batch["truncated"], value, np.concatenate([value[1:], value[-1:]]))
-        errors = gae(reward, value, next_value, *ends, config.gamma, 1 - 1 / config.n_step)[0]
+        self._measure_inputs(batch)
+        self.value_scale.update(reward, self._discounts(batch))
+        errors = gae(
+            self._standard_rewards(batch | {"reward": reward}),
+            value,
+            next_value,
+            *ends,
+            config.gamma,
+            1 - 1 / config.n_step,
+        )[0]
         priority = np.abs(errors) + config.priority_floor
         stored = {name: batch[name] for name in _STORED if name in batch} | {"reward": reward}
         self._buffer.add(stored, priority if config.prioritized else None)
@@ -160,6 +173,13 @@ class MuZero(Agent):
         self._acting_metrics |= {"visit_entropy": batch["visit_entropy"].mean()}
         self._acting_metrics |= {"clipped_return": clipped[ended].mean()} if ended.any() else {}
 
+    def _discounts(self, steps: Batch) -> np.ndarray:
+        return np.float32(self.config.gamma) * ~steps["terminated"]
+
+    def _standard_rewards(self, steps: Batch) -> np.ndarray:
+        """The model and the search work in standard units, and the buffer holds the env's rewards."""
+        return np.asarray(self.value_scale.standard_reward(steps["reward"], self._discounts(steps)))
+
     def side_tasks(self) -> list[Batch]:
         """One task: a round's sequences, to be turned into its training batches."""
         config = self.config
@@ -168,6 +188,7 @@ class MuZero(Agent):
         length = config.unroll + config.n_step + 1
         beta = linear_schedule(config.priority_beta, 1.0, config.beta_steps, self.env_steps)
         task = self._buffer.sample_sequences(config.batch_size, length, self._updates_due, beta=beta)
+        task |= {"reward": self._standard_rewards(task) * task["valid"]}
         return [{"weight": np.ones(task["index"].shape, np.float32)} | task | {"seed": self.rng.integers(2**63)}]
 
     def run_side_task(self, task: Batch) -> Batch:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from parmod.graphs.fast import fast
 from parmod.modules.networks import MLP, encoder
+from parmod.modules.normalizer import Normalizer
 from parmod.modules.training import encode
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec
@@ -45,11 +46,12 @@ class Model(tf.Module):
 
     transient = ("config", "actions")
 
-    def __init__(self, spec: Spec, config: Any) -> None:
+    def __init__(self, spec: Spec, config: Any, normalizer: Normalizer) -> None:
         super().__init__()
         self.config, self.actions = config, spec.discrete_actions("muzero")
         latent, hidden, bins = config.latent_size, config.hidden, 2 * config.support + 1
-        self.encoder, features = encoder(spec, config.model, config.model_kwargs)
+        self.encoder, features = encoder(spec, config.model, config.model_kwargs, normalizer)
+        self._normalize = normalizer.__call__  # as a method, since the statistics are the agent's
         self.representation = MLP(features, hidden, latent)
         self.dynamics = MLP(latent + self.actions, hidden, latent + (latent if config.value_prefix else bins))
         self.prediction = MLP(latent, hidden, self.actions + bins, output_gain=0.01)
@@ -59,7 +61,7 @@ class Model(tf.Module):
             self.projector, self.predictor = MLP(latent, hidden, latent), MLP(latent, hidden, latent)
 
     def represent(self, obs: Nest) -> tf.Tensor:
-        return _standardised(self.representation(encode(self.encoder, obs)))
+        return _standardised(self.representation(encode(self.encoder, self._normalize(obs))))
 
     def predict(self, latent: tf.Tensor) -> list[tf.Tensor]:
         """Policy logits and value logits."""

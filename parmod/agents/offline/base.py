@@ -1,6 +1,5 @@
 """What the agents that are made for datasets share: standardised observations, and a policy to act with."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,32 +12,31 @@ from parmod.agents.offline.point_policy import PointPolicy
 from parmod.modules.distributions import choice_probabilities
 from parmod.modules.minibatches import as_rows
 from parmod.modules.networks import MLP
-from parmod.modules.normalizer import Normalizer, RunningMoments
+from parmod.modules.normalizer import NormalizationConfig
 from parmod.modules.torso import Makers, Network
 from parmod.utils.spaces import has_only_choices
 
 
 class OfflineAgent(pm.OffPolicyAgent):
-    """A subclass writes `gradient_step`, and builds its further networks with `self.normalizer`."""
+    """A subclass writes `gradient_step`."""
 
     @dataclass(frozen=True)
-    class Config(pm.OffPolicyAgent.Config):
-        normalize_obs: bool = pm.setting(True, "standardise float observations by the dataset's means and deviations")
+    class Config(NormalizationConfig, pm.OffPolicyAgent.Config):
+        normalize_obs: bool = pm.setting(True, "standardise Box observations by the dataset's means and deviations")
         action_noise: float = pm.setting(
             0.1, "standard deviation of the exploration noise, in half action ranges", low=0
         )
 
     presets = presets.OFFLINE
-    replica_scopes = ("normalizer", "actor")
+    replica_scopes = ("actor",)
     replays_mask = needs_dataset = True
-    transient: ClassVar[tuple[str, ...]] = ("distribution", "_actor_makers", "_unmeasured")
-    _unmeasured: dict[str, bool] | None = None
+    transient: ClassVar[tuple[str, ...]] = ("distribution", "_actor_makers", "_measures_data")
+    _measures_data: bool | None = None
 
     def __init__(self, scope: str, spec: pm.Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
-        self.normalizer = Normalizer(spec.obs, self.config.normalize_obs)
         self.distribution = PointPolicy(spec.action, squashes=getattr(self.config, "squash", True))
-        self._actor_makers = Makers(self, self.make_actor, self.normalizer)
+        self._actor_makers = Makers(self, self.make_actor)
         self.actor = Network(self._actor_makers, self.distribution.size)
         self.has_measured_data = tf.Variable(0.0, trainable=False)  # a variable, so that it goes with the weights
 
@@ -60,29 +58,24 @@ class OfflineAgent(pm.OffPolicyAgent):
         noise = self.distribution.noise(ctx.rng, count, self.config.action_noise)
         return noise * 0 if ctx.greedy else noise
 
-    def store_transitions(self, batch: pm.Batch, info: pm.RoundInfo) -> None:
-        super().store_transitions(batch, info)
+    def _takes_statistics(self, info: pm.RoundInfo) -> bool:
+        """Of the dataset or the prefill alone. Weights from another job keep the statistics that came with them."""
         if info.round:
-            return
-        # This is part of the dataset or the prefill. Weights from another job keep the statistics that came with them.
-        if self._unmeasured is None:
-            moments = [part for part in vars(self.normalizer).values() if isinstance(part, RunningMoments)]
-            has_statistics = any(part.count.numpy() for part in moments)
-            self._unmeasured = {"obs": not has_statistics, "episodes": not self.has_measured_data.numpy()}
+            return False
+        if self._measures_data is None:
+            self._measures_data = not self.normalizer.has_statistics
             self.has_measured_data.assign(1.0)
-        if self._unmeasured["obs"]:
-            self.normalizer.update(batch["obs"])
-        if self._unmeasured["episodes"]:
-            self._measure_episodes(info.episodes)
-
-    def _measure_episodes(self, episodes: Sequence[pm.Episode]) -> None:
-        """Called before training with each part of the data's episodes, for a subclass's statistics."""
+        return self._measures_data
 
     def _as_transitions(self, batch: pm.Batch) -> pm.Batch:
-        """A batch's rows as the buffer would give them, each with one reward."""
+        """A batch's rows as `gradient_step` would get them, each with one reward."""
         rows = as_rows(batch, [name for name in ("obs", "action", "reward", "next_obs", "mask") if name in batch])
         rows["reward"] = np.sign(rows["reward"]) if self.config.clip_reward else rows["reward"]
-        return rows | {"discount": np.float32(self.config.gamma) * ~batch["terminated"].ravel()}
+        discount = np.float32(self.config.gamma) * ~batch["terminated"].ravel()
+        return rows | {
+            "reward": np.asarray(self.value_scale.standard_reward(rows["reward"], discount)),
+            "discount": discount,
+        }
 
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
         if not has_only_choices(self.spec.action):

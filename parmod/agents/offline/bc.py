@@ -15,11 +15,12 @@ class BC(OfflineAgent):
     @dataclass(frozen=True)
     class Config(OfflineAgent.Config):
         activation: Literal["tanh", "relu", "gelu", "silu"] = pm.setting("relu", "activation of the hidden layers")
+        normalize_reward: bool = pm.setting(False, "not used, since cloning ignores rewards")
         squash: bool = pm.setting(
             True, "pass a bounded Box's actions through a tanh, as SAC and TD3 do and PPO does not"
         )
 
-    ignored_settings = ("gamma", "n_step", "clip_reward")
+    ignored_settings = ("gamma", "n_step", "clip_reward", "normalize_reward")
 
     def __init__(self, scope: str, spec: pm.Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)

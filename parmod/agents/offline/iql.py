@@ -5,11 +5,9 @@ the actor clones the recorded actions, weighted by their advantage. The actor is
 learning rate is the critics'. All three losses use the networks from before the step.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 import parmod as pm
@@ -39,16 +37,15 @@ class IQL(OfflineAgent):
         sharpness: float = pm.setting(3.0, "inverse temperature of the advantage weights (beta); 0 only clones", low=0)
         max_weight: float = pm.setting(100.0, "limit of the advantage weights", above=0)
         scale_rewards: bool = pm.setting(
-            True, "multiply rewards by the longest episode's steps over the range of returns"
+            True, "sharpness is per typical advantage; false is per unit of the env's reward"
         )
         tau: float = pm.setting(0.005, "Polyak averaging rate of the target critics", above=0, high=1)
 
-    transient = ("_extremes",)
     main_optimizer = "critic_optimizer"
 
     def __init__(self, scope: str, spec: pm.Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)
-        makers = Makers(self, self.make_critic, self.normalizer)
+        makers = Makers(self, self.make_critic)
         self.critic: DiscreteCritic | TwinCritic
         if getattr(spec.action, "kind", None) == "discrete":
             self.critic, self.critic_target = (DiscreteCritic(makers, self.distribution.size) for _ in range(2))
@@ -59,33 +56,29 @@ class IQL(OfflineAgent):
         self.value = Network(makers, 1)
         self.critic_optimizer = self.new_optimizer(self.critic)
         self.actor_optimizer = self.new_optimizer(self.actor, self.value)
-        self.reward_scale = tf.Variable(1.0, trainable=False)
-        self._extremes = np.inf, -np.inf, 0
 
     def make_critic(self, inputs: int, outputs: int) -> Any:
         """One critic, as in SAC, or the value network, from the encoder's features to one number."""
         return MLP(inputs, self.config.hidden, outputs)
 
-    def _measure_episodes(self, episodes: Sequence[pm.Episode]) -> None:
-        worst, best, longest = self._extremes
-        for episode in episodes:
-            worst, best = min(worst, episode.total_reward), max(best, episode.total_reward)
-            longest = max(longest, episode.length)
-        self._extremes = worst, best, longest
-        if self.config.scale_rewards and not self.config.clip_reward:
-            differ = best - worst > 1e-4 * max(abs(best), abs(worst))
-            self.reward_scale.assign(longest / (best - worst) if differ else 1.0)
-
     def _targets(self, batch: pm.Batch) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The actions as the critics take them, the value network's target, and the critics' target."""
         action = self.scale.to_unit(batch["action"]) if hasattr(self, "scale") else batch["action"]
-        q_target = self.reward_scale * batch["reward"] + batch["discount"] * self.value(batch["next_obs"])[:, 0]
+        q_target = batch["reward"] + batch["discount"] * self.value(batch["next_obs"])[:, 0]
         return action, tf.minimum(*self.critic_target(batch["obs"], action)), q_target
+
+    def _for_weights(self, advantage: tf.Tensor) -> tf.Tensor:
+        """The paper rescales each dataset's rewards by hand. A minibatch's root mean square suits sparse ones too."""
+        if self.config.scale_rewards:
+            return tf.math.divide_no_nan(advantage, tf.sqrt(tf.reduce_mean(tf.square(advantage))))
+        return advantage * self.value_scale.scale if self.config.normalize_reward else advantage
 
     def _value_and_actor_losses(self, batch: pm.Batch, value_target: tf.Tensor) -> dict[str, tf.Tensor]:
         config, advantage = self.config, value_target - self.value(batch["obs"])[:, 0]
         value_loss = expectile_loss(advantage, config.expectile)
-        weights = cloning_weights(advantage, config.sharpness, config.max_weight) * batch.get("weight", 1.0)
+        weights = cloning_weights(self._for_weights(advantage), config.sharpness, config.max_weight) * batch.get(
+            "weight", 1.0
+        )
         errors = self.distribution.error(self.actor(batch["obs"]), batch["action"], batch.get("mask"))
         return {"value_loss": value_loss, "actor_loss": tf.reduce_mean(weights * errors)}
 
@@ -111,4 +104,4 @@ class IQL(OfflineAgent):
         return {"critic_loss": loss} | self._value_and_actor_losses(batch, value_target)
 
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
-        return super().estimates(obs, mask) | {"values": self.value(obs)[:, 0] / self.reward_scale}
+        return super().estimates(obs, mask) | {"values": self.value(obs)[:, 0]}

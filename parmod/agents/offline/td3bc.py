@@ -16,7 +16,7 @@ from parmod.modules.training import for_inference
 
 
 def actor_loss(q_values: list[tf.Tensor], cloning_errors: tf.Tensor, alpha: Any) -> tf.Tensor:
-    """The first critic's values are divided by their mean size, so that `alpha` suits any scale of reward."""
+    """The first critic's values are divided by their mean size, so that `alpha` suits any task."""
     size = tf.stop_gradient(tf.reduce_mean(tf.abs(q_values[0]))) + 1e-8
     return tf.reduce_mean(cloning_errors) - alpha * tf.reduce_mean(q_values[0]) / size
 
@@ -34,7 +34,7 @@ class TD3BC(OfflineAgent):
         super().__init__(scope, spec, config)
         self.scale = ActionScale(self._bounded_actions("a Box of actions with finite bounds"))
         self.actor_target = Network(self._actor_makers, spec.action.size)
-        critics = Makers(self, self.make_critic, self.normalizer)
+        critics = Makers(self, self.make_critic)
         self.critic, self.critic_target = (TwinCritic(critics, spec.action.size) for _ in range(2))
         soft_update([self.actor_target, self.critic_target], [self.actor, self.critic])
         self.actor_optimizer, self.critic_optimizer = self.new_optimizer(self.actor), self.new_optimizer(self.critic)

@@ -15,7 +15,7 @@ from parmod.runtime.config.stored_settings import IMPLIED, Stored, flatten
 from parmod.utils.errors import StateError
 
 Data = dict[str, Any]
-FORMAT = 3  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
+FORMAT = 4  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
 
 # A job that was stored without one of these settings had this value, whatever the default is now.
 _JOB_SETTINGS: Data = {
@@ -62,9 +62,13 @@ _MODULE_SETTINGS: dict[str, Data] = {
         "sequence_length": 16,
         "burn_in": 4,
     },
-    "PPO.Config": {"central_critic": False},
+    "NormalizationConfig": {"normalize_obs": False, "normalize_reward": False},
+    "PPO.Config": {"central_critic": False, "kl_weight": 0.0},
     "DQN.Config": {"epsilon": 1.0, "eval_epsilon": 0.0, "atoms": 0, "layer_norm": False},
-    "SAC.Config": {"entropy_share": 0.7},
+    "SAC.Config": {"entropy_share": 0.7, "layer_norm": False},
+    "TQC.Config": {"layer_norm": False},
+    "TD3.Config": {"layer_norm": False, "saturation_weight": 0.0},
+    "IQL.Config": {"normalize_reward": True},  # which now holds the scale that it had
     "CrossQ.Config": {"beta1": 0.5, "entropy_share": 0.7},
     "MuZero.Config": {"updates_per_step": None, "prioritized": True, "beta_steps": 0, "priority_floor": 1e-3},
     "ForwardModel.Config": {"updates_per_step": None, "model_kwargs": {}},
@@ -85,6 +89,8 @@ _CHANGED_AFTER = {
         "any relabelled rewards are processed like the others",
     ],
 }
+_BEFORE_FORMAT_4 = "any normalisers keep other statistics, and DQN has Huber's loss only with clip_reward"
+_SAME_IN_FORMAT_4 = ("sac", "td3", "tqc", "crossq", "lean_crossq", "pqn", "muzero")  # which had neither
 
 
 def _filled(stored: Data, lacking: Data) -> Data:
@@ -127,6 +133,8 @@ def manifest(stored: Data) -> Data:
     written_in, job = max(stored["format"], stored.get("revision", 1)), stored["settings"]["job"]
     changes = [change for last, changes in _CHANGED_AFTER.items() if written_in <= last for change in changes]
     changes += [change for name, (value, change) in _REMOVED.items() if job.get(name, value) != value]
+    if written_in < 4 and any(kept["name"] not in _SAME_IN_FORMAT_4 for kept in stored["settings"]["modules"].values()):
+        changes.append(_BEFORE_FORMAT_4)
     upgraded = {"settings": settings(stored["settings"], written_in), "changed_since": changes}
     return _filled(stored, {"init_from": None, "dataset": None, "code": {}, "former_bests": []}) | upgraded
 
@@ -139,21 +147,23 @@ def job_state(state: Data) -> Data:
 
 
 def module_state(saved: Data) -> Data:
-    """A checkpoint's SCOPE.npz. No built-in's attribute paths have changed yet: rename them here when they do."""
+    """A checkpoint's SCOPE.npz. Its statistics are upgraded once there is a module: see `earlier_statistics`."""
     return {"format": 1, "settings": {}, "env_steps": 0} | saved
 
 
-def pool_version(version: Data, parts: Mapping[str, np.ndarray], always: Collection[str], others: Data) -> Data:
-    """An opponent of a subclass whose replicas now get all weights, of which `parts` and `others` are today's.
+def pool_version(
+    version: Data, parts: Mapping[str, np.ndarray], known: Collection[str], always: Collection[str], others: Data
+) -> Data:
+    """An opponent whose replicas now get more weights. `parts` and `others` are today's, and it had those `known`.
 
-    Its vector has no paths. It holds the parts in `always` and the attributes that the subclass's acting reads, which
-    are those that fit its size and are nearest to it. The rest is never read, so today's values stand in.
+    Its vector has no paths. It holds the parts in `always` and the attributes that a subclass's acting reads, which
+    are those that fit its size and are nearest to it. The rest is fixed or never read, so today's values stand in.
     """
-    stored = np.asarray(version["vector"])
-    attributes = list(dict.fromkeys(path.partition("/")[0] for path in parts if path not in always))
+    stored, old_paths = np.asarray(version["vector"]), [path for path in parts if path in known]
+    attributes = list(dict.fromkeys(path.partition("/")[0] for path in old_paths if path not in always))
     for count in range(len(attributes) + 1):
         choices = [
-            [path for path in parts if path in always or path.partition("/")[0] in chosen]
+            [path for path in old_paths if path in always or path.partition("/")[0] in chosen]
             for chosen in itertools.combinations(attributes, count)
         ]
         if fitting := [paths for paths in choices if sum(parts[path].size for path in paths) == stored.size]:

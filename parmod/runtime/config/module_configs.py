@@ -103,7 +103,7 @@ def module_config(layers: SettingLayers, scope: str, factory: Any, job: JobConfi
 
 
 def _with_schedule_length(config: Any, steps: int, given: tuple[str, ...]) -> Any:
-    """It is stored with the job, so that more steps later do not stretch a schedule."""
+    """Lengths are stored with the job, so that more steps later stretch no schedule and no ramp."""
     if not isinstance(getattr(config, "schedules", None), dict):
         return config
     from parmod.modules.agent import Agent
@@ -111,6 +111,8 @@ def _with_schedule_length(config: Any, steps: int, given: tuple[str, ...]) -> An
     if not issubclass(type(config), Agent.Config):
         return config
     scheduled = schedules.given(config.schedules)
+    lengths = schedules.ramp_lengths(steps).items()
+    unset = {name: length for name, length in lengths if getattr(config, name, 0) is None}
     for name, text in scheduled.items():
         for ramp in schedules.RAMPS.get(name, ()):
             if ramp in given and getattr(config, ramp):
@@ -121,4 +123,5 @@ def _with_schedule_length(config: Any, steps: int, given: tuple[str, ...]) -> An
             )
     if not scheduled and "schedule_steps" in given and config.schedule_steps:
         findings.refuse_setting("schedule_steps", "There are no schedules, so schedule_steps is not used.")
-    return dataclasses.replace(config, schedule_steps=config.schedule_steps or steps) if scheduled else config
+    unset |= {"schedule_steps": config.schedule_steps or steps} if scheduled else {}
+    return dataclasses.replace(config, **unset) if unset else config

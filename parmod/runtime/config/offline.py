@@ -96,8 +96,11 @@ def spec_of_data(source: Source, config: JobConfig, encoding: Encoding = "bounds
     )
 
 
-def spec_without_env(config: JobConfig, encoding: Encoding, *, is_strict: bool) -> Spec:
-    spec = spec_of_data(open_source(str(config.dataset), is_strict=is_strict), config, encoding)
+def spec_without_env(config: JobConfig, encoding: Encoding, *, is_strict: bool, is_new: bool) -> Spec:
+    source = open_source(str(config.dataset), is_strict=is_strict)
+    spec = spec_of_data(source, config, encoding)
+    if is_new and hasattr(source, "refuse_wild_actions"):  # a stored job goes on with the bounds that it has
+        source.refuse_wild_actions()
     return dataclasses.replace(spec, _has_mask_in_obs=is_strict and has_mask_in_obs(spec))
 
 

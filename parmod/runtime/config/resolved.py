@@ -234,7 +234,7 @@ def resolve(
     elif job.env is None:
         make_env, spec = (
             training_env(job, config),
-            offline.spec_without_env(config, flags.obs_encoding, is_strict=is_strict),
+            offline.spec_without_env(config, flags.obs_encoding, is_strict=is_strict, is_new=not earlier),
         )
     else:
         make_env = training_env(job, config)

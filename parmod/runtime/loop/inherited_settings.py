@@ -1,22 +1,23 @@
-"""The settings that decide a network's inputs, which a job takes over with another job's weights."""
+"""The settings that decide a network's inputs and shape, which a job takes over with another job's weights."""
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.folder import JobFolder, read_whole
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.config.stored_settings import IMPLIED
 from parmod.stores.parameters import is_url
 from parmod.utils import archive, caller, nest
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Encoding
 
-_NORMALIZE = "normalize_obs"
+_OF_INPUTS = {"normalize_obs": False}  # with the value of a module that lacks the setting
+_OF_NETWORKS = ("normalize_reward", "hidden", "critic_hidden", "layer_norm", "activation")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ class Source:
     def config(self, scope: str) -> dict[str, Any]:
         return self.manifest["settings"]["modules"][self.origins[scope]]["config"]
 
+    def completed_config(self, scope: str, config_class: type) -> dict[str, Any]:
+        """For an old job, with the values that it implies for the settings that `config_class` has gained since."""
+        implied = self.manifest["settings"].get(IMPLIED, {})
+        inherited = [implied.get(base.__qualname__, {}) for base in config_class.__mro__]
+        return dict(ChainMap(self.config(scope), *inherited))
+
     def other_encoding(self, resolved: ResolvedJob) -> Encoding | None:
         """The other job's `obs_encoding`, if this job's would give its networks other inputs."""
         encoding = self.manifest["settings"]["flags"]["obs_encoding"]
@@ -75,15 +82,20 @@ def _split(source: str, scopes: Collection[str]) -> tuple[str, str, list[str]]:
 
 
 def with_inputs_of(init_from: str, job: JobSpec, resolved: ResolvedJob) -> ResolvedJob:
-    """With the other job's `obs_encoding`, and with its `normalize_obs` unless that was given."""
+    """With the other job's `obs_encoding`, and with those settings that its weights need, unless they were given."""
     source = Source.open(init_from, resolved)
     if encoding := source.other_encoding(resolved):
         resolved = resolve(job, flags=replace(resolved.flags, obs_encoding=encoding))
     modules = dict(resolved.modules)
     for scope in source.origins:
         module = modules[scope]
-        has_floats = any(space.dtype == np.float32 for space in nest.leaves((module.spec or resolved.spec).obs))
-        if has_floats and hasattr(module.config, _NORMALIZE) and _NORMALIZE not in module.given:
-            inherited = {_NORMALIZE: source.config(scope).get(_NORMALIZE, False)}
-            modules[scope] = replace(module, config=replace(module.config, **inherited))
+        stored = source.completed_config(scope, type(module.config))
+        has_boxes = any(space.kind == "box" for space in nest.leaves((module.spec or resolved.spec).obs))
+        needed = {name: stored.get(name, lacking) for name, lacking in _OF_INPUTS.items() if has_boxes}
+        needed |= {name: stored[name] for name in _OF_NETWORKS if name in stored and not source.parts}
+        taken = {
+            name: value for name, value in needed.items() if hasattr(module.config, name) and name not in module.given
+        }
+        taken = {name: tuple(value) if isinstance(value, list) else value for name, value in taken.items()}
+        modules[scope] = replace(module, config=replace(module.config, **taken))
     return replace(resolved, modules=modules)

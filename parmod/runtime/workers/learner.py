@@ -296,11 +296,11 @@ class Learner:
 
     def _upgraded_pool(self, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
         versions, declared = saved.get("pool", []), self.module._declared_for_replicas()
-        if saved["format"] == migrate.FORMAT or self._link.within == declared:
+        if saved["format"] == migrate.FORMAT:
             return versions
         parts, others = self._link.vector_parts(), self._link.read()["others"]
         always = [path for path in parts if is_under(path, declared)]
-        return [migrate.pool_version(version, parts, always, others) for version in versions]
+        return [migrate.pool_version(version, parts, saved["state"], always, others) for version in versions]
 
     def init_from(self, saved: Mapping[str, Any], parts: Sequence[str], source_settings: Mapping[str, Any]) -> None:
         with self._stream, job_context(self._jobdir), self._arithmetic:
