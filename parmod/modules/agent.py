@@ -17,8 +17,9 @@ from parmod.modules.memory import Memory, memory_for
 from parmod.modules.networks import model_kwargs_setting
 from parmod.modules.normalizer import NormalizationConfig, Normalizer, RunningMoments
 from parmod.modules.optimizers import Optimizers
+from parmod.modules.value_scale import RewardScale
 from parmod.state import parts
-from parmod.utils import archive
+from parmod.utils import archive, findings
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
 from parmod.utils.schedules import InForce, Schedule
@@ -66,18 +67,22 @@ class Agent(ParallelModule):
     """The attributes with copies of other networks, which no optimizer trains."""
     estimates_without_mask: ClassVar[tuple[str, ...]] = ("q_values",)
     """Those of `estimate` that do not depend on the action mask."""
+    normalizer: Any
+    """With a `NormalizationConfig`: the `Normalizer` of observations, which every `Torso` applies."""
     value_scale: Any
     """With a `NormalizationConfig`: the `RewardScale` or `TargetScale` in whose units the critics learn."""
     feature_size = _FeatureSize()
     """The number of features that `extra_loss` gets for each row."""
 
     transient: ClassVar[tuple[str, ...]] = ("_parsed_schedules", "_is_on_job_steps", "_has_finished_building")
-    transient += ("_agent_memory", "_agent_optimizers", "_torso_size")
+    transient += ("_agent_memory", "_agent_optimizers", "_torso_size", "_built_normalizers")
     _parsed_schedules: dict[str, Schedule] = {}
     _is_on_job_steps = _has_finished_building = False
     _agent_memory: Memory | None = None
     _agent_optimizers: Optimizers | None = None
     _torso_size = 0
+    _value_scale_class: ClassVar[type] = RewardScale
+    _built_normalizers: dict[str, Any] = {}  # by attribute
     _trained_inputs: queries.TrainedInputs | None = None  # of a loaded agent
 
     def __init__(self, scope: str, spec: Spec | None = None, config: Any = None) -> None:
@@ -94,6 +99,9 @@ class Agent(ParallelModule):
     def _build_normalizers(self) -> None:
         is_built_in = self.config.model == "auto"  # a registered model gets uint8 as it is, and scales that itself
         self.normalizer = Normalizer(self.spec.obs, self.config.normalize_obs, with_uint8=is_built_in)
+        self.value_scale = self._value_scale_class(self.config.normalize_reward)
+        self._built_normalizers = {"value_scale": self.value_scale}
+        self._built_normalizers |= {"normalizer": self.normalizer} if self.config.normalize_obs else {}
         if self._agent_memory and self._measures_previous_reward:
             self.previous_reward_moments = self._agent_memory.reward_moments = RunningMoments()
 
@@ -304,6 +312,9 @@ class Agent(ParallelModule):
         if self._has_finished_building:
             return
         self._has_finished_building = True
+        for name, built in self._built_normalizers.items():
+            if getattr(self, name) is not built:
+                findings.refuse("state", f"{type(self).__name__} has replaced parmod's self.{name}. Rename yours.")
         if self._agent_optimizers:
             self._agent_optimizers.adopt_added_variables()
         if self._agent_memory:

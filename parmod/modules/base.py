@@ -28,6 +28,10 @@ Metrics = Mapping[str, Any]
 """Numbers by name, or arrays to show as histograms."""
 Folder = str | os.PathLike
 _VERSION_KEY, _BOUNDS_KEY, _FORMAT_KEY = "__state_version__", "__by_bounds__", "__format__"
+_OTHER_SETTINGS = (
+    "Build the module with the settings that the params were trained with, such as hidden, layer_norm, normalize_obs "
+    "and normalize_reward. The changelog has the defaults of earlier releases."
+)
 
 
 class Episode(NamedTuple):
@@ -275,8 +279,12 @@ class ParallelModule:
     def _load(self, setter: str, kinds: Kind, params: Any) -> None:
         if self._overrides(setter):
             getattr(self, setter)(params)
-        else:
+            return
+        try:
             flat.set_params(self, params, kinds, "", from_file=True)
+        except StateError as error:
+            error.add_note(_OTHER_SETTINGS)
+            raise
 
     def _read(self, path: Folder, prefix: str) -> Any:
         stem = self._stem(path, prefix)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parmod.modules.normalizer import RunningMoments
+from parmod.modules.normalizer import RunningMoments, moments_of_bounds
 from parmod.state.walker import StateTree, is_under
 from parmod.utils.nest import leaves
 
@@ -48,9 +48,7 @@ def _observation_statistics(agent: Any, prefix: str) -> State:
     state = _moments(f"{prefix}previous_reward_moments", 0, 1) if agent._measures_previous_reward else {}
     for index, space in enumerate(leaves(agent.spec.obs)):
         if moments := getattr(agent.normalizer, str(index), None):
-            corner = tuple(map(slice, moments.mean.shape))
-            low, high = (np.broadcast_to(np.float64(x), space.shape)[corner] for x in space.scaled_from or (0, 1))
-            state |= _moments(f"{prefix}normalizer/{index}", low, np.maximum(high - low, 1) ** 2)
+            state |= _moments(f"{prefix}normalizer/{index}", *moments_of_bounds(space, moments.mean.shape))
     return state
 
 

@@ -115,6 +115,13 @@ class _ImageMoments(RunningMoments):
         super().update(images[:: images.size // _IMAGE_SAMPLE + 1])
 
 
+def moments_of_bounds(space: Space, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and variance that scale a Box as an encoder would: whole numbers from 0 to 1, and floats not at all."""
+    corner = tuple(map(slice, shape))
+    low, high = (np.broadcast_to(np.float64(x), space.shape)[corner] for x in space.scaled_from or (0, 1))
+    return np.asarray(low, np.float32), np.asarray(np.maximum(high - low, 1) ** 2, np.float32)
+
+
 class Normalizer(tf.Module):
     """Standardises an observation's Boxes, clipped to ±10. Choices pass through, and so does uint8 unless asked for."""
 
@@ -126,7 +133,11 @@ class Normalizer(tf.Module):
         self.has_unannounced_outputs = False  # whole numbers, which an encoder of `spaces` would scale again
         for index, space in enumerate(leaves(spaces)):
             if enabled and space.kind == "box" and (with_uint8 or space.dtype == np.float32):
-                setattr(self, str(index), _ImageMoments(space) if space.is_image else _BoxMoments(space))
+                moments = _ImageMoments(space) if space.is_image else _BoxMoments(space)
+                mean, variance = moments_of_bounds(space, moments.mean.shape)  # until the first update
+                moments.mean.assign(mean)
+                moments.variance.assign(variance)
+                setattr(self, str(index), moments)
                 self.has_unannounced_outputs |= bool(space.scaled_from)
 
     @property

@@ -18,7 +18,6 @@ from parmod.modules.exploration import uniform_actions
 from parmod.modules.gradient_step import GradientStep
 from parmod.modules.minibatches import STEPS
 from parmod.modules.returns import anneal_steps_setting, annealed_lr, linear_schedule
-from parmod.modules.value_scale import RewardScale
 from parmod.utils import context, findings, limits
 from parmod.utils.errors import NonFiniteError, UsageError, unknown
 from parmod.utils.nest import Nest, leaves
@@ -69,7 +68,7 @@ class OffPolicyAgent(Agent):
     replays_mask: ClassVar[bool] = False
     """Whether the batches also have `mask` wherever they have `next_mask`."""
     initial_only: ClassVar[tuple[str, ...]] = ("priority_alpha", "hindsight_share")
-    transient: ClassVar[tuple[str, ...]] = ("_updates_due", "_goal_env", "_has_checked_rewards")
+    transient: ClassVar[tuple[str, ...]] = ("_updates_due", "_goal_env", "_has_checked_rewards", "_has_updated")
 
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
@@ -82,12 +81,10 @@ class OffPolicyAgent(Agent):
         require_room_for_samples(config.updates_per_round * config.batch_size, spec.zero_obs())
         if self._agent_memory:
             sequence_replay.check_settings(config, spec, self._agent_memory)
-        if self._is_normalized:
-            self.value_scale = RewardScale(config.normalize_reward)
         self.env_steps = 0
         self._updates_due = config.updates_per_round
         self._goal_env: Any = None
-        self._has_checked_rewards = False
+        self._has_checked_rewards = self._has_updated = False
         self._buffer = ReplayBuffer(
             config.buffer_size,
             gamma=self._parsed_schedules["gamma"].at(0) if "gamma" in self._parsed_schedules else config.gamma,
@@ -143,12 +140,20 @@ class OffPolicyAgent(Agent):
         metrics = self.update(sample if is_custom else self._to_learn_from(sample), annealed_lr(config, self.env_steps))
         if not isinstance(metrics, Mapping):
             raise UsageError(f"{type(self).__name__}.update must return metrics by name, not {metrics!r}.")
+        if not self._has_updated:
+            self._check_first_update()
         metrics = dict(metrics)
         errors = metrics.pop("errors", None)
         if config.prioritized:
             self._update_priorities(sample["index"], errors)
         means = {name: value[0] if np.shape(value) == (1,) else np.mean(value) for name, value in metrics.items()}
         return extra_loss.with_terms_named(self, means) if self._has_extra_loss else means
+
+    def _check_first_update(self) -> None:
+        self._has_updated = True
+        if self._is_normalized and self.config.normalize_reward and not self.value_scale.is_used:
+            advice = "Begin each of its steps with `batch = self.value_scale(batch)`, or set normalize_reward=false."
+            findings.refuse_setting("normalize_reward", f"{type(self).__name__}.update learns raw rewards. {advice}")
 
     def draw_from_replay(self, updates: int, beta: float) -> Batch:
         """A round's `[updates, batch_size, ...]` samples of `self._buffer`. Priorities need their `index`."""

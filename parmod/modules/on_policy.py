@@ -40,13 +40,12 @@ class OnPolicyAgent(Agent):
         clip_reward: bool = setting(False, "clip rewards to their sign")
 
     transient: ClassVar[tuple[str, ...]] = ("_waiting_rollout",)  # set by store_transitions, and used up by train
+    _value_scale_class = TargetScale
     _waiting_rollout: tuple[Batch, float] | None = None
 
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
         self._require_config(OnPolicyAgent)
-        if self._is_normalized:
-            self.value_scale = TargetScale(self.config.normalize_reward)
 
     def learn_from_rollout(self, rollout: Batch, lr: float) -> Metrics:
         """Compute the targets for a `[time, envs, ...]` rollout, and pass them to `run_epochs`."""
@@ -77,7 +76,7 @@ class OnPolicyAgent(Agent):
 
     def _learn_normalized(self, rollout: Batch, lr: float) -> Metrics:
         """Only the first rollout is measured before its update, so that later ones are seen as the actor saw them."""
-        is_first = not self.normalizer.has_statistics
+        is_first = self.config.normalize_obs and not self.normalizer.has_statistics
         if is_first:
             self._measure_inputs(rollout)
         self.value_scale.start(self.rewards(rollout), rollout["terminated"], self.config.gamma)

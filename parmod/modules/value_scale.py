@@ -36,6 +36,11 @@ class RewardScale(tf.Module):
             self.largest_error = tf.Variable(0.0, trainable=False)
             self.products = tf.Variable(np.zeros((3, 3)), trainable=False)  # summed, of 1, reward and 1 - discount
 
+    @property
+    def is_used(self) -> bool:
+        """Whether it has seen a transition, or is not meant to."""
+        return not self.enabled or freezing.is_marked_frozen(self.offset) or bool(self.products.numpy()[0, 0])
+
     def update(self, reward: Any, discount: Any) -> None:
         """Merge transitions into the statistics, as TensorFlow code."""
         if not self.enabled or freezing.is_marked_frozen(self.offset):

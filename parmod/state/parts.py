@@ -52,6 +52,9 @@ def freeze(module: Any, parts: Iterable[str]) -> None:
         variables = [leaf.value for leaf in tree.select(Kind.WEIGHT, roots).values() if isinstance(leaf, VariableLeaf)]
         if not variables:
             raise UsageError(f"{type(module).__name__}'s {part} is no variable, so freeze cannot keep it as it is.")
+        if any(root.endswith(f"/{_ENCODER}") or f"{root}/{_ENCODER}" in tree.owners for root in roots):
+            statistics = tree.select(Kind.WEIGHT, [_STATISTICS]).values()  # or its inputs would go on changing
+            variables += [leaf.value for leaf in statistics if isinstance(leaf, VariableLeaf)]
         networks = [owner for path, owner in tree.owners.items() if is_under(path, roots) and callable(owner)]
         for frozen in [*variables, *networks]:
             freezing.freeze(frozen)

@@ -5,7 +5,9 @@ import pytest
 
 import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
+from parmod.runtime.config.resolved import resolve
 from parmod.utils import archive
+from parmod.utils.schedules import ramp_lengths
 from tests.support.envs import LEDGER_KEYS, Ledger, Walk, ledger_means
 from tests.support.modules import Linear
 
@@ -45,7 +47,15 @@ def assert_updates_on_both_sides(before, after):
     assert not after or any(0 < before[path] < after[path] for path in before), f"No update: {before}, then {after}"
 
 
+def with_ramps_of(job, steps):
+    """The job with the ramps that it would have in so many steps, whatever `steps` it is run with."""
+    modules = resolve(job.with_settings(steps=steps)).modules
+    ramps = [(scope, name) for scope in modules for name in ramp_lengths() if hasattr(modules[scope].config, name)]
+    return job.with_settings(**{f"{scope}.{name}": getattr(modules[scope].config, name) for scope, name in ramps})
+
+
 def assert_resumes_exactly(job, stops, steps):
+    job = with_ramps_of(job, steps)
     unbroken = job.run("unbroken", steps=steps)
     for stop in stops:
         job.run("resumed", steps=stop)

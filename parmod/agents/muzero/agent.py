@@ -25,7 +25,6 @@ from parmod.modules.gradient_step import GradientStep
 from parmod.modules.networks import soft_update
 from parmod.modules.normalizer import NormalizationConfig
 from parmod.modules.returns import annealed_lr, gae, linear_schedule, running_returns
-from parmod.modules.value_scale import RewardScale
 from parmod.utils import limits
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
@@ -93,7 +92,6 @@ class MuZero(Agent):
         soft_update(self.acting, self.online)
         soft_update(self.target, self.online)
         self.optimizer = self.new_optimizer(self.online, kind=Adam, max_grad_norm=5.0)
-        self.value_scale = RewardScale(config.normalize_reward)
         self.feature_size = config.latent_size
         self.env_steps = self.updates = 0
         self.clipped_returns: list[float] = []

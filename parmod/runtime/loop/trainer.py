@@ -28,7 +28,7 @@ from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.placements.base import Placement
 from parmod.runtime.workers.worker import Rollout
 from parmod.system import machine
-from parmod.utils import archive
+from parmod.utils import archive, caller
 
 logger = logging.getLogger(__name__)
 # Changes to these start new episodes. After the first kind, normalising wrappers keep their statistics.
@@ -123,7 +123,24 @@ class Trainer:
         self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
         self._mask_size, self._info_log.seen = state["mask_size"], set(state["info_seen"])
         self._forget_outdated_scores(manifest, edited)
+        self._warn_of_spent_ramps(manifest["settings"]["job"]["steps"])
         self._restore_envs(checkpoint, state["env_statistics"], changes)
+
+    def _warn_of_spent_ramps(self, earlier_steps: int) -> None:
+        steps = self.resolved.config.steps
+        for scope, module in self.resolved.modules.items():
+            length = getattr(module.config, "anneal_steps", None)
+            if length == earlier_steps < steps and "lr" not in getattr(module.config, "schedules", ()):
+                logger.warning(
+                    "The lr of %s is at 2%% from step %s on, where the job was to end. To go on at a higher rate, add "
+                    "%s and %s.",
+                    *(
+                        scope,
+                        f"{length:,}",
+                        caller.assignment(f"{scope}.anneal_steps" if scope != "agent" else "anneal_steps", steps),
+                    ),
+                    caller.switch("allow_changes"),
+                )
 
     def _flaws(self, manifest: Manifest, state: dict[str, Any], changes: Set[str], edited: list[str]) -> list[str]:
         flaws = [f"{code_digests.described(name)} has been edited" for name in edited]
