@@ -51,6 +51,7 @@ nav:
   - Training:
       - jobs.md
       - envs.md
+      - defaults.md
       - memory.md
       - several-agents.md
       - datasets.md

@@ -45,12 +45,12 @@ class PPO(pm.OnPolicyAgent):
 
     @dataclass(frozen=True)
     class Config(MemoryConfig, RolloutConfig):
-        lr: float = pm.setting(2e-3, "Adam's learning rate", above=0)
+        lr: float = pm.setting(1e-3, "Adam's learning rate", above=0)
         epochs: int = pm.setting(8, "passes over each round's batch", low=1, high=10_000)
         gae_lambda: float = pm.setting(0.9, "lambda of GAE", low=0, high=1)
         clip: float = pm.setting(0.2, "clip range of the probability ratio", above=0)
         entropy_weight: float = pm.setting(0.02, "weight of the entropy bonus", low=0)
-        kl_weight: float = pm.setting(1.0, "weight of the KL divergence from the acting policy", low=0)
+        kl_weight: float = pm.setting(0.5, "weight of the KL divergence from the acting policy", low=0)
         value_weight: float = pm.setting(0.5, "weight of the value loss", low=0)
         activation: Literal["tanh", "relu", "gelu", "silu"] = pm.setting("tanh", "activation of the hidden layers")
         log_std: float = pm.setting(0.0, "initial log standard deviation of Box actions, in half action ranges")

@@ -60,7 +60,7 @@ PPO: Presets = {
     "*": {"envs_per_worker": 8, "rollout_steps": 128, "eval_every": 50_000},
     "CartPole-v*": RAW
     | {"rollout_steps": 64, "gamma": 0.98, "gae_lambda": 0.8, "anneal_steps": 100_000}
-    | {"entropy_weight": 0.0, "kl_weight": 0.0},
+    | {"lr": 2e-3, "entropy_weight": 0.0, "kl_weight": 0.0},
     "parmod/CartPoleNoVelocity": _USUAL_PPO
     | {"steps": 150_000, "anneal_steps": 150_000, "envs_per_worker": 16, "rollout_steps": 32}
     | {"lr": 1e-3, "epochs": 8, "hidden": [64], "activation": "relu"},

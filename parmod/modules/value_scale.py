@@ -63,6 +63,8 @@ class RewardScale(tf.Module):
 
     def __call__(self, batch: Batch) -> Batch:
         """Merge a minibatch into the statistics, and return it with standard rewards. This is TensorFlow code."""
+        if not self.enabled:
+            return batch
         self.update(batch["reward"], batch["discount"])
         return batch | {"reward": self.standard_reward(batch["reward"], batch["discount"])}
 

@@ -131,15 +131,9 @@ class Trainer:
         for scope, module in self.resolved.modules.items():
             length = getattr(module.config, "anneal_steps", None)
             if length == earlier_steps < steps and "lr" not in getattr(module.config, "schedules", ()):
+                remedy = f"{caller.assignment(f'{scope}.anneal_steps', steps)} and {caller.switch('allow_changes')}"
                 logger.warning(
-                    "The lr of %s is at 2%% from step %s on, where the job was to end. To go on at a higher rate, add "
-                    "%s and %s.",
-                    *(
-                        scope,
-                        f"{length:,}",
-                        caller.assignment(f"{scope}.anneal_steps" if scope != "agent" else "anneal_steps", steps),
-                    ),
-                    caller.switch("allow_changes"),
+                    "The lr of %s is at 2%% from step %d on. To go on at a higher rate, add %s.", scope, length, remedy
                 )
 
     def _flaws(self, manifest: Manifest, state: dict[str, Any], changes: Set[str], edited: list[str]) -> list[str]:
