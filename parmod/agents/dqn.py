@@ -37,7 +37,7 @@ def q_target(next_q: tf.Tensor, selector: tf.Tensor, batch: pm.Batch) -> tf.Tens
 def q_loss(q_values: tf.Tensor, target: tf.Tensor, batch: pm.Batch, *, is_huber: bool = False) -> dict[str, tf.Tensor]:
     """On the actions taken, with the importance weights of prioritized replay.
 
-    Huber's loss, which the paper has, underrates rare large rewards. It is only for rewards that are clipped anyway.
+    Huber's loss, which the paper has, underrates rare large rewards. It suits rewards that are clipped anyway.
     """
     q = value_of(batch["action"], q_values)
     errors = q - target
@@ -53,7 +53,7 @@ class QNetwork(Network):
 
     def __init__(self, makers: Makers, actions: int, config: Any, atoms: int = 1) -> None:
         super().__init__(makers, (actions + config.dueling) * atoms)
-        self.dueling, self.is_huber = config.dueling, config.clip_reward
+        self.dueling, self.is_huber = config.dueling, config.huber or config.clip_reward
 
     def from_features(self, features: tf.Tensor) -> tf.Tensor:
         outputs = super().from_features(features)
@@ -106,6 +106,7 @@ class DQN(pm.OffPolicyAgent):
         batch_size: int = pm.setting(64, "transitions in a minibatch", low=1, high=limits.BATCH)
         double: bool = pm.setting(True, "use double Q-learning")
         dueling: bool = pm.setting(True, "use a dueling head")
+        huber: bool = pm.setting(False, "use Huber's loss even without clip_reward; it underrates rare large rewards")
         target_every: int = pm.setting(128, "env steps between copies to the target network", low=1)
         epsilon: float = pm.setting(1.0, "initial epsilon of epsilon-greedy exploration", low=0, high=1)
         final_epsilon: float = pm.setting(0.05, "epsilon after explore_steps", low=0, high=1)

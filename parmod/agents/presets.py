@@ -34,7 +34,7 @@ MUJOCO = "Hopper-v* HalfCheetah-v* Walker2d-v* Ant-v* Humanoid-v* Swimmer-v*"
 # The settings that the algorithms are usually run with. A preset that was tuned from them starts with them.
 RAW = {"normalize_obs": False, "normalize_reward": False}
 _USUAL_PPO = {"lr": 3e-4, "anneal_steps": 0, "epochs": 4, "gae_lambda": 0.95, "entropy_weight": 0.0, "kl_weight": 0.0}
-_USUAL_DQN = RAW | {"anneal_steps": 0, "layer_norm": False}
+_USUAL_DQN = RAW | {"anneal_steps": 0, "layer_norm": False, "huber": True}
 _USUAL_REPLAY = RAW | {"anneal_steps": 0, "hidden": [256, 256], "batch_size": 256}
 _USUAL_SOFT = _USUAL_REPLAY | {"temperature": 1.0, "target_entropy": -1.0}
 
@@ -121,7 +121,7 @@ DQN: Presets = {
     | RAW
     | lasting(1_000_000)
     | {"envs_per_worker": 32, "rollout_steps": 8, "updates_per_step": 1 / 64, "batch_size": 128, "buffer_size": 50_000}
-    | {"anneal_steps": 1_000_000, "double": False, "n_step": 3, "target_every": 1_000}
+    | {"anneal_steps": 1_000_000, "double": False, "huber": True, "n_step": 3, "target_every": 1_000}
     | {"warmup_steps": 5_000, "explore_steps": 100_000, "final_epsilon": 0.03},
     "ALE/*": ATARI
     | _USUAL_DQN

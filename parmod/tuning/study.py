@@ -20,7 +20,7 @@ from parmod.runtime.checkpoints.folder import RECORD, JobFolder
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec, module
-from parmod.runtime.config.stored_settings import learning_settings
+from parmod.runtime.config.stored_settings import IMPLIED, learning_settings
 from parmod.runtime.loop.code_digests import Digests, code_digests
 from parmod.runtime.loop.resume_checks import (
     FinishedJobError,
@@ -104,6 +104,8 @@ class Study:
             run.overwrites = options.overwrite or self._record.holds_old_job(run.name)
         records = [None if run.overwrites else run.folder.read_record() for run in self.runs]
         libraries.use_onednn(next((record["onednn"] for record in records if record), ""))
+        if not options.allow_changes:
+            _pass_on_settings(self.runs, records)
         ForkServer.shared()  # it imports TensorFlow while this process does
         self.bundle = _pack(job)  # before any env is built here, which may change the script's globals
         self._resolved: dict[str, tuple[ResolvedJob, Digests] | None] = {}  # building an env may be slow
@@ -199,6 +201,23 @@ class Study:
             raise UsageError(str(error)) from None
         finally:
             empty.rmdir()
+
+
+def _pass_on_settings(runs: list[StudyRun], records: list[Any]) -> None:
+    """A run that has yet to begin takes the settings of its group, whatever the defaults have become since.
+
+    An earlier release's settings follow from no job's length, so those of the same agent and env will do as well.
+    """
+    of_group, of_agent = dict[str, Any](), dict[str, Any]()
+    keys = [(repr(run.values | {"seed": 0}), repr([run.values.get(key) for key in ("agent", "env")])) for run in runs]
+    for (group, agent), record in zip(keys, records, strict=True):
+        if record:
+            of_group.setdefault(group, record["settings"])
+        if record and IMPLIED in record["settings"]:
+            of_agent.setdefault(agent, record["settings"])
+    for (group, agent), run, record in zip(keys, runs, records, strict=True):
+        if not (record or run.overwrites):
+            run.job._earlier = of_group.get(group) or of_agent.get(agent)
 
 
 def job_of(study: JobSpec, name: str, combination: Mapping[str, Any]) -> JobSpec:

@@ -19,6 +19,7 @@ from parmod.agents.sac import policy_loss, soft_target
 from parmod.agents.tqc import truncated_target
 from parmod.utils.nest import map_nest
 from tests.support.envs import AnySpaces
+from tests.support.open_agents import RAW
 
 F = np.float32
 
@@ -34,10 +35,10 @@ def assert_close(actual, expected):
 def test_ppo_clips_only_where_the_ratio_would_gain():
     """The advantages standardise to 1, 1, -1, -1. The objectives are 1.2, 0.5, -2 and -0.8."""
     batch = floats(log_prob=[0] * 4, advantage=[5, 5, 1, 1], target=[1, 0, 0, 3])
-    config = SimpleNamespace(clip=0.2, value_weight=0.5, entropy_weight=0.1)
+    config = SimpleNamespace(clip=0.2, value_weight=0.5, entropy_weight=0.1, kl_weight=2)
     loss, metrics = ppo_loss(np.log(F([2, 0.5, 2, 0.5])), F([1, 2, 3, 2]), F([0, 0, 1, 1]), batch, config)
     assert_close(metrics, {"policy_loss": 1.1 / 4, "value_loss": 0.75, "entropy": 2, "kl": 0.25})
-    assert_close(loss, 0.275 + 0.375 - 0.2)
+    assert_close(loss, 0.275 + 0.375 - 0.2 + 0.5)
 
 
 def test_the_q_target_takes_the_choosers_best_allowed_action():
@@ -48,10 +49,10 @@ def test_the_q_target_takes_the_choosers_best_allowed_action():
     assert_close(q_target(next_q, chooser, batch), F([11, 16, 1]))
 
 
-def test_the_q_loss_is_hubers_and_weighted():
+def test_the_q_loss_is_squared_or_hubers_and_weighted():
     q, target, batch = F([[9, 0.5], [1, 9]]), F([0, 4]), {"action": np.array([1, 0])}
-    assert_close(q_loss(q, target, batch), {"loss": (0.125 + 2.5) / 2, "q": 0.75, "errors": F([0.5, -3])})
-    assert_close(q_loss(q, target, batch | floats(weight=[1, 0.2]))["loss"], (0.125 + 0.5) / 2)
+    assert_close(q_loss(q, target, batch), {"loss": (0.125 + 4.5) / 2, "q": 0.75, "errors": F([0.5, -3])})
+    assert_close(q_loss(q, target, batch | floats(weight=[1, 0.2]), is_huber=True)["loss"], (0.125 + 0.5) / 2)
 
 
 def test_the_twin_critics_loss_is_weighted():
@@ -71,7 +72,7 @@ def test_soft_targets_add_entropy():
 def test_td3_smooths_and_follows_the_first_critic():
     values = [F([4, 1]), F([2, 6])]
     assert_close(td3.smoothed(F([0.9, 0, -0.9]), F([0.3, 0.3, -0.3])), F([1, 0.3, -1]))
-    assert_close(td3.actor_loss(values), -2.5)
+    assert_close(td3.actor_loss(values, F([[1], [-3]]), 0.1), -2.5 + 0.5)
 
 
 def test_the_quantile_loss_weighs_each_side_by_the_atoms_level():
@@ -133,7 +134,8 @@ class Twin:
     def __init__(self, name, actions, **settings):
         cls, rng = pm.lookup("module", name), np.random.default_rng(0)
         spec = pm.Spec.from_env(AnySpaces(spaces.Box(-1, 1, (3,)), actions))
-        self.agent = cls("agent", spec, cls.Config(hidden=(5,), **settings))
+        plain = RAW | dict.fromkeys({"layer_norm"} & vars(cls.Config()).keys(), False)
+        self.agent = cls("agent", spec, cls.Config(hidden=(5,), **plain | settings))
         self.params = self.agent.get_params()[1]
         self.params |= {
             k: F(rng.normal(0, 0.6, v.shape)) for k, v in self.params.items() if k.endswith(("kernel", "bias"))
@@ -180,7 +182,7 @@ def normalised(x):
 
 @pytest.mark.parametrize(("double", "layer_norm"), [(True, False), (False, True)])
 def test_dqns_update(double, layer_norm):
-    twin = Twin("dqn", spaces.Discrete(3), double=double, layer_norm=layer_norm)
+    twin = Twin("dqn", spaces.Discrete(3), double=double, layer_norm=layer_norm, huber=double)
     batch, rows = twin.batch, np.arange(32)
     batch["next_mask"] = np.arange(3) != rows[:, None] % 4
 
@@ -193,8 +195,8 @@ def test_dqns_update(double, layer_norm):
     best = np.where(batch["next_mask"], q("q" if double else "q_target", batch["next_obs"]), -np.inf).argmax(1)
     target = batch["reward"] + batch["discount"] * q("q_target", batch["next_obs"])[rows, best]
     errors = q("q", batch["obs"])[rows, batch["action"]] - target
-    huber = [error**2 / 2 if abs(error) < 1 else abs(error) - 0.5 for error in errors]
-    assert_close(twin.update(), {"errors": errors, "loss": np.mean(batch["weight"] * huber)})
+    losses = [error**2 / 2 if abs(error) < 1 or not double else abs(error) - 0.5 for error in errors]
+    assert_close(twin.update(), {"errors": errors, "loss": np.mean(batch["weight"] * losses)})
 
 
 def test_dqn_refuses_layer_norm_without_a_layer():
@@ -309,6 +311,26 @@ def test_td3s_update():
     next_value = twin.critics("critic_target", batch["next_obs"], next_action).min(0)
     values = twin.critics("critic", batch["obs"], batch["action"] / 2 - 1)
     assert_close(twin.update(), {"critic_loss": twin.critic_loss(values, next_value)})
+
+
+def test_td3s_update_with_layer_norm_and_standard_rewards():
+    twin = Twin("td3", BOX, target_noise=0, layer_norm=True, normalize_reward=True)
+    batch = twin.batch
+
+    def critics(path, *inputs):
+        heads = [f"{path}/heads/{index}/linear" for index in range(2)]
+        return np.array([twin.net(head, *inputs, activation=normalised)[:, 0] for head in heads])
+
+    next_value = critics("critic_target", batch["next_obs"], np.tanh(twin.net("actor_target/head", batch["next_obs"])))
+    values, found = critics("critic", batch["obs"], batch["action"] / 2 - 1), twin.update()
+    offset = batch["reward"].sum() / (1 - batch["discount"]).sum()
+    errors = batch["reward"] - (1 - batch["discount"]) * offset
+    batch["reward"] = errors / errors.std()
+    expected = {
+        "critic_loss": twin.critic_loss(values, next_value.min(0)),
+        "q": offset + errors.std() * values[0].mean(),
+    }
+    assert_close(found, expected)
 
 
 def test_crossqs_update_normalises_both_steps_as_one_batch():

@@ -20,7 +20,7 @@ from parmod.utils import nest
 from tests.support import memory_twin as twin
 from tests.support.envs import EVERY_KIND, AnySpaces, Walk
 from tests.support.jobs import metrics
-from tests.support.open_agents import AGENTS, tiny_job, weights
+from tests.support.open_agents import AGENTS, RAW, tiny_job, weights
 
 pytestmark = pytest.mark.without_xla
 MEMORY = {"memory": "gru", "memory_size": 3, "previous_reward": True}
@@ -59,7 +59,7 @@ def spied_on(name, **settings):
             calls.append((params, nest.concatenate(batches), minibatches, dict(result)))
             return result
 
-    tiny_job(name, Spy, env=lambda: cut_walk(AGENTS[name][0]), others={"bonus": Bonus}, **settings).run("job")
+    tiny_job(name, Spy, env=lambda: cut_walk(AGENTS[name][0]), others={"bonus": Bonus}, **RAW | settings).run("job")
     return calls
 
 
@@ -157,7 +157,7 @@ def replayed(params, batch, minibatch, paths, seen, n_step):
         yield batch["action"][time, env], reward, discount, now, {path: own[1][-1] for path, own in recalled.items()}
 
 
-REPLAY = MEMORY | SEQUENCES | {"gamma": 0.9, "lr": 0.03, "steps": 100}
+REPLAY = MEMORY | SEQUENCES | {"gamma": 0.9, "lr": 0.03, "steps": 100, "layer_norm": False}
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 
 import parmod as pm
 from parmod.agents.muzero.agent import MuZero
-from parmod.agents.muzero.model import Model, expectation, two_hot
+from parmod.agents.muzero.model import expectation, two_hot
 from parmod.agents.muzero.search import Node, gumbel_search, halving_phases, softmax
 from parmod.agents.muzero.targets import horizons
 from tests.support.envs import Masked, images
@@ -127,7 +127,8 @@ def test_two_hot_round_trips():
 
 
 def test_a_value_prefix_turns_into_rewards_and_is_cleared_after_an_unroll():
-    model = Model(pm.Spec.from_env(gym.make("CartPole-v1")), MuZero.Config(value_prefix=True, unroll=2, latent_size=4))
+    config = MuZero.Config(value_prefix=True, unroll=2, latent_size=4)
+    model = MuZero("agent", pm.Spec.from_env(gym.make("CartPole-v1")), config).online
     getattr(model.prefix, "1").bias.assign(np.log(two_hot(np.float32(3), 20) + 1e-30))  # every prefix is 3
     state, rewards = model.root(np.ones((1, 4)))[0], []
     for _ in range(4):
@@ -175,4 +176,5 @@ def test_first_priorities_are_the_errors_of_the_search_values_above_a_floor():
     batch = {"obs": obs, "next_obs": obs, "action": zeros, "terminated": ends, "truncated": ends & False}
     batch |= {"reward": np.float32([[1], [2]]), "value": np.float32([[4], [3]]), "visit_entropy": zeros}
     agent.store_transitions(batch, pm.RoundInfo(2))
-    assert agent._buffer.header()["priorities"]["leaves"][:2].tolist() == [1.5 + 0.25, 1 + 0.25]
+    # The one value 2 fits both steps, so both standard rewards are 0, and the errors are 1.5 - 4 and -3.
+    assert agent._buffer.header()["priorities"]["leaves"][:2].tolist() == [2.5 + 0.25, 3 + 0.25]

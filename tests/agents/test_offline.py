@@ -12,6 +12,7 @@ from gymnasium import spaces
 import parmod as pm
 from parmod.agents import BC, IQL, TD3BC
 from parmod.agents.offline.cloned_policy import take_policy
+from parmod.runtime.checkpoints.migrate import FORMAT
 from parmod.runtime.loop.session import Session, StartOptions
 from parmod.state import module_state
 from parmod.state.walker import StateTree
@@ -31,14 +32,18 @@ BATCH = {
     "discount": np.float32([0.9, 0, 0.9, 0.81]),
 }
 
+# The one value that fits these rewards is -0.5 / 1.39, and its errors are the standard rewards but for their size.
+ERRORS = BATCH["reward"] + (1 - BATCH["discount"]) * 0.5 / 1.39
+STANDARD = ERRORS / ERRORS.std()
+
 
 def built(cls, action=BOX, **settings):
-    """It has measured `SEEN`, and two episodes whose returns differ by 8, the longer of 4 steps."""
+    """It has measured `SEEN`."""
     np.random.seed(0)
     agent = cls("agent", pm.Spec.from_env(AnySpaces(OBS, action)), cls.Config(hidden=(), buffer_size=9, **settings))
     flags = np.zeros((8, 1), bool)
     steps = {"obs": SEEN, "next_obs": SEEN, "action": flags, "reward": flags, "terminated": flags, "truncated": flags}
-    agent.store_transitions(steps, pm.RoundInfo(episodes=(pm.Episode(0, -5, 4, True), pm.Episode(0, 3, 2, True))))
+    agent.store_transitions(steps, pm.RoundInfo())
     for variable in (
         own for name in ("actor", "critic") for own in getattr(getattr(agent, f"{name}_target", 0), "variables", ())
     ):
@@ -105,7 +110,7 @@ def test_td3bc():
     )
     next_action = np.clip(np.tanh(linear(params, "actor_target/head", BATCH["next_obs"])) + noise, -1, 1)
     next_value = np.minimum(*twins(params, "critic_target", BATCH["next_obs"], next_action))[:, 0]
-    target = BATCH["reward"] + BATCH["discount"] * next_value
+    target = STANDARD + BATCH["discount"] * next_value
     expected = sum(0.5 * np.square(q[:, 0] - target).mean() for q in twins(params, "critic", obs, taken))
     assert step(agent, BATCH)["critic_loss"] == pytest.approx(expected, rel=1e-4)
 
@@ -120,9 +125,10 @@ def test_td3bc():
     assert_gradient(agent, "actor_optimizer", params, "actor/head/0/kernel", actor_loss)
 
 
-@pytest.mark.parametrize("is_discrete", [False, True])
-def test_iql(is_discrete):
-    agent, params = built(IQL, spaces.Discrete(3) if is_discrete else BOX, expectile=0.8, sharpness=4.0, max_weight=2.0)
+@pytest.mark.parametrize(("is_discrete", "scale_rewards"), [(False, True), (True, True), (True, False)])
+def test_iql(is_discrete, scale_rewards):
+    settings = {"expectile": 0.8, "sharpness": 4.0, "max_weight": 2.0, "scale_rewards": scale_rewards}
+    agent, params = built(IQL, spaces.Discrete(3) if is_discrete else BOX, **settings)
     agent.value.head.layers[0].bias.assign([-0.2 * is_discrete])
     params["value/head/0/bias"] = np.array([-0.2 * is_discrete])
     obs, choice, taken = BATCH["obs"], np.int32([0, 2, 1, 2]), (BATCH["action"] - 3) / 2
@@ -138,22 +144,23 @@ def test_iql(is_discrete):
     def value_loss(params):
         return (np.abs(0.8 - (advantage(params) < 0)) * np.square(advantage(params))).mean()
 
-    outputs, weights = linear(params, "actor/head", obs), np.exp(4 * advantage(params))
+    unit = np.sqrt(np.mean(advantage(params) ** 2)) if scale_rewards else 1 / ERRORS.std()
+    outputs, weights = linear(params, "actor/head", obs), np.exp(4 * advantage(params) / unit)
     assert (weights > 2).any() and (weights < 1).any(), weights
     errors = (
         np.log(np.exp(outputs).sum(1)) - outputs[range(4), choice]
         if is_discrete
         else np.square(np.tanh(outputs) - taken).mean(1)
     )
-    target = 4 / 8 * BATCH["reward"] + BATCH["discount"] * linear(params, "value/head", BATCH["next_obs"])[:, 0]
+    target = STANDARD + BATCH["discount"] * linear(params, "value/head", BATCH["next_obs"])[:, 0]
     expected = {
         "critic_loss": sum(0.5 * np.square(q - target).mean() for q in values("critic")),
         "value_loss": value_loss(params),
         "actor_loss": (np.minimum(weights, 2) * errors).mean(),
     }
     batch = BATCH | ({"action": choice} if is_discrete else {})
-    assert agent._losses_on(batch) == pytest.approx(expected, rel=1e-4)
     got = step(agent, batch)
+    assert agent._losses_on(batch | {"reward": STANDARD}) == pytest.approx(expected, rel=0.05)  # the targets have moved
     assert {name: got[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert_gradient(agent, "actor_optimizer", params, "value/head/0/kernel", value_loss)
     moved = agent.get_params()[1]["critic_target/heads/1/0/bias"]
@@ -230,7 +237,8 @@ def test_another_agent_begins_with_the_cloned_policy(name, clones):
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
-        ("ppo", {}, "Clone it by bc with activation=tanh and squash=false"),
+        ("ppo", {"activation": "tanh"}, "Clone it by bc with activation=tanh and squash=false"),
+        ("td3", {"normalize_obs": False}, "learned on standardised observations"),
         ("td3", {"hidden": [9]}, "the cloned one, which has hidden=8"),
         ("td3", {"memory": "gru"}, "no actor that a cloned policy fits"),
     ],
@@ -248,19 +256,27 @@ class WithDropout(IQL):
 def test_statistics_and_critics_go_with_the_weights_that_they_belong_to():
     def started(cls, source):
         agent = cls("agent", source.spec, cls.Config(hidden=(), buffer_size=9))
-        take_policy(agent, module_state.capture(source, StateTree(source), {}), {})
+        take_policy(agent, module_state.capture(source, StateTree(source), {}) | {"format": FORMAT}, {})
         flags = np.zeros((8, 1), bool)
         steps = dict.fromkeys(("action", "reward", "terminated", "truncated"), flags) | {"obs": -SEEN, "next_obs": SEEN}
-        agent.store_transitions(steps, pm.RoundInfo(episodes=(pm.Episode(0, 0, 3, True), pm.Episode(0, 1, 2, True))))
+        agent.store_transitions(steps, pm.RoundInfo())
         return agent.get_params()[1]
 
     source, params = built(WithDropout)
     assert all((own == params[path]).all() for path, own in started(WithDropout, source).items())
     cloned = started(IQL, built(BC)[0])
-    assert cloned["reward_scale"] == 3 and (cloned["normalizer/0/mean"] == params["normalizer/0/mean"]).all()
+    assert (cloned["normalizer/0/mean"] == params["normalizer/0/mean"]).all()
 
 
 def test_bounds_that_were_guessed_are_refused_for_fine_tuning():
     small_job(None, "bc", dataset=write_flat("a.npz", numbered()), hidden=[], steps=1, updates_per_round=1).run("bc")
     with pytest.raises(pm.UsageError, match=r"bc has the action_space .* Name the env"):
         small_job(Slide, "td3", hidden=[]).run("job", init_from="bc")
+
+
+def test_a_wild_action_in_a_file_without_an_env_is_named():
+    rows = np.arange(100)
+    steps = {"observations": np.float32(rows), "rewards": rows, "terminals": rows < 0, "timeouts": rows == 99}
+    np.savez("log.npz", actions=np.where(rows == 7, 9000, np.sin(rows)), **steps)
+    with pytest.raises(pm.UsageError, match=r"the column actions has 9000 in row 7, where .* from -0?\.?[19]"):
+        pm.Job(None, {"agent": "bc"}, dataset="log.npz").run("job")

@@ -3,6 +3,7 @@ import pytest
 import parmod as pm
 from parmod.cli.catalog import describe_settings
 from parmod.runtime.config.resolved import resolve
+from parmod.utils.schedules import ramp_lengths
 from tests.support.envs import Walk
 
 
@@ -15,7 +16,7 @@ def listed(cli, *argv):
 def test_presets_are_in_the_values(cli):
     anywhere = listed(cli, "dqn")
     assert (anywhere["updates_per_round"], anywhere["buffer_size"]) == ("16", "200000")
-    assert listed(cli, "SAC")["hidden"] == "256,256" and listed(cli, "SAC", "pendulum-v1")["hidden"] == "64,64"
+    assert listed(cli, "SAC")["hidden"] == "128,128" and listed(cli, "SAC", "pendulum-v1")["hidden"] == "64,64"
     assert listed(cli, "sac", "Pendulum-v1")["steps"] == "20000"
 
 
@@ -27,7 +28,10 @@ def test_the_values_are_those_that_a_job_gets(cli, name, env):
     shown, config = listed(cli, name, *filter(None, [env])), resolved.modules["agent"].config
     own = {name: value for name, value, _ in describe_settings(type(config), vars(config))}
     job = {name: value for name, value, _ in describe_settings(type(resolved.config), vars(resolved.config))}
-    assert {name: shown[name] for name in own} == own
+    ramps = {
+        name: str(length) for name, length in ramp_lengths(resolved.config.steps).items() if shown.get(name) == "none"
+    }
+    assert {name: shown[name] for name in own} | ramps == own
     shown = listed(cli, "job") | shown
     assert {name: shown[name] for name in job} | {"threads": job["threads"]} == job
 

@@ -27,7 +27,8 @@ class Corridor(gym.Env):
         self.place += 1
         return self.place, float(action), self.place == 4, False, {"moves": 1}
 
-job = pm.Job(Corridor, {"agent": "ppo"}, steps=2048, rollout_steps=32, lr=0.01, threads=1, log_info={"moves": "sum"})
+job = pm.Job(Corridor, {"agent": "ppo"}, steps=2048, rollout_steps=32, lr=0.01, anneal_steps=0, threads=1)
+job = job.with_settings(log_info={"moves": "sum"})
 """,
     'summary = job.run("run")',
     'summary.metrics["info/moves"].tolist()',

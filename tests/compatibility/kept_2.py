@@ -1,5 +1,6 @@
 """Copies folders out of release_2, and compares weights with those that were recorded for them."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -16,9 +17,17 @@ def copy_of(name):
     return archive.read(KEPT / f"{name}.npz")
 
 
+def migrated(recorded):
+    """A variance now includes what was added to it where it was used, and `value_scale` holds the rewards' scale."""
+    kept = {
+        path: value for path, value in recorded.items() if not re.search("return_moments|carried_|reward_scale", path)
+    }
+    return kept | {path: kept[path] + np.float32(1e-8) for path in kept if re.search(r"normalizer/\d+/variance", path)}
+
+
 def assert_same_weights(actual, recorded):
     assert recorded
-    for path, value in recorded.items():
+    for path, value in migrated(recorded).items():
         np.testing.assert_array_equal(actual[path], value, err_msg=path)
 
 

@@ -17,6 +17,7 @@ from parmod.utils import archive, nest
 from tests.compatibility.jobs import CHANGED, KEPT_AT, RESUMED_TO, UNCHANGED, Codes
 from tests.compatibility.record import weights
 from tests.support.jobs import metrics
+from tests.support.open_agents import RAW
 
 KEPT = Path(__file__).parent / "format_1"
 
@@ -88,7 +89,7 @@ def test_a_setting_that_is_newer_than_the_job_counts_as_a_change():
 def test_params_that_saw_bytes_over_255_load_only_into_a_module_that_sees_the_same(caplog):
     expected = copy_of("codes")
     pm.load("codes", job=UNCHANGED["codes"]).save_params(".")
-    config, spec = DQN.Config(hidden=(8,), buffer_size=10), pm.Spec.from_env(Codes())
+    config, spec = DQN.Config(hidden=(8,), buffer_size=10, layer_norm=False, **RAW), pm.Spec.from_env(Codes())
     for old_spec in (pm.Spec.from_env(Codes(), obs_encoding="bytes"), spec.with_obs_encoding("bytes")):
         (agent := DQN("agent", old_spec, config)).load_params(".")
         np.testing.assert_array_equal(agent.predict(expected["obs"]), expected["acted"]["action"])

@@ -20,7 +20,7 @@ from parmod.utils.settings import fields_of
 from tests.compatibility.jobs import UNCHANGED, Normed
 from tests.compatibility.jobs_2 import PredictsReward, TwoLevels
 from tests.support.jobs import small_job
-from tests.support.open_agents import TINY, are_equal, weights
+from tests.support.open_agents import RAW, TINY, are_equal, tiny_job, weights
 from tests.support.teams import Hands
 
 HERE = Path(__file__).parent
@@ -77,9 +77,10 @@ def test_a_job_with_a_setting_that_is_gone_goes_on(old, change, caplog):
         content.get("given", {}).setdefault("", []).extend(old)
         del content["settings"]["flags"]
 
-    small_job().run("job", steps=20)
+    job = tiny_job("pqn", explore_steps=10)
+    job.run("job", steps=20)
     rewrite("job", as_the_second_release_stored_it)
-    summary = small_job().run("job", steps=40)
+    summary = job.run("job", steps=40)
     assert (summary.env_steps, summary.exact) == (40, change is None) and (change or "") in caplog.text
     assert {key: value for key, value in flat_settings(summary.settings).items() if key in usual} == (
         {} if change else old
@@ -120,8 +121,10 @@ def test_an_old_opponent_keeps_its_weights_and_gets_todays_for_what_it_never_rea
     parts = {"actor/kernel": [1, 2], "teacher/kernel": [10], "student/kernel": [20], "critic/kernel": [30, 40]}
     parts = {path: np.float32(values) for path, values in parts.items()}
     version = {"vector": np.float32(stored), "others": {"age": 1}, "env_steps": 7}
-    upgraded = migrate.pool_version(version, parts, ["actor/kernel"], {"age": 5, "returns": []})
-    assert upgraded["vector"].tolist() == expected
+    upgraded = migrate.pool_version(
+        version, parts | {"added": np.float32([9])}, parts, ["actor/kernel"], {"age": 5, "returns": []}
+    )
+    assert upgraded["vector"].tolist() == [*expected, 9]
     assert (upgraded["others"], upgraded["env_steps"]) == ({"age": 1, "returns": []}, 7)
 
 
@@ -132,7 +135,7 @@ def test_self_play_goes_on_exactly_where_the_opponents_were_stored_with_the_acto
         def act(self, obs, ctx):
             return super().act(obs, ctx)
 
-    job = small_job(Hands, Mine, self_play=0.5, pool_every=20, **TINY)
+    job = small_job(Hands, Mine, self_play=0.5, pool_every=20, **TINY | RAW)
     job.run("unbroken", steps=100)
     with monkeypatch.context() as earlier:
         earlier.setattr(pm.Agent, "_replicated", pm.Agent._declared_for_replicas)

@@ -5,15 +5,22 @@ import shutil
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict, Discrete
 
+import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.system import machine
+from parmod.utils import archive
 from tests.compatibility.jobs_2 import DATASET, JOBS, KEPT_AT, LICENSED_ENV, RESUMED_TO
-from tests.compatibility.kept_2 import KEPT, assert_moved_alike, assert_same_weights, copy_of
+from tests.compatibility.kept_2 import KEPT, assert_moved_alike, assert_same_weights, copy_of, migrated
 from tests.compatibility.record_2 import estimates, greedy_actions, returns, weights
+from tests.support.envs import AnySpaces
 
 # That release kept only a checksum of their env's count of episodes, so nothing can restore it.
 INEXACT = {"partial", "closure"}
+# They have normalisers. The critics of the first group also learn in other units from here on.
+RESCALED = {"gru", "rivals", "self_play", "calls", "extra_loss", "iql", "normalized"}
+INEXACT |= RESCALED | {"bc", "td3bc"}
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +32,13 @@ def _same_machine(monkeypatch):
 def assert_resumed(name, expected):
     summary = JobFolder(name).summary()
     assert (summary.exact, summary.resumed_from, summary.env_steps) == (name not in INEXACT, [KEPT_AT], RESUMED_TO)
-    assert_moved_alike(expected["kept"], weights(name, JOBS[name]), expected["resumed"])
+    start, actual, recorded = migrated(expected["kept"]), weights(name, JOBS[name]), migrated(expected["resumed"])
+    if name not in RESCALED:
+        assert_moved_alike(start, actual, recorded)
+        return
+    kernels = [path for path in recorded if path.endswith("kernel")]
+    moves = [np.concatenate([np.ravel(end[path] - start[path]) for path in kernels]) for end in (actual, recorded)]
+    assert np.corrcoef(moves)[0, 1] > 0.5
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -67,3 +80,24 @@ def test_a_folder_that_holds_secrets_evaluates_and_resumes_without_its_script(cl
     status, _, errors = cli("resume", "secrets", "--import", LICENSED_ENV, "--steps", RESUMED_TO)
     assert status == 0, errors
     assert_resumed("secrets", expected)
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_params_without_a_format_act_as_they_did_in_an_agent_that_normalises(name):
+    """PPO standardised floats with 1e-8 added to the variance, DQN did not, and both scaled uint8 by its bounds."""
+    cls, space = pm.lookup("module", name), Dict(x=Box(-np.inf, np.inf, (1,)), y=Box(2, 6, (1,), np.uint8))
+    plain = {"layer_norm": False, "dueling": False} if name == "dqn" else {}
+    agent = cls("agent", pm.Spec.from_env(AnySpaces(space, Discrete(1))), cls.Config(hidden=(), **plain))
+    heads = ["actor", "critic"] if name == "ppo" else ["q/head", "q_target/head"]
+    old = {f"{head}/0/{part}": value for head in heads for part, value in {"kernel": [[1], [8]], "bias": [0]}.items()}
+    if name == "ppo":
+        old |= {"normalizer/0/mean": [50], "normalizer/0/variance": [3e-8], "normalizer/0/count": 9}
+        old |= {"return_moments/mean": 7, "return_moments/variance": 4, "return_moments/count": 9}
+    with open("agent.npz", "wb") as file:
+        archive.write(file, {path: np.asarray(value, np.float32) for path, value in old.items()})
+    agent.load_params(".")
+    obs, expected = {"x": [50 + 2.0**-10], "y": [3]}, 2 * (2.0**-10 / 2e-4 + 2) if name == "ppo" else 52 + 2.0**-10
+    assert agent.values(obs) == pytest.approx(expected)
+    agent.save_params("again")
+    agent.load_params("again")
+    assert agent.values(obs) == pytest.approx(expected)

@@ -154,4 +154,7 @@ def test_a_subclass_can_assign_to_the_optimizers_packed_slots():
     job = tiny_job("dqn", Forgetful)
     job.run("job")
     params = pm.load("job", job=job).get_global_params()[1]
-    assert not params["optimizer/momentums/q/head/1/bias"].any() and params["optimizer/velocities/q/head/1/bias"].any()
+    assert (
+        not params["optimizer/momentums/q/head/linear/1/bias"].any()
+        and params["optimizer/velocities/q/head/linear/1/bias"].any()
+    )

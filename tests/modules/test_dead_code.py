@@ -70,7 +70,7 @@ def check(agent, **given):
         (Aimless, "anneal_steps", 9, "Aimless.update does not use its argument lr"),
         (HasAFixedModel, "model", "grid", "HasAFixedModel inherits it"),
         (OwnHead, "hidden", [8], "OwnHead inherits it"),
-        (OwnHead, "layer_norm", True, "OwnHead inherits it"),
+        (OwnHead, "layer_norm", False, "OwnHead inherits it"),
         (OwnActing, "final_epsilon", 0.5, "OwnActing inherits it"),
         (OwnUpdate, "double", False, "OwnUpdate inherits it"),
         ("dqn", "priority_alpha", 0.9, "it needs prioritized"),

@@ -272,7 +272,7 @@ class Narrows:
 )
 def test_replicas_get_everything_once_a_subclass_changes_what_they_run(mixins, memory, paths):
     agent = type("Mine", (*mixins, SAC), {})("agent", pm.Spec.from_env(Walk()), SAC.Config(hidden=(2,), memory=memory))
-    assert (agent._replicated() and set(agent._replicated())) == paths
+    assert (agent._replicated() and set(agent._replicated())) == (paths and paths | {"normalizer"})
 
 
 def test_an_act_that_adds_an_attribute_is_refused_with_the_cause():

@@ -132,7 +132,7 @@ HINDSIGHT = {
 )
 def test_relabelled_rewards_are_processed_like_the_others(caplog, env, settings, rewards):
     seen = []
-    small_job(env, watched(seen), **HINDSIGHT | settings).run("job")
+    small_job(env, watched(seen), normalize_reward=False, **HINDSIGHT | settings).run("job")
     assert set(seen[0]["reward"].ravel()) == rewards and "WARNING" not in caplog.text
 
 

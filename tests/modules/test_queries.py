@@ -68,7 +68,7 @@ def test_ppo():
     agent = built("ppo", AnySpaces(Walk.observation_space, spaces.MultiDiscrete([2, 3], start=[0, 5])))
     constant(agent.actor, np.log([1, 3, 2, 6, 2]))
     constant(agent.critic, [1.5])
-    agent.return_moments.variance.assign(4)
+    agent.value_scale.scale.assign(4), agent.value_scale.offset.assign(-3)
     assert agent.probabilities([0, 1]) == pytest.approx([0.25, 0.75, 0.2, 0.6, 0.2])
     mask = np.int8([1, 1]), np.int8([1, 0, 1])
     assert agent.probabilities([[0, 1]], mask=[mask])[0] == pytest.approx([0.25, 0.75, 0.5, 0, 0.5])
@@ -78,7 +78,7 @@ def test_ppo():
 
 
 def test_dqn():
-    agent = built("dqn", Masked(), dueling=False)
+    agent = built("dqn", Masked(), dueling=False, layer_norm=False)
     constant(agent.q.head, [1, 4, 2, 3])
     obs, mask = np.zeros(4), [1, 0, 1, 0]
     assert agent.q_values(obs).tolist() == [1, 4, 2, 3] and (agent.values(obs), agent.predict(obs)) == (4, 1)

@@ -79,6 +79,7 @@ def test_a_schedule_changes_the_weights_and_resumes_exactly(name, schedules):
 def test_replicas_act_with_the_value_in_force():
     seen = []
     settings = {"schedules": {"epsilon": "0:1,20:0"}, "updates_per_round": 1, "lr": 1e-12, "steps": 100}
+    settings |= {"normalize_obs": False}
     tiny_job("dqn", others={"recorder": recorder(seen)}, **settings).run("job")
     agent = pm.load("job")
     is_greedy = [(agent.predict(batch["obs"].reshape(-1, 2)) == batch["action"].ravel()).all() for batch, _ in seen]

@@ -1,5 +1,7 @@
 """Freezing parts of a module, and starting from parts of another job's."""
 
+import re
+
 import keras
 import pytest
 
@@ -31,8 +33,8 @@ def test_a_frozen_encoder_carries_over_to_other_actions_and_agents():
     assert not are_equal(under(early, "actor/"), under(late, "actor/"))
 
     job = tiny_job("sac", model="normed", freeze="critic/encoder", weight_decay=0.1)
-    with pytest.raises(pm.UsageError, match=r"learned on standardised .* other job with normalize_obs=false"):
-        job.run("refused", init_from="first:agent/encoder")
+    with pytest.raises(pm.UsageError, match=r"learned on standardised .* Set normalize_obs=true"):
+        job.run("refused", init_from="first:agent/encoder", normalize_obs=False)
     first.run("raw", normalize_obs=False)
     source = weights(first, "raw")
     job.run("sac", init_from="raw:agent/encoder")
@@ -58,10 +60,23 @@ def test_a_job_with_frozen_parts_resumes_exactly_and_trains_the_rest():
 
 def test_only_the_named_part_is_taken():
     jobs = {str(seed): tiny_job("dqn", model="dense", warmup_steps=100, steps=20, seed=seed) for seed in range(2)}
-    jobs["0"].run("a"), jobs["1"].run("b"), jobs["1"].run("c", init_from="a:agent/q/head/0")
+    jobs["0"].run("a"), jobs["1"].run("b"), jobs["1"].run("c", init_from="a:agent/q/head/linear/0")
     source, fresh, mixed = weights(jobs["0"], "a"), weights(jobs["1"], "b"), weights(jobs["1"], "c")
-    assert are_equal(mixed, {path: (source if "/head/0/" in path else fresh)[path] for path in fresh})
+    assert are_equal(
+        mixed, {path: (source if re.search("/linear/0/|^normalizer", path) else fresh)[path] for path in fresh}
+    )
     assert not are_equal(mixed, fresh)
+
+
+@pytest.mark.without_xla
+def test_a_whole_module_brings_its_sizes_and_a_frozen_actor_its_statistics():
+    source = tiny_job("td3", hidden=[3], layer_norm=False, normalize_reward=False, steps=20)
+    job = tiny_job("td3", without=["hidden"], freeze="actor", steps=20, seed=1)
+    source.run("a"), job.run("b", init_from="a")
+    before, after = weights(source, "a"), weights(job, "b")
+    assert before.keys() == after.keys()
+    same = [are_equal(under(before, part), under(after, part)) for part in ("actor/", "normalizer/", "critic/")]
+    assert same == [True, True, False]
 
 
 @pytest.mark.parametrize(

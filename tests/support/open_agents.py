@@ -9,7 +9,8 @@ from tests.support.envs import Walk
 from tests.support.jobs import small_job
 
 TINY = {"envs_per_worker": 2, "rollout_steps": 10, "steps": 60, "hidden": [4], "batch_size": 10, "eval_every": 0}
-TINY |= {"log_every": 1, "tensorboard": False}
+TINY |= {"log_every": 1, "tensorboard": False, "anneal_steps": 0}  # so that more steps later make the same job
+RAW = {"normalize_obs": False, "normalize_reward": False}
 _REPLAY = {"warmup_steps": 0, "updates_per_round": 6}
 
 

@@ -13,6 +13,7 @@ class FallbackPPO(PPO):
 
 
 SHAPE = {"workers": 2, "envs_per_worker": 2, "rollout_steps": 10, "steps": 200, "eval_every": 0, "batch_size": 16}
+SHAPE |= {"anneal_steps": 200}
 REPLAY = SHAPE | {"hidden": [16], "warmup_steps": 80, "updates_per_round": 2, "buffer_size": 150}
 SEQUENCES = {"memory": "gru", "memory_size": 8, "sequence_length": 4, "burn_in": 2}
 HELPERS = {"model": pm.module("forward_model", bonus=0.1, hidden=[8]), "tasks": pm.module("task_selector", tasks=3)}

@@ -64,7 +64,7 @@ _MODULE_SETTINGS: dict[str, Data] = {
     },
     "NormalizationConfig": {"normalize_obs": False, "normalize_reward": False},
     "PPO.Config": {"central_critic": False, "kl_weight": 0.0},
-    "DQN.Config": {"epsilon": 1.0, "eval_epsilon": 0.0, "atoms": 0, "layer_norm": False},
+    "DQN.Config": {"epsilon": 1.0, "eval_epsilon": 0.0, "atoms": 0, "layer_norm": False, "huber": True},
     "SAC.Config": {"entropy_share": 0.7, "layer_norm": False},
     "TQC.Config": {"layer_norm": False},
     "TD3.Config": {"layer_norm": False, "saturation_weight": 0.0},
@@ -89,8 +89,8 @@ _CHANGED_AFTER = {
         "any relabelled rewards are processed like the others",
     ],
 }
-_BEFORE_FORMAT_4 = "any normalisers keep other statistics, and DQN has Huber's loss only with clip_reward"
-_SAME_IN_FORMAT_4 = ("sac", "td3", "tqc", "crossq", "lean_crossq", "pqn", "muzero")  # which had neither
+_BEFORE_FORMAT_4 = "any normalisers keep other statistics"
+_SAME_IN_FORMAT_4 = ("dqn", "pqn", "sac", "td3", "tqc", "crossq", "lean_crossq", "muzero")  # which had none
 
 
 def _filled(stored: Data, lacking: Data) -> Data:

@@ -19,7 +19,7 @@ from tests.support.forking import exit_status, forked_python, start, wait_until
 from tests.support.jobs import small_job
 from tests.support.open_agents import tiny_job
 
-TINY = {"envs_per_worker": 1, "rollout_steps": 8, "hidden": [4], "epochs": 1, "eval_every": 0}
+TINY = {"envs_per_worker": 1, "rollout_steps": 8, "hidden": [4], "epochs": 1, "eval_every": 0, "anneal_steps": 0}
 
 
 def python(code, **variables):
