@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from parmod.modules.normalizer import RunningMoments, moments_of_bounds
+from parmod.modules.normalizer import FIXED, RunningMoments, moments_of_bounds
 from parmod.state.walker import StateTree, is_under
 from parmod.utils.nest import leaves
 
 FIRST_FORMAT = 4
 _EPSILON = np.float32(1e-8)  # which was added to every variance where it was used
+_MANY_ROLLOUTS = 1_000  # so that the scale in which a critic has learned changes only slowly
 State = dict[str, Any]
 
 
@@ -39,7 +40,7 @@ def upgraded(module: Any, stored: Mapping[str, Any]) -> State:
 
 
 def _moments(path: str, mean: Any, variance: Any) -> State:
-    found = {"mean": mean, "variance": variance, "count": np.inf}
+    found = {"mean": mean, "variance": variance, "count": FIXED}
     return {f"{path}/{name}": np.asarray(value, np.float32) for name, value in found.items()}
 
 
@@ -60,8 +61,7 @@ def _with_value_scale(agent: Any, prefix: str, state: State) -> State:
     if not agent.config.normalize_reward:
         return state
     variance = old["return_moments/variance"] + _EPSILON if old.get("return_moments/count") else 1
-    # An endless count of rollouts, or an endless largest error, keeps the scale that the critics have learned in.
     lacking = {"offset": 0, "scale": np.sqrt(variance) / old.get("reward_scale", 1)}
-    lacking |= {"rollouts": np.inf, "largest_error": np.inf, "products": np.zeros((3, 3))}
+    lacking |= {"rollouts": _MANY_ROLLOUTS, "largest_error": 0, "products": np.diag([FIXED, 0, 0])}
     variables = {name: getattr(agent.value_scale, name) for name in lacking if hasattr(agent.value_scale, name)}
     return {f"{root}/{name}": np.asarray(lacking[name], x.dtype.name) for name, x in variables.items()} | state

@@ -1,7 +1,6 @@
 """Running normalisation. The statistics are variables, so they travel with the weights and into exports."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from parmod.utils.spaces import Space, leaves_like
 
 __all__ = ["NormalizationConfig", "Normalizer", "RunningMoments"]
 
+FIXED = 2.0**60  # as a count, it marks statistics that stand in for none: they stay as they are, and clip nothing
 _LIMIT = 10.0  # deviations
 _ROUNDING = 2e-7  # as a share of a float32's size: a smaller deviation is none
 _IMAGE_SAMPLE = 100_000  # about so many pixels of a batch are measured
@@ -40,7 +40,7 @@ class RunningMoments(tf.Module):
     def update(self, values: np.ndarray) -> None:
         """Merge in values with any leading axes, by Chan's parallel formula. Frozen statistics stay as they are."""
         count, mean, variance = float(self.count.numpy()), self.mean.numpy(), self.variance.numpy()
-        if freezing.is_marked_frozen(self.mean) or count == math.inf:
+        if freezing.is_marked_frozen(self.mean) or count >= FIXED:
             return
         rows = self._to_merge(_as_rows(np.asarray(values), mean.shape), mean, variance * (count > 0))
         share = len(rows) / (count + len(rows))
@@ -61,7 +61,7 @@ class RunningMoments(tf.Module):
         """The values in deviations from the mean, clipped to ±10. What never varied is measured by its own size."""
         variance = tf.where(self.variance > 0, self.variance, self._variance_of_constants())
         standardised = (tf.cast(values, tf.float32) - self.mean) * tf.math.rsqrt(variance)
-        limit = tf.where(self.count > np.finfo(np.float32).max, np.inf, _LIMIT)  # an endless count marks a fixed map
+        limit = tf.where(self.count >= FIXED, np.finfo(np.float32).max, _LIMIT)
         return tf.minimum(tf.maximum(standardised, -limit), limit)
 
 
@@ -91,7 +91,7 @@ class _BoxMoments(RunningMoments):
         trimmed = min(1 + len(rows) // 200, (len(rows) - 1) // 2)
         low, high = np.sort(rows, 0)[[trimmed, -1 - trimmed]]
         bulk_reach, has_varied = _LIMIT * (high - low) / 4, variance > 0
-        if len(rows) < 8:  # too few to have a bulk
+        if len(rows) < 3:  # too few to have a bulk
             low, high, bulk_reach = mean, mean, 0
         low = np.minimum(low - bulk_reach, np.where(has_varied, mean - reach, np.inf))
         high = np.maximum(high + bulk_reach, np.where(has_varied, mean + reach, -np.inf))

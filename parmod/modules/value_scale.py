@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from parmod.graphs import freezing
 from parmod.modules.base import Batch
+from parmod.modules.normalizer import FIXED
 
 __all__ = ["RewardScale", "TargetScale"]
 
@@ -53,7 +54,8 @@ class RewardScale(tf.Module):
         error, size = (tf.cast(tf.sqrt(tf.abs(x)), tf.float32) for x in (squared_error, sums[1, 1] / sums[0, 0]))
         largest = tf.maximum(self.largest_error, tf.cast(tf.reduce_max(tf.abs(reward - offset * decay)), tf.float32))
         scale = tf.where(error > _ROUNDING * size, tf.maximum(error, largest / _LARGEST_REWARD), size)
-        is_fixed = tf.math.is_inf(self.largest_error.assign(largest))  # as for critics that learned without it
+        self.largest_error.assign(largest)
+        is_fixed = sums[0, 0] >= FIXED
         self.offset.assign(tf.where(is_fixed, self.offset, tf.cast(offset, tf.float32)))
         self.scale.assign(tf.where(is_fixed, self.scale, scale))
 

@@ -107,7 +107,7 @@ class Pool:
             if self._stopper.reason:
                 return self._retire(slot)
             options = dataclasses.replace(self._options, max_minutes=None, overwrite=run.overwrites, code=run.code)
-            slot.host.send("run", self._bundle, run.name, run.values, options, slot.threads)
+            slot.host.send("run", self._bundle, run.name, run.values, run.job._earlier, options, slot.threads)
         except ParmodError as error:
             is_lost = isinstance(error, HostLostError)
             run.status = "stopped" if is_lost and self._stopper.reason else "failed"

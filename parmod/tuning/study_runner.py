@@ -39,11 +39,12 @@ class Runner:
         gc.freeze()  # so that a collection passes over the libraries
 
     def run(
-        self, bundle: CodeBundle, name: str, values: dict[str, Any], options: StartOptions, threads: int
+        self, bundle: CodeBundle, name: str, values: dict[str, Any], earlier: Any, options: StartOptions, threads: int
     ) -> tuple[str, int, str]:
-        """Returns the job's status, its steps and any error."""
+        """Returns the job's status, its steps and any error. `earlier` are stored settings for a new run to take."""
         self._forget_last_job()
         job, ids, _ = bundle.unpack()
+        job._earlier = earlier
         gym.registry.update(ids)
         self._env_ids = list({*ids, *bundle.gym_ids} - self._built_in_ids)
         self._steps, self._reported_at = 0, 0.0

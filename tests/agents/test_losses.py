@@ -134,7 +134,7 @@ class Twin:
     def __init__(self, name, actions, **settings):
         cls, rng = pm.lookup("module", name), np.random.default_rng(0)
         spec = pm.Spec.from_env(AnySpaces(spaces.Box(-1, 1, (3,)), actions))
-        plain = RAW | dict.fromkeys({"layer_norm"} & vars(cls.Config()).keys(), False)
+        plain = dict.fromkeys({"layer_norm", *RAW} & vars(cls.Config()).keys(), False)
         self.agent = cls("agent", spec, cls.Config(hidden=(5,), **plain | settings))
         self.params = self.agent.get_params()[1]
         self.params |= {

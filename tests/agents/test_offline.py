@@ -165,7 +165,8 @@ def test_iql(is_discrete, scale_rewards):
     assert_gradient(agent, "actor_optimizer", params, "value/head/0/kernel", value_loss)
     moved = agent.get_params()[1]["critic_target/heads/1/0/bias"]
     assert moved == pytest.approx(params["critic/heads/1/0/bias"] * (0.5 + 0.005 * 0.5), rel=1e-5)
-    assert agent.values(obs) == pytest.approx(2 * linear(params, "value/head", obs)[:, 0], rel=1e-3)
+    in_env_units = -0.5 / 1.39 + ERRORS.std() * linear(params, "value/head", obs)[:, 0]
+    assert agent.values(obs) == pytest.approx(in_env_units, rel=1e-3)
 
 
 class WithHooks(IQL):

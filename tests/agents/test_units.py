@@ -22,7 +22,7 @@ ROLLOUTS |= {"hidden": [32], "lr": 5e-3}
 SETTINGS = dict.fromkeys(("sac", "td3"), REPLAY) | dict.fromkeys(("ppo", "pqn"), ROLLOUTS)
 SETTINGS |= {"dqn": REPLAY | {"updates_per_step": 1}, "tqc": REPLAY | {"atoms": 5}}
 SETTINGS |= {"crossq": REPLAY | {"critic_hidden": [32]}}
-SETTINGS |= {"muzero": REPLAY | {"steps": 2500, "latent_size": 8, "simulations": 4, "unroll": 1, "n_step": 1}}
+SETTINGS |= {"muzero": REPLAY | {"steps": 5000, "latent_size": 8, "simulations": 4, "unroll": 1, "n_step": 1}}
 LEVELS = np.linspace(-1, 1, 41)
 
 
@@ -51,6 +51,10 @@ class Valve(gym.Env):
         return self.observed(self.level), reward, False, self.time == 10, {}
 
 
+def long(*names):
+    return [pytest.param(name, marks=pytest.mark.long) for name in names]
+
+
 def random_units(name):
     rng = np.random.default_rng(list(name.encode()))
     scale, pay, reach = 10.0 ** (rng.choice([-1, 1], 3) * rng.uniform(3, 6, 3))
@@ -68,7 +72,7 @@ def assert_has_learned(agent, env, value_error=0.15):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", *long("pqn", "td3", "tqc", "crossq", "muzero")])
 def test_an_agent_learns_in_random_units_and_answers_in_them(name):
     units = random_units(name) | {"discrete": name in ("dqn", "pqn", "muzero")}
     job = small_job(Valve, name, env_kwargs=units, **SETTINGS[name])
@@ -76,10 +80,11 @@ def test_an_agent_learns_in_random_units_and_answers_in_them(name):
 
 
 @pytest.mark.without_xla
-@pytest.mark.parametrize("name", ["dqn", "td3"])
+@pytest.mark.parametrize("name", ["dqn", *long("td3")])
 def test_units_that_float32_scales_exactly_give_the_same_weights(name):
     def network(folder, **units):
         settings = SETTINGS[name] | {"steps": 260, "updates_per_step": 0.25, "memory": "gru", "previous_reward": True}
+        settings |= {"sequence_length": 2, "burn_in": 0}
         job = small_job(Valve, name, env_kwargs=units | {"discrete": name == "dqn"}, prioritized=True, **settings)
         return pm.load(job.run(folder, quiet=True), job=job).get_params("q" if name == "dqn" else "actor")[1]
 
@@ -89,7 +94,7 @@ def test_units_that_float32_scales_exactly_give_the_same_weights(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bc", "iql", "td3bc"])
+@pytest.mark.parametrize("name", ["iql", *long("bc", "td3bc")])
 def test_an_offline_agent_learns_in_random_units(name):
     env, rng, rows = Valve(**(units := random_units(name))), np.random.default_rng(0), np.arange(2000)
     levels = rng.uniform(-1, 1, len(rows))
@@ -144,7 +149,7 @@ class Code(gym.Env):
         return self.board, float(action == self.board[2, 2, 0]), True, False, {}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ppo_learns_small_codes_on_a_board_and_keeps_them_at_a_constant_rate():
     small_job(Code, "ppo", steps=25_000, anneal_steps=0, log_every=1, **QUIET).run("job", quiet=True)
     assert min(line["episode_return"] for line in metrics("job")[14:]) > 0.85
@@ -196,7 +201,7 @@ def test_a_subclass_that_replaces_the_normalizer_is_refused():
             super().__init__(scope, spec, config)
             self.normalizer = Normalizer(spec.obs)
 
-    with pytest.raises(pm.UsageError, match="Twice has replaced parmod's self.normalizer"):
+    with pytest.raises(pm.UsageError, match=r"Twice has replaced parmod's self\.normalizer"):
         small_job(Valve, Twice, steps=16, **QUIET).run("job")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,10 +91,11 @@ def test_params_without_a_format_act_as_they_did_in_an_agent_that_normalises(nam
     agent = cls("agent", pm.Spec.from_env(AnySpaces(space, Discrete(1))), cls.Config(hidden=(), **plain))
     heads = ["actor", "critic"] if name == "ppo" else ["q/head", "q_target/head"]
     old = {f"{head}/0/{part}": value for head in heads for part, value in {"kernel": [[1], [8]], "bias": [0]}.items()}
+    old["__by_bounds__"] = True
     if name == "ppo":
         old |= {"normalizer/0/mean": [50], "normalizer/0/variance": [3e-8], "normalizer/0/count": 9}
         old |= {"return_moments/mean": 7, "return_moments/variance": 4, "return_moments/count": 9}
-    with open("agent.npz", "wb") as file:
+    with Path("agent.npz").open("wb") as file:
         archive.write(file, {path: np.asarray(value, np.float32) for path, value in old.items()})
     agent.load_params(".")
     obs, expected = {"x": [50 + 2.0**-10], "y": [3]}, 2 * (2.0**-10 / 2e-4 + 2) if name == "ppo" else 52 + 2.0**-10

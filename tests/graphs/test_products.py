@@ -91,7 +91,7 @@ def test_packed_slots_hold_what_plain_ones_do_with_frozen_and_added_variables():
 
 @pytest.mark.slow
 def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(cli, caplog, monkeypatch):
-    job = tiny_job("dqn", hidden=[32, 32], batch_size=32)
+    job = tiny_job("dqn", hidden=[32, 32], batch_size=32, explore_steps=40)
     monkeypatch.setattr(machine, "has_bfloat16", lambda device: True)
     unbroken = job.run("unbroken", precision="bfloat16")
     assert "bfloat16" not in caplog.text

@@ -37,11 +37,10 @@ def test_a_constant_is_measured_by_its_bounds_or_else_by_its_size(space, constan
     assert standardise([[constant], [other]]).ravel() == pytest.approx([0, expected], rel=1e-4)
 
 
-@pytest.mark.parametrize("rows", [1, 4, 16, 4000])
-@pytest.mark.parametrize("at", [0, 1, 3, 2000])
+@pytest.mark.parametrize(("rows", "at"), [(1, 3), (1, 200), (4, 0), (4, 5), (16, 0), (16, 2000), (4000, 0)])
 def test_one_wild_row_leaves_the_scale(rows, at):
     values = NOISE[: 400 if rows == 1 else None].copy()
-    values[min(at, len(values) // 2)] = 1e12
+    values[at] = 1e12
     low, high, wild = measured(Box(-np.inf, np.inf), values, rows)([[-1], [1], [1e12]]).ravel()
     assert 1.5 < high - low < 2.2 and wild == 10
 

@@ -1,7 +1,5 @@
 """Freezing parts of a module, and starting from parts of another job's."""
 
-import re
-
 import keras
 import pytest
 
@@ -59,12 +57,11 @@ def test_a_job_with_frozen_parts_resumes_exactly_and_trains_the_rest():
 
 
 def test_only_the_named_part_is_taken():
-    jobs = {str(seed): tiny_job("dqn", model="dense", warmup_steps=100, steps=20, seed=seed) for seed in range(2)}
+    settings = {"model": "dense", "warmup_steps": 100, "steps": 20, "normalize_obs": False}
+    jobs = {str(seed): tiny_job("dqn", seed=seed, **settings) for seed in range(2)}
     jobs["0"].run("a"), jobs["1"].run("b"), jobs["1"].run("c", init_from="a:agent/q/head/linear/0")
     source, fresh, mixed = weights(jobs["0"], "a"), weights(jobs["1"], "b"), weights(jobs["1"], "c")
-    assert are_equal(
-        mixed, {path: (source if re.search("/linear/0/|^normalizer", path) else fresh)[path] for path in fresh}
-    )
+    assert are_equal(mixed, {path: (source if "/linear/0/" in path else fresh)[path] for path in fresh})
     assert not are_equal(mixed, fresh)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from parmod.runtime.checkpoints.folder import RECORD, JobFolder, Summary
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.config.stored_settings import flat_settings
+from parmod.runtime.config.stored_settings import IMPLIED, flat_settings
 from parmod.runtime.trained.layouts import SEARCH, TRIAL, TRIALS, StudyRecord, is_trial_of, read_object
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.secrets import hidden
@@ -39,6 +39,13 @@ class Run:
         self.settings = flat_settings(hidden(self.summary.settings))
         self.data: str = (self.summary.dataset or {}).get("sha256", "")
 
+    def complete_settings(self, of_others: Iterable[tuple[str, Any]]) -> None:
+        """An old run lacks the settings that came later. It does not differ from a run that has their old values."""
+        implied = self.folder.require_record()["settings"].get(IMPLIED, {}).values()
+        for key, value in of_others:
+            if key not in self.settings and any((key.rpartition(".")[2], value) in old.items() for old in implied):
+                self.settings[key] = value
+
     @functools.cached_property
     def lines(self) -> list[dict[str, Any]]:
         return self.folder.read_metrics()
@@ -58,6 +65,9 @@ class Runs(list[Run]):
 
     def __init__(self, found: Collection[Run | Attempt]) -> None:
         super().__init__(run for run in found if isinstance(run, Run))
+        values = {repr(item): item for run in self for item in run.settings.items()}
+        for run in self:
+            run.complete_settings(values.values())
         self.unstarted = [attempt for attempt in found if isinstance(attempt, Attempt)]
 
 
