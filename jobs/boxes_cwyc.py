@@ -7,7 +7,8 @@ from parmod.agents import cwyc
 
 TASKS = ["locomotion", "tool", "heavy", "half", "random"]
 SAC = {"hidden": (64, 64), "batch_size": 128, "gamma": 0.95, "lr": 2e-3, "tau": 0.02, "temperature": 0.1}
-SAC |= {"updates_per_step": 0.5, "buffer_size": 100_000}
+SAC |= {"updates_per_step": 0.5, "buffer_size": 100_000, "target_entropy": -1.0, "anneal_steps": 0}
+SAC |= {"layer_norm": False, "normalize_obs": False, "normalize_reward": False}
 
 modules = {"agent": pm.module(cwyc.Coordinator)}
 for task in range(len(TASKS)):

@@ -110,7 +110,9 @@ class PPO(pm.OnPolicyAgent):
     def learn_from_rollout(self, rollout: pm.Batch, lr: float) -> pm.Metrics:
         config, ends = self.config, (rollout["terminated"], rollout["truncated"])
         value, next_value = map(self.value_scale.to_env, self.rollout_values(rollout))
-        advantage, target = gae(self.rewards(rollout), value, next_value, *ends, config.gamma, config.gae_lambda)
+        advantage, target = gae(
+            self.rollout_rewards(rollout), value, next_value, *ends, config.gamma, config.gae_lambda
+        )
         target = self.value_scale(target)
         advantage = self.value_scale.standard_difference(advantage)
         metrics = self.run_epochs(rollout, lr, advantage=advantage, target=target)

@@ -77,7 +77,7 @@ class PQN(pm.OnPolicyAgent):
     def learn_from_rollout(self, rollout: pm.Batch, lr: float) -> pm.Metrics:
         config, rows = self.config, as_rows(rollout)
         next_value = self._max_q(rows["next_obs"], rows.get("next_mask")).reshape(rollout["reward"].shape)
-        steps = rollout | {"reward": self.rewards(rollout)}
+        steps = rollout | {"reward": self.rollout_rewards(rollout)}
         target = lambda_returns(steps, self.value_scale.to_env(next_value), config.gamma, config.q_lambda)
         return self.run_epochs(steps, lr, target=self.value_scale(target))
 

@@ -360,9 +360,8 @@ class Agent(ParallelModule):
     def _declared_for_replicas(self) -> tuple[str, ...] | None:
         if not self.replica_scopes:
             return self.replica_scopes
-        statistics = ("normalizer",) * self._is_normalized + (
-            "previous_reward_moments",
-        ) * self._measures_previous_reward
+        statistics = ["normalizer"] if self._is_normalized else []
+        statistics += ["previous_reward_moments"] if self._measures_previous_reward else []
         return (*statistics, *self.replica_scopes, *(self._agent_memory.paths_in(self) if self._agent_memory else ()))
 
     def _carry_at_start(self) -> Nest:

@@ -79,13 +79,13 @@ class OnPolicyAgent(Agent):
         is_first = self.config.normalize_obs and not self.normalizer.has_statistics
         if is_first:
             self._measure_inputs(rollout)
-        self.value_scale.start(self.rewards(rollout), rollout["terminated"], self.config.gamma)
+        self.value_scale.start(self.rollout_rewards(rollout), rollout["terminated"], self.config.gamma)
         metrics = self.learn_from_rollout(rollout, lr)
         if not is_first:
             self._measure_inputs(rollout)
         return metrics
 
-    def rewards(self, rollout: Batch) -> np.ndarray:
+    def rollout_rewards(self, rollout: Batch) -> np.ndarray:
         """The rollout's, or with `clip_reward` their signs."""
         return np.sign(rollout["reward"]) if self.config.clip_reward else rollout["reward"]
 

@@ -22,7 +22,7 @@ ROLLOUTS |= {"hidden": [32], "lr": 5e-3}
 SETTINGS = dict.fromkeys(("sac", "td3"), REPLAY) | dict.fromkeys(("ppo", "pqn"), ROLLOUTS)
 SETTINGS |= {"dqn": REPLAY | {"updates_per_step": 1}, "tqc": REPLAY | {"atoms": 5}}
 SETTINGS |= {"crossq": REPLAY | {"critic_hidden": [32]}}
-SETTINGS |= {"muzero": REPLAY | {"steps": 5000, "latent_size": 8, "simulations": 4, "unroll": 1, "n_step": 1}}
+SETTINGS |= {"muzero": QUIET | {"steps": 6000, "gamma": 0.5, "simulations": 8, "unroll": 2, "n_step": 2}}
 LEVELS = np.linspace(-1, 1, 41)
 
 

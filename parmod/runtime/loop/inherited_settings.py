@@ -16,7 +16,6 @@ from parmod.utils import archive, caller, nest
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Encoding
 
-_OF_INPUTS = {"normalize_obs": False}  # with the value of a module that lacks the setting
 _OF_NETWORKS = ("normalize_reward", "hidden", "critic_hidden", "layer_norm", "activation")
 
 
@@ -57,11 +56,17 @@ class Source:
     def config(self, scope: str) -> dict[str, Any]:
         return self.manifest["settings"]["modules"][self.origins[scope]]["config"]
 
-    def completed_config(self, scope: str, config_class: type) -> dict[str, Any]:
-        """For an old job, with the values that it implies for the settings that `config_class` has gained since."""
-        implied = self.manifest["settings"].get(IMPLIED, {})
-        inherited = [implied.get(base.__qualname__, {}) for base in config_class.__mro__]
-        return dict(ChainMap(self.config(scope), *inherited))
+    def needed_settings(self, scope: str, resolved: ResolvedJob) -> dict[str, Any]:
+        """Those of the module's settings that must be the other job's for its weights to fit and act alike."""
+        module, implied = resolved.modules[scope], self.manifest["settings"].get(IMPLIED, {})
+        bases = [implied.get(base.__qualname__, {}) for base in type(module.config).__mro__]
+        stored = ChainMap(self.config(scope), *bases)
+        needed = {name: stored[name] for name in _OF_NETWORKS if name in stored and not self.parts}
+        if any(space.kind == "box" for space in nest.leaves((module.spec or resolved.spec).obs)):
+            has_statistics = any(path.startswith("normalizer/") for path in self.saved(scope)["state"])
+            needed["normalize_obs"] = has_statistics and stored.get("normalize_obs", False)
+        known = {name: value for name, value in needed.items() if hasattr(module.config, name)}
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
 
     def other_encoding(self, resolved: ResolvedJob) -> Encoding | None:
         """The other job's `obs_encoding`, if this job's would give its networks other inputs."""
@@ -89,13 +94,8 @@ def with_inputs_of(init_from: str, job: JobSpec, resolved: ResolvedJob) -> Resol
     modules = dict(resolved.modules)
     for scope in source.origins:
         module = modules[scope]
-        stored = source.completed_config(scope, type(module.config))
-        has_boxes = any(space.kind == "box" for space in nest.leaves((module.spec or resolved.spec).obs))
-        needed = {name: stored.get(name, lacking) for name, lacking in _OF_INPUTS.items() if has_boxes}
-        needed |= {name: stored[name] for name in _OF_NETWORKS if name in stored and not source.parts}
         taken = {
-            name: value for name, value in needed.items() if hasattr(module.config, name) and name not in module.given
+            name: value for name, value in source.needed_settings(scope, resolved).items() if name not in module.given
         }
-        taken = {name: tuple(value) if isinstance(value, list) else value for name, value in taken.items()}
         modules[scope] = replace(module, config=replace(module.config, **taken))
     return replace(resolved, modules=modules)
