@@ -143,7 +143,13 @@ DQN: Presets = {
 }
 """The presets of DQN."""
 
-_SOFT: Presets = CONTINUOUS | {"parmod/PendulumNoVelocity": _USUAL_SOFT | _BLIND_PENDULUM}
+_SOFT_LOCOMOTION = _USUAL_SOFT | lasting(1_000_000) | {"warmup_steps": 5_000}
+_SLOW_TARGETS = _SOFT_LOCOMOTION | {"tau": 0.005, "layer_norm": False}
+_SOFT: Presets = CONTINUOUS | {
+    # With SAC's defaults, the cheetah can learn to run on its back.
+    "HalfCheetah-v*": _SLOW_TARGETS | {"lr": 7e-4},
+    "parmod/PendulumNoVelocity": _USUAL_SOFT | _BLIND_PENDULUM,
+}
 SAC: Presets = _SOFT | {
     # It solves the task in a fraction of the defaults' time.
     "Pendulum-v*": _USUAL_SOFT
@@ -153,12 +159,7 @@ SAC: Presets = _SOFT | {
 }
 """The presets of SAC."""
 
-_SOFT_LOCOMOTION = _USUAL_SOFT | lasting(1_000_000) | {"warmup_steps": 5_000}
-_TQC_LOCOMOTION = _SOFT_LOCOMOTION | {"tau": 0.005, "layer_norm": False}
-TQC: Presets = _SOFT | {
-    "HalfCheetah-v*": _TQC_LOCOMOTION | {"lr": 7e-4},
-    "Hopper-v*": _TQC_LOCOMOTION | {"lr": 3e-4, "dropped_atoms": 5},
-}
+TQC: Presets = _SOFT | {"Hopper-v*": _SLOW_TARGETS | {"lr": 3e-4, "dropped_atoms": 5}}
 """The presets of TQC."""
 
 TD3: Presets = CONTINUOUS | {

@@ -31,7 +31,10 @@ class Compiled(tracing.Traced):
 
     def _build(self, arguments: Nest, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], Nest]:
         specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
-        looped = len(leaves(arguments[0][0])) if self.options["loop"] else 0
+        first: list[np.ndarray] = []  # the arrays of the first argument, which may also hold None or text
+        if self.options["loop"]:
+            tracing.split_arguments(arguments[0][0], first, free_axes=0)
+        looped = len(first)
         step_specs = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in specs[:looped]] + specs[looped:]
         jit = self.options["jit"]
         step = self._traced(arguments, step_specs, jit=jit)

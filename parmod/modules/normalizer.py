@@ -40,7 +40,7 @@ class RunningMoments(tf.Module):
     def update(self, values: np.ndarray) -> None:
         """Merge in values with any leading axes, by Chan's parallel formula. Frozen statistics stay as they are."""
         count, mean, variance = float(self.count.numpy()), self.mean.numpy(), self.variance.numpy()
-        if freezing.is_marked_frozen(self.mean) or count >= FIXED:
+        if freezing.is_marked_frozen(self.mean) or count >= FIXED or not np.size(values):
             return
         rows = self._to_merge(_as_rows(np.asarray(values), mean.shape), mean, variance * (count > 0))
         share = len(rows) / (count + len(rows))

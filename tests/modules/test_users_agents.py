@@ -20,7 +20,7 @@ from tests.support.modules import Linear
 from tests.support.open_agents import TINY, weights
 from tests.support.trained import JOBS
 
-SHORT = {key: value for key, value in TINY.items() if key not in ("hidden", "batch_size")}
+SHORT = {key: value for key, value in TINY.items() if key not in ("hidden", "batch_size", "anneal_steps")}
 
 
 class Dials(pm.Agent):

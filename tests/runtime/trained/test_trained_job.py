@@ -106,7 +106,7 @@ def own(obs):
     return keras.Sequential([keras.layers.Flatten(), keras.layers.Rescaling(1 / 255), keras.layers.Dense(4)])
 pm.register("model", "own", own)
 job = pm.Job(images, {{"agent": "ppo"}}, steps=16, envs_per_worker=1, rollout_steps=8, eval_every=0, threads=1)
-job = job.with_settings(hidden=[4], epochs=1)
+job = job.with_settings(hidden=[4], epochs=1, anneal_steps=0)
 runs = [("auto", "inline"), ("own", "inline"), ("own", "process")]
 print(*(job.run(model + placement, model=model, placement=placement).digest for model, placement in runs))
 pm.load("owninline")
