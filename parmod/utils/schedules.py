@@ -19,7 +19,8 @@ RAMPS = {"lr": ("anneal_steps",), "epsilon": ("explore_steps", "final_epsilon"),
 
 def ramp_lengths(steps: int = 100_000) -> dict[str, int]:
     """Of the ramps whose length is left at none, in a job of so many steps."""
-    return {"anneal_steps": steps, "explore_steps": min(max(steps // 10, 1), 250_000)}
+    steps = max(steps, 20_000)  # a shorter job is a trial, which may well be extended
+    return {"anneal_steps": steps, "explore_steps": min(steps // 10, 250_000)}
 
 
 class Schedule(NamedTuple):

@@ -18,9 +18,10 @@ from tests.support.jobs import metrics, small_job
 QUIET = {"eval_every": 0, "tensorboard": False}
 REPLAY = QUIET | {"steps": 1000, "warmup_steps": 200, "hidden": [32], "batch_size": 32, "gamma": 0.5, "lr": 5e-3}
 ROLLOUTS = QUIET | {"steps": 4000, "envs_per_worker": 8, "rollout_steps": 16, "batch_size": 64, "gamma": 0.5}
-ROLLOUTS |= {"hidden": [32], "lr": 5e-3}
+REPLAY |= {"anneal_steps": 1000}
+ROLLOUTS |= {"hidden": [32], "lr": 5e-3, "anneal_steps": 4000}
 SETTINGS = dict.fromkeys(("sac", "td3"), REPLAY) | dict.fromkeys(("ppo", "pqn"), ROLLOUTS)
-SETTINGS |= {"dqn": REPLAY | {"updates_per_step": 1}, "tqc": REPLAY | {"atoms": 5}}
+SETTINGS |= {"dqn": REPLAY | {"updates_per_step": 1, "explore_steps": 100}, "tqc": REPLAY | {"atoms": 5}}
 SETTINGS |= {"crossq": REPLAY | {"critic_hidden": [32]}}
 SETTINGS |= {"muzero": QUIET | {"steps": 6000, "gamma": 0.5, "simulations": 8, "unroll": 2, "n_step": 2}}
 LEVELS = np.linspace(-1, 1, 41)
@@ -84,13 +85,14 @@ def test_an_agent_learns_in_random_units_and_answers_in_them(name):
 def test_units_that_float32_scales_exactly_give_the_same_weights(name):
     def network(folder, **units):
         settings = SETTINGS[name] | {"steps": 260, "updates_per_step": 0.25, "memory": "gru", "previous_reward": True}
-        settings |= {"sequence_length": 2, "burn_in": 0}
+        # The first round's hidden states come before any statistics, and have left so small a buffer.
+        settings |= {"sequence_length": 2, "burn_in": 0, "buffer_size": 128}
         job = small_job(Valve, name, env_kwargs=units | {"discrete": name == "dqn"}, prioritized=True, **settings)
         return pm.load(job.run(folder, quiet=True), job=job).get_params("q" if name == "dqn" else "actor")[1]
 
     plain, scaled = network("plain"), network("scaled", scale=2.0**-20, pay=2.0**14, reach=2.0**10)
     for path, weights in plain.items():
-        np.testing.assert_allclose(scaled[path], weights, atol=2e-3, err_msg=path)
+        np.testing.assert_allclose(scaled[path], weights, atol=1e-5, err_msg=path)
 
 
 @pytest.mark.slow
@@ -129,7 +131,9 @@ class Lottery(gym.Env):
 
 @pytest.mark.slow
 def test_dqn_learns_the_mean_of_a_rare_large_reward():
-    job = small_job(Lottery, "dqn", steps=3000, warmup_steps=500, hidden=[8], **QUIET)
+    job = small_job(
+        Lottery, "dqn", steps=3000, anneal_steps=3000, explore_steps=300, warmup_steps=500, hidden=[8], **QUIET
+    )
     assert pm.load(job.run("job", quiet=True), job=job).q_values([1.0]) == pytest.approx([2, 6], abs=0.8)
     assert 2 < metrics("job")[-1]["agent/q"] < 7
 
@@ -207,8 +211,12 @@ def test_a_subclass_that_replaces_the_normalizer_is_refused():
 
 @pytest.mark.without_xla
 def test_ramps_take_their_length_at_the_first_start(caplog):
-    job = small_job(Lottery, "dqn", hidden=[2], **QUIET)
-    for steps in (640, 704):
-        config = job.run("job", steps=steps).settings["modules"]["agent"]["config"]
-        assert (config["anneal_steps"], config["explore_steps"]) == (640, 64)
-    assert "is at 2% from step 640 on" in caplog.text and "anneal_steps=704" in caplog.text
+    job = small_job(Lottery, "dqn", hidden=[2], warmup_steps=10**6, envs_per_worker=16, **QUIET)
+    for folder, steps, lengths in [
+        ("a", 1, (20_000, 2000)),
+        ("b", 21_000, (21_000, 2100)),
+        ("b", 22_000, (21_000, 2100)),
+    ]:
+        config = job.run(folder, steps=steps).settings["modules"]["agent"]["config"]
+        assert (config["anneal_steps"], config["explore_steps"]) == lengths
+    assert "is at 2% from step 21000 on" in caplog.text and "anneal_steps=22000" in caplog.text

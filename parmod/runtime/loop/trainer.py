@@ -130,7 +130,7 @@ class Trainer:
         steps = self.resolved.config.steps
         for scope, module in self.resolved.modules.items():
             length = getattr(module.config, "anneal_steps", None)
-            if length == earlier_steps < steps and "lr" not in getattr(module.config, "schedules", ()):
+            if length and earlier_steps <= length < steps and "lr" not in getattr(module.config, "schedules", ()):
                 remedy = f"{caller.assignment(f'{scope}.anneal_steps', steps)} and {caller.switch('allow_changes')}"
                 logger.warning(
                     "The lr of %s is at 2%% from step %d on. To go on at a higher rate, add %s.", scope, length, remedy
