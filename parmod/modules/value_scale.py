@@ -20,31 +20,45 @@ _RECENT = 0.05  # a rollout's share of an average that forgets
 _ROUNDING = 1e-5  # as a share of the rewards' size: a smaller spread is that of float32's n-step sums
 
 
-class RewardScale(tf.Module):
+class _ValueScale(tf.Module):
+    transient = ("enabled",)
+
+    def __init__(self, enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+        if enabled:
+            self.offset, self.scale = tf.Variable(0.0, trainable=False), tf.Variable(1.0, trainable=False)
+
+    @property
+    def _learns(self) -> bool:
+        return self.enabled and not freezing.is_marked_frozen(self.offset)
+
+    def to_env(self, prediction: Any) -> Any:
+        """A critic's output in the env's units."""
+        return self.offset + self.scale * prediction if self.enabled else prediction
+
+
+class RewardScale(_ValueScale):
     """For replay. It rewrites a minibatch's rewards, so that any TD target from them is in standard units.
 
     `offset` is the one value that fits all transitions so far on average. A reward becomes that value's TD error, over
     `scale`: the errors' root mean square, or a tenth of the largest where rewards are sparse.
     """
 
-    transient = ("enabled",)
-
     def __init__(self, enabled: bool = True) -> None:
-        super().__init__()
-        self.enabled = enabled
+        super().__init__(enabled)
         if enabled:
-            self.offset, self.scale = tf.Variable(0.0, trainable=False), tf.Variable(1.0, trainable=False)
             self.largest_error = tf.Variable(0.0, trainable=False)
             self.products = tf.Variable(np.zeros((3, 3)), trainable=False)  # summed, of 1, reward and 1 - discount
 
     @property
     def is_used(self) -> bool:
         """Whether it has seen a transition, or is not meant to."""
-        return not self.enabled or freezing.is_marked_frozen(self.offset) or bool(self.products.numpy()[0, 0])
+        return not self._learns or bool(self.products.numpy()[0, 0])
 
     def update(self, reward: Any, discount: Any) -> None:
         """Merge transitions into the statistics, as TensorFlow code."""
-        if not self.enabled or freezing.is_marked_frozen(self.offset):
+        if not self._learns:
             return
         reward, decay = (tf.cast(tf.reshape(column, [-1]), tf.float64) for column in (reward, 1 - discount))
         columns = tf.stack([tf.ones_like(reward), reward, decay])
@@ -70,30 +84,18 @@ class RewardScale(tf.Module):
         self.update(batch["reward"], batch["discount"])
         return batch | {"reward": self.standard_reward(batch["reward"], batch["discount"])}
 
-    def to_env(self, prediction: Any) -> Any:
-        """A critic's output in the env's units."""
-        return self.offset + self.scale * prediction if self.enabled else prediction
 
-
-class TargetScale(tf.Module):
+class TargetScale(_ValueScale):
     """For rollouts: MAPPO's value normalisation (Yu et al., 2022), by the mean and deviation of the value targets.
 
     The paper's averages forget nothing. Here `offset` follows the recent rollouts, or the values' whole rise would
     count as their spread. `scale` rises as quickly, but falls slowly, so that a solved task's noise is not magnified.
     """
 
-    transient = ("enabled",)
-
     def __init__(self, enabled: bool = True) -> None:
-        super().__init__()
-        self.enabled = enabled
+        super().__init__(enabled)
         if enabled:
-            self.offset, self.scale = tf.Variable(0.0, trainable=False), tf.Variable(1.0, trainable=False)
             self.rollouts = tf.Variable(0.0, trainable=False)
-
-    @property
-    def _learns(self) -> bool:
-        return self.enabled and not freezing.is_marked_frozen(self.offset)
 
     def start(self, reward: np.ndarray, terminated: np.ndarray, gamma: float) -> None:
         """Before the first targets, every state gets the one value that fits these steps on average."""
@@ -126,8 +128,6 @@ class TargetScale(tf.Module):
 
     def to_env(self, prediction: Any) -> Any:
         """A critic's output in the env's units. An array becomes float64, in which a large offset loses nothing."""
-        if not self.enabled:
-            return prediction
-        if tf.is_tensor(prediction):
-            return self.offset + self.scale * prediction
+        if not self.enabled or tf.is_tensor(prediction):
+            return super().to_env(prediction)
         return self.offset.numpy() + self.scale.numpy() * prediction.astype(np.float64)

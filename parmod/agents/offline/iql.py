@@ -76,9 +76,8 @@ class IQL(OfflineAgent):
     def _value_and_actor_losses(self, batch: pm.Batch, value_target: tf.Tensor) -> dict[str, tf.Tensor]:
         config, advantage = self.config, value_target - self.value(batch["obs"])[:, 0]
         value_loss = expectile_loss(advantage, config.expectile)
-        weights = cloning_weights(self._for_weights(advantage), config.sharpness, config.max_weight) * batch.get(
-            "weight", 1.0
-        )
+        weights = cloning_weights(self._for_weights(advantage), config.sharpness, config.max_weight)
+        weights *= batch.get("weight", 1.0)
         errors = self.distribution.error(self.actor(batch["obs"]), batch["action"], batch.get("mask"))
         return {"value_loss": value_loss, "actor_loss": tf.reduce_mean(weights * errors)}
 
