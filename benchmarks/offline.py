@@ -31,17 +31,11 @@ class Data(NamedTuple):
 
 
 MIXED = ("bc", "td3bc", "iql")
-# The settings behind the manual's figures, which are not the presets'.
-HOPPER_BEGINNER = "sac --steps 110k --set lr=3e-4 --set tau=0.005 --set target_entropy=-1"
-HOPPER_TEACHER = (
-    "ppo --set envs_per_worker=4 --set rollout_steps=512 --set batch_size=64"
-    " --set lr=3e-4 --set gamma=0.99 --set log_std=0"
-)
 DATA = {
     "pendulum-expert": Data("Pendulum-v1", "sac", "--episodes 100 --noise 0.1", ("bc",), 20_000),
     "pendulum-mixed": Data("Pendulum-v1", "sac --steps 40k --set updates_per_step=0.025", "--replay", MIXED, 20_000),
-    "hopper-expert": Data("Hopper-v5", HOPPER_TEACHER, "--episodes 100 --noise 0.03", ("bc",), 50_000),
-    "hopper-mixed": Data("Hopper-v5", HOPPER_BEGINNER, "--replay", MIXED, 50_000),
+    "hopper-expert": Data("Hopper-v5", "ppo", "--episodes 100 --noise 0.03", ("bc",), 50_000),
+    "hopper-mixed": Data("Hopper-v5", "sac --steps 50k", "--replay", MIXED, 50_000),
 }
 
 
