@@ -35,7 +35,7 @@ DATA = {
     "pendulum-expert": Data("Pendulum-v1", "sac", "--episodes 100 --noise 0.1", ("bc",), 20_000),
     "pendulum-mixed": Data("Pendulum-v1", "sac --steps 40k --set updates_per_step=0.025", "--replay", MIXED, 20_000),
     "hopper-expert": Data("Hopper-v5", "ppo", "--episodes 100 --noise 0.03", ("bc",), 50_000),
-    "hopper-mixed": Data("Hopper-v5", "sac --steps 50k", "--replay", MIXED, 50_000),
+    "hopper-mixed": Data("Hopper-v5", "sac --steps 50k", "--replay", MIXED, 25_000),
 }
 
 
