@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from parmod.system.posix import require_posix
 
 if TYPE_CHECKING:
+    from parmod.envs.tensor_env import TensorEnv
     from parmod.graphs.adam import Adam
     from parmod.graphs.compiled import compiled
     from parmod.graphs.fast import fast
@@ -48,6 +49,7 @@ __all__ = [
     "SharedStorage",
     "Space",
     "Spec",
+    "TensorEnv",
     "UsageError",
     "as_trainable",
     "collect",
@@ -65,6 +67,7 @@ __all__ = [
     "setting",
 ]
 _HOMES = {
+    "envs.tensor_env": ("TensorEnv",),
     "graphs.adam": ("Adam",),
     "graphs.compiled": ("compiled",),
     "graphs.fast": ("fast",),

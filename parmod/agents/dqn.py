@@ -11,8 +11,8 @@ from parmod.agents import presets
 from parmod.agents.common import (
     ReplayConfig,
     epsilon_at,
-    epsilon_choices,
     epsilon_greedy,
+    epsilon_ranks,
     explore_steps_setting,
     huber,
     layer_norm_setting,
@@ -139,10 +139,11 @@ class DQN(pm.OffPolicyAgent):
     def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray | None:
         greedy_epsilon = 0.0 if ctx.predicting else self.config.eval_epsilon
         epsilon = greedy_epsilon if ctx.greedy else epsilon_at(self.config, ctx.env_steps)
-        return epsilon_choices(epsilon, count, self.spec.action.sizes, ctx)
+        return epsilon_ranks(epsilon, count, self.spec.action.sizes, ctx)
 
-    def random_action(self, count: int, ctx: pm.Context) -> np.ndarray | None:
-        return epsilon_choices(1.0, count, self.spec.action.sizes, ctx)
+    def random_action(self, count: int, ctx: pm.Context) -> np.ndarray:
+        ranks: Any = epsilon_ranks(1.0, count, self.spec.action.sizes, ctx)
+        return (ranks if ctx.mask is None else ranks + ctx.mask * ranks.shape[1]).argmax(-1).astype(np.int32)
 
     def update(self, batches: pm.Batch, lr: float) -> dict[str, Any]:
         if self.env_steps // self.config.target_every > self.copied_at // self.config.target_every:

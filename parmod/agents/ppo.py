@@ -59,6 +59,7 @@ class PPO(pm.OnPolicyAgent):
     presets = presets.PPO
     replica_scopes = ("encoder", "actor", "distribution")
     initial_only = ("log_std",)
+    noise_is_per_row = True
     estimates_without_mask = ("values",)
 
     def __init__(self, scope: str, spec: pm.Spec, config: Config | None = None) -> None:

@@ -16,8 +16,8 @@ from parmod.agents.common import (
     NormalisedMLP,
     RolloutConfig,
     epsilon_at,
-    epsilon_choices,
     epsilon_greedy,
+    epsilon_ranks,
     explore_steps_setting,
     q_estimates,
     value_of,
@@ -87,8 +87,11 @@ class PQN(pm.OnPolicyAgent):
         return {"action": epsilon_greedy(self.q(obs), noise, mask)}
 
     def policy_noise(self, count: int, ctx: pm.Context) -> np.ndarray | None:
-        epsilon = 0.0 if ctx.greedy else epsilon_at(self.config, ctx.env_steps)
-        return epsilon_choices(epsilon, count, self.spec.action.sizes, ctx)
+        if ctx.greedy:
+            return None
+        actions = self.spec.action.sizes
+        ranks = epsilon_ranks(epsilon_at(self.config, ctx.env_steps), count, actions, ctx)
+        return np.zeros((count, actions), np.float32) if ranks is None else ranks  # alike at all steps of a rollout
 
     def learn_from_rollout(self, rollout: pm.Batch, lr: float) -> pm.Metrics:
         config, rows = self.config, as_rows(rollout)

@@ -5,8 +5,10 @@ import logging
 import math
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from parmod.envs.validation import EnvReader, as_numbers
 from parmod.utils.errors import EnvError
@@ -53,6 +55,19 @@ def look_up(info: Any, key: str) -> Any:
     return look_up(info[outer], inner) if isinstance(info.get(outer), Mapping) else None
 
 
+def _reduced_runs(values: np.ndarray, starts: np.ndarray, reduction: str) -> list[tuple[float, int]]:
+    """Each run's total and the number of its steps that have a value, which a NaN is not."""
+    values = values.astype(np.float64)
+    is_given = ~np.isnan(values)
+    if reduction == "last":
+        totals = values[np.maximum.reduceat(np.arange(len(values)) * is_given, starts)]
+    elif reduction in ("max", "min"):
+        totals = (np.fmax if reduction == "max" else np.fmin).reduceat(values, starts)
+    else:
+        totals = np.add.reduceat(np.where(is_given, values, 0), starts)
+    return list(zip(totals.tolist(), np.add.reduceat(is_given, starts).tolist(), strict=True))
+
+
 class InfoTotals:
     """For each key and env, the running value and the number of steps that gave one."""
 
@@ -65,15 +80,27 @@ class InfoTotals:
     def add(self, infos: Iterable[Any]) -> None:
         """One step's info of each env."""
         for row, info in enumerate(infos):
-            for key, reduction in self.reductions.items():
-                value, totals = look_up(info, key), self._totals[key]
-                if value is None or totals[row] is None:
-                    continue
-                if not math.isnan(number := self._number(key, value)):
-                    total, count = totals[row]
-                    total = REDUCTIONS[reduction](total, number) if count else number
-                    totals[row] = total, count + 1
-                    self._unseen.discard(key)
+            for key in self.reductions:
+                value = look_up(info, key)
+                if value is not None and not math.isnan(number := self._number(key, value)):
+                    self._merge(key, row, number, 1)
+
+    def _merge(self, key: str, row: int, value: float, steps: int) -> None:
+        """`value` is the reduction of so many steps."""
+        if steps and (earlier := self._totals[key][row]) is not None:
+            total, count = earlier
+            self._totals[key][row] = REDUCTIONS[self.reductions[key]](total, value) if count else value, count + steps
+            self._unseen.discard(key)
+
+    def adder_of_runs(self, columns: Mapping[str, np.ndarray], starts: np.ndarray) -> Callable[[int, int], None]:
+        """For flat columns that `starts` cut into runs of steps: the function that adds a run to an env's episode."""
+        reduced = {key: _reduced_runs(values, starts, self.reductions[key]) for key, values in columns.items()}
+
+        def add(run: int, row: int) -> None:
+            for key, runs in reduced.items():
+                self._merge(key, row, *runs[run])
+
+        return add
 
     def _number(self, key: str, value: Any) -> float:
         if isinstance(value, (int, float)):

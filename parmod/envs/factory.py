@@ -15,6 +15,7 @@ from parmod.envs import entry_points, shared_instances
 from parmod.envs.builtin.atari_reset import avoid_rom_reloads
 from parmod.envs.masks import has_mask_in_obs
 from parmod.envs.multi_agent.roster import Roster, has_agents
+from parmod.envs.tensor_env import GYMNAX, TensorEnv
 from parmod.utils import missing_secrets, registry, secrets
 from parmod.utils.errors import EnvError, UsageError, import_extra, missing_extra, unknown
 from parmod.utils.seeding import GlobalStream
@@ -22,6 +23,7 @@ from parmod.utils.spaces import Encoding, Spec
 
 _ATARI_NAME = re.compile(r"(?i)^ALE/|NoFrameskip-v\d$")
 _MINATAR_NAME = re.compile(r"(?i)^MinAtar/")
+_GYMNAX_NAME = re.compile(GYMNAX + r"([\w-]+)")
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "pettingzoo": "multiagent"}
 
 
@@ -29,7 +31,7 @@ def is_registered(name: str) -> bool:
     """Whether a stored name finds an env. Such a name must never cause an import of its choosing."""
     if ":" in name:
         return entry_points.is_trusted(name)
-    if _ATARI_NAME.search(name) or _MINATAR_NAME.search(name):
+    if _ATARI_NAME.search(name) or _MINATAR_NAME.search(name) or _GYMNAX_NAME.fullmatch(name):
         return True
     with contextlib.suppress(UsageError):
         return canonical_env_name(name) == name
@@ -47,6 +49,8 @@ def canonical_env_name(name: str) -> str:
 
     A "module:factory" stays as it is.
     """
+    if _GYMNAX_NAME.fullmatch(name.strip()):
+        return name.strip()
     package, _, name = name.strip().rpartition(":")
     module = entry_points.load_module(package, name) if package else None
     if _ATARI_NAME.search(name):
@@ -97,6 +101,8 @@ class EnvMaker:
     def create(cls, env: str | Callable[..., Any], kwargs: dict[str, Any], wrappers: tuple) -> "EnvMaker":
         if isinstance(env, str) and ":" in env and env not in registry.names("env"):
             return cls(entry_points.factory(env), kwargs, wrappers, env)
+        if isinstance(env, str) and _GYMNAX_NAME.fullmatch(env) and env not in registry.names("env"):
+            return cls(TensorEnv.from_gymnax(env.removeprefix(GYMNAX)), kwargs, wrappers)
         if isinstance(env, str):
             return cls(registry.lookup("env", env) if env in registry.names("env") else gym.spec(env), kwargs, wrappers)
         return cls(env, kwargs, wrappers)
@@ -105,10 +111,27 @@ class EnvMaker:
         if isinstance(self.source, gym.envs.registration.EnvSpec):
             spec = replace(self.source, order_enforce=False)  # a worker always resets first
             return self._build(gym.make, spec, **{"disable_env_checker": True} | self.kwargs | more)
+        if self._builds(TensorEnv):  # which always renders to arrays
+            more.pop("render_mode", None)
         return self._build(self.source, **self.kwargs | more)
+
+    def _builds(self, kind: type) -> bool:
+        """As far as the source shows before it is called."""
+        source = getattr(self.source, "func", self.source)
+        return issubclass(source if isinstance(source, type) else type(source), kind)
+
+    def implied_settings(self) -> dict[str, Any]:
+        """The job's settings that follow from the kind of env. They go over presets, which may be a twin's."""
+        if self._builds(gym.vector.VectorEnv):
+            return {"job.vector": True}
+        return {"job.preprocessors": []} if self._builds(TensorEnv) else {}
 
     def vector(self, count: int, seed: int, **more: Any) -> Any:
         """A factory also gets `seed` if it names that argument, because EnvPool takes its seed nowhere else."""
+        if self._builds(TensorEnv):
+            raise UsageError(
+                f"{self._name} is a TensorEnv, which steps all of a worker's envs anyway. Set vector=false."
+            )
         if isinstance(self.source, gym.envs.registration.EnvSpec):
             if self.source.vector_entry_point is None:
                 raise UsageError(f"{self.source.id} has no vector entry point. Give a factory, or set vector=false.")
@@ -131,6 +154,7 @@ class EnvMaker:
                 env = make(*arguments, **keywords)
         except SystemExit as error:
             raise EnvError(f"{self._name} called sys.exit({error.code!r}) while it was being built.") from None
+        env = env.as_gymnasium() if isinstance(env, TensorEnv) else env
         for wrapper in self.wrappers:
             if has_agents(env) and str(getattr(wrapper, "__module__", "")).startswith(("gymnasium.", "parmod.")):
                 raise UsageError(f"{self._name} has several agents, so its preprocessors must be PettingZoo wrappers.")
@@ -176,7 +200,7 @@ class EnvMaker:
             cause = str(error).split(" was raised")[0]  # Gymnasium goes on to repeat the arguments
             raise UsageError(f"{name} does not take {given}{secrets.hidden(self.kwargs)}: {cause}") from None
         if not hasattr(env, "step"):
-            raise UsageError(f"{name} must return a Gymnasium or PettingZoo env, not {env!r}.")
+            raise UsageError(f"{name} must return a Gymnasium env, a PettingZoo env or a TensorEnv, not {env!r}.")
         if has_agents(env):
             return self._probe_agents(env, num_envs, vector, obs_encoding, heeds_obs_mask)
         for space in ("observation_space", "action_space"):

@@ -227,6 +227,18 @@ class EnvGroup:
         self.ended = self.ended | rows
         return running
 
+    def sits_out(self, *, was_cut: bool) -> bool:
+        """Whether, in an evaluation, an env whose episode has ended must wait for `start_again`."""
+        return False
+
+    def start_again(self) -> None:
+        """In an evaluation, lets the envs that sit out begin new episodes."""
+
+    @property
+    def first_env(self) -> Any:
+        """What a video shows."""
+        return self.envs[0].env
+
     def time_limit(self) -> int:
         """The longest of its envs' TimeLimits, or 0."""
         return max(wrappers.time_limit(tracked.env) for tracked in self.envs)
@@ -243,8 +255,8 @@ class EnvGroup:
         for time in range(length):
             steps.append(step(time))
         batch = self._stacked(steps)
-        for row, (env, episode_length) in enumerate(zip(self.envs, self.lengths.tolist(), strict=True)):
-            env.record(batch, row, episode_length)
+        for row, env in enumerate(self.envs):
+            env.record(batch, row, int(self.lengths[row]))
         return batch
 
     def _stacked(self, steps: list[dict[str, Any]]) -> dict[str, Any]:

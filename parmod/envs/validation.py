@@ -34,14 +34,18 @@ class EnvReader:
 
     def __init__(self, name: str, spaces: Nest, *, is_strict: bool = True) -> None:
         self.name, self._spaces, self.is_strict = name, spaces, is_strict
-        self._warned_of: set[str] = set()
+        self._topics: set[str] = set()
         self._bounded = {path: space for path, space in named_leaves(spaces, "obs") if _has_checkable_bounds(space)}
         self._has_choices = any(space.kind in _ONE_HOT for space in self._bounded.values())
 
+    def tell(self, topic: str, detail: str, level: int = logging.INFO) -> None:
+        """Logs each topic once."""
+        if topic not in self._topics:
+            self._topics.add(topic)
+            logger.log(level, "%s %s: %s", self.name, topic, detail)
+
     def warn(self, mistake: str, detail: str) -> None:
-        if mistake not in self._warned_of:
-            self._warned_of.add(mistake)
-            logger.warning("%s %s: %s", self.name, mistake, detail)
+        self.tell(mistake, detail, logging.WARNING)
 
     def refuse(self, mistake: str, detail: str) -> None:
         """Raises. A job that began when this was only a warning must still resume, so there it warns."""

@@ -1,6 +1,7 @@
 """Updates compiled by XLA, called with NumPy arrays."""
 
 import operator
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -51,6 +52,29 @@ class Compiled(tracing.Traced):
         if len(arrays[0]) == 1 or (tracing.has_convolutions(used) and devices.of_function(step) == devices.CPU):
             return partial(_run_each, DirectCall(step, jit=jit), looped)
         return DirectCall(tracing.trace(_loop_over(step, looped), specs, jit=jit), jit=jit)
+
+
+class PreferringXla:
+    """A compiled function that leaves out XLA if that refuses its graph, which it does before anything has run."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._compiled = Compiled(function, loop=False, jit=True)
+        self.refusal = ""
+
+    @property
+    def graph(self) -> Any:
+        return self._compiled.graph
+
+    def __call__(self, *arguments: Any) -> Nest:
+        try:
+            return self._compiled(*arguments)
+        except tf.errors.OpError as error:
+            if self.refusal or "tf2xla conversion failed" not in error.message:
+                raise
+            lacking = re.search(r"No registered '(\w+)' OpKernel", error.message)
+            self.refusal = f"it lacks the op {lacking[1]}" if lacking else error.message.strip().partition("\n")[0]
+        self._compiled = Compiled(self._compiled.function, loop=False, jit=False)
+        return self._compiled(*arguments)
 
 
 def _is_quicker_on_onednn(step: Any) -> bool:

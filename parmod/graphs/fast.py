@@ -109,6 +109,14 @@ def _check_agreement(concrete: Any, arrays: list[np.ndarray], conversion: Conver
             raise ValueError("ONNX Runtime's result differs from TensorFlow's")
 
 
+def refuse_assignments(name: str, used: set[str]) -> None:
+    if any(op.startswith(("Assign", "ResourceApply", "ResourceScatter", "RngReadAndSkip")) for op in used):
+        raise UsageError(
+            f"{name} changes a variable (dropout and batch norm do with training=True), but a fast method must "
+            "leave its module unchanged. Keep per-env state in ctx.carry, and draw noise from ctx.rng."
+        )
+
+
 class Fast(tracing.Traced):
     def __call__(self, *arguments: Any, **keywords: Any) -> Nest:
         arrays: list[np.ndarray] = []
@@ -153,11 +161,7 @@ class Fast(tracing.Traced):
     def _choose_engine(self, concrete: Any, arrays: list[np.ndarray]) -> OnnxEngine | TensorFlowEngine:
         name, used = self.function.__qualname__, set(tracing.operations(concrete))
         tracing.refuse_unsaveable_randomness(name, concrete, used)
-        if any(op.startswith(("Assign", "ResourceApply", "ResourceScatter", "RngReadAndSkip")) for op in used):
-            raise UsageError(
-                f"{name} changes a variable (dropout and batch norm do with training=True), but a fast method must "
-                "leave its module unchanged. Keep per-env state in ctx.carry, and draw noise from ctx.rng."
-            )
+        refuse_assignments(name, used)
         if not self.options["onnx"]:
             return TensorFlowEngine(concrete, "it is marked onnx=False")
         try:

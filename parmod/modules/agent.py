@@ -65,6 +65,8 @@ class Agent(ParallelModule):
     """The attribute with the optimizer whose loss `extra_loss` joins, and which trains a subclass's variables."""
     target_networks: ClassVar[tuple[str, ...]] = ("q_target", "actor_target", "critic_target")
     """The attributes with copies of other networks, which no optimizer trains."""
+    noise_is_per_row: ClassVar[bool] = False
+    """Whether this very class's `policy_noise` treats all envs and steps alike. A rollout's is then drawn at once."""
     estimates_without_mask: tuple[str, ...] = ("q_values",)
     """Those of `estimate` that do not depend on the action mask."""
     normalizer: Any
@@ -148,6 +150,17 @@ class Agent(ParallelModule):
     def _carry_after(self, obs: Nest, carry: tf.Tensor, reward: Any) -> tf.Tensor:
         assert self._agent_memory
         return self._agent_memory.next_carry(self._agent_memory.history(obs, carry, reward))
+
+    def _policy_step(self, seen: Batch, first: tf.Tensor, noise: Any, carried: Batch) -> tuple[Batch, Batch]:
+        """`act` as TensorFlow code, for `seen`'s `obs` and any `mask`. A memory has `carried` a carry and reward."""
+        memory = self._agent_memory  # AutoGraph cannot convert a := here
+        if memory is None:
+            return {"first": first} | self.policy(seen["obs"], noise, seen.get("mask")), carried
+        carry, reward = tf.where(first[:, None], 0.0, carried["carry"]), tf.where(first, 0.0, carried["reward"])
+        history = memory.history(seen["obs"], carry, reward)
+        columns = self.policy(history, noise, seen.get("mask")) | {"first": first, "carry": carry}
+        columns |= {"previous_reward": reward} if memory.has_reward else {}
+        return columns, carried | {"carry": memory.next_policy_carry(history, columns["action"])}
 
     def _act_and_remember(self, choose: Any, obs: Nest, ctx: Context) -> dict[str, Any]:
         """`choose(obs, ctx)`. The memory gets the action that it returns, whether or not that is the policy's."""

@@ -43,10 +43,15 @@ def lazy_modules() -> Iterator[None]:
     """Within it, Keras's rarely used libraries import as stand-ins, if `allow_lazy_modules` was called."""
     absent = [name for name in _deferred if name not in sys.modules and find_spec(name.partition(".")[0])]
     sys.modules.update({name: _LazyModule(name) for name in absent})
+    hides_jax = bool(_deferred) and "jax" not in sys.modules
+    if hides_jax:  # or TensorFlow Lite would import it for a converter, which takes a tenth of the time
+        sys.modules["jax"] = None  # type: ignore[assignment]
     try:
         yield
     finally:
         _remove_lazy_modules()
+        if hides_jax:
+            del sys.modules["jax"]
 
 
 @contextmanager

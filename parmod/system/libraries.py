@@ -3,6 +3,8 @@
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from parmod.system import devices
@@ -47,11 +49,31 @@ def set_threads(threads: int) -> None:
         if default_threads() != threads:
             raise UsageError(
                 f"This job uses threads={threads}, but TensorFlow has already started in this process with "
-                f"{default_threads()}, and the count changes the results. Run the job in a fresh process."
+                f"{default_threads()}, and the count changes the results. Run the job in a fresh process, and make "
+                "no tensor before it starts: keep a script's or a class's constants as NumPy arrays."
             ) from None
     threadpoolctl.threadpool_limits(1, "blas")
     _stop_idle_spinning()
     _set_xla_folder()
+
+
+@contextmanager
+def threads_if_started(threads: int) -> Iterator[None]:
+    """Surrounds the building of an env, whose first tensor would start TensorFlow with other settings than a job's."""
+    if "tensorflow" not in sys.modules:
+        yield
+        return
+    from parmod.system.tf_internals import eager_context
+
+    context = eager_context()
+    before = context.intra_op_parallelism_threads
+    if not context._initialized:
+        set_threads(threads)
+    try:
+        yield
+    finally:
+        if not context._initialized:
+            context.intra_op_parallelism_threads = before
 
 
 def start_for_loading() -> None:

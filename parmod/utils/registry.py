@@ -31,10 +31,16 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     },
     "env": {
         "BitFlip": "parmod.envs.builtin.toy_envs:BitFlip",
+        "parmod/BatchHalfCheetah": "parmod.envs.builtin.locomotion:HalfCheetah",
+        "parmod/BatchHopper": "parmod.envs.builtin.locomotion:Hopper",
+        "parmod/BatchWalker2d": "parmod.envs.builtin.locomotion:Walker2d",
         "parmod/Boxes": "parmod.envs.builtin.boxes:Boxes",
         "parmod/CartPoleNoVelocity": "parmod.envs.builtin.toy_envs:cartpole_without_velocity",
         "Lock": "parmod.envs.builtin.toy_envs:Lock",
         "parmod/PendulumNoVelocity": "parmod.envs.builtin.toy_envs:pendulum_without_velocity",
+        "parmod/TensorAcrobot": "parmod.envs.tensor.classic_control:Acrobot",
+        "parmod/TensorCartPole": "parmod.envs.tensor.classic_control:CartPole",
+        "parmod/TensorPendulum": "parmod.envs.tensor.classic_control:Pendulum",
         "ThreeTasks": "parmod.envs.builtin.toy_envs:ThreeTasks",
     },
     "model": {

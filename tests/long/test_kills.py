@@ -31,6 +31,8 @@ CASES = {
         small_job("parmod/CartPoleNoVelocity", "ppo", memory="lstm", previous_reward=True, **ON_POLICY),
         500,
     ),
+    "ppo parmod/TensorCartPole": (small_job("parmod/TensorCartPole", "ppo", memory="gru", **ON_POLICY), 500),
+    "sac parmod/TensorPendulum": (small_job("parmod/TensorPendulum", "sac", **REPLAY), 200),
     "dqn with memory": (small_job("parmod/CartPoleNoVelocity", "dqn", memory="gru", prioritized=True, **REPLAY), 240),
     "sac with memory": (
         small_job("parmod/PendulumNoVelocity", "sac", memory="gru", previous_reward=True, **REPLAY),

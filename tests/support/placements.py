@@ -6,6 +6,7 @@ from tests.support.envs import images
 from tests.support.hierarchies import options_job, small_cwyc_job
 from tests.support.jobs import small_job
 from tests.support.teams import mixed_job, self_play_job
+from tests.support.tensor_envs import Corridor
 
 
 class FallbackPPO(PPO):
@@ -43,5 +44,6 @@ JOBS = {
     "cwyc": small_cwyc_job(),
     "self-play": self_play_job(),
     "two policies": mixed_job(),
+    "compiled rollouts": small_job(Corridor, "ppo", memory="gru", memory_size=8, **SHAPE | {"batch_size": 20}),
     "images": small_job(lambda: images((40, 40, 3)), FallbackPPO, threads=2, epochs=1, **SHAPE),
 }

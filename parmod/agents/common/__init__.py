@@ -5,7 +5,7 @@ from parmod.agents.common.configs import ReplayConfig, RolloutConfig, explore_st
 from parmod.agents.common.critics import DiscreteCritic, TwinCritic, critic_loss
 from parmod.agents.common.discrete_sac import SoftmaxActions
 from parmod.agents.common.layer_norm import NormalisedMLP, q_head
-from parmod.agents.common.q_learning import epsilon_at, epsilon_choices, epsilon_greedy, q_estimates, value_of
+from parmod.agents.common.q_learning import epsilon_at, epsilon_greedy, epsilon_ranks, q_estimates, value_of
 from parmod.agents.common.quantiles import huber, quantile_loss
 from parmod.utils.findings import refuse_if_given
 
@@ -19,8 +19,8 @@ __all__ = [
     "TwinCritic",
     "critic_loss",
     "epsilon_at",
-    "epsilon_choices",
     "epsilon_greedy",
+    "epsilon_ranks",
     "explore_steps_setting",
     "huber",
     "layer_norm_setting",

@@ -17,26 +17,23 @@ def epsilon_at(config: Any, env_steps: int) -> float:
     return linear_schedule(config.epsilon, config.final_epsilon, length, env_steps)
 
 
-def epsilon_choices(epsilon: float, count: int, actions: int, ctx: Context) -> np.ndarray | None:
-    """The noise of `epsilon_greedy`: for each env a random allowed action with probability `epsilon`, and else -1.
+def epsilon_ranks(epsilon: float, count: int, actions: int, ctx: Context) -> np.ndarray | None:
+    """The noise of `epsilon_greedy`: with probability `epsilon` an env's actions ranked at random from 1, or else 0s.
 
-    It is None if no env explores, which makes the step quicker.
+    It needs no mask, so it can be drawn before a rollout. It is None if no env explores, which makes the step quicker.
     """
     if ctx.greedy and not epsilon:
         return None
     draws = ctx.rng.random(count)
     if min(draws.tolist(), default=1) >= epsilon:  # for a few envs, faster than NumPy
         return None
-    scores = ctx.rng.random((count, actions))
-    choices = (scores if ctx.mask is None else scores + ctx.mask).argmax(-1).astype(np.int32)
-    choices[draws >= epsilon] = -1
-    return choices
+    ranks = ctx.rng.random((count, actions)).argsort().argsort() + 1
+    return (ranks * (draws < epsilon)[:, None]).astype(np.float32)
 
 
-def epsilon_greedy(q_values: tf.Tensor, choices: tf.Tensor | None, mask: Any) -> tf.Tensor:
-    """The best allowed action, except where `epsilon_choices` has drawn one."""
-    greedy = tf.argmax(masked(q_values, mask), -1, tf.int32)
-    return greedy if choices is None else tf.where(choices < 0, greedy, choices)
+def epsilon_greedy(q_values: tf.Tensor, ranks: tf.Tensor | None, mask: Any) -> tf.Tensor:
+    """The best allowed action, by `epsilon_ranks` where an env has them, and else by the Q-values."""
+    return tf.argmax(masked(q_values if ranks is None else tf.where(ranks > 0, ranks, q_values), mask), -1, tf.int32)
 
 
 def value_of(action: tf.Tensor, q_values: tf.Tensor) -> tf.Tensor:

@@ -127,6 +127,9 @@ class VectorEnvGroup(EnvGroup):
             self._info_totals.take(row)
         self._is_running, self.ended = False, np.ones(self.count, bool)
 
+    def sits_out(self, *, was_cut: bool) -> bool:
+        return was_cut  # a single sub-env cannot be reset
+
     def reset_ended(self, choose_options: Callable[[int], Any]) -> None:
         if not self._is_running:
             if choose_options(0) is not None:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import fnmatch
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parmod.envs.factory import is_atari
+from parmod.envs.factory import EnvMaker, is_atari
 from parmod.runtime.config import offline
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JOB_PREFIX, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
@@ -14,6 +15,10 @@ from parmod.runtime.config.stored_settings import Stored, completed, flatten
 from parmod.system.sources import is_users
 from parmod.utils import findings, missing_secrets, registry, schedules, settings
 from parmod.utils.errors import UsageError
+
+# An env that is another's twin takes its presets.
+_TWINS = {r"parmod/Tensor(\w+)": r"\1-v1", r"parmod/Batch(\w+)": r"\1-v5"}
+_TWINS |= {r"gymnax/(\w+)-MinAtar.*": r"MinAtar/\1-v1", r"gymnax/(\w+-v\d).*": r"\1"}
 
 
 def config_class(factory: Any) -> Any:
@@ -25,6 +30,7 @@ def config_class(factory: Any) -> Any:
 
 def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tuple[str, ...]) -> None:
     names = [env_name, f"ALE/{env_name}"] if is_atari(env_name) else [env_name]  # for Atari's classic ids
+    names += [match.expand(twin) for pattern, twin in _TWINS.items() if (match := re.fullmatch(pattern, env_name))]
     job_names = settings.fields_of(JobConfig).keys()
     # A built-in's preset means the job's `steps`, also for a subclass that has a setting of that name.
     borrowed = [name for name in job_names & settings.fields_of(config_class(factory)) if _is_borrowed(name)]
@@ -62,6 +68,9 @@ def layered(
         factories = {scope: recipe.factory for scope, recipe in recipes.items()}
         for scope, factory in factories.items():
             add_presets(layers, factory, env_name, (JOB, scope) if scope in leads[:1] else (scope,))
+        if job.env is not None:
+            source = env_name if isinstance(job.env, str) else job.env
+            layers.add(EnvMaker.create(source, {}, ()).implied_settings(), (JOB,))
         if job.given_dataset:
             offline.add_implied(layers, factories, has_env=job.env is not None)
     if earlier := stored or job._earlier:

@@ -238,7 +238,8 @@ def resolve(
         )
     else:
         make_env = training_env(job, config)
-        with changes_as_state([getattr(make_env.source, "entry_point", make_env.source), *make_env.wrappers]):
+        factories = [getattr(make_env.source, "entry_point", make_env.source), *make_env.wrappers]
+        with changes_as_state(factories), libraries.threads_if_started(threads):
             spec = make_env.probe(
                 num_envs, vector=config.vector, obs_encoding=flags.obs_encoding, heeds_obs_mask=is_strict
             )
@@ -263,7 +264,9 @@ def resolve(
     modules = {scope: dataclasses.replace(module, copy_of=copies.get(scope)) for scope, module in modules.items()}
     eval_env = None
     if evaluates and not spaces and (config.eval_env or config.eval_env_kwargs):
-        eval_env = probe_eval_env(*evaluation_env(job, config), config.eval_env_kwargs, config, spec)
+        name, make = evaluation_env(job, config)
+        with libraries.threads_if_started(threads):
+            eval_env = probe_eval_env(name, make, config.eval_env_kwargs, config, spec)
         config = dataclasses.replace(config, eval_env=config.eval_env and eval_env.name)
     eval_team = team and team.replayed_by("eval_policies", config.eval_policies)
     resolved = ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team, eval_team)

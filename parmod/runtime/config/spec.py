@@ -30,7 +30,7 @@ def _label(value: Any) -> str:
 
 
 def is_live_env(value: Any) -> bool:
-    return hasattr(value, "step") and not isinstance(value, type)
+    return hasattr(value, "step") and not hasattr(value, "__name__")  # as a class has, and what from_gymnax gives
 
 
 def env_label(factory: Callable[..., Any]) -> str:

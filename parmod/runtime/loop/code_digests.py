@@ -6,6 +6,7 @@ import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
@@ -127,6 +128,7 @@ def _look_inside(
 ) -> tuple[dict[str, str], dict[str, Snapshot]]:
     with GlobalStream(seed), contextlib.closing(make.vector(1, seed) if vector else make()) as env:
         layers = [layer for one in [env, *wrappers.sub_envs(env)[:1]] for layer in wrappers.layers(one)]
+        layers = [vars(layer).get("tensor_env", layer) if isinstance(layer, gym.Env) else layer for layer in layers]
         layers = [layer for layer in layers if is_users(type(layer))]
         unread = {type(layer).__name__: type(layer) for layer in layers if not reader.has_read(type(layer))}
         attributes = {key: value for layer in layers for key, value in fields_of(layer).items()}

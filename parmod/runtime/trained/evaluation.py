@@ -15,6 +15,7 @@ from parmod.envs.episode_info import warn_of_missing_key
 from parmod.envs.factory import EnvMaker, canonical_env_name
 from parmod.envs.normalization import KeepsObservations
 from parmod.envs.stored_spaces import store_spaces
+from parmod.envs.tensor_env import TensorEnv
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.code_reader import changes_as_state
 from parmod.runtime.config.eval_env import probe_eval_env
@@ -59,8 +60,8 @@ class Evaluation:
 
     def __init__(self, trained: Trained, episodes: Any, env: Any, settings: Mapping[str, Any]) -> None:
         self._trained, self._episodes = trained, checked_episodes(episodes)
-        self._is_live = is_live_env(env)
-        if not (env is None or isinstance(env, (str, gym.Env)) or (callable(env) and not self._is_live)):
+        self._is_live, self._plays_in_turn = is_live_env(env), isinstance(env, gym.Env)
+        if not (env is None or isinstance(env, (str, gym.Env, TensorEnv)) or (callable(env) and not self._is_live)):
             raise UsageError(f"env must be a name, a function that builds an env, or one Gymnasium env, not {env!r}.")
         as_trained = trained.resolved
         if not hasattr(trained.agent, "act"):
@@ -120,7 +121,7 @@ class Evaluation:
     def play(self, watch: Callable[[Any], None] | None = None, **env_kwargs: Any) -> dict[str, Any]:
         evaluator = self._trained.evaluator(self.resolved, self._episodes, **env_kwargs)
         with self._requiring_settings_read(evaluator.modules):
-            scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._is_live)
+            scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._plays_in_turn)
         for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
             warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
         return scores
@@ -131,7 +132,7 @@ class Evaluation:
         evaluator = trained.evaluator(self.resolved, self._episodes, "recording")
         arguments = trained.weights_for(evaluator), trained.env_steps, trained.env_statistics, noise
         with self._requiring_settings_read(evaluator.modules):
-            yield from evaluator.record(*arguments, seed=self._seed, in_turn=self._is_live)
+            yield from evaluator.record(*arguments, seed=self._seed, in_turn=self._plays_in_turn)
 
     @contextmanager
     def _requiring_settings_read(self, modules: Mapping[str, Any]) -> Iterator[None]:
@@ -162,6 +163,8 @@ def _setting_name(key: str) -> str:
 def _given_env(env: Any, job: JobSpec, config: JobConfig) -> tuple[str, EnvMaker]:
     if isinstance(env, gym.Env):
         return type(env.unwrapped).__name__, other_env(lambda: _Borrowed(env), config)[1]
+    if isinstance(env, TensorEnv) and is_live_env(env):
+        return type(env).__name__, other_env(lambda: env, config)[1]
     source = job.env if isinstance(env, str) and job.env and env == job.env_name else env
     return other_env(canonical_env_name(source) if isinstance(source, str) else source, config)
 

@@ -10,7 +10,6 @@ import numpy as np
 from parmod.envs.episode_info import EpisodeInfo, agent_returns, split_episode, with_empty_sums
 from parmod.envs.group import EnvGroup
 from parmod.envs.normalization import Normalization
-from parmod.envs.vector.group import VectorEnvGroup
 from parmod.modules.base import Batch, Episode
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.team import TEAMS, Team
@@ -40,6 +39,7 @@ class Evaluator:
         self._globals = GlobalStream(0)
         self._replicas = replicas_for(resolved, self._globals, for_training=False)
         self._env_kwargs = env_kwargs
+        self._dynamics: Any = None
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -92,9 +92,7 @@ class Evaluator:
         self._globals.seed(derive_seed(*stream, "globals"))
         self._replicas.seed(*stream, "replica")
         for first_row, remaining in enumerate([[quota] for quota in quotas] if in_turn else [quotas]):
-            # New envs each time, so that no evaluation depends on which ones came before it.
-            arguments = self._resolved, len(remaining), stream, 0, use
-            with self._globals, closing(make_group(*arguments, **self._env_kwargs)) as group:
+            with self._globals, closing(self._new_group(len(remaining), stream, use)) as group:
                 group.first_row = first_row
                 normalize, spec = None, self._trained_spec
                 if freeze_or_bypass(group, statistics, needs_raw=noise is not None):
@@ -105,14 +103,17 @@ class Evaluator:
                     envs = group if noise is None else RecordedEnvs(group, self._resolved.spec.action, noise, ctx.rng)
                     yield from self._play_quotas(group, envs, normalize, remaining, acting, watch)
 
+    def _new_group(self, count: int, stream: tuple, use: str) -> EnvGroup:
+        """New envs each time, so that no evaluation depends on which came before. A TensorEnv's traces hold nothing."""
+        group = make_group(self._resolved, count, stream, 0, use, self._dynamics, **self._env_kwargs)
+        self._dynamics = getattr(group, "dynamics", None)
+        return group
+
     def _play_quotas(
         self, group: EnvGroup, envs: Any, normalize: Normalization | None, remaining: list[int], ctx: Any, watch: Any
     ) -> Iterator[Any]:
-        """Plays `remaining[row]` episodes in each env, and yields each as it ends.
-
-        A vector env cannot reset a single sub-env, so one whose episode was cut waits until all are reset.
-        """
-        config, is_vector = self._resolved.config, isinstance(group, VectorEnvGroup)
+        """Plays `remaining[row]` episodes in each env, or until it must sit out, and yields each as it ends."""
+        config = self._resolved.config
         max_steps = config.eval_max_steps or max(_ENDLESS, group.time_limit())
         acting_envs = NormalizedEnvs(envs, normalize) if normalize else envs
         playing = set(np.flatnonzero(remaining).tolist())
@@ -123,8 +124,8 @@ class Evaluator:
                 while playing and not ended:
                     self._replicas.step(acting_envs, ctx)
                     restart_alarm()
-                    if watch and remaining[0]:
-                        watch(group.envs[0].env)
+                    if watch and 0 in playing:
+                        watch(group.first_env)
                     cut = playing.intersection(group.cut(group.lengths >= max_steps))
                     for fields in group.take_finished():
                         row = fields[0]
@@ -132,15 +133,14 @@ class Evaluator:
                         if row in playing:
                             ended.append(episode)
                             remaining[row] -= 1
-                            if not remaining[row] or (is_vector and row in cut):
+                            if not remaining[row] or group.sits_out(was_cut=row in cut):
                                 playing.remove(row)
                     self._cut_episodes += len(cut)
                     if cut and not config.eval_max_steps:
                         advice = "its return so far counts. Give the env a TimeLimit, or set eval_max_steps."
                         group.reader.warn(f"had an episode cut after {max_steps:,} steps", advice)
             yield from ended
-        if isinstance(group, VectorEnvGroup):
-            group.start_again()
+        group.start_again()
 
 
 def _summarise(episodes: list[Episode]) -> dict[str, Any]:

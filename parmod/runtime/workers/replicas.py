@@ -44,7 +44,7 @@ class Replicas:
         self._initial_carry = self.agent._carry_at_start() if self._records_episodes else None
         self._links = {scope: ReplicaLink(module, module._replicated()) for scope, module in self.modules.items()}
         self._others = MappingProxyType({s: m for s, m in self.modules.items() if m is not self.agent})
-        self._choosers = [module for module in self.modules.values() if module._overrides("reset_options")]
+        self.choosers = [module for module in self.modules.values() if module._overrides("reset_options")]
         self._annotators = [
             (module, View.of_module(resolved, scope))
             for scope, module in self.modules.items()
@@ -96,7 +96,7 @@ class Replicas:
             step[name] = column.copy() if type(column) is np.ndarray else self._copied(name, column)
         outcome = envs.step(step["action"])
         if not outcome.keys().isdisjoint(step):
-            self._report_clash(envs, min(outcome.keys() & step))
+            self.report_clash(envs, min(outcome.keys() & step))
         step.update(outcome)
         ctx.reward = outcome["reward"].copy()
         if self._wants_env_reward:
@@ -107,7 +107,7 @@ class Replicas:
                 step.setdefault("carry", carry if 0 in first.tobytes() else nest.map_nest(widened, carry, ctx.carry))
         return step
 
-    def _report_clash(self, envs: Any, name: str) -> None:
+    def report_clash(self, envs: Any, name: str) -> None:
         agent = type(self.agent).__name__
         if name in envs.info_keys:
             raise UsageError(f"info_keys names {name!r}, which {agent}.act returns too. Rename it in the env's info.")
@@ -122,7 +122,7 @@ class Replicas:
     def _reset_options(self, ctx: Context, row: int = 0, first_row: int = 0) -> dict[str, Any] | None:
         options: dict[str, Any] = {}
         ctx.row, ctx.env = row, self.first_env + first_row + row
-        for module in self._choosers:
+        for module in self.choosers:
             options |= module.reset_options(ctx) or {}
         ctx.row = ctx.env = None
         return options or None

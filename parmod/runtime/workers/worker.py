@@ -10,14 +10,18 @@ from parmod.envs import shared_instances
 from parmod.envs.group import COLUMNS, EnvGroup, Reading, attributes_in
 from parmod.envs.masks import LATE_MASK_ADVICE
 from parmod.envs.multi_agent.team_group import TeamGroup
+from parmod.envs.tensor.dynamics import Dynamics
+from parmod.envs.tensor.group import TensorEnvGroup, dynamics_for
+from parmod.envs.tensor.single import SingleEnv
 from parmod.envs.vector.constructors import build_in_reach
 from parmod.envs.vector.group import VectorEnvGroup
 from parmod.modules.base import Batch
 from parmod.modules.calls import Steps, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob
+from parmod.runtime.workers.compiled_rollout import CompiledRollout
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.team_replicas import replicas_for
-from parmod.utils import nest
+from parmod.utils import nest, wrappers
 from parmod.utils.context import job_context
 from parmod.utils.errors import EnvError, NonFiniteError, UsageError
 from parmod.utils.seeding import GlobalStream, derive_seed
@@ -65,8 +69,16 @@ def _vector_env(resolved: ResolvedJob, count: int, env_kwargs: dict[str, Any], s
 
 
 def make_group(
-    resolved: ResolvedJob, count: int, stream: tuple, max_log: int = 0, use: str = "evaluation", /, **env_kwargs: Any
+    resolved: ResolvedJob,
+    count: int,
+    stream: tuple,
+    max_log: int = 0,
+    use: str = "evaluation",
+    dynamics: Dynamics | None = None,
+    /,
+    **env_kwargs: Any,
 ) -> EnvGroup:
+    """`dynamics` are those of an earlier group of the same TensorEnv, which is then not traced again."""
     config, for_training = resolved.config, use == "training"
     reading = Reading(
         resolved.env_name, resolved.flags.action_masks, config.returns, config.log_info, resolved.is_strict, use
@@ -88,8 +100,11 @@ def make_group(
             module.spec.state is not None for module in resolved.modules.values() if module.spec
         )
         group = TeamGroup(roster, envs, stream, max_log, reading, with_state=with_state)
+    elif isinstance(first := resolved.make_env(**env_kwargs), SingleEnv):
+        envs, dynamics = [], dynamics or dynamics_for(first.tensor_env, count, info_keys, reading)
+        group = TensorEnvGroup(resolved.spec, dynamics, stream, info_keys, reading)
     else:
-        envs = [resolved.make_env(**env_kwargs) for _ in range(count)]
+        envs = [first, *(resolved.make_env(**env_kwargs) for _ in range(count - 1))]
         group = EnvGroup(resolved.spec, envs, stream, max_log, info_keys, reading=reading)
     shared_instances.claim(group, envs, resolved.env_name, needs_more=for_training and config.eval_every > 0)
     return group
@@ -110,6 +125,11 @@ class Worker:
         with self._stream, job_context(resolved.jobdir):
             stream = config.seed, "env", index
             self._envs = make_group(resolved, config.envs_per_worker, stream, max_log, "training")
+        self._compiled: CompiledRollout | None = None
+        if isinstance(self._envs, TensorEnvGroup):
+            self._compiled = CompiledRollout(self._replicas, self._envs, config.rollout_steps, resolved.spec.num_envs)
+        elif any(isinstance(wrappers.core(tracked.env), SingleEnv) for tracked in self._envs.envs):
+            self._envs.reader.tell("is stepped from Python", "it has Gymnasium wrappers, so each env runs on its own.")
         self._predecessors: list | None = []  # the attributes of the envs that its own replace, until it has begun
 
     def collect(self, weights: Weights, weights_version: int, env_steps: int) -> Rollout:
@@ -129,7 +149,8 @@ class Worker:
             if ctx._calls:
                 ctx._calls.start_recording()
             try:
-                batch = self._envs.roll_out(step, self._resolved.config.rollout_steps, steps)
+                batch = self._compiled.run(ctx, env_steps, steps) if self._compiled else None
+                batch = batch or self._envs.roll_out(step, self._resolved.config.rollout_steps, steps)
             except Exception as error:
                 # A NaN from the env is the likelier cause of whatever went wrong after it.
                 with contextlib.suppress(KeyError, ValueError):  # or else the steps themselves do not stack

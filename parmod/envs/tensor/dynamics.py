@@ -1,0 +1,84 @@
+"""A TensorEnv's episodes, as compiled calls for one step and as TensorFlow code for a whole rollout."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from parmod.envs.episode_info import look_up
+from parmod.envs.tensor.traced import State, TracedEnv
+from parmod.graphs import tracing
+from parmod.graphs.compiled import PreferringXla
+from parmod.graphs.frozen_values import Constant
+from parmod.utils.nest import Nest, map_nest
+
+Policy = Callable[[dict[str, Any], tf.Tensor, Nest, Nest], tuple[dict[str, Any], Nest]]
+"""From what is observed, `first`, one step's inputs and a carry, to the step's columns and the next carry."""
+
+
+def draw_seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.integers(2**31, size=(*shape, 2), dtype=np.int32)
+
+
+class Dynamics(Constant):
+    """Episodes with their time limit. `info_keys` are the entries of the info that a step reports; None is all."""
+
+    def __init__(self, traced: TracedEnv, info_keys: Collection[str] | None) -> None:
+        self.traced = traced
+        wanted = traced.info if info_keys is None else info_keys
+        self.info_keys = [key for key in dict.fromkeys(wanted) if look_up(traced.info, key) is not None]
+        self.restart, self.step = PreferringXla(traced.restart), PreferringXla(self._step)
+
+    def _step(self, state: State, lengths: tf.Tensor, action: Nest, seed: tf.Tensor) -> tuple[State, dict[str, Any]]:
+        """The next state, and the step's outcome. `lengths` are those of the episodes before it."""
+        state, seen, outcome = self.traced.step(state, action, seed)
+        limit, info = self.traced.env.max_episode_steps, outcome["info"]
+        outcome["truncated"] = tf.zeros_like(outcome["terminated"]) if limit is None else lengths >= limit - 1
+        outcome["info"] = {key: look_up(info, key) for key in self.info_keys}
+        return state, outcome | {f"next_{name}": value for name, value in seen.items()}
+
+    def unroll(self, policy: Policy, start: dict[str, Any], inputs: Nest, seeds: tf.Tensor) -> tuple[dict, dict]:
+        """A rollout as TensorFlow code. Returns its end, which is laid out like `start`, and its `[time, envs]` steps.
+
+        `start` has the `state`, what is `seen` of it, `ended`, `lengths`, and the policy's `carry`, whose entry
+        `reward` is kept up to date. `inputs` and `seeds` have a leading axis of steps.
+        """
+
+        def advance(now: dict[str, Any], inputs: Nest, seeds: tf.Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
+            first = now["ended"]
+            state, seen = tf.cond(
+                tf.reduce_any(first),
+                lambda: self.traced.restart(now["state"], first, seeds[0]),
+                lambda: (now["state"], now["seen"]),
+            )
+            lengths = tf.where(first, tf.zeros_like(now["lengths"]), now["lengths"])
+            columns, carry = policy(seen, first, inputs, now["carry"])
+            state, outcome = self._step(state, lengths, columns["action"], seeds[1])
+            if "reward" in carry:
+                carry = carry | {"reward": tf.cast(outcome["reward"], tf.float32)}
+            after = {"state": state, "seen": {name: outcome[f"next_{name}"] for name in seen}, "carry": carry}
+            after |= {"ended": outcome["terminated"] | outcome["truncated"], "lengths": lengths + 1}
+            return after, {"policy": columns, "env": seen | outcome}
+
+        return _scan(advance, start, (inputs, seeds), seeds.shape[0])
+
+
+def _scan(advance: Callable[..., tuple[Nest, Nest]], start: Nest, inputs: tuple, length: int) -> tuple[Nest, Nest]:
+    """`advance(now, *inputs)` gives what follows and a step's results, which come back stacked."""
+
+    def inputs_at(time: Any) -> tuple:
+        return map_nest(lambda column: None if column is None else tf.gather(column, time), inputs)
+
+    specs = map_nest(lambda value: value if value is None else tf.TensorSpec.from_tensor(value), (start, *inputs_at(0)))
+    step = tracing.trace(advance, specs)
+    results = step.structured_outputs[1]
+
+    def body(time: tf.Tensor, now: Nest, columns: list[tf.TensorArray]) -> tuple:
+        after, values = step(now, *inputs_at(time))
+        pairs = zip(columns, tf.nest.flatten(values), strict=True)
+        return time + 1, after, [column.write(time, value) for column, value in pairs]
+
+    empty = [tf.TensorArray(value.dtype, length, element_shape=value.shape) for value in tf.nest.flatten(results)]
+    _, end, columns = tf.while_loop(lambda time, *_: time < length, body, (0, start, empty), parallel_iterations=1)
+    return end, tf.nest.pack_sequence_as(results, [column.stack() for column in columns])
