@@ -51,6 +51,7 @@ nav:
   - Training:
       - jobs.md
       - envs.md
+      - tensor-envs.md
       - defaults.md
       - memory.md
       - several-agents.md

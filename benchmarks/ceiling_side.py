@@ -1,6 +1,8 @@
 """Rejax and RLtools, the ceilings of speed.py. It runs in the peers' venv, and does not import parmod.
 
 ceiling_side.py serve LIBRARY THREADS: times each "WORKLOAD STEPS" line of its input
+ceiling_side.py seeds rejax THREADS COUNT STEPS: trains that many seeds of PPO on CartPole under vmap
+ceiling_side.py solve rejax THREADS ppo ENV SEED BAR EVERY: exits once an evaluation on MinAtar reaches BAR
 """
 
 import math
@@ -9,25 +11,30 @@ import shlex
 import sys
 import time
 
-verb, library, threads = sys.argv[1:]
+verb, library, threads, *rest = sys.argv[1:]
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])  # XLA sizes its pool by this
 os.environ["OPENBLAS_NUM_THREADS"] = threads
 
 
-def rejax_ppo():
-    import jax
+def cartpole_ppo(envs=8, steps=128):
     import rejax
 
-    ppo = rejax.PPO.create(
+    return rejax.PPO.create(
         env="CartPole-v1",
         agent_kwargs={"hidden_layer_sizes": (64, 64), "activation": "tanh"},
-        num_envs=8,
-        num_steps=128,
+        num_envs=envs,
+        num_steps=steps,
         num_epochs=4,
         num_minibatches=4,
         ent_coef=0.0,
         max_grad_norm=0.5,  # Rejax clips each element, not the norm
     )
+
+
+def rejax_ppo(*shape):
+    import jax
+
+    ppo = cartpole_ppo(*shape)
     state = ppo.init_state(jax.random.PRNGKey(0))
     rounds = 4  # of one compiled call, so that no number of steps compiles again
     chunk = jax.jit(lambda state: jax.lax.fori_loop(0, rounds, lambda _, state: ppo.train_iteration(state), state))
@@ -81,7 +88,8 @@ def rltools_sac():
     return train
 
 
-WORKLOADS = {"rejax": {"ppo": rejax_ppo}, "rltools": {"sac": rltools_sac}}[library]
+REJAX = {"ppo-tensor": rejax_ppo, "ppo-tensor-wide": lambda: rejax_ppo(64, 32)}
+WORKLOADS = {"rejax": REJAX, "rltools": {"sac": rltools_sac}}[library]
 
 
 def serve():
@@ -93,4 +101,46 @@ def serve():
         print("rate", trainers[name](int(steps)) / (time.perf_counter() - began), flush=True)
 
 
-{"serve": serve}[verb]()
+def seeds(count, steps):
+    import jax
+
+    ppo = cartpole_ppo().replace(total_timesteps=int(steps), eval_freq=int(steps), eval_callback=lambda *_: 0)
+    jax.block_until_ready(jax.jit(jax.vmap(ppo.train))(jax.random.split(jax.random.PRNGKey(0), int(count))))
+
+
+def solve(_agent, env, seed, bar, every):
+    """With the settings of parmod's preset, but at a constant rate and on dense layers, which are all that it has."""
+    import jax
+    import rejax
+    from rejax.evaluate import evaluate
+
+    ppo = rejax.PPO.create(
+        env=env.removeprefix("gymnax/"),
+        agent_kwargs={"hidden_layer_sizes": (128, 128), "activation": "relu"},
+        num_envs=32,
+        num_steps=32,
+        num_epochs=2,
+        num_minibatches=4,
+        learning_rate=2e-3,
+        gae_lambda=0.8,
+        ent_coef=0.1,
+        max_grad_norm=0.5,
+    )
+
+    @jax.jit
+    def train_and_evaluate(state):
+        state = jax.lax.fori_loop(0, int(every) // ppo.iteration_size, lambda _, now: ppo.train_iteration(now), state)
+
+        def greedy(obs, _rng):
+            return ppo.actor.apply(state.actor_ts.params, obs[None], method="_action_dist").mode()[0]
+
+        _, returns = evaluate(greedy, state.rng, ppo.env, ppo.env_params, 10, ppo.env_params.max_steps_in_episode)
+        return state, returns.mean()
+
+    state, score = ppo.init_state(jax.random.PRNGKey(int(seed))), -math.inf
+    while score < float(bar):
+        state, score = train_and_evaluate(state)
+        print(f"num_timesteps={state.global_step}, episode_reward={score}")
+
+
+{"serve": serve, "seeds": seeds, "solve": solve}[verb](*rest)

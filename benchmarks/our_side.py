@@ -1,4 +1,4 @@
-"""parmod's side of speed.py, with the verbs of peer_side.py, and `profile` and `growth` besides."""
+"""parmod's side of speed.py, with the verbs of peer_side.py, and `seeds`, `batched`, `profile` and `growth` besides."""
 
 import collections
 import itertools
@@ -37,6 +37,15 @@ WORKLOADS = {
     ),
 }
 WORKLOADS["dqn-short"] = WORKLOADS["dqn"].with_settings(rollout_steps=4, updates_per_round=1)
+WORKLOADS["ppo-tensor"] = pm.Job("parmod/TensorCartPole", {"agent": "ppo"}, **PPO)
+WORKLOADS["ppo-tensor-wide"] = WORKLOADS["ppo-tensor"].with_settings(
+    envs_per_worker=64, rollout_steps=32, batch_size=512
+)
+WORKLOADS["ppo-pong"] = pm.Job("ALE/Pong-v5", {"agent": "ppo"}, **PPO)
+ATARI_DQN = {"double": False, "dueling": False, "n_step": 1, "max_grad_norm": 10, "buffer_size": 10_000}
+WORKLOADS["dqn-pong"] = pm.Job("ALE/Pong-v5", {"agent": "dqn"}, warmup_steps=256, explore_steps=1, **ATARI_DQN)
+WORKLOADS["ppo-batch"] = pm.Job("parmod/BatchHalfCheetah", {"agent": "ppo"})
+WORKLOADS["ppo-cheetah"] = pm.Job("HalfCheetah-v5", {"agent": "ppo"})
 LSTM = PPO | {"memory": "lstm", "memory_size": 64, "previous_action": False, "hidden": (64, 64)}
 WORKLOADS["ppo-lstm"] = pm.Job("CartPole-v1", {"agent": "ppo"}, **LSTM)
 WORKLOADS["ppo-lstm-long"] = pm.Job("MountainCar-v0", {"agent": "ppo"}, env_kwargs={"max_episode_steps": 10**5}, **LSTM)
@@ -96,6 +105,13 @@ def solve(threads, agent, env, seed, bar, every):
     job = pm.Job(env, {"agent": agent}, callbacks=[lambda line: line.get("eval_return", -1e9) >= float(bar)])
     summary = job.run(SCRATCH.name, seed=seed, threads=threads, eval_every=every, quiet=True)
     sys.exit(int(summary.best["mean_return"] < float(bar)))
+
+
+def seeds(_threads, count, steps, folder):
+    """A study of them, or with one a plain job."""
+    flags = ["--seeds", f"0-{int(count) - 1}"] if int(count) > 1 else ["--threads", "1"]
+    job = WORKLOADS["ppo-tensor"].with_settings(steps=int(steps), eval_every=0)
+    job.main([*flags, "--jobdir", folder, "--quiet"])
 
 
 def flops_of(update):
@@ -163,6 +179,19 @@ def ratio_in_turns(first, second, steps, turns=9):
     return statistics.median(rate(first, steps) / rate(second, steps) for _ in range(turns))
 
 
+def batched(threads):
+    """The batched HalfCheetah against Gymnasium's, at the shape of each one's preset."""
+    for shape in (
+        {"envs_per_worker": 32, "rollout_steps": 64, "batch_size": 128},
+        {"envs_per_worker": 4, "rollout_steps": 256, "batch_size": 64},
+    ):
+        sessions = [started(name, threads, **shape) for name in ("ppo-batch", "ppo-cheetah")]
+        rates = [max(rate(session, 4096) for _ in range(3)) for session in sessions]
+        print(
+            f"{shape}: {rates[0]:,.0f} against {rates[1]:,.0f} steps/s, {ratio_in_turns(*sessions, 8192):.2f}x in turns"
+        )
+
+
 def growth(threads):
     """Jobs take turns, so that both see the same machine."""
     fills = {"envs_per_worker": 32, "prioritized": True}
@@ -182,4 +211,4 @@ def growth(threads):
 
 
 if __name__ == "__main__":
-    {"serve": serve, "solve": solve, "profile": profile, "growth": growth}[sys.argv[1]](*sys.argv[3:])
+    {verb.__name__: verb for verb in (serve, solve, seeds, batched, profile, growth)}[sys.argv[1]](*sys.argv[3:])

@@ -33,6 +33,16 @@ WORKLOADS = {
     "dqn-short": ("DQN", "CartPole-v1", 1, DQN | STEADY | {"train_freq": 4, "gradient_steps": 1}),
     "sac": ("SAC", "HalfCheetah-v5", 1, {"batch_size": 256, "learning_starts": 16} | WIDE),
 }
+WORKLOADS["ppo-pong"] = "PPO", "ALE/Pong-v5", 8, PPO
+ATARI_DQN = {"batch_size": 32, "train_freq": 4, "gradient_steps": 1, "buffer_size": 10_000, "max_grad_norm": 10}
+WORKLOADS["dqn-pong"] = "DQN", "ALE/Pong-v5", 1, ATARI_DQN | STEADY
+
+
+def atari_envs(name, count):
+    import ale_py  # noqa: F401
+    from stable_baselines3.common import env_util, vec_env
+
+    return vec_env.VecFrameStack(env_util.make_atari_env(name, count, env_kwargs={"frameskip": 1}), 4)
 
 
 def falling(start):
@@ -79,7 +89,8 @@ def serve():
         if name not in models:
             agent, env, count, settings = WORKLOADS[name]
             policy = "MlpLstmPolicy" if agent == "RecurrentPPO" else "MlpPolicy"
-            models[name] = getattr(peer, agent)(policy, make_vec_env(env, count), seed=0, **settings)
+            policy, make = ("CnnPolicy", atari_envs) if name.endswith("pong") else (policy, make_vec_env)
+            models[name] = getattr(peer, agent)(policy, make(env, count), seed=0, **settings)
         began, before = time.perf_counter(), models[name].num_timesteps
         models[name].learn(int(steps), reset_num_timesteps=False, log_interval=None)
         print("rate", (models[name].num_timesteps - before) / (time.perf_counter() - began), flush=True)

@@ -7,6 +7,7 @@ import tempfile
 from typing import NamedTuple
 
 from benchmarks.sides import LIBRARIES, command, seconds_to_run
+from parmod.runtime.checkpoints.folder import JobFolder
 
 LONGEST = 120
 
@@ -30,12 +31,16 @@ PENDULUM = Task("Pendulum-v1", -200, 512, "sac", in_both("PPO", "SAC"))
 CHEETAH_PEERS = [("sbx", agent) for agent in ("CrossQ-256", "SAC", "TQC", "CrossQ")]
 CHEETAH = Task("HalfCheetah-v5", 5000, 4096, "lean_crossq", CHEETAH_PEERS, seeds=3)
 CHEETAH_PATIENCE = 2  # times parmod's median
+BREAKOUT = Task("gymnax/Breakout-MinAtar", 20, 51_200, "ppo", [("rejax", "ppo")], seeds=3)
+STUDY_SEEDS, STUDY_STEPS = 16, 512_000
 
 
 def seconds_to_solve(peers, task, side, seed, limit=LONGEST, cache=None):
     """parmod starts with an empty cache unless it is given one."""
     library, agent = side
-    argv = command(peers, "solve", library, 2 if library == "sbx" else 1, agent, task.env, seed, task.bar, task.every)
+    argv = command(
+        peers, "solve", library, 2 if library in ("sbx", "rejax") else 1, agent, task.env, seed, task.bar, task.every
+    )
     with tempfile.TemporaryDirectory() as empty:
         return seconds_to_run(argv, limit, PARMOD_CACHE=cache or empty, PYTHONUNBUFFERED="1")
 
@@ -84,3 +89,23 @@ def cheetah(peers):
     ratio = f"{theirs / ours:.2f}x" if theirs < math.inf else f"over {CHEETAH_PATIENCE}x"
     print(f"{CHEETAH.env}: parmod {ours:.1f} s, {ratio} sooner than the best peer", flush=True)
     peers_medians(peers, CHEETAH._replace(peers=[("sbx", "CrossQ-lean")]), LONGEST)
+
+
+def breakout(peers):
+    for side in [("parmod", BREAKOUT.agent), *BREAKOUT.peers]:
+        times = [seconds_to_solve(peers, BREAKOUT, side, seed, 300) for seed in range(BREAKOUT.seeds)]
+        report(BREAKOUT, " ".join(side), times)
+
+
+def seeds(peers):
+    """A study against Rejax's vmap, both on two cores and without a cache."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def seconds(library, count, *jobdir):
+            argv = command(peers, "seeds", library, 2, count, STUDY_STEPS, *jobdir)
+            return seconds_to_run(argv, PARMOD_CACHE=f"{folder}/cache-{count}")
+
+        ours, theirs = seconds("parmod", STUDY_SEEDS, f"{folder}/study"), seconds("rejax", STUDY_SEEDS)
+        seconds("parmod", 1, f"{folder}/alone")
+        assert JobFolder(f"{folder}/alone").summary().digest == JobFolder(f"{folder}/study/seed=0").summary().digest
+    print(f"{STUDY_SEEDS} seeds: parmod {ours:.1f} s, Rejax {theirs:.1f} s, {theirs / ours:.2f}x sooner")

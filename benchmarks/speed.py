@@ -2,7 +2,8 @@
 
 python -m benchmarks.speed --peers PYTHON [PART...]
 
-The parts are throughput, memory, profile, cartpole, pendulum, cheetah, startup and growth.
+The parts are throughput, memory, compiled, seeds, breakout, batched, images, profile, cartpole, pendulum, cheetah,
+startup and growth.
 """
 
 import argparse
@@ -16,17 +17,22 @@ from functools import partial
 from benchmarks import solving
 from benchmarks.sides import LIBRARIES, command, seconds_to_run
 
-CEILINGS = {"ppo": ["rejax"], "sac": ["rltools"]}
+CEILINGS = {"sac": ["rltools"]}
 THREADS, REPEATS = (1, 2), 3
 TURNS, SECONDS = 21, 0.6  # many short turns, because the machine's speed drifts within seconds
 WARM_UP = {"ppo": 4096, "dqn": 1024, "dqn-short": 1024, "sac": 60}
 RECURRENT = ("ppo-lstm", "ppo-lstm-long")
-WARM_UP |= dict.fromkeys(RECURRENT, 2048)
+COMPILED = ("ppo-tensor", "ppo-tensor-wide")
+WARM_UP |= dict.fromkeys(RECURRENT, 2048) | dict.fromkeys(COMPILED, 16_384)
+IMAGES = ("ppo-pong", "dqn-pong")
+WARM_UP |= {"ppo-pong": 1024, "dqn-pong": 400}
+RIVALS = dict.fromkeys(RECURRENT, ("sb3_contrib",)) | dict.fromkeys(COMPILED, ("rejax",))
+RIVALS |= dict.fromkeys(IMAGES, ("stable_baselines3",))
 
 
 def throughput(peers, workloads=("ppo", "dqn", "dqn-short", "sac")):
     for workload in workloads:
-        rivals = ["sb3_contrib"] if workload in RECURRENT else LIBRARIES[1:]
+        rivals = RIVALS.get(workload, LIBRARIES[1:])
         libraries = ["parmod", *rivals, *CEILINGS.get(workload, ())]
         rates = rates_in_turns(peers, workload, libraries)
         best = {}
@@ -100,11 +106,13 @@ def startup(_peers):
 def main():
     parts = {"throughput": throughput, "startup": startup, "cheetah": solving.cheetah}
     parts |= {"memory": partial(throughput, workloads=RECURRENT)}
+    parts |= {"compiled": partial(throughput, workloads=COMPILED), "images": partial(throughput, workloads=IMAGES)}
+    parts |= {"seeds": solving.seeds, "breakout": solving.breakout}
     parts |= {"cartpole": partial(solving.in_turns, task=solving.CARTPOLE)}
     parts |= {"pendulum": partial(solving.in_turns, task=solving.PENDULUM)}
     parts |= {
         verb: lambda peers, verb=verb: subprocess.run(command(peers, verb, "parmod", 2), check=True)
-        for verb in ("profile", "growth")
+        for verb in ("batched", "profile", "growth")
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python that has the peers installed")

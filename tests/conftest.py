@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -78,7 +79,7 @@ def _without_xla(request, monkeypatch):
         build = Compiled.__init__
         monkeypatch.setattr(Compiled, "__init__", lambda *given, **options: build(*given, **options | {"jit": False}))
         # As with convolutions, each step is then a call, and no loop over them is traced.
-        monkeypatch.setattr("parmod.graphs.tracing.has_convolutions", lambda used: True)
+        monkeypatch.setattr(sys.modules[Compiled.__module__], "_runs_step_by_step", lambda *_: True)
 
 
 @pytest.fixture(autouse=True)

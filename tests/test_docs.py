@@ -120,6 +120,32 @@ def test_the_hierarchies_train(agent, scope):
     assert f"{scope}/critic_loss" in metrics("job")[-1]
 
 
+@pytest.mark.slow
+def test_the_shop_in_tensorflow_is_the_tutorials():
+    names = run_block("docs/tensor-envs.md", "class Inventory")[0]
+    names["job"].run("job", steps=1, rollout_steps=32, eval_every=0)
+    assert "each round is one call" in Path("job/job.log").read_text() and "info/lost_sales" in metrics("job")[-1]
+
+    def mean_return(env):
+        env.reset(seed=0)
+        total = 0
+        for _ in range(100):
+            total += sum(env.step(4)[1] for _ in range(30))
+            env.reset()
+        return total / 100
+
+    original = run_block("docs/tutorial.md", "class Inventory")[0]["Inventory"]
+    assert mean_return(names["Inventory"](6).as_gymnasium()) == pytest.approx(mean_return(original(6)), rel=0.08)
+
+
+@pytest.mark.without_xla
+def test_the_mujoco_model_trains():
+    run_block("docs/envs.md", "class Puck")[0]["job"].run(
+        "job", steps=1, envs_per_worker=2, rollout_steps=50, eval_every=0
+    )
+    assert metrics("job")[-1]["episode_length"] == 50
+
+
 def test_the_dataset_pages_file_trains_its_module():
     run_block("docs/datasets.md", "np.savez")
     summary = run_block("docs/datasets.md", "class MeanReward")[0]["job"].run(dataset="logs.npz")

@@ -15,7 +15,7 @@ from parmod.agents.common import RolloutConfig, StateEncoder
 from parmod.modules.distributions import ActionDistribution
 from parmod.modules.memory import MemoryConfig
 from parmod.modules.networks import MLP
-from parmod.modules.returns import annealed_lr, gae
+from parmod.modules.returns import annealed_lr, explained_variance, gae
 from parmod.modules.torso import Makers, observation_of
 from parmod.modules.training import encode
 
@@ -59,7 +59,7 @@ class PPO(pm.OnPolicyAgent):
     presets = presets.PPO
     replica_scopes = ("encoder", "actor", "distribution")
     initial_only = ("log_std",)
-    noise_is_per_row = True
+    noise_is_per_row = learns_from_tensors = True
     estimates_without_mask = ("values",)
 
     def __init__(self, scope: str, spec: pm.Spec, config: Config | None = None) -> None:
@@ -118,7 +118,7 @@ class PPO(pm.OnPolicyAgent):
         advantage = self.value_scale.standard_difference(advantage)
         metrics = self.run_epochs(rollout, lr, advantage=advantage, target=target)
         self._state_reader.update_statistics(rollout)
-        return {**metrics, "explained_variance": 1 - advantage.var() / (target.var() + 1e-8), "lr": lr}
+        return {**metrics, "explained_variance": explained_variance(advantage, target), "lr": lr}
 
     def gradient_step(self, batch: pm.Batch, step: pm.GradientStep) -> dict[str, tf.Tensor]:
         obs = batch["obs"]

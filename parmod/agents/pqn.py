@@ -22,8 +22,9 @@ from parmod.agents.common import (
     q_estimates,
     value_of,
 )
+from parmod.modules.arrays import array_module, as_float64
 from parmod.modules.distributions import masked
-from parmod.modules.minibatches import as_rows
+from parmod.modules.minibatches import as_rows, as_steps
 from parmod.modules.returns import discounted_sums
 from parmod.modules.torso import Makers, Network
 from parmod.utils import limits
@@ -31,10 +32,14 @@ from parmod.utils import limits
 
 def lambda_returns(rollout: pm.Batch, next_value: np.ndarray, gamma: float, q_lambda: float) -> np.ndarray:
     """Peng's Q(λ) for `[time, envs]`. Where an episode or the rollout ends, `next_value` takes the whole weight."""
-    onward = q_lambda * ~(rollout["terminated"] | rollout["truncated"])
-    onward[-1] = 0
-    one_step = rollout["reward"] + gamma * ~rollout["terminated"] * (1 - onward) * next_value
-    return discounted_sums(one_step, gamma * onward).astype(np.float32)
+    is_not_last = np.arange(next_value.shape[0])[::-1, None] > 0
+    goes_on = ~(rollout["terminated"] | rollout["truncated"]) & is_not_last
+    reward, next_value, is_alive, goes_on, gamma, q_lambda = as_float64(
+        rollout["reward"], next_value, ~rollout["terminated"], goes_on, gamma, q_lambda
+    )
+    onward = q_lambda * goes_on
+    returns = discounted_sums(reward + gamma * is_alive * (1 - onward) * next_value, gamma * onward)
+    return array_module(returns).asarray(returns, np.float32)
 
 
 def with_true_gaps(outputs: tf.Tensor, mask: Any, gap_weight: float) -> tf.Tensor:
@@ -70,6 +75,7 @@ class PQN(pm.OnPolicyAgent):
     presets = presets.PQN
     replica_scopes = ("q",)
     initial_only = ("gap_weight",)
+    learns_from_tensors = True
     transient = ("estimates_without_mask",)
 
     def __init__(self, scope: str, spec: pm.Spec, config: Config | None = None) -> None:
@@ -95,7 +101,7 @@ class PQN(pm.OnPolicyAgent):
 
     def learn_from_rollout(self, rollout: pm.Batch, lr: float) -> pm.Metrics:
         config, rows = self.config, as_rows(rollout)
-        next_value = self._max_q(rows["next_obs"], rows.get("next_mask")).reshape(rollout["reward"].shape)
+        next_value = as_steps(self._max_q(rows["next_obs"], rows.get("next_mask")), rollout)
         steps = rollout | {"reward": self.rollout_rewards(rollout)}
         target = lambda_returns(steps, self.value_scale.to_env(next_value), config.gamma, config.q_lambda)
         return self.run_epochs(steps, lr, target=self.value_scale(target))

@@ -70,6 +70,7 @@ PPO: Presets = {
     # A Walker2d can settle for a dive of 200 steps at gamma=0.99, and a Hopper for standing still at 0.995.
     **for_each("HalfCheetah-v* Walker2d-v*", _TUNED_LOCOMOTION | {"gamma": 0.995}),
     "Hopper-v*": _TUNED_LOCOMOTION,
+    "parmod/BatchHalfCheetah": {"envs_per_worker": 32, "rollout_steps": 64, "batch_size": 128},
     "mpe2.simple_spread*": _PARTICLES | {"steps": 600_000},
     "mpe2.simple_speaker_listener*": _PARTICLES | {"steps": 200_000, "central_critic": True},
     "pettingzoo.classic.tictactoe*": _USUAL_PPO

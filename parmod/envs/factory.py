@@ -211,6 +211,7 @@ class EnvMaker:
         shared_instances.note_probed(env)
         try:
             spec = Spec.from_env(env, num_envs, self.spare(vector=vector), obs_encoding)
+            spec = replace(spec, _is_tensor_env=isinstance(getattr(env, "tensor_env", None), TensorEnv))
             return replace(spec, _has_mask_in_obs=heeds_obs_mask and has_mask_in_obs(spec))
         finally:
             env.close()

@@ -9,14 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import tracing, weights
+from parmod.graphs import convolutions, tracing, weights
 from parmod.graphs.direct_call import DirectCall
 from parmod.system import devices
-from parmod.system.tf_internals import IsMklEnabled
-from parmod.utils import arithmetic
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as, stack
-
-_LARGE_CONVOLUTIONS = 200_000_000  # multiplications in a pass; just above it, the gain is about a tenth
 
 
 class Compiled(tracing.Traced):
@@ -44,12 +40,11 @@ class Compiled(tracing.Traced):
         tracing.refuse_unsaveable_randomness(self.function.__qualname__, step, used)
         # XLA has no deterministic gradient of max pooling, where TensorFlow's own kernels do.
         pools = devices.is_op_deterministic() and any(op.startswith("MaxPool") and "Grad" in op for op in used)
-        if jit and (pools or devices.spans_devices(step) or _is_quicker_on_onednn(step)):
+        if jit and (pools or devices.spans_devices(step) or convolutions.is_quicker_on_onednn(step, jit=True)):
             jit, step = False, self._traced(arguments, step_specs, jit=False)
         if not looped:
             return DirectCall(step, jit=jit)
-        # On a CPU, convolutions run many times slower inside an XLA loop than outside it.
-        if len(arrays[0]) == 1 or (tracing.has_convolutions(used) and devices.of_function(step) == devices.CPU):
+        if len(arrays[0]) == 1 or _runs_step_by_step(step, used):
             return partial(_run_each, DirectCall(step, jit=jit), looped)
         return DirectCall(tracing.trace(_loop_over(step, looped), specs, jit=jit), jit=jit)
 
@@ -65,6 +60,10 @@ class PreferringXla:
     def graph(self) -> Any:
         return self._compiled.graph
 
+    @property
+    def reads_schedules(self) -> bool:
+        return bool(self._compiled._recording.scheduled_read)
+
     def __call__(self, *arguments: Any) -> Nest:
         try:
             return self._compiled(*arguments)
@@ -77,15 +76,9 @@ class PreferringXla:
         return self._compiled(*arguments)
 
 
-def _is_quicker_on_onednn(step: Any) -> bool:
-    """XLA's CPU kernels take over twice as long as oneDNN's for the gradients of large convolutions."""
-    if arithmetic.in_force().precision != "float32" or not IsMklEnabled():
-        return False
-    gradients = [op for op in step.graph.get_operations() if op.type == "Conv2DBackpropFilter"]
-    # Each number of the layer's output meets one filter.
-    sizes = [(op.inputs[2].shape.num_elements(), op.outputs[0].shape[:3].num_elements()) for op in gradients]
-    products = sum(outputs * window for outputs, window in sizes if outputs and window)
-    return products >= _LARGE_CONVOLUTIONS and devices.of_function(step) == devices.CPU
+def _runs_step_by_step(step: Any, used: set[str]) -> bool:
+    """On a CPU, convolutions run many times slower inside an XLA loop than outside it."""
+    return tracing.has_convolutions(used) and devices.of_function(step) == devices.CPU
 
 
 def _run_each(step: Any, looped: int, arrays: list[np.ndarray]) -> Nest:

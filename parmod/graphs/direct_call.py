@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import canonical, matmuls, xla_cache
+from parmod.graphs import canonical, convolutions, matmuls, xla_cache
 from parmod.system import devices
-from parmod.system.tf_internals import EagerTensor, eager_context, quick_execute
+from parmod.system.tf_internals import EagerTensor, IsMklEnabled, eager_context, quick_execute
 from parmod.utils import arithmetic
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest, leaves, map_nest
@@ -22,14 +22,18 @@ class DirectCall:
     """Runs a traced function on NumPy arrays.
 
     Calling the function itself binds its signature and tells any tape about each variable, which costs 0.2 to 1 ms.
-    With `jit`, equal functions are compiled once. That is for XLA alone, as other kernels may hold state.
+    With `jit`, equal functions are compiled once.
     """
 
     def __init__(self, concrete: Any, *, jit: bool = False) -> None:
         self._concrete = concrete  # which keeps it registered
         self._device = devices.of_function(concrete)
         self._edit = partial(matmuls.rewrite, arithmetic=arithmetic.in_force(), on_gpu=devices.is_gpu(self._device))
-        self._name = canonical.register(concrete, self._edit).encode() if jit else concrete.name
+        self._name = concrete.name
+        if jit:
+            self._name = canonical.register(concrete, self._edit).encode()
+        elif not IsMklEnabled() and convolutions.is_quicker_on_onednn(concrete, jit=False):
+            self._name = canonical.register(concrete, convolutions.rewrite_for_onednn).encode()
         self._awaits_xla = jit
         self._count = len(concrete.outputs)
         self._captured = concrete.captured_inputs

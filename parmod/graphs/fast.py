@@ -2,14 +2,17 @@
 
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import agreement, onnx_graph, tracing, weights
+from parmod.graphs import agreement, convolutions, onnx_graph, tracing, weights
+from parmod.graphs.compiled import PreferringXla
 from parmod.graphs.conversions import Conversion, conversion_of
 from parmod.graphs.direct_call import DirectCall
 from parmod.utils import context, findings
@@ -19,6 +22,32 @@ from parmod.utils.seeding import preserved_globals
 
 _MAX_BINDINGS = 4
 _fallbacks: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # the last reason given for each method
+_is_in_rollout = ContextVar("is_in_rollout", default=False)
+
+
+@contextmanager
+def in_rollout() -> Iterator[None]:
+    """Surrounds a worker's acting, whose batches have so few sizes that each may be compiled."""
+    token = _is_in_rollout.set(True)
+    try:
+        yield
+    finally:
+        _is_in_rollout.reset(token)
+
+
+class XlaInRollouts:
+    """For large convolutions, which also get the job's threads that way."""
+
+    fallback_reason = None
+
+    def __init__(self, concrete: Any, elsewhere: "OnnxEngine") -> None:
+        def act(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            return concrete(*tensors)
+
+        self._xla, self._elsewhere = PreferringXla(act), elsewhere
+
+    def __call__(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        return self._xla(*arrays) if _is_in_rollout.get() else self._elsewhere(arrays)
 
 
 class TensorFlowEngine:
@@ -145,7 +174,9 @@ class Fast(tracing.Traced):
         specs = [tf.TensorSpec((None, *array.shape[1:]) if array.ndim else (), array.dtype) for array in arrays]
         with tf.device("/CPU:0"), preserved_globals():
             concrete = self._traced(arguments, specs, finish=flattened)
-            engine = self._choose_engine(concrete, arrays)
+            engine: Any = self._choose_engine(concrete, arrays)
+        if isinstance(engine, OnnxEngine) and convolutions.acts_quicker_in_xla(concrete):
+            engine = XlaInRollouts(concrete, engine)
         structure = structures[-1]
         if isinstance(structure, tuple) and structure == (0,) * len(structure):
             return engine, tuple

@@ -185,7 +185,7 @@ def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, jit: 
     try:
         return attempt(autograph=True)
     except Exception as error:
-        if str(plain_error) not in str(error):
+        if str(plain_error).strip().partition("\n")[0] not in str(error):  # AutoGraph indents the other lines
             raise
     raise plain_error  # the same fault, with the type and the notes that AutoGraph drops
 

@@ -94,7 +94,7 @@ class ImageEncoder(tf.Module):
 
     def __init__(self, shape: tuple[int, ...], low: Any = 0, high: Any = 255) -> None:
         super().__init__()
-        self.shape, self.bounds = shape, (low, high)
+        self.shape, self.bounds = shape, (_bound_of_pixels(low, shape), _bound_of_pixels(high, shape))
         height, width, channels = channels_last(np.zeros((1, *shape), np.float32), shape).shape[1:]
         if min(height, width) >= 36:
             layers, padding, features = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], "valid", 512
@@ -114,7 +114,13 @@ class ImageEncoder(tf.Module):
         self.net.dtype_policy = "float32"
 
     def __call__(self, images: Any) -> tf.Tensor:
-        return self.net(channels_last(_to_unit(images, *self.bounds), self.shape))
+        return self.net(_to_unit(channels_last(images, self.shape), *self.bounds))  # bytes move faster than floats
+
+
+def _bound_of_pixels(bound: Any, shape: tuple[int, ...]) -> Any:
+    """One number if it holds for all, or else channels last."""
+    pixels = np.full((1, *shape), bound, np.float64)
+    return channels_last(pixels, shape).numpy() if np.ptp(pixels) else float(pixels.flat[0])
 
 
 def channels_last(images: Any, shape: tuple[int, ...]) -> tf.Tensor:

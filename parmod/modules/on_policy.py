@@ -1,6 +1,7 @@
 """OnPolicyAgent: learns from each round's rollout in a few epochs, and then drops it."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,11 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs.compiled import compiled
+from parmod.graphs.scan import scan
 from parmod.modules import extra_loss
 from parmod.modules.agent import Agent
+from parmod.modules.arrays import array_module
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.gradient_step import GradientStep
-from parmod.modules.minibatches import as_rows, as_sequences, shuffled, shuffled_order
+from parmod.modules.minibatches import as_rows, as_sequences, as_steps, shuffled_order, take_rows
 from parmod.modules.returns import anneal_steps_setting, annealed_lr
 from parmod.modules.value_scale import TargetScale
 from parmod.utils import limits
@@ -22,7 +25,9 @@ from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec, leaves_like
 
 _LEARNED_FROM = ("obs", "action", "log_prob", "mask")
+_RUN_ON_ROLLOUTS = ("learn_from_rollout", "rollout_rewards", "rollout_values", "round_lr", "run_epochs")
 _ROWS_PER_NEW_OBS = 8  # with more episode ends than that, every next_obs is valued
+_traced_order: ContextVar[tf.Tensor | None] = ContextVar("order", default=None)  # which a trace cannot draw
 
 
 class OnPolicyAgent(Agent):
@@ -39,7 +44,11 @@ class OnPolicyAgent(Agent):
         hidden: tuple[int, ...] = setting((64, 64), "layer sizes of each network", low=1, high=limits.WIDTH)
         clip_reward: bool = setting(False, "clip rewards to their sign")
 
-    transient: ClassVar[tuple[str, ...]] = ("_waiting_rollout",)  # set by store_transitions, and used up by train
+    learns_from_tensors: ClassVar[bool] = False
+    """Whether this very class's `learn_from_rollout` may be traced, so that a round on a TensorEnv is one call."""
+
+    transient: ClassVar[tuple[str, ...]] = ("_waiting_rollout", "_learned")  # which train uses up
+    _learned: Metrics | None = None  # of an update that was compiled with the waiting rollout
     _value_scale_class = TargetScale
     _waiting_rollout: tuple[Batch, float] | None = None
 
@@ -71,23 +80,52 @@ class OnPolicyAgent(Agent):
         if self._waiting_rollout is None:
             return {}
         (rollout, lr), self._waiting_rollout = self._waiting_rollout, None
-        learn = self._learn_normalized if self._is_normalized else self.learn_from_rollout
-        return extra_loss.with_terms_named(self, learn(rollout, lr))
+        (metrics, self._learned), is_measured = (self._learned, None), False
+        if metrics is None:
+            is_measured = self._measure_first_rollout(rollout)
+            metrics = self.learn_from_rollout(rollout, lr)
+        if self._is_normalized and not is_measured:
+            self._measure_inputs(rollout)
+        return extra_loss.with_terms_named(self, metrics)
 
-    def _learn_normalized(self, rollout: Batch, lr: float) -> Metrics:
-        """Only the first rollout is measured before its update, so that later ones are seen as the actor saw them."""
-        is_first = self.config.normalize_obs and not self.normalizer.has_statistics
-        if is_first:
-            self._measure_inputs(rollout)
+    def _measure_first_rollout(self, rollout: Batch) -> bool:
+        """Returns whether it was. Later ones are measured after their update, which so sees them as the actor did."""
+        if not self._is_normalized:
+            return False
+        if is_first := self.config.normalize_obs and not self.normalizer.has_statistics:
+            self._measure_inputs({"env_reward": rollout["reward"]} | rollout)
         self.value_scale.start(self.rollout_rewards(rollout), rollout["terminated"], self.config.gamma)
-        metrics = self.learn_from_rollout(rollout, lr)
-        if not is_first:
-            self._measure_inputs(rollout)
-        return metrics
+        return is_first
+
+    def _obstacle_to_learning_from_tensors(self) -> str | None:
+        for cls in type(self).__mro__:
+            if vars(cls).get("learns_from_tensors"):
+                break
+            if changed := vars(cls).keys() & {"learns_from_tensors", *_RUN_ON_ROLLOUTS}:
+                return f"{cls.__name__} has its own {min(changed)}"
+        overridden = [name for name in ("store_transitions", "train") if self._overrides(name, OnPolicyAgent)]
+        return f"{type(self).__name__} has its own {overridden[0]}" if overridden else None
+
+    def _learn_from_tensors(self, rollout: Batch, order: tf.Tensor, lr: tf.Tensor) -> Metrics:
+        """`train`'s update as TensorFlow code. `order` is from `_draw_order`."""
+        env_reward = {"env_reward": rollout["reward"]} if self._wants_env_reward else {}
+        token = _traced_order.set(order)
+        try:
+            return self.learn_from_rollout(rollout | env_reward, lr)
+        finally:
+            _traced_order.reset(token)
+
+    def _draw_order(self, time: int, envs: int) -> np.ndarray:
+        """The rows of each minibatch, or with a memory its envs."""
+        config = self.config
+        if self._has_memory:
+            return shuffled_order(envs, self.rng, config.epochs, max(config.batch_size // time, 1))
+        return shuffled_order(time * envs, self.rng, config.epochs, config.batch_size)
 
     def rollout_rewards(self, rollout: Batch) -> np.ndarray:
         """The rollout's, or with `clip_reward` their signs."""
-        return np.sign(rollout["reward"]) if self.config.clip_reward else rollout["reward"]
+        reward = rollout["reward"]
+        return array_module(reward).sign(reward) if self.config.clip_reward else reward
 
     def run_epochs(self, rollout: Batch, lr: float, **targets: np.ndarray) -> dict[str, Any]:
         """Call `gradient_step` on shuffled minibatches for `epochs` passes, and return the means of its metrics.
@@ -95,22 +133,25 @@ class OnPolicyAgent(Agent):
         A minibatch has `obs`, `action`, any `log_prob`, `mask` and `state`, and the `[time, envs, ...]` targets, which
         may be other columns of the rollout. With a memory it holds whole rollouts, and its `obs` are histories.
         """
-        config, (time, envs) = self.config, rollout["reward"].shape
+        order, (time, envs) = _traced_order.get(), rollout["reward"].shape
         names = [name for name in (*_LEARNED_FROM, *self._state_columns[:1]) if name in rollout]
         rows = as_rows(rollout, None if self._has_extra_loss else names)
         rows |= extra_loss.for_hook({name: rows[name] for name in targets if name in rows and self._has_extra_loss})
         for name, target in targets.items():
-            if np.shape(target)[:2] != (time, envs):
-                raise UsageError(
-                    f"The target {name} must have the shape ({time}, {envs}, ...), not {np.shape(target)}."
-                )
-            rows[name] = np.reshape(target, (time * envs, *np.shape(target)[2:]))
-        if (memory := self._agent_memory) is None:
-            minibatches = shuffled(rows, self.rng, config.epochs, config.batch_size)
+            shape = tuple(np.shape(target))
+            if shape[:2] != (time, envs):
+                raise UsageError(f"The target {name} must have the shape ({time}, {envs}, ...), not {shape}.")
+            rows[name] = array_module(target).reshape(target, (time * envs, *shape[2:]))
+
+        def minibatches(order: np.ndarray) -> Batch:
+            memory = self._agent_memory
+            return as_sequences(rows, rollout, order, memory.action_width) if memory else take_rows(rows, order)
+
+        if order is None:
+            metrics = self._gradient_steps(minibatches(self._draw_order(time, envs)), lr)
         else:
-            order = shuffled_order(envs, self.rng, config.epochs, max(config.batch_size // time, 1))
-            minibatches = as_sequences(rows, rollout, order, memory.action_width)
-        return {name: values.mean() for name, values in self._gradient_steps(minibatches, lr).items()}
+            _, metrics = scan(lambda _, chosen: ((), self._gradient_steps(minibatches(chosen), lr)), (), order)
+        return {name: array_module(values).mean(values) for name, values in metrics.items()}
 
     @compiled(loop=True)
     def _gradient_steps(self, batch: Batch, lr: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -120,12 +161,12 @@ class OnPolicyAgent(Agent):
 
     def rollout_values(self, rollout: Batch) -> tuple[np.ndarray, np.ndarray]:
         """The `state_value` of each step's `obs` and of its `next_obs`, as `[time, envs]`."""
-        if not (self._has_memory or self._state_columns):
+        if not (self._has_memory or self._state_columns or tf.is_symbolic_tensor(rollout["reward"])):
             return values_with_reuse(self._values_of_each, rollout)
         names = ["obs", "next_obs", *self._state_columns]
         names += ("action", "carry") * self._has_memory + ("previous_reward", "env_reward") * self._wants_env_reward
         value, next_value = self._values_of_rows(as_rows(rollout, names))
-        return value.reshape(rollout["reward"].shape), next_value.reshape(rollout["reward"].shape)
+        return as_steps(value, rollout), as_steps(next_value, rollout)
 
     @property
     def _state_columns(self) -> tuple[str, ...]:

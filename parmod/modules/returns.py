@@ -1,16 +1,22 @@
-"""Returns, advantages and schedules, as pure NumPy functions. Arrays are `[time, envs]`."""
+"""Returns, advantages and schedules, as pure functions of `[time, envs]` arrays. Most also take tensors."""
 
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+from parmod.modules.arrays import array_module, as_float64
 from parmod.utils.settings import setting
 
-__all__ = ["annealed_lr", "discounted_sums", "gae", "linear_schedule", "running_returns"]
+__all__ = ["annealed_lr", "discounted_sums", "explained_variance", "gae", "linear_schedule", "running_returns"]
 
 
 def discounted_sums(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     """sums[t] = values[t] + discounts[t] * sums[t + 1], in log2(time) passes that each double the horizon."""
+    if array_module(values, discounts) is not np:
+        values, discounts = as_float64(values, discounts)
+        zeros = tf.zeros_like(values[0])
+        return tf.scan(lambda later, step: step[0] + step[1] * later, (values, discounts), zeros, reverse=True)
     sums, weights = np.array(values, np.float64), np.array(discounts, np.float64)
     horizon = 1
     while horizon < len(sums):
@@ -30,9 +36,18 @@ def gae(
     gae_lambda: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Generalised advantage estimates, and value targets. Truncation bootstraps from `next_value`, termination not."""
-    errors = reward + gamma * ~terminated * next_value - value
-    advantages = discounted_sums(errors, gamma * gae_lambda * ~(terminated | truncated))
-    return advantages.astype(np.float32), (advantages + value).astype(np.float32)
+    reward, value, next_value, is_alive, goes_on, gamma, gae_lambda = as_float64(
+        reward, value, next_value, ~terminated, ~(terminated | truncated), gamma, gae_lambda
+    )
+    advantages = discounted_sums(reward + gamma * is_alive * next_value - value, gamma * gae_lambda * goes_on)
+    xp = array_module(advantages)
+    return xp.asarray(advantages, np.float32), xp.asarray(advantages + value, np.float32)
+
+
+def explained_variance(error: np.ndarray, target: np.ndarray) -> Any:
+    """The share of the targets' variance that predictions with these errors account for."""
+    xp = array_module(error, target)
+    return 1 - xp.var(error) / (xp.var(target) + 1e-8)
 
 
 def running_returns(

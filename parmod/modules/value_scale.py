@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from parmod.graphs import freezing
 from parmod.graphs.weights import VariableViews
+from parmod.modules.arrays import array_module, as_float64
 from parmod.modules.base import Batch
 from parmod.modules.normalizer import FIXED
 
@@ -106,6 +107,8 @@ class TargetScale(_ValueScale):
 
     def _read(self) -> _Statistics:
         """One call for all is quicker than one `numpy()`."""
+        if not tf.executing_eagerly():
+            return _Statistics(*map(tf.convert_to_tensor, (self.offset, self.scale, self.rollouts)))
         return _Statistics(*map(np.float32, VariableViews([self.offset, self.scale, self.rollouts]).views()))
 
     def start(self, reward: np.ndarray, terminated: np.ndarray, gamma: float) -> None:
@@ -119,18 +122,22 @@ class TargetScale(_ValueScale):
         """Merge a rollout's value targets, in the env's units, into the statistics."""
         if not self._learns:
             return
-        offset, scale, rollouts = map(float, self._read())
+        xp, (offset, scale, rollouts, recent) = array_module(target), as_float64(*self._read(), _RECENT)
         slow = 1 / (rollouts + 1)
-        offset += max(slow, _RECENT) * (target.mean(dtype=np.float64) - offset)
-        deviation = np.sqrt(np.mean(np.square(target - np.float64(offset))))
-        share = 1 if not scale else max(slow, _RECENT) if deviation > scale else slow
-        self.offset.assign(np.float32(offset), read_value=False)
-        self.scale.assign(np.float32(scale + share * (deviation - scale)), read_value=False)
-        self.rollouts.assign(np.float32(rollouts + 1), read_value=False)
+        quick = xp.maximum(slow, recent)
+        offset = offset + quick * (xp.mean(target, dtype=np.float64) - offset)
+        deviation = xp.sqrt(xp.mean(xp.square(xp.asarray(target, np.float64) - offset)))
+        share = xp.where(scale == 0, xp.ones_like(slow), xp.where(deviation > scale, quick, slow))
+        self.offset.assign(xp.asarray(offset, np.float32), read_value=False)
+        self.scale.assign(xp.asarray(scale + share * (deviation - scale), np.float32), read_value=False)
+        self.rollouts.assign(xp.asarray(rollouts + 1, np.float32), read_value=False)
 
     def standard_difference(self, difference: np.ndarray) -> np.ndarray:
         """Such as an advantage, from the env's units to standard ones."""
-        return difference / (self._read().scale or np.float32(1)) if self.enabled else difference
+        if not self.enabled:
+            return difference
+        scale = self._read().scale
+        return difference / array_module(scale).where(scale == 0, np.float32(1), scale)
 
     def __call__(self, target: np.ndarray) -> np.ndarray:
         """Merge value targets into the statistics, and return them in standard units."""
@@ -139,7 +146,7 @@ class TargetScale(_ValueScale):
 
     def to_env(self, prediction: Any) -> Any:
         """A critic's output in the env's units. An array becomes float64, in which a large offset loses nothing."""
-        if not self.enabled or tf.is_tensor(prediction):
+        if not self.enabled or (tf.is_tensor(prediction) and prediction.dtype != tf.float64):
             return super().to_env(prediction)
-        offset, scale, _ = self._read()
-        return offset + scale * prediction.astype(np.float64)
+        offset, scale, prediction = as_float64(*self._read()[:2], prediction)
+        return offset + scale * prediction

@@ -14,6 +14,7 @@ from parmod.utils import caller
 from parmod.utils.errors import UsageError
 
 _MAX_DEFAULT_THREADS = 8  # RL's networks are small: more threads only add hand-over time
+_NO_LIMIT_MB = 2**24
 CACHE = "PARMOD_CACHE"
 _XLA_FLAGS = "TF_XLA_FLAGS"
 _was_started_by_loading = False
@@ -54,6 +55,7 @@ def set_threads(threads: int) -> None:
             ) from None
     threadpoolctl.threadpool_limits(1, "blas")
     _stop_idle_spinning()
+    _pool_tensors()
     _set_xla_folder()
 
 
@@ -117,6 +119,15 @@ def _stop_idle_spinning() -> None:
     if not context._initialized:
         context._config = context._config or tf.compat.v1.ConfigProto()
         context._config.experimental.disable_thread_spinning = True
+
+
+def _pool_tensors() -> None:
+    """As TensorFlow does with oneDNN on. Otherwise each large tensor is mapped anew, and its pages fault in."""
+    from parmod.system.tf_internals import IsMklEnabled
+
+    if not IsMklEnabled():
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(_NO_LIMIT_MB))
 
 
 def is_cache_off() -> bool:

@@ -46,7 +46,8 @@ def learner_of(trainer: Trainer, scope: str) -> Any:
 
 
 def worker_of(trainer: Trainer) -> Any:
-    return trainer.hosts.workers[0].target  # type: ignore[attr-defined]
+    host: Any = trainer.hosts.workers[0]
+    return host.host.target.worker if hasattr(host, "host") else host.target
 
 
 def replicas_of(trainer: Trainer) -> Any:

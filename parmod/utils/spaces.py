@@ -220,6 +220,7 @@ class Spec:
     state: Nest = None
     _roster: Any = None  # in the spec of a whole env with several agents
     _has_mask_in_obs: bool = False  # as PettingZoo's envs give it
+    _is_tensor_env: bool = False  # and without wrappers
 
     @classmethod
     def from_env(

@@ -19,6 +19,7 @@ from parmod.utils import registry
 from parmod.utils.settings import fields_of
 from tests.compatibility.jobs import UNCHANGED, Normed
 from tests.compatibility.jobs_2 import PredictsReward, TwoLevels
+from tests.support.envs import images
 from tests.support.jobs import small_job
 from tests.support.open_agents import RAW, TINY, are_equal, tiny_job, weights
 from tests.support.teams import Hands
@@ -85,6 +86,14 @@ def test_a_job_with_a_setting_that_is_gone_goes_on(old, change, caplog):
     assert {key: value for key, value in flat_settings(summary.settings).items() if key in usual} == (
         {} if change else old
     )
+
+
+@pytest.mark.without_xla
+def test_an_earlier_job_on_images_resumes_as_inexact(caplog):
+    job = small_job(lambda: images((8, 8, 3)), "pqn", envs_per_worker=2, rollout_steps=5, eval_every=0)
+    job.run("job", steps=10)
+    rewrite("job", lambda content: content.update(format=5))
+    assert not job.run("job", steps=20).exact and "large convolutions round differently" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["kernels", "episode_columns", "obs_encoding", "action_masks"])

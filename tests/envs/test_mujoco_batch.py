@@ -108,7 +108,9 @@ def test_a_state_goes_on_to_the_same_bits_on_any_threads(name, monkeypatch):
 
 @pytest.mark.without_xla
 def test_a_job_resumes_exactly_within_episodes():
-    assert_resumes_exactly(small_job(Puck, "ppo", hidden=[8], envs_per_worker=3, rollout_steps=5, eval_every=30), [15, 30], 60)
+    assert_resumes_exactly(
+        small_job(Puck, "ppo", hidden=[8], envs_per_worker=3, rollout_steps=5, eval_every=30), [15, 30], 60
+    )
 
 
 def test_an_unstable_simulation_is_an_error():

@@ -1,11 +1,14 @@
-"""Which kernels an update with convolutions runs on."""
+"""Which kernels convolutions run on."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import parmod as pm
-from parmod.graphs import compiled
+from parmod.graphs import convolutions
+from parmod.graphs.direct_call import DirectCall
+from parmod.graphs.fast import in_rollout
+from parmod.system.tf_internals import eager_context
 from parmod.utils.arithmetic import Arithmetic
 
 
@@ -27,11 +30,62 @@ def filter_gradient(images, kernel):
 )
 def test_only_large_gradients_leave_xla(rounding, has_onednn, large_from, uses_xla, monkeypatch):
     """2 x 3 x 4 x 5 outputs each meet a window of 3 x 3 x 3."""
-    monkeypatch.setattr(compiled, "IsMklEnabled", lambda: has_onednn)
-    monkeypatch.setattr(compiled, "_LARGE_CONVOLUTIONS", large_from)
+    monkeypatch.setattr(convolutions, "has_onednn", lambda: has_onednn)
+    monkeypatch.setattr(convolutions, "_LARGE_PASS", large_from)
     images, update = np.random.default_rng(0).standard_normal((2, 7, 9, 3), "f"), pm.compiled(filter_gradient)
     with Arithmetic(**rounding):
         gradient = update(images, np.ones((3, 3, 3, 5), "f"))
     sums = [[images[:, y : y + 5 : 2, x : x + 7 : 2].sum((0, 1, 2)) for x in range(3)] for y in range(3)]
     np.testing.assert_allclose(gradient, np.repeat(np.array(sums)[..., None], 5, -1), atol=1e-5)
     assert update.graph.function_def.attr["_XlaMustCompile"].b == uses_xla
+
+
+@pytest.mark.skipif(not convolutions.has_onednn(), reason="needs oneDNN's kernels")
+@pytest.mark.parametrize(
+    ("options", "channels"),
+    [
+        ({"strides": 2, "padding": "SAME"}, 4),
+        ({"strides": 1, "padding": "VALID", "dilations": 2}, 4),
+        ({"strides": 1, "padding": [[0, 0], [1, 2], [0, 1], [0, 0]]}, 4),
+        ({"strides": 1, "padding": "VALID"}, 2),
+    ],
+    ids=["padded", "dilated", "explicit", "grouped"],
+)
+def test_a_large_layer_has_the_gradients_that_xla_gives(options, channels, monkeypatch):
+    def gradients(images, kernel, dense):
+        with tf.GradientTape() as tape:
+            tape.watch([images, kernel, dense])
+            features = tf.nn.conv2d(images, kernel, **options)
+            total = tf.reduce_sum(tf.sin(tf.reshape(features, (-1, 6)) @ dense))
+        return tape.gradient(total, [images, kernel, dense])
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, "f") / 3 for shape in [(2, 7, 9, 4), (3, 3, channels, 6), (6, 5)]]
+    expected = pm.compiled(gradients)(*arrays)
+    monkeypatch.setattr(convolutions, "_LARGE_PASS", 1)
+    for found, twin in zip(pm.compiled(gradients)(*arrays), expected, strict=True):
+        np.testing.assert_allclose(found, twin, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not convolutions.has_onednn(), reason="needs oneDNN's kernels")
+def test_onednn_is_used_where_tensorflow_leaves_it_off(monkeypatch):
+    monkeypatch.setattr("parmod.graphs.direct_call.IsMklEnabled", lambda: False)
+    monkeypatch.setattr(convolutions, "_LARGE_PASS", 1)
+    update = pm.compiled(filter_gradient)
+    update(np.ones((2, 7, 9, 3), "f"), np.ones((3, 3, 3, 5), "f"))
+    [call] = update.traces.values()
+    assert "_MklNativeConv2DBackpropFilter" in {n.op for n in eager_context().get_function_def(call._name).node_def}
+
+
+@pytest.mark.parametrize(("large_from", "uses_xla"), [(1620, True), (1621, False)])
+def test_large_convolutions_act_in_xla_in_rollouts_alone(large_from, uses_xla, monkeypatch):
+    """A row's 3 x 4 x 5 outputs each meet a window of 3 x 3 x 3."""
+    monkeypatch.setattr(convolutions, "_LARGE_ROW", large_from)
+    kernel, images = tf.Variable(np.ones((3, 3, 3, 5), "f")), np.ones((2, 7, 9, 3), "f")
+    act, calls, run = pm.fast(lambda images: tf.nn.conv2d(images, kernel, 2, "VALID")), [], DirectCall._run
+    assert (act(images) == 27).all()
+    monkeypatch.setattr(DirectCall, "_run", lambda *arguments: calls.append(1) or run(*arguments))
+    kernel.assign(2 * kernel)
+    assert (act(images) == 54).all() and not calls
+    with in_rollout():
+        assert (act(images) == 54).all() and len(calls) == uses_xla

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.long
 
 def digest_of(name, lag):
     job = (JOBS | dataset_jobs(Path.cwd()))[name].with_settings(lag=lag)
-    job = job if name == "images" else job.with_settings(threads=1)
+    job = job if name.endswith("images") else job.with_settings(threads=1)
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
     digests = {job.run(folder / where, placement=where).digest for where in ("inline", "process", "ray")}
     job.run(folder / "moved", steps=120, placement=("ray", "process")[lag])

@@ -4,9 +4,9 @@ import parmod as pm
 from parmod.agents.ppo import PPO
 from tests.support.envs import images
 from tests.support.hierarchies import options_job, small_cwyc_job
-from tests.support.jobs import small_job
+from tests.support.jobs import Lengths, small_job
 from tests.support.teams import mixed_job, self_play_job
-from tests.support.tensor_envs import Corridor
+from tests.support.tensor_envs import Corridor, Homing
 
 
 class FallbackPPO(PPO):
@@ -45,5 +45,7 @@ JOBS = {
     "self-play": self_play_job(),
     "two policies": mixed_job(),
     "compiled rollouts": small_job(Corridor, "ppo", memory="gru", memory_size=8, **SHAPE | {"batch_size": 20}),
+    "fused rounds": small_job(Homing, "ppo", {"model": Lengths}, **SHAPE | {"workers": 1}),
+    "large images": small_job(lambda: images((84, 84, 4)), "ppo", threads=2, epochs=1, **SHAPE | {"batch_size": 40}),
     "images": small_job(lambda: images((40, 40, 3)), FallbackPPO, threads=2, epochs=1, **SHAPE),
 }

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from parmod.envs.episode_info import look_up
 from parmod.envs.tensor.traced import State, TracedEnv
-from parmod.graphs import tracing
 from parmod.graphs.compiled import PreferringXla
 from parmod.graphs.frozen_values import Constant
-from parmod.utils.nest import Nest, map_nest
+from parmod.graphs.scan import scan
+from parmod.utils.nest import Nest
 
 Policy = Callable[[dict[str, Any], tf.Tensor, Nest, Nest], tuple[dict[str, Any], Nest]]
 """From what is observed, `first`, one step's inputs and a carry, to the step's columns and the next carry."""
@@ -61,24 +61,4 @@ class Dynamics(Constant):
             after |= {"ended": outcome["terminated"] | outcome["truncated"], "lengths": lengths + 1}
             return after, {"policy": columns, "env": seen | outcome}
 
-        return _scan(advance, start, (inputs, seeds), seeds.shape[0])
-
-
-def _scan(advance: Callable[..., tuple[Nest, Nest]], start: Nest, inputs: tuple, length: int) -> tuple[Nest, Nest]:
-    """`advance(now, *inputs)` gives what follows and a step's results, which come back stacked."""
-
-    def inputs_at(time: Any) -> tuple:
-        return map_nest(lambda column: None if column is None else tf.gather(column, time), inputs)
-
-    specs = map_nest(lambda value: value if value is None else tf.TensorSpec.from_tensor(value), (start, *inputs_at(0)))
-    step = tracing.trace(advance, specs)
-    results = step.structured_outputs[1]
-
-    def body(time: tf.Tensor, now: Nest, columns: list[tf.TensorArray]) -> tuple:
-        after, values = step(now, *inputs_at(time))
-        pairs = zip(columns, tf.nest.flatten(values), strict=True)
-        return time + 1, after, [column.write(time, value) for column, value in pairs]
-
-    empty = [tf.TensorArray(value.dtype, length, element_shape=value.shape) for value in tf.nest.flatten(results)]
-    _, end, columns = tf.while_loop(lambda time, *_: time < length, body, (0, start, empty), parallel_iterations=1)
-    return end, tf.nest.pack_sequence_as(results, [column.stack() for column in columns])
+        return scan(advance, start, inputs, seeds)

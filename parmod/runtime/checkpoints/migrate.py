@@ -15,7 +15,7 @@ from parmod.runtime.config.stored_settings import IMPLIED, Stored, flatten
 from parmod.utils.errors import StateError
 
 Data = dict[str, Any]
-FORMAT = 5  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
+FORMAT = 6  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
 
 # A job that was stored without one of these settings had this value, whatever the default is now.
 _JOB_SETTINGS: Data = {
@@ -91,6 +91,7 @@ _CHANGED_AFTER = {
     ],
 }
 _BEFORE_FORMAT_4 = "any normalisers keep other statistics"
+_BEFORE_FORMAT_6 = "any large convolutions round differently"
 _SAME_IN_FORMAT_4 = ("dqn", "pqn", "sac", "td3", "tqc", "crossq", "lean_crossq", "muzero")  # which had none
 
 
@@ -130,13 +131,17 @@ def record(stored: Data) -> Data:
 
 
 def manifest(stored: Data) -> Data:
-    """`changed_since` lists what keeps a resume from the bits that the job would have had. It is never written."""
+    """`changed_since` lists what keeps a resume from the bits that the job would have had. It is never written.
+
+    Nor is `changed_for_images`, which adds to it in a job on images or boards.
+    """
     written_in, job = max(stored["format"], stored.get("revision", 1)), stored["settings"]["job"]
     changes = [change for last, changes in _CHANGED_AFTER.items() if written_in <= last for change in changes]
     changes += [change for name, (value, change) in _REMOVED.items() if job.get(name, value) != value]
     if written_in < 4 and any(kept["name"] not in _SAME_IN_FORMAT_4 for kept in stored["settings"]["modules"].values()):
         changes.append(_BEFORE_FORMAT_4)
     upgraded = {"settings": settings(stored["settings"], written_in), "changed_since": changes}
+    upgraded["changed_for_images"] = [_BEFORE_FORMAT_6] * (written_in < 6)
     return _filled(stored, {"init_from": None, "dataset": None, "code": {}, "former_bests": []}) | upgraded
 
 

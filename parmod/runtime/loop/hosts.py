@@ -19,6 +19,22 @@ from parmod.utils import archive
 _START_SECONDS = 600.0
 
 
+class _GuestWorker:
+    """The worker that lives in the host of a LearnerGroup, through which its replies come."""
+
+    def __init__(self, host: Host) -> None:
+        self.host, self.name, self.shares_disk = host, host.name, host.shares_disk
+
+    def send(self, method: str, *arguments: Any) -> None:
+        self.host.send("call_worker", method, *arguments)
+
+    def receive(self) -> Any:
+        return self.host.receive()
+
+    def close(self) -> None:
+        pass  # its group closes it
+
+
 class HostGroup:
     def __init__(self, resolved: ResolvedJob, placement: Placement) -> None:
         self._resolved, self.placement = resolved, placement
@@ -37,6 +53,13 @@ class HostGroup:
         self.learners = self._by_scope([dict.fromkeys(scopes, host) for host, scopes in self._groups.items()])
         self.placement.gather([*self._groups, *self.workers], max(self._patience, _START_SECONDS))
 
+    def start_with_guest_worker(self) -> None:
+        """The one worker lives with the acting module's learner."""
+        self.start(None, 0)
+        host = self.learners[self._resolved.acting_scope]
+        self.call([host], "start_worker")
+        self.workers.append(_GuestWorker(host))
+
     def replace_worker(self, index: int, worker_class: Any) -> None:
         self.workers[index].close()
         self.workers[index] = self.placement.start_worker(f"worker {index}", worker_class, index)
@@ -45,10 +68,13 @@ class HostGroup:
     def call(self, hosts: Sequence[Host], method: str, *arguments: Any) -> list[Any]:
         for host in hosts:
             host.send(method, *arguments)
-        return self.placement.gather(hosts, self._patience if hosts and hosts[0] in self.workers else None)
+        return self._gather(hosts, self._patience if hosts and hosts[0] in self.workers else None)
 
     def worker_replies(self) -> list[Any]:
-        return self.placement.gather(self.workers, self._patience)
+        return self._gather(self.workers, self._patience)
+
+    def _gather(self, hosts: Sequence[Host], seconds: float | None) -> list[Any]:
+        return self.placement.gather([getattr(host, "host", host) for host in hosts], seconds)
 
     def call_learners(self, method: str, *arguments: Any) -> dict[str, Any]:
         return self._by_scope(self.call(list(self._groups), "call_each", method, *arguments))

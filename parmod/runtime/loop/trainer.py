@@ -29,6 +29,7 @@ from parmod.runtime.placements.base import Placement
 from parmod.runtime.workers.worker import Rollout
 from parmod.system import machine
 from parmod.utils import archive, caller
+from parmod.utils.nest import leaves
 
 logger = logging.getLogger(__name__)
 # Changes to these start new episodes. After the first kind, normalising wrappers keep their statistics.
@@ -140,8 +141,9 @@ class Trainer:
         flaws = [f"{code_digests.described(name)} has been edited" for name in edited]
         if changed := changes - _DEFINE_ENVS - (set() if self._data else _COUNT_ENVS):
             flaws.append(f"{', '.join(sorted(changed))} changed on the way")
-        if manifest["changed_since"]:
-            flaws.append(f"parmod has changed since this job began ({'; '.join(manifest['changed_since'])})")
+        has_images = any(space.is_image or len(space.shape) > 2 for space in leaves(self.resolved.spec.obs))
+        if upgrades := manifest["changed_since"] + manifest["changed_for_images"] * has_images:
+            flaws.append(f"parmod has changed since this job began ({'; '.join(upgrades)})")
         before, now = state["module_spaces"], self.resolved.stored_module_spaces()
         for scope in self.resolved.modules:
             if archive.digest(before.get(scope)) != archive.digest(now.get(scope)):

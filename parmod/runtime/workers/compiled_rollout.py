@@ -13,6 +13,7 @@ from parmod.graphs.fast import refuse_assignments
 from parmod.modules.agent import Agent
 from parmod.modules.base import Batch
 from parmod.modules.context import Context
+from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.replicas import Replicas
 from parmod.utils import nest
 from parmod.utils.errors import ParmodError
@@ -38,10 +39,21 @@ class _ContextAhead:
 class CompiledRollout:
     """Which way a round runs depends only on the job and its state, so a resume and any placement choose alike."""
 
-    def __init__(self, replicas: Replicas, envs: TensorEnvGroup, length: int, steps_between: int) -> None:
-        """`steps_between` is what the job's count rises by from one of these envs' steps to the next."""
-        self._replicas, self._agent, self._envs = replicas, replicas.agent, envs
-        self._length, self._steps_between = length, steps_between
+    needs_replica = True
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        envs: TensorEnvGroup,
+        resolved: ResolvedJob,
+        not_fused_because: str | None,
+        agent: Any = None,
+    ) -> None:
+        """`agent` acts in place of its replica."""
+        self._replicas, self._agent, self._envs = replicas, agent or replicas.agent, envs
+        self._length, self._steps_between = resolved.config.rollout_steps, resolved.spec.num_envs
+        self._not_fused_because = not_fused_because
+        self._rounds = self._env_steps = 0  # the job's, before the rollout under way
         self._name = type(self._agent).__name__
         self._obstacle = _obstacle(replicas)
         noise_class = next(cls for cls in type(self._agent).__mro__ if "policy_noise" in vars(cls))
@@ -54,9 +66,9 @@ class CompiledRollout:
         self._call = PreferringXla(MethodType(rollout, self._agent))  # as a method, so that schedules reach it
         self._checked_graph: Any = None
 
-    def run(self, ctx: Context, env_steps: int, steps: list[Batch]) -> Batch | None:
+    def run(self, ctx: Context, rounds: int, env_steps: int, steps: list[Batch]) -> Batch | None:
         """The batch, or None if the caller is to play it. `steps` shows how far a failed rollout got."""
-        rng_state = ctx.rng.bit_generator.state
+        self._rounds, self._env_steps, rng_state = rounds, env_steps, ctx.rng.bit_generator.state
         try:
             if self._obstacle:
                 raise _NeedsEachStepError(self._obstacle)
@@ -65,8 +77,8 @@ class CompiledRollout:
             ctx.rng.bit_generator.state = rng_state
             self._envs.reader.tell("is stepped from Python", f"{self._name} cannot be compiled with it, as {reason}.")
             return None
-        columns, outcome, carry = self._envs.unroll(self._call, self._carry_of(ctx), noise, self._length)
-        self._check_trace()
+        columns, outcome, carry = self._envs.unroll(self._unroll, self._carry_of(ctx), noise, self._length)
+        self._tell_the_way()
         if clashes := columns.keys() & outcome.keys():
             self._replicas.report_clash(self._envs, min(clashes))
         ctx.carry, ctx.reward = carry.get("carry"), outcome["reward"][-1].copy()
@@ -74,6 +86,13 @@ class CompiledRollout:
         batch["action"] = nest.map_nest(lambda _, column: column, self._agent.spec.action, batch["action"])
         self._check_actions(batch, ctx, env_steps, steps)
         return batch | ({"env_reward": batch["reward"]} if self._agent._wants_env_reward else {})
+
+    def _unroll(self, *arguments: Any) -> tuple[dict, dict]:
+        result = self._call(*arguments)
+        if self._call.graph is not self._checked_graph:
+            self._checked_graph = self._call.graph
+            refuse_assignments(f"{self._name}.policy", set(tracing.operations(self._call.graph)))
+        return result
 
     def _draw_noise(self, ctx: Context, env_steps: int) -> Nest:
         """`[time, envs, ...]`, as `act` would have drawn it."""
@@ -103,13 +122,14 @@ class CompiledRollout:
         carry = np.tile(self._agent.initial_carry(), (count, 1)) if ctx.carry is None else ctx.carry
         return {"carry": carry, "reward": np.zeros(count) if ctx.reward is None else ctx.reward}
 
-    def _check_trace(self) -> None:
-        if self._call.graph is self._checked_graph:
-            return
-        self._checked_graph = self._call.graph
-        refuse_assignments(f"{self._name}.policy", set(tracing.operations(self._call.graph)))
-        way = f"without XLA, which says: {self._call.refusal}" if self._call.refusal else "by XLA."
-        self._envs.reader.tell("is compiled with the policy", f"each rollout is one call, run {way}")
+    def _tell_the_way(self) -> None:
+        tell, reason = self._envs.reader.tell, self._not_fused_because
+        if not reason:
+            tell("is compiled with the agent", "each round is one call.")
+        elif self._call.refusal:
+            tell("is traced with the policy", f"each rollout is one call, but without XLA, as {self._call.refusal}.")
+        else:
+            tell("is compiled with the policy", f"each rollout is one call. The update is apart, as {reason}.")
 
     def _check_actions(self, batch: Batch, ctx: Context, env_steps: int, steps: list[Batch]) -> None:
         """After the fact. The steps before a bad action tell whether the env's numbers went wrong first."""

@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +102,12 @@ class Learner:
         return {
             name if name in bare else f"{self._scope}/{name}": value for name, value in metrics.items()
         }, self.weights()
+
+    def within_round(self, job_steps: int, work: Callable[[], Any]) -> Any:
+        """For an update that comes before `learn`, as part of the rollout's call."""
+        with job_context(self._jobdir), self._arithmetic:  # a trace may not draw from the global stream
+            self.module._begin_round(job_steps)
+            return work()
 
     def _viewed(self, batch: Batch) -> Batch:
         if not self._view:

@@ -10,6 +10,7 @@ from parmod.modules.calls import Steps
 from parmod.modules.dead_code import refuse_dead_code
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.learner import Learner
+from parmod.runtime.workers.worker import Worker
 from parmod.system import devices
 from parmod.utils import findings
 from parmod.utils.errors import blaming
@@ -22,6 +23,7 @@ class LearnerGroup:
 
     def __init__(self, resolved: ResolvedJob, scopes: Sequence[str]) -> None:
         self.learners: dict[str, Learner] = {}
+        self.worker: Worker | None = None
         self._resolved = resolved
         self._determinism = {scope: devices.OpDeterminism() for scope in scopes}
         if all(resolved.config.device_of(scope) == devices.CPU for scope in scopes):
@@ -53,7 +55,15 @@ class LearnerGroup:
     def learn(self, batch: Batch, info: RoundInfo, calls: dict[str, Steps]) -> dict[str, Any]:
         return {scope: self.call_one(scope, "learn", batch, info, calls.get(scope)) for scope in self.learners}
 
+    def start_worker(self) -> None:
+        with devices.on(devices.CPU):
+            self.worker = Worker(self._resolved, 0, self)
+
+    def call_worker(self, method: str, *arguments: Any) -> Any:
+        with devices.on(devices.CPU):
+            return getattr(self.worker, method)(*arguments)
+
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # closes all, even if one fails
-            for learner in self.learners.values():
-                closing.callback(learner.close)
+            for part in filter(None, [*self.learners.values(), self.worker]):
+                closing.callback(part.close)

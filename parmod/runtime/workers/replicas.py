@@ -45,7 +45,7 @@ class Replicas:
         self._links = {scope: ReplicaLink(module, module._replicated()) for scope, module in self.modules.items()}
         self._others = MappingProxyType({s: m for s, m in self.modules.items() if m is not self.agent})
         self.choosers = [module for module in self.modules.values() if module._overrides("reset_options")]
-        self._annotators = [
+        self.annotators = [
             (module, View.of_module(resolved, scope))
             for scope, module in self.modules.items()
             if module._overrides("annotate")
@@ -128,7 +128,7 @@ class Replicas:
         return options or None
 
     def annotate(self, batch: Batch) -> Batch:
-        for module, view in self._annotators:
+        for module, view in self.annotators:
             if view:
                 annotated = batch | view.annotations(module, batch)
             else:

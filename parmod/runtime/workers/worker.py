@@ -15,10 +15,12 @@ from parmod.envs.tensor.group import TensorEnvGroup, dynamics_for
 from parmod.envs.tensor.single import SingleEnv
 from parmod.envs.vector.constructors import build_in_reach
 from parmod.envs.vector.group import VectorEnvGroup
+from parmod.graphs.fast import in_rollout
 from parmod.modules.base import Batch
 from parmod.modules.calls import Steps, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.compiled_rollout import CompiledRollout
+from parmod.runtime.workers.fused_round import FusedRound, obstacle_to_fusing
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.team_replicas import replicas_for
 from parmod.utils import nest, wrappers
@@ -111,7 +113,8 @@ def make_group(
 
 
 class Worker:
-    def __init__(self, resolved: ResolvedJob, index: int) -> None:
+    def __init__(self, resolved: ResolvedJob, index: int, learners: Any = None) -> None:
+        """`learners` is the LearnerGroup that it lives with, so that it may fuse its rollouts with their updates."""
         self._resolved, self._index = resolved, index
         config = resolved.config
         self._stream = GlobalStream(0)
@@ -127,7 +130,11 @@ class Worker:
             self._envs = make_group(resolved, config.envs_per_worker, stream, max_log, "training")
         self._compiled: CompiledRollout | None = None
         if isinstance(self._envs, TensorEnvGroup):
-            self._compiled = CompiledRollout(self._replicas, self._envs, config.rollout_steps, resolved.spec.num_envs)
+            parts, obstacle = (
+                (self._replicas, self._envs, resolved),
+                obstacle_to_fusing(resolved, self._replicas, learners),
+            )
+            self._compiled = CompiledRollout(*parts, obstacle) if obstacle else FusedRound(*parts, learners)
         elif any(isinstance(wrappers.core(tracked.env), SingleEnv) for tracked in self._envs.envs):
             self._envs.reader.tell("is stepped from Python", "it has Gymnasium wrappers, so each env runs on its own.")
         self._predecessors: list | None = []  # the attributes of the envs that its own replace, until it has begun
@@ -135,22 +142,15 @@ class Worker:
     def collect(self, weights: Weights, weights_version: int, env_steps: int) -> Rollout:
         """Step every env `rollout_steps` times. `env_steps` is the job's count before this rollout."""
         steps: list[Batch] = []
-        ctx, num_envs = self._ctx, self._resolved.spec.num_envs
-
-        def step(time: int) -> Batch:
-            ctx.env_steps = env_steps + time * num_envs
-            return self._replicas.step(self._envs, ctx)
-
+        ctx = self._ctx
         with self._stream, job_context(self._resolved.jobdir):
             if self._predecessors is not None and env_steps:
                 self._envs.begin_anew(env_steps, self._predecessors)
             self._predecessors = None
-            self._replicas.load(weights)
             if ctx._calls:
                 ctx._calls.start_recording()
             try:
-                batch = self._compiled.run(ctx, env_steps, steps) if self._compiled else None
-                batch = batch or self._envs.roll_out(step, self._resolved.config.rollout_steps, steps)
+                batch = self._roll_out(weights, weights_version, env_steps, steps)
             except Exception as error:
                 # A NaN from the env is the likelier cause of whatever went wrong after it.
                 with contextlib.suppress(KeyError, ValueError):  # or else the steps themselves do not stack
@@ -166,6 +166,23 @@ class Worker:
         return Rollout(
             batch, self._envs.take_finished(), weights_version, ctx._calls.take_recorded() if ctx._calls else {}
         )
+
+    def _roll_out(self, weights: Weights, rounds: int, env_steps: int, steps: list[Batch]) -> Batch:
+        ctx, num_envs, compiled = self._ctx, self._resolved.spec.num_envs, self._compiled
+        needs_weights = compiled is None or compiled.needs_replica or bool(ctx.modules)
+        if needs_weights:
+            self._replicas.load(weights)
+        if compiled and (batch := compiled.run(ctx, rounds, env_steps, steps)):
+            return batch
+        if not needs_weights:
+            self._replicas.load(weights)
+
+        def step(time: int) -> Batch:
+            ctx.env_steps = env_steps + time * num_envs
+            return self._replicas.step(self._envs, ctx)
+
+        with in_rollout():
+            return self._envs.roll_out(step, self._resolved.config.rollout_steps, steps)
 
     def _check_finite(self, batch: Batch, env_steps: int) -> None:
         names = "next_obs", "reward", "obs", *("next_state", "state") * bool(self._resolved.team)

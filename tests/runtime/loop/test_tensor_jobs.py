@@ -27,8 +27,8 @@ def stepped_from_python(agent):
 
 
 def rollouts(job, folder="run", count=3):
-    """Of a worker whose weights stay as they are."""
-    with trial.running(job, Path(folder)) as trainer:
+    """Of a worker whose weights stay as they are, since a lag keeps it from the learner."""
+    with trial.running(job.with_settings(lag=1), Path(folder)) as trainer:
         weights, worker = trainer.hosts.call_learners("weights"), trial.worker_of(trainer)
         return [worker.collect(weights, 0, 30 * index) for index in range(count)]
 
@@ -49,7 +49,7 @@ def log_of(folder="run"):
 def test_a_compiled_rollout_is_the_one_that_act_would_play(env, agent, settings):
     compiled = rollouts(small_job(env, agent, **SHAPE | settings), "compiled")
     stepped = rollouts(small_job(env, stepped_from_python(agent), **SHAPE | settings), "stepped")
-    assert "is compiled with the policy: each rollout is one call, run by XLA" in log_of("compiled")
+    assert "is compiled with the policy: each rollout is one call." in log_of("compiled")
     assert "Stepped cannot be compiled with it, as it has an act of its own" in log_of("stepped")
     for ours, twin in zip(compiled, stepped, strict=True):
         assert ours.batch.keys() == twin.batch.keys()
@@ -135,10 +135,11 @@ def test_a_subclasss_noise_acts_as_written(agent, explores, told):
 def test_a_schedule_reaches_the_compiled_policy():
     class Pushed(PPO):
         def policy(self, obs, noise, mask):
-            return super().policy(obs, noise, mask) | {"clip": tf.zeros(len(obs)) + self.config.clip}
+            return super().policy(obs, noise, mask) | {"clip": tf.zeros_like(obs[:, 0]) + self.config.clip}
 
     with trial.running(small_job(Homing, Pushed, schedules={"clip": "30:0.5"}, **SHAPE), Path("run")) as trainer:
         assert [trainer.advance().batch["clip"][0, 0] for _ in range(2)] == pytest.approx([0.2, 0.5])
+    assert "The update is apart, as the policy has a schedule" in log_of()
 
 
 @pytest.mark.slow
@@ -149,7 +150,7 @@ def test_an_op_that_xla_lacks_runs_without_it():
 
     batch = nest.concatenate([rollout.batch for rollout in rollouts(small_job(Counts, "ppo", **SHAPE), count=30)])
     assert (batch["reward"].mean(), batch["reward"].var()) == pytest.approx((4, 4), rel=0.15)
-    assert "without XLA, which says: it lacks the op StatelessRandomPoisson" in log_of()
+    assert "without XLA, as it lacks the op StatelessRandomPoisson" in log_of()
 
 
 @pytest.mark.without_xla

@@ -22,7 +22,7 @@ from tests.support.placements import JOBS
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("name", "lag"), [("dqn", 1), ("three modules", 0), ("compiled rollouts", 0)])
+@pytest.mark.parametrize(("name", "lag"), [("dqn", 1), ("three modules", 0), ("fused rounds", 0)])
 def test_one_digest_also_across_a_change_of_placement(name, lag):
     job = JOBS[name].with_settings(lag=lag)
     job.run("moved", steps=120, placement="process")

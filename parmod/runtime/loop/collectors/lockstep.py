@@ -8,6 +8,7 @@ import numpy as np
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.hosts import HostGroup
+from parmod.runtime.workers.fused_round import may_fuse
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.worker import Rollout, Worker, env_attributes_in, join_rollouts
 
@@ -20,7 +21,10 @@ class LockstepCollector:
     def __init__(self, resolved: ResolvedJob, hosts: HostGroup) -> None:
         self._resolved, self._hosts = resolved, hosts
         self._ahead: Rollout | None = None
-        hosts.start(Worker, resolved.config.workers)
+        if may_fuse(resolved):
+            hosts.start_with_guest_worker()
+        else:
+            hosts.start(Worker, resolved.config.workers)
 
     def next_rollout(self, weights: Weights, rounds: int, env_steps: int) -> Rollout | None:
         rollout, self._ahead = self._ahead, None
