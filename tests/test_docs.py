@@ -11,6 +11,7 @@ from markdown.extensions.toc import slugify
 
 from docs.update_settings import with_tables
 from parmod.runtime.config.resolved import resolve
+from tests.support.forking import forked_python
 from tests.support.jobs import metrics
 
 ROOT = Path(__file__).parent.parent
@@ -121,10 +122,17 @@ def test_the_hierarchies_train(agent, scope):
 
 
 @pytest.mark.slow
+def test_the_shop_in_tensorflow_runs_as_a_study():
+    run_block("docs/tensor-envs.md", "class Inventory")
+    done = forked_python("example.py", "--seeds", "0,1", "--steps", 1, "--rollout-steps", 32, "--eval-every", 0)
+    assert done.returncode == 0, done.stderr
+    assert "info/lost_sales" in metrics("runs/tensor-inventory/seed=1")[-1]
+    assert "each round is one call" in Path("runs/tensor-inventory/seed=1/job.log").read_text()
+
+
+@pytest.mark.slow
 def test_the_shop_in_tensorflow_is_the_tutorials():
     names = run_block("docs/tensor-envs.md", "class Inventory")[0]
-    names["job"].run("job", steps=1, rollout_steps=32, eval_every=0)
-    assert "each round is one call" in Path("job/job.log").read_text() and "info/lost_sales" in metrics("job")[-1]
 
     def mean_return(env):
         env.reset(seed=0)

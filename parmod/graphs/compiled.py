@@ -52,8 +52,8 @@ class Compiled(tracing.Traced):
 class PreferringXla:
     """A compiled function that leaves out XLA if that refuses its graph, which it does before anything has run."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._compiled = Compiled(function, loop=False, jit=True)
+    def __init__(self, function: Callable[..., Any], *, jit: bool = True) -> None:
+        self._compiled = Compiled(function, loop=False, jit=jit)
         self.refusal = ""
 
     @property

@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from parmod.buffers import Hindsight, ReplayBuffer
 from parmod.buffers.replay import require_room_for_samples
+from parmod.envs.random_actions import uniform_actions
 from parmod.graphs.compiled import compiled
 from parmod.modules import extra_loss, sequence_replay
 from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, Metrics, RoundInfo
 from parmod.modules.context import Context
-from parmod.modules.exploration import uniform_actions
 from parmod.modules.gradient_step import GradientStep
 from parmod.modules.minibatches import STEPS
 from parmod.modules.returns import anneal_steps_setting, annealed_lr, linear_schedule

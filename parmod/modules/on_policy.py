@@ -27,7 +27,8 @@ from parmod.utils.spaces import Spec, leaves_like
 _LEARNED_FROM = ("obs", "action", "log_prob", "mask")
 _RUN_ON_ROLLOUTS = ("learn_from_rollout", "rollout_rewards", "rollout_values", "round_lr", "run_epochs")
 _ROWS_PER_NEW_OBS = 8  # with more episode ends than that, every next_obs is valued
-_traced_order: ContextVar[tf.Tensor | None] = ContextVar("order", default=None)  # which a trace cannot draw
+# A trace cannot draw the order of minibatches. It gets one, for a rollout of that shape, which it uses up.
+_traced_orders: ContextVar[dict[tuple, tf.Tensor] | None] = ContextVar("orders", default=None)
 
 
 class OnPolicyAgent(Agent):
@@ -109,11 +110,11 @@ class OnPolicyAgent(Agent):
     def _learn_from_tensors(self, rollout: Batch, order: tf.Tensor, lr: tf.Tensor) -> Metrics:
         """`train`'s update as TensorFlow code. `order` is from `_draw_order`."""
         env_reward = {"env_reward": rollout["reward"]} if self._wants_env_reward else {}
-        token = _traced_order.set(order)
+        token = _traced_orders.set({tuple(rollout["reward"].shape): order})
         try:
             return self.learn_from_rollout(rollout | env_reward, lr)
         finally:
-            _traced_order.reset(token)
+            _traced_orders.reset(token)
 
     def _draw_order(self, time: int, envs: int) -> np.ndarray:
         """The rows of each minibatch, or with a memory its envs."""
@@ -133,7 +134,9 @@ class OnPolicyAgent(Agent):
         A minibatch has `obs`, `action`, any `log_prob`, `mask` and `state`, and the `[time, envs, ...]` targets, which
         may be other columns of the rollout. With a memory it holds whole rollouts, and its `obs` are histories.
         """
-        order, (time, envs) = _traced_order.get(), rollout["reward"].shape
+        orders, (time, envs) = _traced_orders.get(), rollout["reward"].shape
+        if orders is not None and (time, envs) not in orders:
+            raise ValueError("run_epochs is called twice, or on a rollout of another shape")
         names = [name for name in (*_LEARNED_FROM, *self._state_columns[:1]) if name in rollout]
         rows = as_rows(rollout, None if self._has_extra_loss else names)
         rows |= extra_loss.for_hook({name: rows[name] for name in targets if name in rows and self._has_extra_loss})
@@ -147,10 +150,12 @@ class OnPolicyAgent(Agent):
             memory = self._agent_memory
             return as_sequences(rows, rollout, order, memory.action_width) if memory else take_rows(rows, order)
 
-        if order is None:
+        if orders is None:
             metrics = self._gradient_steps(minibatches(self._draw_order(time, envs)), lr)
         else:
-            _, metrics = scan(lambda _, chosen: ((), self._gradient_steps(minibatches(chosen), lr)), (), order)
+            _, metrics = scan(
+                lambda _, chosen: ((), self._gradient_steps(minibatches(chosen), lr)), (), orders.pop((time, envs))
+            )
         return {name: array_module(values).mean(values) for name, values in metrics.items()}
 
     @compiled(loop=True)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import parmod
+from parmod.envs.random_actions import uniform_actions
 from parmod.modules.agent import Agent
 from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.context import Context
-from parmod.modules.exploration import uniform_actions
 from parmod.runtime.config.spec import JobSpec, ModuleRecipe, module
 from parmod.utils import nest
 from parmod.utils.settings import fields_of

@@ -40,7 +40,32 @@ def twice(state, seed):
     return state + tf.random.stateless_normal((3, 1), seed) * tf.random.stateless_uniform((3, 1), seed)
 
 
+def twice_by_index(state, seed):
+    seeds = tf.random.split(seed, 2)
+    return state + tf.random.stateless_normal((3, 1), seeds[0]) * tf.random.stateless_uniform((3, 1), seeds[0])
+
+
+def with_prices(length):
+    """It reads a price at each of the hours 0 to 20."""
+    return changed(
+        reset=lambda _, count, seed: tf.zeros(count, tf.int32),
+        observe=lambda _, hour: tf.gather(np.ones((length, 1), "f"), hour),
+        step=lambda _, hour, *rest: (hour + 1, hour, hour < 0, {}),
+    )
+
+
+def asserting(state, seed):
+    tf.debugging.assert_less(state, -9.0, "overflow")
+    return state
+
+
 MISTAKES = {
+    r"Mine.reset has other constants each time": changed(
+        reset=lambda _, count, seed: np.random.default_rng().random((count, 1), "f")
+    ),
+    r"Mine.step gives one seed to two": stepping(twice_by_index),
+    r"Mine fails in step 20 of random play: .* = 20 is not in \[0, 20\)": with_prices(20),
+    r"Mine fails in step 1 of random play: .*overflow": stepping(asserting),
     r"Mine.reset uses the random op RandomUniform": changed(reset=lambda _, count, seed: tf.random.uniform((count, 1))),
     r"Mine.reset draws from np.random": changed(reset=lambda _, count, seed: np.random.rand(count, 1)),
     r"Mine.reset returned state of the shape \(1,\), not \(3,\)": changed(reset=lambda *_: tf.zeros(1)),
@@ -86,14 +111,24 @@ def test_a_mistake_is_named_with_its_method(message):
         dynamics_for(MISTAKES[message](), 3)
 
 
-def test_an_if_on_the_envs_values_gets_advice():
+def test_indices_in_range_pass_and_as_gymnasium_checks_them():
+    dynamics_for(with_prices(21)(), 3)
+    env = with_prices(1)().as_gymnasium()
+    env.reset()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        env.step([0])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_if_on_the_envs_values_gets_advice(count):
     with pytest.raises(Exception, match=r"(?s)Mine.observe was traced.*tf.where"):
-        dynamics_for(changed(observe=lambda _, state: state if state > 0 else -state)(), 3)
+        dynamics_for(changed(observe=lambda _, state: state if state > 0 else -state)(), count)
 
 
 def test_split_seeds_serve_several_random_ops():
     def noisy(state, seed):
-        first, second = tf.unstack(tf.random.split(seed, 2))
+        seeds = tf.random.split(seed, 2)
+        first, second = seeds[0], seeds[1]
         return state + tf.random.stateless_normal((3, 1), first) - tf.random.stateless_normal((3, 1), second)
 
     traced = dynamics_for(stepping(noisy)(), 3).traced

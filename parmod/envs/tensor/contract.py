@@ -120,9 +120,11 @@ class Contract:
         for name, value in vars(env).items():
             if any(map(tf.is_symbolic_tensor, tf.nest.flatten(value))):
                 self.refuse(f"keeps a tensor in self.{name}. Return it as part of the state.")
+        ops = concrete.graph.get_operations()
+        first_alike = _first_alike(ops)
         seeds = [
-            tensor.name
-            for op in concrete.graph.get_operations()
+            (first_alike[tensor.op], tensor.value_index)
+            for op in ops
             for argument, tensor in zip(op.op_def.input_arg, op.inputs, strict=False)
             if op.type.startswith("Stateless") and argument.name == "seed" and tf.get_static_value(tensor) is None
         ]
@@ -131,6 +133,17 @@ class Contract:
                 "gives one seed to two random ops, whose numbers would then go together. Make one for each, as in "
                 "seeds = tf.random.split(seed, 2)."
             )
+
+
+def _first_alike(ops: list[tf.Operation]) -> dict[tf.Operation, tf.Operation]:
+    """For each op, the first that computes the same, since `seeds[0]` is a new op each time that it is written."""
+    by_key: dict[tuple, tf.Operation] = {}
+    found: dict[tf.Operation, tf.Operation] = {}
+    for op in ops:  # each comes after its inputs
+        attributes = sorted((name, value.SerializeToString()) for name, value in op.node_def.attr.items())
+        inputs = [(found[tensor.op], tensor.value_index) for tensor in op.inputs]
+        found[op] = by_key.setdefault((op.name if op.type == "Placeholder" else op.type, *attributes, *inputs), op)
+    return found
 
 
 def _describe(value: Any) -> str:

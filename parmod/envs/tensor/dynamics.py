@@ -24,11 +24,11 @@ def draw_seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
 class Dynamics(Constant):
     """Episodes with their time limit. `info_keys` are the entries of the info that a step reports; None is all."""
 
-    def __init__(self, traced: TracedEnv, info_keys: Collection[str] | None) -> None:
+    def __init__(self, traced: TracedEnv, info_keys: Collection[str] | None, *, jit: bool = True) -> None:
         self.traced = traced
         wanted = traced.info if info_keys is None else info_keys
         self.info_keys = [key for key in dict.fromkeys(wanted) if look_up(traced.info, key) is not None]
-        self.restart, self.step = PreferringXla(traced.restart), PreferringXla(self._step)
+        self.restart, self.step = PreferringXla(traced.restart, jit=jit), PreferringXla(self._step, jit=jit)
 
     def _step(self, state: State, lengths: tf.Tensor, action: Nest, seed: tf.Tensor) -> tuple[State, dict[str, Any]]:
         """The next state, and the step's outcome. `lengths` are those of the episodes before it."""

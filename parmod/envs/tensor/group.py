@@ -9,6 +9,7 @@ import numpy as np
 from parmod.envs.episode_info import look_up
 from parmod.envs.group import DEFAULT_READING, EnvGroup, Reading
 from parmod.envs.tensor.dynamics import Dynamics, draw_seeds
+from parmod.envs.tensor.probes import refuse_mistakes
 from parmod.envs.tensor.traced import TracedEnv
 from parmod.envs.tensor_env import TensorEnv
 from parmod.utils.errors import EnvError, UsageError, unknown
@@ -28,7 +29,7 @@ def dynamics_for(env: TensorEnv, count: int, info_keys: tuple = (), reading: Rea
         value = look_up(traced.info, key)
         if value is not None and (isinstance(value, dict) or value.shape.num_elements() != count):
             raise EnvError(f"log_info needs one number for each env, but {reading.name}'s {key!r} has more.")
-    traced.refuse_coupling()
+    refuse_mistakes(traced)
     return Dynamics(traced, (*info_keys, *reading.log_info, *_SUCCESS))
 
 
@@ -108,6 +109,7 @@ class TensorEnvGroup(EnvGroup):
 
     def _take(self, steps: dict[str, Any]) -> dict[str, Any]:
         """Accounts for `[time, envs]` steps, and returns their columns."""
+        self._traced.refuse_changed_values()
         info, ended = steps.pop("info"), steps["terminated"] | steps["truncated"]
         steps |= {name: self._ordered(steps[name]) for name in ("obs", "next_obs")}
         steps["reward"] = steps["reward"].astype(np.float64)
@@ -154,14 +156,17 @@ class TensorEnvGroup(EnvGroup):
 
     def _env_states(self) -> Any:
         state = dict(zip(self._traced.layout, self._state, strict=True))
-        return {"state": state, "rng": self._rng.bit_generator.state, "attributes": {}, "sub_env_attributes": []}
+        saved = {"state": state, "constants": dict(self._traced.constants), "rng": self._rng.bit_generator.state}
+        return saved | {"attributes": {}, "sub_env_attributes": []}
 
     def _restore_envs(self, states: Any) -> list[str | None]:
         saved = states.get("state", {}) if isinstance(states, dict) else {}
         empty = dict(zip(self._traced.layout, self._traced.zero_state(), strict=True))
-        if _layout(saved) != _layout(empty):
+        is_laid_out_alike = _layout(saved) == _layout(empty)
+        if not is_laid_out_alike or states["constants"] != self._traced.constants:
             self._rng = np.random.default_rng(self._seed("changed", self._starts))
-            return ["its state is laid out otherwise than before"] * self.count
+            reason = "it has other constants" if is_laid_out_alike else "its state is laid out otherwise"
+            return [f"{reason} than before"] * self.count
         self._state, self._rng.bit_generator.state = list(saved.values()), states["rng"]
         return [None] * self.count
 

@@ -40,12 +40,14 @@ class SingleEnv(gym.Env):
 
     @cached_property
     def _dynamics(self) -> Dynamics:
-        return Dynamics(TracedEnv(self.tensor_env, 1), None)
+        """Outside XLA, assertions and indices are checked. JAX's code has neither, and needs XLA."""
+        return Dynamics(TracedEnv(self.tensor_env, 1), None, jit=self.tensor_env._is_vectorised_by_jax)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if options:
             raise EnvError(f"{type(self.tensor_env).__name__} is a TensorEnv, whose reset takes no options.")
         super().reset(seed=seed)
+        self._dynamics.traced.refuse_changed_values()
         empty, self._length = self._dynamics.traced.zero_state(), 0
         self._state, seen = self._dynamics.restart(empty, np.ones(1, bool), draw_seeds(self.np_random))
         return self._obs_and_info(seen["obs"], seen.get("mask"))

@@ -1,5 +1,6 @@
 """A TensorEnv's methods, traced once for a number of envs."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from parmod.envs.masks import MASK, MASK_METHOD, has_mask_in_obs
 from parmod.envs.tensor.contract import Contract, named_parts, to_env
 from parmod.envs.tensor_env import TensorEnv
 from parmod.graphs import tracing
-from parmod.graphs.frozen_values import Constant, Recording
+from parmod.graphs.frozen_values import Constant, FrozenValues, Recording
 from parmod.utils.errors import EnvError, ParmodError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
 from parmod.utils.spaces import Spec, leaves_like
@@ -18,7 +19,6 @@ from parmod.utils.spaces import Spec, leaves_like
 State = list[Any]
 """The leaves of an env's state. float64 travels as int64, since a compiled call would round it to float32."""
 _SEED = tf.TensorSpec((2,), tf.int32)
-_COUPLING_STEPS = 3
 _without_autograph = tf.autograph.experimental.do_not_convert  # which an env may need, but which is slow
 
 
@@ -28,6 +28,8 @@ class TracedEnv(Constant):
     def __init__(self, env: TensorEnv, count: int) -> None:
         self.env, self.count, self.spec = env, count, Spec.from_env(env)
         self.layout: dict[str, tf.TensorSpec] = {}  # of the env's own state, by path
+        self.constants: dict[str, str] = {}  # a digest of each method's
+        self._frozen: dict[str, FrozenValues] = {}
         self._structure: Nest = None
         self._reset = self._trace("reset", lambda seed: env.reset(count, seed), self._checked_reset, [_SEED])
         state = [tf.TensorSpec.from_tensor(leaf) for leaf in self._reset.structured_outputs]
@@ -47,7 +49,7 @@ class TracedEnv(Constant):
     def restart(self, state: State, ended: tf.Tensor, seed: tf.Tensor) -> tuple[State, dict[str, Any]]:
         """The state with new episodes where the last have `ended`, and what is observed of it."""
         pairs = zip(self.reset(seed), state, strict=True)
-        state = [tf.where(_broadcastable(ended, new), new, old) for new, old in pairs]
+        state = [tf.where(broadcastable(ended, new), new, old) for new, old in pairs]
         return state, self.observe(state)
 
     def step(self, state: State, action: Nest, seed: tf.Tensor) -> tuple[State, dict[str, Any], dict[str, Any]]:
@@ -69,43 +71,24 @@ class TracedEnv(Constant):
         parts = [leaf.view(spec.dtype.as_numpy_dtype)[0] for leaf, spec in pairs]
         return self.env.render(tf.nest.pack_sequence_as(self._structure, parts))
 
-    def refuse_coupling(self) -> None:
-        """Plays the first env beside two sets of others. A reduction that lacks its axis would silently mix them."""
-        if self.count == 1 or self.env._is_vectorised_by_jax:
-            return
-        is_other = np.arange(self.count) > 0
-        lowest = map_nest(lambda space: self._constant_actions(space, space.low), self.spec.action)
-        highest = map_nest(lambda space: self._constant_actions(space, space.high), self.spec.action)
-        mixed = map_nest(lambda low, high: np.where(_broadcastable(is_other, low), high, low), lowest, highest)
-        seeds = tf.constant(np.random.default_rng(0).integers(2**31, size=(_COUPLING_STEPS + 2, 2), dtype=np.int32))
-        state = self.reset(seeds[-1])
-        other_state, _ = self.restart(state, tf.constant(is_other), seeds[-2])
-        for seed in seeds[:_COUPLING_STEPS]:
-            self._require_same_first_env("observe", self.observe(state), self.observe(other_state))
-            try:
-                state, _, outcome = self.step(state, lowest, seed)
-                other_state, _, other_outcome = self.step(other_state, mixed, seed)
-            except tf.errors.OpError:  # the env may rule these actions out
-                return
-            self._require_same_first_env("step", (state, outcome), (other_state, other_outcome))
+    def operations(self) -> set[str]:
+        return {op for concrete in (self._reset, self._observe, self._step) for op in tracing.operations(concrete)}
 
-    def _constant_actions(self, space: Any, bound: np.ndarray) -> np.ndarray:
-        action = np.where(np.abs(bound) < 1e30, bound, np.clip(np.sign(bound), space.low, space.high))
-        return np.broadcast_to(action, (self.count, *space.shape)).astype(space.dtype)
+    def refuse_changed_values(self) -> None:
+        """Tracing again would be no cure, since no checkpoint and no other process would have the change."""
+        for method, values in self._frozen.items():
+            if change := values.change():
+                self.contract(method).refuse(
+                    f"reads {change.label}, which has changed since it was compiled. Keep all that changes in the "
+                    "state, or resume with other env_kwargs."
+                )
 
-    def _require_same_first_env(self, method: str, one: Nest, other: Nest) -> None:
-        pairs = zip(tf.nest.flatten(one), tf.nest.flatten(other), strict=True)
-        if not all(np.allclose(first.numpy()[0], second.numpy()[0], equal_nan=True) for first, second in pairs):
-            self._contract(method).refuse(
-                "gives one env a result that depends on the other envs. Give each reduction, such as tf.reduce_sum or "
-                "tf.norm, an axis other than 0."
-            )
-
-    def _contract(self, method: str) -> Contract:
-        return Contract(f"{getattr(self.env, '__name__', type(self.env).__name__)}.{method}", self.count)
+    def contract(self, method: str | None) -> Contract:
+        name = getattr(self.env, "__name__", type(self.env).__name__)
+        return Contract(f"{name}.{method}" if method else name, self.count)
 
     def _trace(self, method: str, run: Callable[..., Any], check: Callable[..., Nest], specs: list[Any]) -> Any:
-        contract, recordings, check = self._contract(method), list[Recording](), _without_autograph(check)
+        contract, recordings, check = self.contract(method), list[Recording](), _without_autograph(check)
 
         def call(*tensors: tf.Tensor) -> Nest:
             with Recording(getattr(self.env, method), contract.label, {}, into=recordings):
@@ -125,6 +108,7 @@ class TracedEnv(Constant):
             advice = "Draw with `seed` and a tf.random.stateless_* op, and keep all that changes in the state."
             raise EnvError(f"{faults[0].partition('. ')[0]}. {advice}")
         contract.require_pure(concrete, self.env)
+        self._frozen[method], self.constants[method] = FrozenValues(recordings[-1]), _digest_of_constants(concrete)
         return concrete
 
     def _checked_reset(self, contract: Contract, state: Nest) -> State:
@@ -180,6 +164,16 @@ class TracedEnv(Constant):
         }
 
 
+def _digest_of_constants(concrete: Any) -> str:
+    """Of their values alone, so that it outlasts a change to the code around them."""
+    graph = concrete.graph.as_graph_def()
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    values = {node.attr["value"].tensor.SerializeToString() for node in nodes if node.op == "Const"}
+    captured = [*concrete.variables, *(tensor for tensor in concrete.captured_inputs if tensor.dtype != tf.resource)]
+    values |= {tf.io.serialize_tensor(tensor).numpy() for tensor in captured}
+    return hashlib.sha256(b"".join(sorted(values))).hexdigest()
+
+
 def _checked_info(contract: Contract, info: Any, path: str) -> Any:
     if isinstance(info, Mapping):
         return {key: _checked_info(contract, value, f"{path}/{key}") for key, value in info.items()}
@@ -197,7 +191,7 @@ def _packed(leaf: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(leaf, tf.int64) if leaf.dtype == tf.float64 else leaf
 
 
-def _broadcastable(rows: Any, like: Any) -> Any:
+def broadcastable(rows: Any, like: Any) -> Any:
     """`[envs]`, with as many axes as `like`."""
     return rows[(slice(None), *[None] * (len(like.shape) - 1))]
 

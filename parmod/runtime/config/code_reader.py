@@ -20,6 +20,8 @@ from parmod.system.sources import is_users, named_arguments
 # record, or through a partial.
 Reach = Literal["variable", "attribute", "parameter", "field", "argument"]
 _NOT_DEFINING = {"presets", "transient"}  # a job stores what its presets gave
+# Python wraps these without their name, and pickling with it.
+_IMPLICITLY_WRAPPED = ("__new__", "__init_subclass__", "__class_getitem__")
 
 
 class CodeReader:
@@ -179,7 +181,9 @@ class CodeAndDataReader(CodeReader):
             self.records.append((value, fields_of(value)))
             self._unread.append(self.records[-1][1])
         else:
-            self._code.append(str(getattr(value, "__name__", "")))
+            name = str(getattr(value, "__name__", ""))
+            is_implicit = isinstance(value, (staticmethod, classmethod)) and name in _IMPLICITLY_WRAPPED
+            self._code.append("" if is_implicit else name)
 
     def _visit_class(self, cls: type) -> None:
         """A library's class counts by its name alone, since libraries may be upgraded."""

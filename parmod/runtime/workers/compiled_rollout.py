@@ -13,6 +13,7 @@ from parmod.graphs.fast import refuse_assignments
 from parmod.modules.agent import Agent
 from parmod.modules.base import Batch
 from parmod.modules.context import Context
+from parmod.modules.off_policy import OffPolicyAgent
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.replicas import Replicas
 from parmod.utils import nest
@@ -68,6 +69,8 @@ class CompiledRollout:
 
     def run(self, ctx: Context, rounds: int, env_steps: int, steps: list[Batch]) -> Batch | None:
         """The batch, or None if the caller is to play it. `steps` shows how far a failed rollout got."""
+        if isinstance(self._agent, OffPolicyAgent) and env_steps < self._agent.config.warmup_steps:
+            return None
         self._rounds, self._env_steps, rng_state = rounds, env_steps, ctx.rng.bit_generator.state
         try:
             if self._obstacle:
@@ -149,7 +152,7 @@ class CompiledRollout:
 
 def _obstacle(replicas: Replicas) -> str | None:
     agent = replicas.agent
-    if agent._overrides("act", Agent):
+    if agent._overrides("act", OffPolicyAgent if isinstance(agent, OffPolicyAgent) else Agent):
         return "it has an act of its own"
     if not agent._has_memory and agent._carry_at_start() is not None:
         return "it has a carry of its own"

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from parmod.envs.group import COLUMNS
+from parmod.envs.random_actions import uniform_actions
 from parmod.envs.vector.surplus_steps import IS_REAL
 from parmod.modules.base import Batch
 from parmod.modules.distributions import centre_and_radius
-from parmod.modules.exploration import uniform_actions
 from parmod.utils import nest
 from parmod.utils.errors import NonFiniteError
 from parmod.utils.nest import Nest

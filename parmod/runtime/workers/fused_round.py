@@ -21,7 +21,10 @@ from parmod.utils.nest import Nest, leaves
 
 def may_fuse(resolved: ResolvedJob) -> bool:
     """Whether the job's one worker is to live with the agent's learner, which it could never run beside anyway."""
-    return resolved.spec._is_tensor_env and not _obstacle_in_settings(resolved)
+    if not resolved.spec._is_tensor_env:
+        return False
+    factory = resolved.modules[resolved.acting_scope].factory
+    return not _obstacle_in_settings(resolved) and (not isinstance(factory, type) or issubclass(factory, OnPolicyAgent))
 
 
 def _obstacle_in_settings(resolved: ResolvedJob) -> str | None:
@@ -34,10 +37,10 @@ def _obstacle_in_settings(resolved: ResolvedJob) -> str | None:
 def obstacle_to_fusing(resolved: ResolvedJob, replicas: Replicas, learners: Any) -> str | None:
     """As far as it shows before anything is traced. `learners` is the group that the worker lives with, if any."""
     scope, agent = resolved.acting_scope, replicas.agent
-    if learners is None:
-        return _obstacle_in_settings(resolved) or "the worker runs apart from the learner"
     if not isinstance(agent, OnPolicyAgent):
         return f"{type(agent).__name__} is no OnPolicyAgent"
+    if learners is None:
+        return _obstacle_in_settings(resolved) or "the worker runs apart from the learner"
     if resolved.modules[scope].view or replicas.annotators:
         return "a view or annotate changes the batch"
     if learners.learners[scope].device != devices.CPU:
@@ -86,15 +89,16 @@ class FusedRound(CompiledRollout):
             return unfused
         if not _is_finite(unfused[1]["env"]):  # the worker reports it, and would blame the statistics otherwise
             return unfused
-        self._agent._measure_first_rollout(unfused[1]["env"])
+        if not self._rounds:
+            self._agent._measure_first_rollout(unfused[1]["env"])
         rng_state = self._agent.rng.bit_generator.state
         try:
             return self._play_and_learn(arguments)
-        except ParmodError:
+        except (ParmodError, MemoryError, tf.errors.ResourceExhaustedError):
             raise
         except Exception as error:  # NumPy fails on a tensor in many ways, and any real fault comes again in train
             self._agent.rng.bit_generator.state = rng_state
-            self._not_fused_because = str(error).strip().partition("\n")[0][:200]
+            self._not_fused_because = _as_reason(error)
             return unfused
 
     def _play_and_learn(self, arguments: tuple) -> tuple[dict, dict]:
@@ -107,6 +111,13 @@ class FusedRound(CompiledRollout):
             return end, steps
 
         return self._learners.call_one(self._scope, "within_round", info.env_steps, play_and_learn)
+
+
+def _as_reason(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0][:200].rstrip(". ")
+    if isinstance(error, _ConvolutionError):
+        return cause
+    return f"learn_from_rollout fails on tensors ({type(error).__name__}{cause and ': '}{cause})"
 
 
 def _is_finite(outcome: dict[str, Any]) -> bool:

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.envs.multi_agent.team_group import LIVE, TeamGroup, entries, side_by_side
+from parmod.envs.random_actions import uniform_actions
 from parmod.modules.calls import Calls, Steps
 from parmod.modules.context import Context
-from parmod.modules.exploration import uniform_actions
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.team import Team
 from parmod.runtime.workers.clone_replicas import CloneReplicas

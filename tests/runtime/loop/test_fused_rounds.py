@@ -11,11 +11,13 @@ import parmod as pm
 from parmod.agents.ppo import PPO
 from parmod.agents.pqn import PQN
 from parmod.graphs.direct_call import DirectCall
+from parmod.modules.arrays import array_module
 from parmod.testing import trial
 from tests.support.jobs import assert_resumes_exactly, metrics, small_job
 from tests.support.tensor_envs import Corridor, Homing
 
 SHAPE = {"envs_per_worker": 4, "rollout_steps": 10, "batch_size": 20, "epochs": 2, "hidden": [8], "eval_every": 0}
+FAILS = "learn_from_rollout fails on tensors"
 FUSED = "is compiled with the agent: each round is one call."
 
 
@@ -85,6 +87,32 @@ class Mistaken(InNumPy):
     learns_from_tensors = True
 
 
+class Asserting(PPO):
+    learns_from_tensors = True
+
+    def learn_from_rollout(self, rollout, lr):
+        if not isinstance(rollout["reward"], np.ndarray):
+            raise TypeError
+        return super().learn_from_rollout(rollout, lr)
+
+
+class Doubling(PPO):
+    learns_from_tensors = True
+
+    def learn_from_rollout(self, rollout, lr):
+        xp = array_module(rollout["reward"])
+        return super().learn_from_rollout({name: xp.concatenate([x, x], 1) for name, x in rollout.items()}, lr)
+
+
+class Unscaled(PPO):
+    """Its value scale never gets a target."""
+
+    learns_from_tensors = True
+
+    def learn_from_rollout(self, rollout, lr):
+        return self.run_epochs(rollout, lr, advantage=rollout["reward"], target=rollout["reward"])
+
+
 class Counting(PPO):
     def train(self):
         return super().train() | {"rounds": 1}
@@ -102,7 +130,9 @@ class Convolving(PPO):
     [
         (InNumPy, {}, "InNumPy has its own learn_from_rollout"),
         (Counting, {}, "Counting has its own train"),
-        (Mistaken, {}, "SymbolicTensor object has no attribute 'clip'"),
+        (Mistaken, {}, f"{FAILS} (AttributeError: SymbolicTensor object has no attribute 'clip')."),
+        (Asserting, {}, f"{FAILS} (TypeError)."),
+        (Doubling, {}, f"{FAILS} (ValueError: run_epochs is called twice, or on a rollout of another shape)."),
         (Convolving, {}, "XLA is slow at convolutions in a loop"),
         (pm.module("ppo", view=lambda batch: {}), {}, "a view or annotate changes the batch"),
         ("ppo", {"workers": 2}, "the job has several workers"),
@@ -115,6 +145,6 @@ def test_what_cannot_be_fused_learns_apart_and_says_why(agent, settings, reason)
 
 
 @pytest.mark.without_xla
-@pytest.mark.parametrize("agent", [PQN, Mistaken])
+@pytest.mark.parametrize("agent", [PQN, Mistaken, Unscaled])
 def test_a_resume_is_exact_whichever_way_it_runs(agent):
     assert_resumes_exactly(small_job(Corridor if agent is PQN else Homing, agent, **SHAPE), [40], 120)

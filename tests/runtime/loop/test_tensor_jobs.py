@@ -13,6 +13,7 @@ import tensorflow as tf
 import parmod as pm
 from parmod.agents.ppo import PPO
 from parmod.agents.pqn import PQN
+from parmod.agents.sac import SAC
 from parmod.testing import trial
 from parmod.utils import nest
 from tests.support.jobs import assert_resumes_exactly, small_job
@@ -44,6 +45,7 @@ def log_of(folder="run"):
         (Homing, PPO, {}),
         (Corridor, PPO, {"memory": "lstm", "memory_size": 4, "previous_reward": True, "info_keys": ["place"]}),
         (Corridor, PQN, {"explore_steps": 60, "log_info": LOGGED}),
+        (Homing, SAC, {"warmup_steps": 15}),
     ],
 )
 def test_a_compiled_rollout_is_the_one_that_act_would_play(env, agent, settings):
@@ -184,6 +186,34 @@ def test_a_nan_is_blamed_on_where_it_arose(culprit):
 )
 def test_a_resume_within_episodes_is_exact(agent, settings):
     assert_resumes_exactly(small_job(Corridor, agent, **SHAPE | settings), [30], 60)
+
+
+@pytest.mark.without_xla
+def test_an_unseeded_table_makes_a_resume_inexact():
+    class Windy(Homing):
+        def __init__(self):
+            self.wind = np.random.default_rng().random(1, "f")
+
+        def observe(self, state):
+            return state + self.wind
+
+    (job := small_job(Windy, "ppo", **SHAPE)).run("run", steps=30)
+    assert not job.run("run", steps=60).exact and "it has other constants than before" in log_of()
+
+
+@pytest.mark.without_xla
+def test_a_value_that_changes_under_the_compiled_env_is_refused():
+    level = {"wind": 0.0}
+
+    class Windy(Homing):
+        def observe(self, state):
+            return state + level["wind"]
+
+    with trial.running(small_job(Windy, "ppo", **SHAPE), Path("run")) as trainer:
+        trainer.advance()
+        level["wind"] = 1.0
+        with pytest.raises(pm.UsageError, match=r"Windy.observe reads .*level.*, which has changed"):
+            trainer.advance()
 
 
 @pytest.mark.without_xla
