@@ -183,7 +183,7 @@ def batched(threads):
     """The batched HalfCheetah against Gymnasium's, at the shape of each one's preset."""
     for shape in (
         {"envs_per_worker": 32, "rollout_steps": 64, "batch_size": 128},
-        {"envs_per_worker": 4, "rollout_steps": 256, "batch_size": 64},
+        {"envs_per_worker": 8, "rollout_steps": 256, "batch_size": 256},
     ):
         sessions = [started(name, threads, **shape) for name in ("ppo-batch", "ppo-cheetah")]
         rates = [max(rate(session, 4096) for _ in range(3)) for session in sessions]

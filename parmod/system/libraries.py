@@ -27,8 +27,10 @@ def default_threads() -> int:
         from parmod.system.tf_internals import eager_context
 
         context = eager_context()
-        if context.intra_op_parallelism_threads or context._initialized:
+        if context._initialized:
             return context.intra_op_parallelism_threads or visible_cores()
+        if context._intra_op_parallelism_threads:  # the public property lists the devices, which fixes XLA's flags
+            return context._intra_op_parallelism_threads
     return min(usable_cores(), _MAX_DEFAULT_THREADS)
 
 
@@ -68,14 +70,14 @@ def threads_if_started(threads: int) -> Iterator[None]:
     from parmod.system.tf_internals import eager_context
 
     context = eager_context()
-    before = context.intra_op_parallelism_threads
+    before = context._intra_op_parallelism_threads
     if not context._initialized:
         set_threads(threads)
     try:
         yield
     finally:
         if not context._initialized:
-            context.intra_op_parallelism_threads = before
+            context._intra_op_parallelism_threads = before
 
 
 def start_for_loading() -> None:

@@ -70,7 +70,7 @@ def test_it_starts_like_gymnasiums_and_takes_its_presets(name):
     their_starts = np.array([theirs.reset(seed=seed)[0] for seed in range(1000)])
     quartiles = [np.quantile(rows, [0.05, 0.5, 0.95], 0) for rows in (starts, their_starts)]
     assert (np.abs(np.subtract(*quartiles)) < 0.3 * their_starts.std(0)).all()
-    ours, twins = (resolve(small_job(env, "ppo")).stored() for env in (f"parmod/Batch{name}", f"{name}-v5"))
+    ours, twins = (resolve(small_job(env, "sac")).stored() for env in (f"parmod/Batch{name}", f"{name}-v5"))
     assert (ours["modules"], ours["job"]) == (twins["modules"], twins["job"] | {"vector": True})
 
 

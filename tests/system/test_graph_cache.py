@@ -136,6 +136,12 @@ def test_a_second_process_compiles_and_converts_nothing_and_has_the_same_bits(fo
     assert digest_of_a_fork("unloadable") == digest and len(entries()) == 1
 
 
+@pytest.mark.slow
+def test_the_update_is_cached_with_the_default_threads(folder):
+    assert forked_parmod(*TRAIN[:-2], "--jobdir", "job").returncode == 0
+    assert len(list(folder.iterdir())) == 2
+
+
 def with_small_files():
     sys.dont_write_bytecode = True
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # a checkpoint's files fit, and XLA's code does not
