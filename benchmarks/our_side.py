@@ -1,4 +1,4 @@
-"""parmod's side of speed.py, with the verbs of peer_side.py, and `seeds`, `batched`, `profile` and `growth` besides."""
+"""parmod's side of speed.py, with the verbs of peer_side.py and those that need no peer."""
 
 import collections
 import itertools
@@ -192,6 +192,14 @@ def batched(threads):
         )
 
 
+def bfloat16(threads):
+    for name, steps in {"sac": 300, "ppo-pong": 1024, "dqn-pong": 400}.items():
+        sessions = [started(name, threads, precision=precision) for precision in ("bfloat16", "float32")]
+        for session in sessions:
+            rate(session, steps)
+        print(f"{name}: bfloat16 has {ratio_in_turns(*sessions, steps):.2f}x the throughput", flush=True)
+
+
 def growth(threads):
     """Jobs take turns, so that both see the same machine."""
     fills = {"envs_per_worker": 32, "prioritized": True}
@@ -211,4 +219,5 @@ def growth(threads):
 
 
 if __name__ == "__main__":
-    {verb.__name__: verb for verb in (serve, solve, seeds, batched, profile, growth)}[sys.argv[1]](*sys.argv[3:])
+    verbs = {verb.__name__: verb for verb in (serve, solve, seeds, batched, bfloat16, profile, growth)}
+    verbs[sys.argv[1]](*sys.argv[3:])

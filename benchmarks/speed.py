@@ -2,8 +2,8 @@
 
 python -m benchmarks.speed --peers PYTHON [PART...]
 
-The parts are throughput, memory, compiled, seeds, breakout, batched, images, profile, cartpole, pendulum, cheetah,
-startup and growth.
+The parts are throughput, memory, compiled, seeds, breakout, batched, images, bfloat16, profile, cartpole, pendulum,
+cheetah, startup and growth.
 """
 
 import argparse
@@ -112,7 +112,7 @@ def main():
     parts |= {"pendulum": partial(solving.in_turns, task=solving.PENDULUM)}
     parts |= {
         verb: lambda peers, verb=verb: subprocess.run(command(peers, verb, "parmod", 2), check=True)
-        for verb in ("batched", "profile", "growth")
+        for verb in ("batched", "bfloat16", "profile", "growth")
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python that has the peers installed")

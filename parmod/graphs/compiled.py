@@ -42,11 +42,12 @@ class Compiled(tracing.Traced):
         pools = devices.is_op_deterministic() and any(op.startswith("MaxPool") and "Grad" in op for op in used)
         if jit and (pools or devices.spans_devices(step) or convolutions.is_quicker_on_onednn(step, jit=True)):
             jit, step = False, self._traced(arguments, step_specs, jit=False)
+        call = partial(DirectCall, jit=jit, rounds=self.options["jit"])
         if not looped:
-            return DirectCall(step, jit=jit)
+            return call(step)
         if len(arrays[0]) == 1 or _runs_step_by_step(step, used):
-            return partial(_run_each, DirectCall(step, jit=jit), looped)
-        return DirectCall(tracing.trace(_loop_over(step, looped), specs, jit=jit), jit=jit)
+            return partial(_run_each, call(step), looped)
+        return call(tracing.trace(_loop_over(step, looped), specs, jit=jit))
 
 
 class PreferringXla:

@@ -22,18 +22,21 @@ class DirectCall:
     """Runs a traced function on NumPy arrays.
 
     Calling the function itself binds its signature and tells any tape about each variable, which costs 0.2 to 1 ms.
-    With `jit`, equal functions are compiled once.
+    With `jit`, equal functions are compiled once. With `rounds`, large convolutions follow the job's precision.
     """
 
-    def __init__(self, concrete: Any, *, jit: bool = False) -> None:
+    def __init__(self, concrete: Any, *, jit: bool = False, rounds: bool = False) -> None:
         self._concrete = concrete  # which keeps it registered
         self._device = devices.of_function(concrete)
         self._edit = partial(matmuls.rewrite, arithmetic=arithmetic.in_force(), on_gpu=devices.is_gpu(self._device))
         self._name = concrete.name
         if jit:
             self._name = canonical.register(concrete, self._edit).encode()
-        elif not IsMklEnabled() and convolutions.is_quicker_on_onednn(concrete, jit=False):
-            self._name = canonical.register(concrete, convolutions.rewrite_for_onednn).encode()
+        elif convolutions.is_quicker_on_onednn(concrete, jit=False):
+            rounding = arithmetic.in_force() if rounds else arithmetic.Arithmetic()
+            if rounding.precision != "float32" or not IsMklEnabled():
+                edit = partial(convolutions.rewrite_for_onednn, arithmetic=rounding)
+                self._name = canonical.register(concrete, edit).encode()
         self._awaits_xla = jit
         self._count = len(concrete.outputs)
         self._captured = concrete.captured_inputs

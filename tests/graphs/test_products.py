@@ -106,12 +106,15 @@ def test_bfloat16_changes_the_weights_resumes_exactly_and_stays_with_the_job(cli
         job.run("untold", precision="float32", steps=80)
 
 
-def test_bfloat16_with_nothing_to_act_on_is_reported(caplog):
+def test_bfloat16_with_nothing_to_act_on_is_reported(caplog, monkeypatch):
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: True)
     tiny_job("dqn", precision="bfloat16").run("job")
     assert caplog.text.count("precision=bfloat16 has changed nothing in the first update of agent") == 1
 
 
-def test_metrics_before_the_first_update_bring_no_false_warning(caplog):
+def test_metrics_before_the_first_update_bring_no_false_warning(caplog, monkeypatch):
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: True)
+
     class Chatty:
         def train(self):
             return dict(super().train()) | {"rounds": 1}

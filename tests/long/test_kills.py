@@ -46,6 +46,7 @@ CASES = {
         small_job("ALE/Pong-v5", "dqn", **REPLAY | {"buffer_size": 1000, "updates_per_round": 1, "batch_size": 32}),
         60,
     ),
+    "ppo ALE/Pong-v5 in bfloat16": (small_job("ALE/Pong-v5", "ppo", precision="bfloat16", **ON_POLICY), 100),
     "ppo under NormalizeObservation and NormalizeReward": (small_job(normalised_pendulum, "ppo", **ON_POLICY), 500),
     "cwyc": (small_cwyc_job().with_settings(placement="inline"), 400),
     "self-play": (self_play_job(), 280),

@@ -46,7 +46,7 @@ class JobConfig:
         "task", "task reports returns before the env's reward wrappers, and wrapped after them"
     )
     precision: Literal["float32", "bfloat16"] = setting(
-        "float32", "bfloat16 rounds the operands of large matrix products in compiled updates"
+        "float32", "bfloat16 rounds the operands of large matmuls and convolutions in updates"
     )
     policies: dict[str, Any] = setting(
         {}, "multi-agent: a scope, own or random for each agent or pattern, as in policies.red_*=red"

@@ -152,15 +152,15 @@ class Learner:
 
     def _report_unused_precision(self) -> None:
         self._must_check_bfloat16 = False
-        if not self._arithmetic.has_used_bfloat16:
+        if not machine.has_bfloat16(self.device):
+            logger.warning("This machine has no bfloat16 instructions, so precision=bfloat16 can only slow it down.")
+        elif not self._arithmetic.has_used_bfloat16:
             logger.warning(
                 "precision=bfloat16 has changed nothing in the first update of %s. It acts in pm.compiled methods, on "
                 "products of matrices that have at least %d rows and columns.",
                 self._scope,
                 BFLOAT16_FROM,
             )
-        elif not machine.has_bfloat16(self.device):
-            logger.warning("This machine has no bfloat16 instructions, so precision=bfloat16 only slows it down.")
 
     def _report_outdated_settings(self) -> None:
         config = getattr(self.module, "config", None)
