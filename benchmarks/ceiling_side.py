@@ -109,7 +109,7 @@ def seeds(count, steps):
 
 
 def solve(_agent, env, seed, bar, every):
-    """With the settings of parmod's preset, but at a constant rate and on dense layers, which are all that it has."""
+    """With the settings of parmod's side."""
     import jax
     import rejax
     from rejax.evaluate import evaluate

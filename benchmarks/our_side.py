@@ -101,8 +101,17 @@ def serve(threads):
         print("rate", rate(sessions[name], int(steps)), flush=True)
 
 
+def flat(_space):
+    import keras
+
+    return keras.layers.Flatten()
+
+
 def solve(threads, agent, env, seed, bar, every):
     job = pm.Job(env, {"agent": agent}, callbacks=[lambda line: line.get("eval_return", -1e9) >= float(bar)])
+    if env.startswith("gymnax/"):  # as Rejax, which has only dense layers and a constant rate
+        pm.register("model", "flat", flat)
+        job = job.with_settings(model="flat", hidden=(128, 128), anneal_steps=0, steps=10**9)
     summary = job.run(SCRATCH.name, seed=seed, threads=threads, eval_every=every, quiet=True)
     sys.exit(int(summary.best["mean_return"] < float(bar)))
 
