@@ -56,6 +56,7 @@ nav:
       - memory.md
       - several-agents.md
       - datasets.md
+      - combinations.md
   - Getting results:
       - experiments.md
       - evaluating.md

@@ -24,7 +24,7 @@ from parmod.agents.common import (
 )
 from parmod.modules.arrays import array_module, as_float64
 from parmod.modules.distributions import masked
-from parmod.modules.minibatches import as_rows, as_steps
+from parmod.modules.memory import MemoryConfig
 from parmod.modules.returns import discounted_sums
 from parmod.modules.torso import Makers, Network
 from parmod.utils import limits
@@ -59,7 +59,7 @@ class PQN(pm.OnPolicyAgent):
     """Parallelised Q-learning, for Discrete actions."""
 
     @dataclass(frozen=True)
-    class Config(RolloutConfig):
+    class Config(MemoryConfig, RolloutConfig):
         lr: float = pm.setting(1e-3, "Adam's learning rate", above=0)
         # With a shorter memory, Adam magnifies the noise of a solved task until the network forgets it.
         beta2: float = pm.setting(0.9999, "Adam's decay of the squared gradient", low=0, high=0.99999)
@@ -100,14 +100,12 @@ class PQN(pm.OnPolicyAgent):
         return np.zeros((count, actions), np.float32) if ranks is None else ranks  # alike at all steps of a rollout
 
     def learn_from_rollout(self, rollout: pm.Batch, lr: float) -> pm.Metrics:
-        config, rows = self.config, as_rows(rollout)
-        next_value = as_steps(self._max_q(rows["next_obs"], rows.get("next_mask")), rollout)
+        config, next_value = self.config, self.next_values(rollout)
         steps = rollout | {"reward": self.rollout_rewards(rollout)}
         target = lambda_returns(steps, self.value_scale.to_env(next_value), config.gamma, config.q_lambda)
         return self.run_epochs(steps, lr, target=self.value_scale(target))
 
-    @pm.compiled(jit=False)  # one forward pass does not repay XLA's compile time
-    def _max_q(self, obs: pm.Nest, mask: tf.Tensor | None) -> tf.Tensor:
+    def next_value(self, obs: pm.Nest, mask: Any) -> tf.Tensor:
         return tf.reduce_max(masked(self.q(obs), mask), -1)
 
     def gradient_step(self, batch: pm.Batch, step: pm.GradientStep) -> dict[str, tf.Tensor]:

@@ -38,7 +38,11 @@ class Hindsight:
     @classmethod
     def from_env(cls, env: Any, strategy: Any = "future", share: float = 0.8) -> "Hindsight":
         """The env's reward wrappers also apply to relabelled rewards. A vector env is asked through its first env."""
-        require_goals(getattr(getattr(env, "single_observation_space", env.observation_space), "spaces", None))
+        space = getattr(env, "single_observation_space", None) or env.observation_space
+        if callable(space):  # by agent, so only a batch will show whether this module's have goals
+            env = getattr(env, "unwrapped", env)
+        else:
+            require_goals(getattr(space, "spaces", None))
         compute_reward, compute_terminated = _method(env, "compute_reward"), _method(env, "compute_terminated")
         if compute_reward is None:
             raise UsageError(_NEEDS)
@@ -60,11 +64,27 @@ class Hindsight:
         return bool(np.isclose(rewards, batch["reward"].ravel(), rtol=1e-3, atol=1e-4).mean() > 0.9)
 
     def relabel(self, windows: Windows, rng: np.random.Generator) -> None:
-        ring, length = windows.ring, windows.ids.shape[-1]
         chosen = rng.random(windows.ids.shape[:-1]) < self.share
-        if not chosen.any():
-            return
-        goals = ring.read("next_obs", self._goal_steps(ring, windows.ids[chosen, 0], rng), "achieved_goal")
+        if chosen.any():
+            self._set_goals(windows, chosen, self._goal_steps(windows.ring, windows.ids[chosen, 0], rng))
+
+    def relabel_subsequences(self, windows: Windows, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The steps `ids`, `[batches, length, count]`, get one goal for each episode of a subsequence.
+
+        Returns the step whose achieved goal each has got, or -1 where it keeps its own.
+        """
+        begins = np.diff(windows.ring.episode_of(ids), axis=1, prepend=-1) != 0
+        first_times = np.maximum.accumulate(begins * np.arange(ids.shape[1])[:, None], 1)
+        drawn = np.take_along_axis(self._goal_steps(windows.ring, ids, rng), first_times, 1)
+        goal_steps = np.where(rng.random(ids[:, :1].shape) < self.share, drawn, -1)
+        by_window = goal_steps.reshape(windows.ids.shape[:-1])
+        if (chosen := by_window >= 0).any():
+            self._set_goals(windows, chosen, by_window[chosen])
+        return goal_steps
+
+    def _set_goals(self, windows: Windows, chosen: np.ndarray, goal_steps: np.ndarray) -> None:
+        ring, length = windows.ring, windows.ids.shape[-1]
+        goals = ring.read("next_obs", goal_steps, "achieved_goal")
         pairs = ring.read("next_obs", windows.ids[chosen].ravel(), "achieved_goal"), np.repeat(goals, length, 0)
         windows.reward[chosen] = self.rewards(*pairs).reshape(-1, length)
         if self.compute_terminated is not None:

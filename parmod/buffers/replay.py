@@ -118,7 +118,8 @@ class ReplayBuffer:
             weight = _importance_weights(self._tree.leaves[ring.steps.slots(ids)].sum(1, keepdims=True), beta)
             sample["weight"] = np.broadcast_to(weight, ids.shape).reshape(batches, -1)
         windows = Windows(ring, sample["index"], self.n_step)
-        return as_transitions(windows, self.gamma) | sample, Subsequences(ring, ids, burn_in, windows)
+        goal_steps = self.hindsight.relabel_subsequences(windows, ids, self._rng) if self.hindsight else None
+        return as_transitions(windows, self.gamma) | sample, Subsequences(ring, ids, burn_in, windows, goal_steps)
 
     def _draw_windows(self, batch_size: int, batches: int | None, length: int, beta: float) -> tuple[Windows, dict]:
         _require_counts(length=length)

@@ -1,5 +1,6 @@
 """The verb eval."""
 
+import functools
 from argparse import Namespace
 from pathlib import Path
 from statistics import fmean
@@ -60,9 +61,8 @@ def _print_summary(scores: dict[str, Any], episodes: int) -> None:
 
 
 def _require_rendering(resolved: ResolvedJob) -> None:
-    if resolved.config.vector:
-        raise UsageError("--video needs single envs, and this job uses a vector env.")
+    make = functools.partial(resolved.make_env.vector, 1, 0) if resolved.config.vector else resolved.make_env
     try:
-        resolved.make_env(render_mode="rgb_array").close()
+        make(render_mode="rgb_array").close()
     except TypeError as error:
         raise UsageError(f"For --video, the env or its factory must take render_mode: {error}") from error

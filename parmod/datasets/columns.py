@@ -12,6 +12,7 @@ from parmod.utils.spaces import Space, at_choices, choice_sizes
 
 Steps = dict[str, Any]  # consecutive steps, with the columns of a batch, each `[steps, ...]`
 MASK = "action_mask"
+AGENT = ":agent"  # the column with each row's place among a multi-agent env's agents
 _ROUNDING = 1e-5  # of a bound's size: float32 and float64 spell it differently
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,56 +16,44 @@ from parmod.utils import archive, nest
 from parmod.utils.errors import UsageError
 from parmod.utils.spaces import Spec, has_only_choices
 
-_NEXT_COLUMNS = {"obs": "next_obs", "mask": "next_mask"}
 _BATCH_BYTES, _BATCH_STEPS = 2 << 20, 2_000
 
 
-class Dataset:
-    """The steps are kept in an unnamed temporary file, so they take no RAM, and no edit of the source reaches them.
+class StepFile:
+    """Episodes in an unnamed temporary file, so that they take no RAM.
 
-    It has a record for each step, and one more after each episode for its last observation. `digest` is of those
-    records, so it does not depend on the source's format.
+    It has a record for each step, and one more after each episode. `digest` is of those records.
     """
 
-    def __init__(self, source: Source, spec: Spec, info_keys: Sequence[str] = ()) -> None:
-        self.name, self._layout = source.name, dict[str, Any]()
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
-        blocks = (steps for steps in source.steps(spec, info_keys) if len(steps["reward"]))
-        if spec._has_mask_in_obs and has_only_choices(spec.action):
-            blocks = (
-                steps if "mask" in steps else steps | observed_masks(self.name, steps, spec.action) for steps in blocks
-            )
-        try:
-            self._read(blocks, archive.digest([space.high for space in nest.leaves(spec.action)]))
-        except BaseException:
-            self.close()
-            raise
+    _next_columns: dict[str, str] = {}  # those that are not stored, since the next record has their values
 
-    def _read(self, blocks: Iterator[Steps], bounds: str) -> None:
-        sha, count, total = hashlib.sha256(bounds.encode()), 0, 0.0
-        ends, totals, terminated = [], [], []
-        for steps in blocks:
-            last = np.flatnonzero(steps["terminated"] | steps["truncated"])
-            records = self._as_records(steps, last)
-            sha.update(records.data)
-            with naming_failures(Path(tempfile.gettempdir())):
-                self._file.write(records.data)
-                self._file.flush()
-            sums = total + steps["reward"].cumsum(dtype=np.float64)
-            ends.append(count + last + 1)
-            totals.append(sums[last])
-            terminated.append(steps["terminated"][last])
-            count, total = count + len(sums), sums[-1]
-        if not count:
-            raise UsageError(f"{self.name} has no steps.")
-        self.ends, self.terminated = np.concatenate(ends), np.concatenate(terminated)
-        self.lengths, self.returns = np.diff(self.ends, prepend=0), np.diff(np.concatenate(totals), prepend=0)
-        sha.update(str(self._record).encode())
-        self.digest = sha.hexdigest()
+    def __init__(self, name: str, salt: str = "") -> None:
+        self.name, self._layout = name, dict[str, Any]()
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does it)
+        self._sha, self.count, self._total = hashlib.sha256(salt.encode()), 0, 0.0
+        self._episodes: list[tuple] = []  # for each block: their ends, the sum of all rewards so far, and terminations
+
+    def append(self, steps: Steps) -> None:
+        last = np.flatnonzero(steps["terminated"] | steps["truncated"])
+        records = self._as_records(steps, last)
+        self._sha.update(records.data)
+        with naming_failures(Path(tempfile.gettempdir())):
+            self._file.write(records.data)
+            self._file.flush()
+        sums = self._total + steps["reward"].cumsum(dtype=np.float64)
+        self._episodes.append((self.count + last + 1, sums[last], steps["terminated"][last]))
+        self.count, self._total = self.count + len(sums), sums[-1]
+
+    def finish(self) -> None:
+        """After the last `append`, and before any reading."""
+        self.ends, totals, self.terminated = map(np.concatenate, zip(*self._episodes, strict=True))
+        self.lengths, self.returns = np.diff(self.ends, prepend=0), np.diff(totals, prepend=0)
+        self._sha.update(str(self._record).encode())
+        self.digest, self._episodes = self._sha.hexdigest(), []
 
     def _as_records(self, steps: Steps, last: np.ndarray) -> np.ndarray:
-        """`last` are the steps that end an episode. The next_* columns are left out: the next record holds them."""
-        columns = {name: steps[name] for name in sorted(steps.keys() - _NEXT_COLUMNS.values())}
+        """`last` are the steps that end an episode."""
+        columns = {name: steps[name] for name in sorted(steps.keys() - self._next_columns.values())}
         if not self._layout:
             fields = [(str(index), array.dtype, array.shape[1:]) for index, array in enumerate(nest.leaves(columns))]
             self._record = np.dtype(fields)
@@ -78,9 +66,9 @@ class Dataset:
             if array.shape[1:] != field_type.shape or not np.can_cast(array.dtype, field_type.base, "same_kind"):
                 raise UsageError(f"{self.name}: the column {name} changes its shape or type between episodes.")
             records[field][positions] = array
-        for name in _NEXT_COLUMNS.keys() & columns:
+        for name in self._next_columns.keys() & columns:
             for field, array in zip(
-                nest.leaves(self._layout[name]), nest.leaves(steps[_NEXT_COLUMNS[name]]), strict=True
+                nest.leaves(self._layout[name]), nest.leaves(steps[self._next_columns[name]]), strict=True
             ):
                 records[field][positions[last] + 1] = array[last]
         return records
@@ -106,7 +94,7 @@ class Dataset:
         rows = positions + np.repeat(counts.cumsum() - counts - starts, steps_per_range)
         rows = np.ascontiguousarray(rows.reshape(ids.T.shape).T)
         taken = nest.map_nest(lambda field: records[field][rows], self._layout)
-        for name, next_name in _NEXT_COLUMNS.items():
+        for name, next_name in self._next_columns.items():
             if name in taken:
                 taken[next_name] = nest.map_nest(lambda field: records[field][rows + 1], self._layout[name])
         return taken
@@ -115,38 +103,22 @@ class Dataset:
         self._file.close()
 
 
-class Lanes:
-    """Some episodes, joined end to end and cut into `width` equal lanes, which stand in a batch for as many envs.
+class Dataset(StepFile):
+    """A source's steps, which no later edit of it reaches. Their `digest` does not depend on its format."""
 
-    The last lane is padded from the start of the first.
-    """
+    _next_columns = {"obs": "next_obs", "mask": "next_mask"}
 
-    def __init__(self, dataset: Dataset, episodes: np.ndarray, width: int) -> None:
-        self._dataset, self._episodes, self._width = dataset, episodes, width
-        self._ends = dataset.lengths[episodes].cumsum()
-        self.steps = int(self._ends[-1])
-        self.length = -(-self.steps // width)
-
-    def batch(self, start: int, stop: int) -> tuple[Steps, list[tuple]]:
-        """`[time, width, ...]` columns, and the lane, return, length and termination of the episodes that end there."""
-        dataset, times = self._dataset, np.arange(start, min(stop, self.length))[:, None]
-        positions = (times + self.length * np.arange(self._width)) % self.steps
-        order = np.searchsorted(self._ends, positions, "right")
-        episodes, steps_left = self._episodes[order], self._ends[order] - positions
-        batch = dataset.take(dataset.ends[episodes] - steps_left)
-        batch["truncated"] |= (times == self.length - 1) & ~batch["terminated"]
-        batch.setdefault("first", (steps_left == dataset.lengths[episodes]) | (times == 0))
-        ended = episodes[steps_left == 1]
-        fields = (
-            np.nonzero(steps_left == 1)[1],
-            dataset.returns[ended],
-            dataset.lengths[ended],
-            dataset.terminated[ended],
-        )
-        return batch, list(zip(*(field.tolist() for field in fields), strict=True))
-
-    def batches(self, most_rows: int | None = None) -> Iterator[tuple[Steps, list[tuple]]]:
-        """Consecutive batches from the start, up to `most_rows` rows in all."""
-        length = min(self.length, most_rows or self.length)
-        size = max(self._dataset.steps_in_a_batch // self._width, 1)
-        return (self.batch(start, min(start + size, length)) for start in range(0, length, size))
+    def __init__(self, source: Source, spec: Spec, info_keys: Sequence[str] = ()) -> None:
+        super().__init__(source.name, archive.digest([space.high for space in nest.leaves(spec.action)]))
+        has_masks_in_obs = spec._has_mask_in_obs and has_only_choices(spec.action)
+        try:
+            for steps in source.steps(spec, info_keys):
+                if len(steps["reward"]):
+                    needs_masks = has_masks_in_obs and "mask" not in steps
+                    self.append(steps | observed_masks(self.name, steps, spec.action) if needs_masks else steps)
+            if not self.count:
+                raise UsageError(f"{self.name} has no steps.")
+            self.finish()
+        except BaseException:
+            self.close()
+            raise

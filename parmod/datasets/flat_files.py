@@ -15,7 +15,7 @@ import numpy as np
 
 from parmod.datasets import guessed_spaces
 from parmod.datasets.claimed_sizes import require_plausible_size
-from parmod.datasets.columns import MASK, Rows, Steps, parts_for
+from parmod.datasets.columns import AGENT, MASK, Rows, Steps, parts_for
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec, has_only_choices
@@ -34,10 +34,12 @@ class FlatFile:
     """Parts of a Dict are named like `observations/image`, and those of a Tuple like `observations/0`."""
 
     states_its_spaces = False
+    team: Any = None
 
     def __init__(self, path: Path, *, is_strict: bool = True) -> None:
         """Without `is_strict` it reads as for jobs from before that flag: a timeout always wins over a terminal."""
         self._path, self.name, self._is_strict = path, str(path), is_strict
+        self._agent_codes: np.ndarray | None = None
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Mapping[str, Any]]:
@@ -91,6 +93,25 @@ class FlatFile:
     def refuse_wild_actions(self) -> None:
         with self._opened() as file:
             guessed_spaces.refuse_wild_actions(self.name, self._column(file, "actions"))
+
+    def read_agents(self, known: list[str]) -> list[str]:
+        """Those of an env's agents that the column `agents` has, by name or place. `steps` then tells each row's."""
+        with self._opened() as file:
+            if "agents" not in file:
+                return []
+            values, codes = np.unique(self._column(file, "agents")[:], return_inverse=True)
+            ends = np.logical_or(*self._flags(*(self._column(file, name)[:] for name in ("terminals", "timeouts"))))
+        places = {str(place): name for place, name in enumerate(known)} | {name: name for name in known}
+        names = [value.decode() if isinstance(value, bytes) else str(value) for value in values.tolist()]
+        if strangers := [name for name in names if name not in places]:
+            raise UsageError(f"{self.name}: " + unknown("agent in the column agents:", strangers[0], known))
+        self._agent_codes = np.array([known.index(places[name]) for name in names])[codes.ravel()]
+        if len(ends) == codes.size and len(changes := np.flatnonzero((np.diff(self._agent_codes) != 0) & ~ends[:-1])):
+            raise UsageError(
+                f"{self.name}, row {changes[0] + 1}: the column agents changes within an episode. Put each agent's "
+                "episode in rows of its own, one after another."
+            )
+        return [places[name] for name in names]
 
     def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
         with self._opened() as file:
@@ -152,6 +173,8 @@ class FlatFile:
         if _MASKS in file and has_only_choices(spec.action):
             names.append(_MASKS)
         columns = {name: self._column(file, name) for name in names}
+        if self._agent_codes is not None:
+            present.discard("agents")
         for name in sorted(present - {*_REQUIRED, _NEXT, "infos", "metadata"}):
             logger.warning("%s: %s It is not used.", self.name, unknown("column", name, [*_REQUIRED, _NEXT], shown=0))
         arrays = dict(nest.named_leaves(columns))
@@ -161,6 +184,7 @@ class FlatFile:
         }
         for name in sorted(arrays.keys() - dict(nest.named_leaves(columns))):
             logger.warning("%s: the env's spaces have no place for the column %s, so it is not used.", self.name, name)
+        columns |= {} if self._agent_codes is None else {"agents": self._agent_codes}
         if not (count := len(columns["rewards"])):
             raise UsageError(f"{self.name} has no steps.")
         for name, column in nest.named_leaves(columns):
@@ -189,6 +213,7 @@ def _converted(columns: dict[str, Any], rows: Rows, spec: Spec) -> Steps:
         steps["next_obs"] = rows.in_spaces(_NEXT, columns[_NEXT], spec.obs)
     if _MASKS in columns and has_only_choices(spec.action):
         steps["mask"] = rows.masks(columns[_MASKS], spec.action, steps["action"])
+    steps |= {AGENT: columns["agents"]} if "agents" in columns else {}
     infos = [name for name in columns if name.startswith("infos/") and name != _MASKS]
     return steps | {name.removeprefix("infos/"): rows.numbers(name, columns[name], None) for name in infos}
 

@@ -24,6 +24,7 @@ from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec, has_only_choices, source_of
 
 METADATA, HDF5_FILE = "metadata.json", "main_data.hdf5"
+TEAM = "parmod_team"
 _EPISODES_AT_ONCE = 50
 _COLUMNS_WITH_SPACES = ("observations", "actions")
 _UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, AssertionError, NotImplementedError)
@@ -47,6 +48,10 @@ class MinariFolder:
         with self._reading(f"{data / METADATA}"):
             self._metadata = dict(storage.read_raw_metadata(data))
         self.states_its_spaces = self._metadata.keys() >= {"observation_space", "action_space"}
+        self.team: Any = self._metadata.get(TEAM)  # of a whole multi-agent env: its `agents`, and `takes_turns`
+
+    def read_agents(self, known: list[str]) -> list[str]:
+        return []
 
     @contextlib.contextmanager
     def _reading(self, what: str) -> Iterator[None]:

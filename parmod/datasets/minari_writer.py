@@ -14,7 +14,7 @@ import numpy as np
 
 from parmod.datasets.columns import MASK, Steps
 from parmod.datasets.deferring_file import DeferringFile
-from parmod.datasets.minari_folders import HDF5_FILE, import_minari, local_root
+from parmod.datasets.minari_folders import HDF5_FILE, TEAM, import_minari, local_root
 from parmod.system.files import naming_failures, sync_folder
 from parmod.system.temporary import remove_abandoned, temporary_name
 from parmod.utils import nest
@@ -63,6 +63,8 @@ def write(
     minari, temporary = import_minari(), temporary_name(folder)
     data, storage_class = temporary / "data", import_minari("dataset.minari_storage").MinariStorage
     metadata = hidden(about) | {"dataset_id": _id_for(folder), "minari_version": minari.__version__}
+    if spec._roster:
+        metadata[TEAM] = {"agents": spec._roster.agents, "takes_turns": spec._roster.takes_turns}
     if env_spec:
         metadata["env_spec"] = json.dumps(hidden(json.loads(env_spec.to_json())))
     try:

@@ -14,6 +14,7 @@ import gymnasium as gym
 from parmod.envs import entry_points, shared_instances
 from parmod.envs.builtin.atari_reset import avoid_rom_reloads
 from parmod.envs.masks import has_mask_in_obs
+from parmod.envs.multi_agent.joint_vector_env import SubEnv, is_batched
 from parmod.envs.multi_agent.roster import Roster, has_agents
 from parmod.envs.tensor_env import GYMNAX, TensorEnv
 from parmod.utils import missing_secrets, registry, secrets
@@ -137,7 +138,15 @@ class EnvMaker:
                 raise UsageError(f"{self.source.id} has no vector entry point. Give a factory, or set vector=false.")
             return self._build(gym.make_vec, self.source, count, "vector_entry_point", **self.kwargs | more)
         seeding = {"seed": seed} if self.takes_seed else {}
-        return self._build(self.source, num_envs=count, **self.kwargs | seeding | more)
+        try:
+            return self._build(self.source, num_envs=count, **self.kwargs | seeding | more)
+        except TypeError as error:
+            if not str(error).endswith(("unexpected keyword argument 'num_envs'", "takes no arguments")):
+                raise
+        if has_agents(env := self(**more)):  # PettingZoo has no vector envs of its own, so parmod steps its copies
+            return env
+        env.close()
+        raise UsageError(f"With vector=true, {self._name} must take num_envs and build a vector env.")
 
     @property
     def takes_seed(self) -> bool:
@@ -219,8 +228,10 @@ class EnvMaker:
     def _probe_agents(
         self, env: Any, num_envs: int, vector: bool, obs_encoding: Encoding, asks_for_masks: bool
     ) -> Spec:
-        if vector:
-            raise UsageError(f"{self._name} has several agents, so parmod steps its copies itself. Set vector=false.")
+        if is_batched(env) and not vector:
+            raise UsageError(f"{self._name} builds a batch of envs, as its num_envs says, so set vector=true.")
         shared_instances.note_probed(env)
         with contextlib.closing(env), GlobalStream(0):
-            return Roster.of(env, self._name, obs_encoding, asks_for_masks=asks_for_masks).spec(num_envs, self)
+            single = SubEnv.first_of(env) if is_batched(env) else env
+            roster = Roster.of(single, self._name, obs_encoding, asks_for_masks=asks_for_masks)
+            return roster.spec(num_envs, self.spare(vector=vector))

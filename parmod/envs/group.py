@@ -10,6 +10,7 @@ import numpy as np
 from parmod.envs import shared_instances
 from parmod.envs.episode_info import InfoTotals
 from parmod.envs.masks import LATE_MASK, LATE_MASK_ADVICE, MASK, MASK_METHOD, MaskReader, with_obs_masks
+from parmod.envs.random_actions import uniform_actions
 from parmod.envs.restore.attributes import Doubt, for_another_env
 from parmod.envs.restore.tracked_env import TrackedEnv
 from parmod.envs.rewards import TaskRewards
@@ -56,6 +57,10 @@ def attributes_in(state: dict[str, Any]) -> list[dict[str, Any]]:
 
 class EnvGroup:
     """An env is reset at the start of its next step. So at a checkpoint each has an episode that a replay can check."""
+
+    # Where steps do not go straight into the batch: for each of the last rollout's, its row there, or -1 for none.
+    # One beyond the batch's end is in a later batch.
+    times_in_batch: np.ndarray | None = None
 
     def __init__(
         self,
@@ -226,6 +231,9 @@ class EnvGroup:
             self._finish(row, False, self.reader.success(self._last_infos[row]))
         self.ended = self.ended | rows
         return running
+
+    def random_actions(self, rng: np.random.Generator) -> Nest:
+        return uniform_actions(self._spec.action, rng, self.count, self.mask)
 
     def sits_out(self, *, was_cut: bool) -> bool:
         """Whether, in an evaluation, an env whose episode has ended must wait for `start_again`."""

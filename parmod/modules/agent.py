@@ -386,6 +386,15 @@ class Agent(ParallelModule):
             return self._agent_memory.initial_policy_carry()
         return self._carry_at_start() if self._overrides("greedy_step", Agent) else None
 
+    def _with_carry(self, batch: Batch, previous: Batch | None) -> Batch:
+        if memory := self._agent_memory:
+            assert previous
+            return batch | memory.columns_for_recorded(batch["first"], previous)
+        if "carry" in batch or (initial := self._carry_at_start()) is None:
+            return batch
+        shape = batch["reward"].shape
+        return batch | {"carry": map_nest(lambda start: np.full((*shape, *np.shape(start)), start), initial)}
+
     def _begin_episodes(self, ctx: Context) -> None:
         """Where `ctx.first` says so."""
         ctx.carry = self._restarted_carry(ctx.carry, ctx.first)

@@ -134,7 +134,7 @@ class ParallelModule:
         return None
 
     def cut_episodes(self, envs: np.ndarray) -> None:
-        """A resume could not restore the envs marked True, so their last stored steps end their episodes."""
+        """In the columns marked True, the last stored steps end their episodes, though no flag has said so."""
         for buffer in StateTree(self).buffers.values():
             if hasattr(buffer, "cut_episodes"):
                 buffer.cut_episodes(envs)
@@ -216,6 +216,10 @@ class ParallelModule:
 
     def _replicated(self) -> tuple[str, ...] | None:
         return self.replica_scopes
+
+    def _with_carry(self, batch: Batch, previous: Batch | None) -> Batch:
+        """Recorded steps, with an episode's first carry in place of those that acting would have stored."""
+        return batch
 
     def _close(self) -> None:
         """Its job is over."""

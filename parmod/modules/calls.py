@@ -40,10 +40,11 @@ class Calls:
         self._called = {}
         self.ongoing = {scope: ongoing & ~first for scope, ongoing in self.ongoing.items()}
 
-    def end_step(self) -> None:
+    def end_step(self, waits: Any = False) -> None:
+        """In the rows that `waits` marks, it was another agent's turn."""
         self.time += 1
         for scope, ongoing in self.ongoing.items():
-            ongoing &= self.held[scope] | self._called.get(scope, False)
+            ongoing &= self.held[scope] | self._called.get(scope, False) | waits
 
     def start_recording(self) -> None:
         self.made, self.time = [], 0
@@ -145,6 +146,20 @@ def join_by_scope(pairs: Iterable[tuple[str, Steps]]) -> dict[str, Steps]:
     for scope, steps in pairs:
         by_scope.setdefault(scope, []).append(steps)
     return {scope: _joined(scope, parts) for scope, parts in by_scope.items()}
+
+
+def due_and_later(
+    earlier: dict[str, Steps], recorded: dict[str, Steps], times: np.ndarray, length: int
+) -> tuple[dict[str, Steps], dict[str, Steps]]:
+    """Gives `recorded` steps the `times` that their env steps have in a batch. Returns those in it, and the rest."""
+    retimed = [(scope, steps | {"time": times[steps["time"], steps["env"]]}) for scope, steps in recorded.items()]
+    due, later = {}, {}
+    for scope, steps in join_by_scope([*earlier.items(), *retimed]).items():
+        if (is_due := (steps["time"] >= 0) & (steps["time"] < length)).any():
+            due[scope] = nest.rows_at(steps, is_due)
+        if (is_later := steps["time"] >= length).any():
+            later[scope] = nest.rows_at(steps | {"time": steps["time"] - length}, is_later)
+    return due, later
 
 
 def _joined(scope: str, parts: list[Steps]) -> Steps:

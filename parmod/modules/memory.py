@@ -1,7 +1,7 @@
 """The setting `memory`: an RNN between each network's encoder and its head, and the carry that holds their states."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from parmod.graphs.compiled import compiled
+from parmod.modules.arrays import array_module
 from parmod.modules.base import Batch
 from parmod.modules.cells import Cell, state_size
 from parmod.modules.context import Context
@@ -173,14 +174,30 @@ class Memory:
 
     def record(self, columns: dict[str, Any], carry: np.ndarray, ctx: Context) -> dict[str, Any]:
         """Writes the action into the next carry, and adds the columns that learning needs. `carry` is the old one."""
-        start = 1
-        for space, action in zip(self._spaces, leaves_like(self._actions, columns["action"]), strict=False):
-            ctx.carry[:, 0], ctx.carry[:, start : start + space.size] = 1, np.reshape(action, (-1, space.size))
-            start += space.size
+        self.write_action(ctx.carry, columns["action"])
         reward = {"previous_reward": np.asarray(ctx.reward, np.float32)} if self.has_reward else {}
         return columns | reward | {"first": ctx.first, "carry": carry}
 
+    def write_action(self, carry: np.ndarray, action: Nest) -> None:
+        start = 1
+        for space, part in zip(self._spaces, leaves_like(self._actions, action), strict=False):
+            carry[:, 0], carry[:, start : start + space.size] = 1, np.reshape(part, (-1, space.size))
+            start += space.size
+
     # Learning
+
+    def columns_for_recorded(self, first: np.ndarray, previous: Batch) -> Batch:
+        """What `record` would have added to a dataset's steps. Their hidden states are unknown, and so are zeros."""
+        carry = np.tile(self.initial_carry(), (*first.shape, 1))
+        self.write_action(carry.reshape(first.size, -1), previous["action"])
+        carry[first] = 0
+        rewards = {"previous_reward": previous["reward"] * ~first, "env_reward": previous["env_reward"]}
+        return {"carry": carry} | (rewards if self.has_reward else {})
+
+    def as_histories(self, batch: Batch, names: Iterable[str]) -> Batch:
+        """These columns of a `[time, envs, ...]` batch as one minibatch, for `with_histories`."""
+        envs = array_module(batch["reward"]).arange(batch["reward"].shape[1])
+        return as_sequences(as_rows(batch, [name for name in names if name in batch]), batch, envs, self.action_width)
 
     def successor(self, history: History, next_obs: Nest, action: Nest, reward: Any) -> Successor:
         action_part = tf.concat(self._action_part(action), -1) if self._spaces else None
@@ -206,10 +223,11 @@ class Memory:
             rows = self.with_histories(rows)
             return tf.concat([rnn.state_after(rows["obs"]) for rnn in self._rnns], -1), acting_columns(rows)
 
-        shape, names = batch["reward"].shape, [name for name in ("obs", "action", "mask") if name in batch]
-        states, columns = unroll(as_sequences(as_rows(batch, names), batch, np.arange(shape[1]), self.action_width))
-        carry = np.array(batch["carry"])
-        carry[1:, :, self.action_width :] = states.reshape(*shape, -1)[:-1] * ~batch["first"][1:, :, None]
+        states, columns = unroll(self.as_histories(batch, ("obs", "action", "mask")))
+        shape, carry = batch["reward"].shape, np.array(batch["carry"])
+        np.copyto(
+            carry[1:, :, self.action_width :], states.reshape(*shape, -1)[:-1], where=~batch["first"][1:, :, None]
+        )
         return {"carry": carry} | {name: column.reshape(shape) for name, column in columns.items()}
 
     # A subclass's `extra_loss` and `greedy_action` get plain observations, and may pass them to the networks.

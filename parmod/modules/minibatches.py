@@ -61,7 +61,12 @@ def as_sequences(rows: Batch, rollout: Batch, envs: np.ndarray, action_width: in
     def pick(column: np.ndarray, places: np.ndarray = places) -> np.ndarray:
         return take_rows(xp.reshape(column, (time * width, *column.shape[2:])), places)
 
-    steps = {"restart": pick(rollout["first"]), "carry": pick(rollout["carry"], places[..., :1, :])}
+    # The rest of an episode that was cut may begin in any row, and goes on from its stored hidden state.
+    has_rests = xp is np and rollout["carry"][rollout["first"]].any()
+    steps = {
+        "restart": pick(rollout["first"]),
+        "carry": pick(rollout["carry"], places if has_rests else places[..., :1, :]),
+    }
     steps |= {"action_part": pick(rollout["carry"][..., :action_width])}
     steps |= {"action_before_next_obs": map_nest(lambda column: pick(column, flat), rollout["action"])}
     if {"previous_reward", "env_reward"} <= rollout.keys():

@@ -25,7 +25,7 @@ from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec, leaves_like
 
 _LEARNED_FROM = ("obs", "action", "log_prob", "mask")
-_RUN_ON_ROLLOUTS = ("learn_from_rollout", "rollout_rewards", "rollout_values", "round_lr", "run_epochs")
+_RUN_ON_ROLLOUTS = ("learn_from_rollout", "rollout_rewards", "rollout_values", "next_values", "round_lr", "run_epochs")
 _ROWS_PER_NEW_OBS = 8  # with more episode ends than that, every next_obs is valued
 # A trace cannot draw the order of minibatches. It gets one, for a rollout of that shape, which it uses up.
 _traced_orders: ContextVar[dict[tuple, tf.Tensor] | None] = ContextVar("orders", default=None)
@@ -68,6 +68,10 @@ class OnPolicyAgent(Agent):
     def state_value(self, obs: Nest, state: Nest) -> tf.Tensor:
         """The critic's values as TensorFlow code, for `rollout_values`. `state` is for a central critic, or None."""
         raise NotImplementedError(f"{type(self).__name__} must define state_value(obs, state).")
+
+    def next_value(self, obs: Nest, mask: Any) -> tf.Tensor:
+        """The value to bootstrap from as TensorFlow code, for `next_values`."""
+        raise NotImplementedError(f"{type(self).__name__} must define next_value(obs, mask).")
 
     def round_lr(self, info: RoundInfo, new_steps: int) -> float:
         """The learning rate for a rollout of `new_steps`: the annealed one at its last step."""
@@ -172,6 +176,19 @@ class OnPolicyAgent(Agent):
         names += ("action", "carry") * self._has_memory + ("previous_reward", "env_reward") * self._wants_env_reward
         value, next_value = self._values_of_rows(as_rows(rollout, names))
         return as_steps(value, rollout), as_steps(next_value, rollout)
+
+    def next_values(self, rollout: Batch) -> np.ndarray:
+        """The `next_value` of each step, as `[time, envs]`. With a memory, the hidden states are computed afresh."""
+        names = [name for name in ("obs", "next_obs", "next_mask") if name in rollout]
+        memory = self._agent_memory
+        return as_steps(
+            self._next_values(memory.as_histories(rollout, names) if memory else as_rows(rollout, names[1:])), rollout
+        )
+
+    @compiled(jit=False)  # one forward pass does not repay XLA's compile time
+    def _next_values(self, rows: Batch) -> tf.Tensor:
+        rows = self._agent_memory.with_histories(rows) if self._agent_memory else rows
+        return self.next_value(rows["next_obs"], rows.get("next_mask"))
 
     @property
     def _state_columns(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 A minibatch is still `batch_size` transitions, which follow each other in sequences.
 """
 
+import dataclasses
 from typing import Any
 
 from parmod.buffers import ReplayBuffer
@@ -29,8 +30,6 @@ def _sequences_per_batch(config: Any) -> int:
 def check_settings(config: Any, spec: Spec, memory: Memory) -> None:
     if not issubclass(type(config), ReplayMemoryConfig):
         raise UsageError("To have a memory, an off-policy agent's Config must inherit ReplayMemoryConfig.")
-    if config.hindsight != "off":
-        raise UsageError("A stored carry remembers the goal that hindsight would replace. Set hindsight=off.")
     if config.buffer_size < (needed := steps_needed(config, spec)):
         raise UsageError(f"buffer_size must hold burn_in + sequence_length steps of each env, {needed:,} in all.")
     rows = config.updates_per_round * _sequences_per_batch(config) * (needed // spec.num_envs + config.n_step)
@@ -42,15 +41,16 @@ def sample(buffer: ReplayBuffer, config: Any, memory: Memory, updates: int, beta
         _sequences_per_batch(config), config.sequence_length, updates, config.burn_in, beta
     )
     carry = sequences.read("carry")
+    carry[sequences.is_relabelled, memory.action_width :] = 0  # the stored hidden state remembers the old goal
     steps = {"restart": sequences.restart, "carry": carry, "action_part": carry[..., : memory.action_width]}
     steps |= {
-        "obs": sequences.read_outside("obs"),
+        "obs": sequences.outside_obs(),
         "last": sequences.last,
         "action_before_next_obs": sequences.read_last("action"),
     }
     if memory.has_reward:
-        steps |= {
-            "previous_reward": sequences.read("previous_reward"),
-            "reward_before_next_obs": sequences.read_last("env_reward"),
-        }
+        hindsight = buffer.hindsight
+        if hindsight and config.clip_reward:  # the RNN gets the env's own reward
+            hindsight = dataclasses.replace(hindsight, processing=hindsight.processing[:-1])
+        steps["previous_reward"], steps["reward_before_next_obs"] = sequences.rewards(hindsight)
     return rows | {STEPS: steps}

@@ -91,10 +91,11 @@ class SharedStorage:
 
     # Queues of plain data. Items are ordered by their writers' clocks, which only has to be roughly right.
 
-    def push(self, queue: str, value: Any) -> None:
-        """Add a nest of plain data to a queue."""
+    def push(self, queue: str, value: Any) -> str:
+        """Add a nest of plain data to a queue, and return its name there."""
         name = f"{time.time_ns():020d}-{self._writer}-{next(self._serials)}"
         self._backend.put(f"{queue}/{name}", archive.to_bytes(value))
+        return name
 
     def waiting(self, queue: str) -> list[str]:
         """The names of a queue's items, oldest first by their writers' clocks."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from parmod.graphs.compiled import compiled
 from parmod.modules.base import Batch
+from parmod.modules.calls import take_step
 from parmod.modules.context import Context
 from parmod.state.walker import StateTree
 from parmod.utils import nest
@@ -40,7 +41,7 @@ def _play(agent: Any, seen: Batch, restarts: np.ndarray, others: Any) -> tuple[A
             step = nest.map_nest(lambda column, time=time: column[time], seen)
             ctx.first, ctx.mask = restarts * (time == _PAST_STEPS) | (time == 0), step.get("mask")
             agent._begin_episodes(ctx)
-            action = agent._act_for_job(step["obs"], ctx)["action"]
+            action = take_step(agent, step["obs"], ctx)["action"]
             ctx.reward = step["reward"].copy()
             if time >= _PAST_STEPS:
                 done += [np.array(leaf) for leaf in nest.leaves([action, ctx.carry]) if leaf is not None]

@@ -67,7 +67,7 @@ def _check_carry(trainer: Trainer, batch: dict[str, Any]) -> Iterator[Finding]:
         return worker.collect(weights, 0, trainer.progress.env_steps).batch
 
     surplus = getattr(worker._envs, "_surplus", None)  # a vector env's waiting steps are from older weights
-    for _ in range(0, surplus.counts(worker._envs.count).max() if surplus else 0, config.rollout_steps):
+    for _ in range(0, surplus.batcher.counts().max() if surplus else 0, config.rollout_steps):
         roll_out()
     tolerance = 1e-4 if config.precision == "float32" else 5e-2
     with trainer.resolved.arithmetic():

@@ -11,22 +11,23 @@ from parmod.utils.findings import Finding
 
 
 def latest_batches(trainer: Trainer) -> dict[str, dict[str, Any]]:
-    """Returns a dict that from now on holds the last batch of each policy."""
+    """Returns a dict that from now on holds the last batch of each policy, and of each module that one calls."""
     batches: dict[str, dict[str, Any]] = {}
 
     def watch(scope: str) -> None:
-        router = trainer.hosts.learners[scope].target.learners[scope]._router  # type: ignore[attr-defined]
-        route = router.route
+        feed = trainer.hosts.learners[scope].target.learners[scope]._feed  # type: ignore[attr-defined]
+        deliver = feed.deliveries
 
-        def noting(*arguments: Any) -> Iterator[tuple]:
-            for batch, info in route(*arguments):
-                batches[scope] = batch
-                yield batch, info
+        def noting(*arguments: Any) -> list:
+            deliveries = deliver(*arguments)
+            if deliveries:
+                batches[scope] = deliveries[-1].batch
+            return deliveries
 
-        router.route = noting
+        feed.deliveries = noting
 
-    if trainer.resolved.team:
-        for scope in trainer.resolved.team.scopes:
+    for scope, module in trainer.resolved.modules.items():
+        if module.agents or module.callers:
             watch(scope)
     return batches
 

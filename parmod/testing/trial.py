@@ -145,7 +145,7 @@ def check_acting(trainer: Trainer, scope: str, batch: dict[str, Any]) -> Iterato
         )
         if replica is not replicas.agent and trainer.resolved.modules[scope].is_called:
             acts_alike = are_close(*(_act_on_zeros(copy, others) for copy in (replica, learner)))
-        view = View.of_module(trainer.resolved, scope)
+        view = View.of_batches(trainer.resolved, scope)
         seen = view.of(batch) if view and replica._overrides("annotate") else batch
         if not (acts_alike and are_close(_annotations(replica, seen), _annotations(learner, seen))):
             yield unlike_the_learner(learner, before, "annotates" if acts_alike else "acts")

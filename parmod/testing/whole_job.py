@@ -54,7 +54,7 @@ def check_together(job: JobSpec, scratch: Path, reported: list[Finding]) -> Iter
     with trial.running(job, scratch / "unbroken") as trainer:
         batches, scopes = latest_batches(trainer), list(trainer.resolved.modules)
         trial.advance(trainer)
-        while (idle := _without_a_batch(trainer)) and trainer.progress.round < _MOST_ROUNDS:
+        while (idle := trainer.without_a_batch()) and trainer.progress.round < _MOST_ROUNDS:
             trainer.advance()
         if idle:
             text = f"{', '.join(idle)} filled no batch in {trainer.progress.env_steps:,} steps."
@@ -85,11 +85,6 @@ def check_together(job: JobSpec, scratch: Path, reported: list[Finding]) -> Iter
             advice = "Look at transient attributes, global or class variables, and what a view keeps between calls."
             text = f"A checkpoint misses some state: after a resume, {', '.join(unequal)} came out differently."
             yield Finding("state", f"{text} {advice}")
-
-
-def _without_a_batch(trainer: Trainer) -> list[str]:
-    by_scope = trainer.hosts.call_learners("weights")
-    return [scope for scope, weights in by_scope.items() if weights.get("own_steps") == 0]
 
 
 def _states(trainer: Trainer) -> dict[str, dict[str, str]]:

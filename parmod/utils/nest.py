@@ -60,6 +60,11 @@ def concatenate(nests: Sequence[Nest], axis: int = 0) -> Nest:
     return nests[0] if len(nests) == 1 else map_nest(lambda *arrays: np.concatenate(arrays, axis), *nests)
 
 
+def rows_at(nest: Nest, index: Any) -> Nest:
+    """Each array, indexed."""
+    return map_nest(lambda array: array[index], nest)
+
+
 def _locked(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.setflags(write=False)

@@ -242,7 +242,6 @@ class OwnActing:
 @pytest.mark.parametrize(
     ("mixins", "settings", "message"),
     [
-        ((), {"env": "BitFlip"}, "Set hindsight=off"),
         ((), {"buffer_size": 39}, "40 in all"),
         ((), {"memory": "rnn"}, "Unknown value for memory"),
         ((OwnCarry,), {}, "has a carry of its own"),

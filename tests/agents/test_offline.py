@@ -242,7 +242,7 @@ def test_another_agent_begins_with_the_cloned_policy(name, clones):
         ("ppo", {"activation": "tanh"}, "Clone it by bc with activation=tanh and squash=false"),
         ("td3", {"normalize_obs": False}, "learned on standardised observations"),
         ("td3", {"hidden": [9]}, "the cloned one, which has hidden=8"),
-        ("td3", {"memory": "gru"}, "no actor that a cloned policy fits"),
+        ("td3", {"memory": "gru"}, "Clone it by bc with memory=gru"),
     ],
 )
 def test_a_policy_that_would_change_on_the_way_is_refused(name, settings, cause, clones):

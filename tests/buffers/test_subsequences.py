@@ -21,7 +21,7 @@ def test_runs_follow_one_env_across_episodes_and_stay_inside_the_buffer():
     assert (np.diff(every[:, :7], axis=1) == 1).all() and (every[:, 2:7] == rows).all()
     assert (every % 100).min() == 10 and (rows % 100).min() == 12 and (every % 100).max() == (rows % 100).max() == 49
     assert (runs.restart[:, 1:7] == (every[:, 1:7] % 7 == 0)).all()
-    assert (runs.read_outside("obs") == every[:, [0, 1, 7, 8]]).all()
+    assert (runs.outside_obs() == every[:, [0, 1, 7, 8]]).all()
     last = np.minimum(sample["obs"] + np.minimum(2, 6 - sample["obs"] % 7), sample["obs"] // 100 * 100 + 49)
     assert (sample["next_obs"] == last + 1).all() and (runs.read_last("action") == last).all()
     assert (np.take_along_axis(every[:, 2:].reshape(200, -1), runs.last, 1) == last).all()

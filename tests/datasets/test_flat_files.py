@@ -7,7 +7,8 @@ from gymnasium import spaces
 
 import parmod as pm
 from parmod.datasets import flat_files
-from parmod.datasets.dataset import Dataset, Lanes
+from parmod.datasets.dataset import Dataset
+from parmod.datasets.lanes import Lanes
 from parmod.datasets.sources import open_source
 from tests.support.datasets import Slide, assert_equal, numbered, read, write_flat
 
@@ -169,7 +170,7 @@ def test_lost_rewards_jumps_and_scaled_pixels_are_named(caplog):
 
 def test_lanes_lay_episodes_end_to_end():
     dataset = Dataset(open_source(write_flat("a.npz", numbered())), pm.Spec.from_env(Slide()))
-    batch, ended = Lanes(dataset, np.array([2, 1, 0]), 2).batch(0, 99)
+    batch, ended, _ = Lanes(dataset, np.array([2, 1, 0]), 2).batch(0, 99)
     dataset.close()
     assert batch["reward"].T.tolist() == [[5, 6, 7, 8, 3], [4, 0, 1, 2, 5]]
     assert batch["first"].T.tolist() == [[1, 0, 0, 0, 1], [1, 1, 0, 0, 1]]

@@ -11,12 +11,14 @@ from parmod.runtime.placements.ray_cluster import connected
 from tests.support.datasets import DATASET_JOBS, dataset_jobs
 from tests.support.forking import forked_python
 from tests.support.placements import JOBS
+from tests.support.streams import COMBINATIONS, job_with
 
 pytestmark = pytest.mark.long
 
 
 def digest_of(name, lag):
-    job = (JOBS | dataset_jobs(Path.cwd()))[name].with_settings(lag=lag)
+    job = (JOBS | dataset_jobs(Path.cwd())).get(name) or job_with(COMBINATIONS[name], workers=2, steps=240)
+    job = job.with_settings(lag=lag)
     job = job if name.endswith("images") else job.with_settings(threads=1)
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
     digests = {job.run(folder / where, placement=where).digest for where in ("inline", "process", "ray")}
@@ -25,10 +27,10 @@ def digest_of(name, lag):
     return digest
 
 
-@pytest.mark.parametrize("name", [*JOBS, *DATASET_JOBS])
+@pytest.mark.parametrize("name", [*JOBS, *DATASET_JOBS, *COMBINATIONS])
 def test_one_digest_without_a_cache_of_graphs_and_with_an_empty_and_a_warm_one(name, tmp_path):
     """Each needs a new process, since a process compiles each graph once."""
-    lags, found = (0, 1) if name in JOBS else (0,), set()  # a dataset has no workers to lag behind
+    lags, found = (0,) if "dataset" in name else (0, 1), set()  # a dataset has no workers to lag behind
     for cache in ("off", tmp_path / "cache", tmp_path / "cache"):
         done = forked_python(__file__, name, *lags, env=os.environ | {"PARMOD_CACHE": str(cache)})
         assert done.returncode == 0, done.stderr

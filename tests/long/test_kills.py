@@ -7,6 +7,7 @@ from tests.support.datasets import DATASET_JOBS, dataset_jobs
 from tests.support.hierarchies import small_cwyc_job
 from tests.support.jobs import small_job
 from tests.support.modules import Messy
+from tests.support.streams import COMBINATIONS, job_with
 from tests.support.teams import mixed_job, self_play_job
 
 pytestmark = pytest.mark.long
@@ -55,7 +56,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [*CASES, *DATASET_JOBS])
+@pytest.mark.parametrize("name", [*CASES, *DATASET_JOBS, *COMBINATIONS])
 def test_kills_change_nothing(name, tmp_path):
-    job, interval = CASES.get(name) or (dataset_jobs(tmp_path)[name], 100)
+    job, interval = CASES.get(name) or (dataset_jobs(tmp_path).get(name) or job_with(COMBINATIONS[name]), 100)
     assert run_chaos(job, "chaos", KILLS, interval), "no kill landed inside a save"

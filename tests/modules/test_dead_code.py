@@ -211,15 +211,10 @@ class Delegating(Linear):
         return {"action": ctx.call("skill", obs)["action"]}
 
 
-def test_a_called_modules_returns_cannot_be_longer_than_its_runs():
-    with pytest.raises(pm.UsageError, match="rollout_steps=5 steps, which cut its n_step=6 short"):
-        resolve(small_job(agent=Delegating, others={"skill": pm.module("dqn", n_step=6)}, **SHORT))
-
-
 def test_a_called_module_whose_columns_come_and_go_is_refused():
     class Fickle(Linear):
         def act(self, obs, ctx):
             return super().act(obs, ctx) | ({"late": np.zeros(len(obs))} if ctx.env_steps >= 10 else {})
 
-    with pytest.raises(pm.UsageError, match="The act of skill has gained or lost the column 'late'"):
+    with pytest.raises(pm.UsageError, match="The steps of skill have gained or lost the column 'late'"):
         small_job(agent=Delegating, others={"skill": Fickle}, **SHORT).run("job", steps=40)

@@ -78,7 +78,7 @@ class Keeper(Idle):
 
     def act(self, obs, ctx):
         ctx.carry = ctx.carry + 1
-        return {"action": ctx.carry % 2, "seen_steps": np.full(len(obs), ctx.env_steps)}
+        return {"action": ctx.carry % 2, "seen_steps": np.full(len(ctx.first), ctx.env_steps)}
 
     def store_transitions(self, batch, info):
         self.batches.append(batch)

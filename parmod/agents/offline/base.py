@@ -10,6 +10,7 @@ import parmod as pm
 from parmod.agents import presets
 from parmod.agents.offline.point_policy import PointPolicy
 from parmod.modules.distributions import choice_probabilities
+from parmod.modules.memory import ReplayMemoryConfig
 from parmod.modules.minibatches import as_rows
 from parmod.modules.networks import MLP
 from parmod.modules.normalizer import NormalizationConfig
@@ -21,7 +22,7 @@ class OfflineAgent(pm.OffPolicyAgent):
     """A subclass writes `gradient_step`."""
 
     @dataclass(frozen=True)
-    class Config(NormalizationConfig, pm.OffPolicyAgent.Config):
+    class Config(ReplayMemoryConfig, NormalizationConfig, pm.OffPolicyAgent.Config):
         normalize_obs: bool = pm.setting(True, "standardise Box observations by the dataset's means and deviations")
         action_noise: float = pm.setting(
             0.1, "standard deviation of the exploration noise, in half action ranges", low=0
@@ -69,13 +70,17 @@ class OfflineAgent(pm.OffPolicyAgent):
 
     def _as_transitions(self, batch: pm.Batch) -> pm.Batch:
         """A batch's rows as `gradient_step` would get them, each with one reward."""
-        rows = as_rows(batch, [name for name in ("obs", "action", "reward", "next_obs", "mask") if name in batch])
+        names = [name for name in ("obs", "action", "reward", "next_obs", "mask") if name in batch]
+        rows = self._agent_memory.as_histories(batch, names) if self._agent_memory else as_rows(batch, names)
         rows["reward"] = np.sign(rows["reward"]) if self.config.clip_reward else rows["reward"]
         discount = np.float32(self.config.gamma) * ~batch["terminated"].ravel()
         return rows | {
             "reward": np.asarray(self.value_scale.standard_reward(rows["reward"], discount)),
             "discount": discount,
         }
+
+    def _with_histories(self, transitions: pm.Batch) -> pm.Batch:
+        return self._agent_memory.with_histories(transitions) if self._agent_memory else transitions
 
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
         if not has_only_choices(self.spec.action):

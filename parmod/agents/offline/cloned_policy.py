@@ -17,6 +17,8 @@ from parmod.utils import nest
 from parmod.utils.errors import UsageError
 
 MARK = "has_measured_data"  # in the state of every such agent
+_IN_A_NETWORK = {path: path for path in ("actor/encoder", "actor/memory", "actor/head", "previous_reward_moments")}
+_IN_PPO = _IN_A_NETWORK | {"actor/encoder": "encoder", "actor/memory": "actor_memory", "actor/head": "actor"}
 _FIRST_LOG_STD = -2.0  # SAC's, which cloning has not learned: it explores near the cloned action
 
 
@@ -24,7 +26,7 @@ def take_policy(module: Any, saved: Mapping[str, Any], cloned_settings: Mapping[
     """An agent with the same networks takes them all."""
     name, tree = type(module).__name__, StateTree(module)
     weights = tree.select(Kind.WEIGHT)
-    if not hasattr(module, "actor") or getattr(module, "_has_memory", False):
+    if not hasattr(module, "actor"):
         raise UsageError(f"{name} has no actor that a cloned policy fits. Name a part to take, such as encoder.")
     _require_same_form(module, cloned_settings)
     require_same_standardising(module, saved["state"])
@@ -33,17 +35,19 @@ def take_policy(module: Any, saved: Mapping[str, Any], cloned_settings: Mapping[
     if isinstance(module, OfflineAgent) and _paths(weights, networks) == _paths(state, networks):
         module_state.take_weights(module, saved)
         return
-    encoder, head = ("actor/encoder", "actor/head") if hasattr(module.actor, "head") else ("encoder", "actor")
-    taken = _moved(state, "actor/encoder", encoder) | _moved(state, "actor/head", head)
-    taken |= _moved(state, "normalizer", "normalizer")
+    places = _IN_A_NETWORK if hasattr(module.actor, "head") else _IN_PPO
+    taken, head = dict[str, Any](), places["actor/head"]
+    for old, new in places.items():
+        taken |= _moved(state, old, new)
     if hasattr(module, "log_temperature") and isinstance(layers := tree.owners[head], MLP):
         taken |= _with_deviations(taken, f"{head}/{len(layers.layers) - 1}", layers.size)
-    wanted = {path: np.shape(weights[path].get()) for path in _paths(weights, [encoder, head])}
-    if wanted != {path: np.shape(taken[path]) for path in _paths(taken, [encoder, head])}:
+    wanted = {path: np.shape(weights[path].get()) for path in _paths(weights, places.values())}
+    if wanted != {path: np.shape(taken[path]) for path in _paths(taken, places.values())}:
         hidden = ",".join(map(str, cloned_settings.get("hidden", ())))
         raise UsageError(
             f"{name}'s actor differs from the cloned one, which has hidden={hidden}. Give both one network."
         )
+    taken |= _moved(state, "normalizer", "normalizer")
     taken |= _moved(taken, "actor", "actor_target") if hasattr(module, "actor_target") else {}
     write_state(tree, taken, Kind.WEIGHT, list(taken))
 
@@ -63,8 +67,12 @@ def _require_same_form(module: Any, cloned_settings: Mapping[str, Any]) -> None:
         form["squash"] = getattr(
             module.config, "squash", not isinstance(getattr(module, "distribution", None), ActionDistribution)
         )
-    cloned = {"activation": "relu", "squash": True} | dict(cloned_settings)
-    if unlike := [f"{key}={str(value).lower()}" for key, value in form.items() if cloned[key] != value]:
+    form["memory"] = getattr(module.config, "memory", "none") if module._has_memory else "none"
+    if module._has_memory:
+        names = "memory_size", "previous_action", "previous_reward", *["normalize_reward"] * module._wants_env_reward
+        form |= {name: getattr(module.config, name, False) for name in names}
+    cloned = {"activation": "relu", "squash": True, "memory": "none"} | dict(cloned_settings)
+    if unlike := [f"{key}={str(value).lower()}" for key, value in form.items() if cloned.get(key) != value]:
         raise UsageError(
             f"{type(module).__name__} would act unlike that policy. Clone it by bc with {' and '.join(unlike)}."
         )

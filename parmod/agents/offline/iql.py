@@ -53,7 +53,7 @@ class IQL(OfflineAgent):
             self.scale = ActionScale(self._bounded_actions("Discrete actions, or a Box with finite bounds"))
             self.critic, self.critic_target = (TwinCritic(makers, spec.action.size) for _ in range(2))
         soft_update(self.critic_target, self.critic)
-        self.value = Network(makers, 1)
+        self.value = Network(Makers(self, self.make_critic), 1)
         self.critic_optimizer = self.new_optimizer(self.critic)
         self.actor_optimizer = self.new_optimizer(self.actor, self.value)
 
@@ -98,6 +98,7 @@ class IQL(OfflineAgent):
 
     @pm.compiled(jit=False)
     def _losses_on(self, batch: pm.Batch) -> dict[str, tf.Tensor]:
+        batch = self._with_histories(batch)
         action, value_target, q_target = self._targets(batch)
         loss = critic_loss(self.critic(batch["obs"], action), q_target, batch)["critic_loss"]
         return {"critic_loss": loss} | self._value_and_actor_losses(batch, value_target)

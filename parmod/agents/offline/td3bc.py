@@ -69,6 +69,7 @@ class TD3BC(OfflineAgent):
 
     @pm.compiled(jit=False)
     def _critic_loss_on(self, batch: pm.Batch) -> tf.Tensor:
+        batch = self._with_histories(batch)
         q_values = self.critic(batch["obs"], self.scale.to_unit(batch["action"]))
         return critic_loss(q_values, td_target(self.actor_target, self.critic_target, batch, 0.0), batch)["critic_loss"]
 

@@ -13,7 +13,7 @@ from parmod.envs.multi_agent import team_wrappers
 from parmod.envs.multi_agent.roster import FLAGS, Roster, has_own_mask
 from parmod.envs.restore.snapshots import saves_itself
 from parmod.envs.validation import EnvReader, as_numbers
-from parmod.utils.errors import EnvError, unknown
+from parmod.utils.errors import EnvError, UsageError, unknown
 from parmod.utils.nest import Nest, leaves, map_nest
 
 _SUCCESS = ("is_success", "success")
@@ -36,7 +36,17 @@ def _separate_agents(env: Any) -> None:
 class JointEnv:
     """One step is a step of a parallel env, or one agent's move with all that follows until the next one is due."""
 
-    def __init__(self, env: Any, roster: Roster, reader: EnvReader, info_keys: Iterable[str], with_state: bool) -> None:
+    def __init__(
+        self,
+        env: Any,
+        roster: Roster,
+        reader: EnvReader,
+        info_keys: Iterable[str],
+        with_state: bool,
+        columns: tuple = (),
+    ) -> None:
+        """`info_keys` are averaged over the agents. Each agent's `columns` of a step's info go to `info_columns`."""
+        self._columns, self.info_columns = columns, dict[str, np.ndarray]()
         self.inner, self._roster, self._reader = env, roster, reader
         self.layers = team_wrappers.layers(env)
         self._mask_method = team_wrappers.method_by_agent(env, MASK_METHOD)
@@ -84,6 +94,7 @@ class JointEnv:
         ids = list(self._indices)
         given = {ids[index]: actions[self._names[index]] for index in self._acting}
         self._begin_step()
+        present = list(self._latest_obs)
         if self._roster.takes_turns:
             self._move(*given.values())
             self._go_to_next_turn()
@@ -91,9 +102,24 @@ class JointEnv:
             result = self.inner.step(given)
             self._reader.check_fields([result], "step")
             self._read_parallel(*result)
+        self.info_columns = {key: self._of_each_agent(key, present) for key in self._columns}
         obs, is_over = self._observation(), not self._acting
         was_cut = is_over and bool(obs["truncated"].any())
         return obs, float(obs["reward"].mean()), is_over and not was_cut, was_cut, self._info(is_over)
+
+    def _of_each_agent(self, key: str, present: list[str]) -> np.ndarray:
+        """`[agents, ...]`, with zeros for those that learn of no move's outcome in this step."""
+        shared = self._infos[-1] if not self._roster.takes_turns else {}
+        infos = {name: {**shared, **info} for name, info in self._agent_infos.items()}
+        others = self.inner.infos.values() if self._roster.takes_turns else ()
+        example = next((info[key] for info in (*infos.values(), *others) if key in info), None)
+        lacking = [name for name in present if key not in infos.get(name, (key,))]
+        if lacking or example is None:
+            name = (lacking or [*infos, *present])[0]
+            raise UsageError(
+                unknown(f"entry in {self._reader.name}'s step info for {name}:", key, map(str, infos.get(name, ())))
+            )
+        return np.array([infos.get(name, {}).get(key, np.zeros_like(example)) for name in self._names])
 
     def _begin_step(self) -> None:
         count = len(self._names)
@@ -101,6 +127,7 @@ class JointEnv:
         self._outcome["reward"] = np.zeros(count, np.float32)
         self._final_obs: dict[str, Any] = {}  # of those that leave in this step
         self._masks, self._infos, self._acting = dict(self._all_allowed), list[Any](), []
+        self._agent_infos: dict[str, Any] = {}
 
     def _index_of(self, agent: Any) -> int:
         if agent not in self._indices:
@@ -206,6 +233,7 @@ class JointEnv:
         index = self._index_of(agent)
         name, info = self._names[index], info or {}
         self._infos.append(info)
+        self._agent_infos[name] = info
         if obs is None and not terminated and (name in self._latest_obs or not truncated):
             raise EnvError(
                 f"{self._reader.name} gave no observation for {agent!r}, which needs one unless it has terminated."
@@ -306,11 +334,13 @@ class SavingJointEnv(JointEnv):
             "seen": self._latest_obs,
             "owed": self._pending_rewards,
             "acting": self._acting,
+            **({"info_columns": self.info_columns} if self._columns else {}),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.saver.set_state(state["env"])
         self._latest_obs, self._pending_rewards, self._acting = state["seen"], state["owed"], list(state["acting"])
+        self.info_columns = state.get("info_columns", {})
 
 
 def joint_class(env: Any) -> type[JointEnv]:

@@ -18,11 +18,13 @@ from parmod.envs.restore.snapshots import Statistics, load_state, saves_itself
 from parmod.envs.restore.tracked_env import extend_checksums
 from parmod.envs.rewards import TaskRewards
 from parmod.envs.validation import EnvReader
+from parmod.envs.vector.infos import row_of
+from parmod.envs.vector.reset_options import Choose, ResetOptions, require_single_resets
 from parmod.envs.vector.sub_envs import SubEnvs
 from parmod.envs.vector.surplus_steps import IS_REAL, Surplus, is_episode, unreported_end
 from parmod.utils import nest, wrappers
 from parmod.utils.archive import copy_plain, digest
-from parmod.utils.errors import EnvError, UsageError
+from parmod.utils.errors import EnvError
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec
 
@@ -67,7 +69,7 @@ class VectorEnvGroup(EnvGroup):
         self._attach(env)
         self._built_for = 0, 0  # the `_restart` and `_starts` that its seed came from
         self._start_statistics: tuple[list, list] = [], []
-        self._surplus = Surplus()
+        self._surplus, self._reset_options = Surplus(self.count), ResetOptions(self.count)
         self._filler_info: dict[str, Any] = {}
         self._max_log = 0 if self._saves_itself else max_log
         self._starts = 0  # full resets so far
@@ -83,7 +85,7 @@ class VectorEnvGroup(EnvGroup):
         self.autoreset_mode = _autoreset_mode(env, self.reader)
         self._saves_itself = saves_itself(env)
         self._statistics = Statistics(wrappers.layers(env))
-        self._attributes = Attributes(env)
+        self._attributes = Attributes(env, self._layers_of(env))
         self._sub_envs = SubEnvs(env)
         self._mask_methods = [wrappers.own_method(env, MASK_METHOD) or wrappers.method_of_each(env, MASK_METHOD)]
         self._calls_mask_method = self._takes_any_mask and any(self._mask_methods)
@@ -130,18 +132,32 @@ class VectorEnvGroup(EnvGroup):
     def sits_out(self, *, was_cut: bool) -> bool:
         return was_cut  # a single sub-env cannot be reset
 
-    def reset_ended(self, choose_options: Callable[[int], Any]) -> None:
-        if not self._is_running:
-            if choose_options(0) is not None:
-                raise UsageError("A vector env resets by itself, so reset_options cannot reach it. Set vector=false.")
+    @property
+    def first_env(self) -> Any:
+        return _FirstFrame(self.env)
+
+    def reset_ended(self, choose_options: Choose) -> None:
+        begins = self.ended & ~self._lost_life if self._life_counter and self._is_running else self.ended
+        if self._is_running:
+            is_due = self._resetting if self.autoreset_mode is AutoresetMode.NEXT_STEP else begins
+            chosen = self._reset_options.choose(is_due.nonzero()[0].tolist(), choose_options)
+            for row, options in chosen.items():
+                self._reset_rows([row], options)
+            if self.autoreset_mode is AutoresetMode.DISABLED:
+                self._reset_rows(np.setdiff1d(self.ended.nonzero()[0], list(chosen)), None)
+        else:
             self._attributes.note_start()
             self._sub_envs.call_each("note_start")
-            self._start()
-        elif self.autoreset_mode is AutoresetMode.DISABLED:
-            obs, info = self._call("reset", options={"reset_mask": self.ended.copy()})
-            self._observe(obs, info, self.ended)
-        begins = self.ended & ~self._lost_life if self._life_counter else self.ended
+            self._start(choose_options)
         self.returns[begins] = self.lengths[begins] = 0
+
+    def _reset_rows(self, rows: Any, options: dict[str, Any] | None) -> None:
+        if len(rows):
+            require_single_resets(self.env, self.autoreset_mode)
+            is_reset = np.isin(np.arange(self.count), rows)
+            obs, info = self._call("reset", options=(options or {}) | {"reset_mask": is_reset.copy()})
+            self._observe(obs, info, is_reset)
+            self._resetting = self._resetting & ~is_reset
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         try:
@@ -151,15 +167,22 @@ class VectorEnvGroup(EnvGroup):
         self.reader.check_fields([result], method)
         return result
 
-    def _start(self) -> None:
+    def _start(self, choose_options: Choose) -> None:
+        """The first reset must be of all envs, so they all get the first one's options, and then each its own."""
         self._start_statistics = self._all_statistics()
+        self._reset_options.start()
+        if chosen := self._reset_options.choose(range(self.count), choose_options):
+            require_single_resets(self.env, self.autoreset_mode)
+        options = {"options": chosen[0]} if 0 in chosen else {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EnvPool seeds are fixed")  # it got its seed when it was built
-            obs, info = self._call("reset", seed=self._seed(self._starts))
+            obs, info = self._call("reset", seed=self._seed(self._starts), **options)
         self._starts, self._is_running, self._logged, self._checksums = self._starts + 1, True, 0, []
         self._actions, self._resetting = [] if self._max_log else None, np.zeros(self.count, bool)
         self._lost_life = np.zeros(self.count, bool)
         self._observe(obs, info, np.ones(self.count, bool))
+        for row in range(1, self.count if chosen else 0):
+            self._reset_rows([row], chosen.get(row))
 
     def _observe(self, obs: Any, info: dict[str, Any], rows: np.ndarray) -> None:
         first_obs = self.reader.batch_of_observations(obs)
@@ -174,6 +197,7 @@ class VectorEnvGroup(EnvGroup):
             self.reader.check_choices(self.obs, ~self._resetting)
         self._task_rewards.before_step()
         obs, *outcomes, info = self._call("step", sent)
+        self._reset_options.steps += 1
         is_real, next_obs = ~self._resetting, self.reader.batch_of_observations(obs)
         reward, terminated, truncated = self.reader.outcomes(*outcomes, count=self.count)
         terminated, truncated = terminated & is_real, truncated & is_real
@@ -224,7 +248,7 @@ class VectorEnvGroup(EnvGroup):
 
     def _split(self, info: dict[str, Any]) -> list[dict[str, Any]]:
         keys = [key for key in (*_INFO_KEYS, *self.info_keys, *self._info_totals.outer_keys) if key in info]
-        return [_row_of(info, keys, row) for row in range(self.count)] if keys else [{}] * self.count
+        return [row_of(info, keys, row) for row in range(self.count)] if keys else [{}] * self.count
 
     def _with_filler(self, infos: list[dict[str, Any]], is_real: np.ndarray) -> list[dict[str, Any]]:
         """A reset's info lacks the info_keys. Its row will be dropped, so it borrows a real step's values."""
@@ -244,12 +268,14 @@ class VectorEnvGroup(EnvGroup):
         self, step: Callable[[int], dict[str, Any]], length: int, steps: list[dict[str, Any]]
     ) -> dict[str, Any]:
         """Steps until every env has `length` real steps. One that gets more keeps the rest for its next rollout."""
-        counts = self._surplus.counts(self.count)
+        counts = self._surplus.batcher.counts()
         while (time := int(counts.min())) < length:
             steps.append(step(time))
             counts += steps[-1][IS_REAL]
         batch = self._stacked(steps)
         self._log_steps(batch)
+        is_real = batch[IS_REAL]
+        self.times_in_batch = np.where(is_real, counts - is_real[::-1].cumsum(0)[::-1], -1)
         if counts.max() - length > _MAX_LEAD:
             advice = "their steps reach the modules late, and take RAM. Use same-step autoreset, or vector=false."
             self.reader.warn(f"has envs that are over {_MAX_LEAD:,} steps ahead of those that reset more often", advice)
@@ -260,6 +286,7 @@ class VectorEnvGroup(EnvGroup):
         self._logged += len(batch["reward"])
         if self._logged > self._max_log:
             self._actions = None
+            self._reset_options.drop_log()
         if self._actions is not None:
             self._actions.append(batch["action"])
             self._checksums = extend_checksums(self._checksums, [batch["next_obs"], batch["reward"]])
@@ -270,7 +297,7 @@ class VectorEnvGroup(EnvGroup):
             raise EnvError(mistake)
 
     def _options(self, row: int) -> Any:
-        return None
+        return self._reset_options.current[row]
 
     def statistics(self) -> list:
         """The vector env's statistics, and then those of its first sub-env, which stand for all of them."""
@@ -293,7 +320,8 @@ class VectorEnvGroup(EnvGroup):
 
     def set_state(self, state: dict[str, Any]) -> tuple[np.ndarray, list[str]]:
         cut, failures = super().set_state(state)
-        self._surplus, self._filler_info = Surplus(**state["surplus"]), state["filler"]
+        self._surplus.set_state(state["surplus"])
+        self._filler_info = state["filler"]
         cut, self._finished = self._surplus.cut(cut, self._finished)
         return cut, failures
 
@@ -312,6 +340,7 @@ class VectorEnvGroup(EnvGroup):
             "statistics": (self._start_statistics[0], self.statistics()),
             "sub_env_statistics": (self._start_statistics[1], self._sub_envs.statistics()),
             "built_for": self._built_for[1],
+            "options": self._reset_options.get_state(),
         }
 
     def _saved_state(self) -> Any:
@@ -326,6 +355,7 @@ class VectorEnvGroup(EnvGroup):
         self._set_all_statistics(*at_start)
         failure = self._resume_episodes(state) if state["is_running"] else None
         self._starts, self._resetting = state["starts"], state["resetting"].copy()
+        self._reset_options.set_state(state["options"])
         self._is_running = state["is_running"] and failure is None
         if not self._is_running:
             self._build_for(self._starts)
@@ -352,16 +382,16 @@ class VectorEnvGroup(EnvGroup):
             return "its actions were not kept (see replay_envs and max_replay_steps)"
         self._attributes.rewind()
         self._sub_envs.call_each("rewind")
-        self._start()
+        self._start(as_before := self._reset_options.as_chosen_in(state["options"]))
         if has_saved_state:
             return None if load_state(self.env, state["own"]) else "its get_state() held a secret that it now lacks"
-        is_same = self._replay(state["actions"]) == state["checksums"]
+        is_same = self._replay(state["actions"], as_before) == state["checksums"]
         return None if is_same else "repeating its steps gave other results"
 
-    def _replay(self, actions: Nest) -> list[int]:
+    def _replay(self, actions: Nest, choose_options: Choose) -> list[int]:
         for time in range(len(nest.leaves(actions)[0])):
             if time and self.ended.any():
-                self.reset_ended(lambda _: None)
+                self.reset_ended(choose_options)
             action = nest.map_nest(lambda column, time=time: column[time], actions)
             self._log_steps(self._stacked([self.step(action) | {"action": action}]))
         return self._checksums
@@ -371,14 +401,12 @@ class VectorEnvGroup(EnvGroup):
         self.env.close()
 
 
-def _row_of(info: dict[str, Any], keys: Any, row: int) -> dict[str, Any]:
-    """One sub-env's info. Gymnasium marks the envs that gave KEY under _KEY, and nests dicts."""
-    given = [key for key in keys if f"_{key}" not in info or info[f"_{key}"][row]]
-    return {key: _entry_of(info[key], row) for key in given}
+class _FirstFrame:
+    """Renders a vector env's first sub-env."""
 
+    def __init__(self, env: Any) -> None:
+        self._env, self.metadata = env, env.metadata
 
-def _entry_of(column: Any, row: int) -> Any:
-    if isinstance(column, dict):
-        marks = {f"_{key}" for key in column}
-        return _row_of(column, [key for key in column if key not in marks], row)
-    return column if column is None or np.isscalar(column) else column[row]
+    def render(self) -> Any:
+        frames = self._env.render()
+        return frames[0] if isinstance(frames, (tuple, list)) or np.ndim(frames) == 4 else frames

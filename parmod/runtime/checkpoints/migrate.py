@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from parmod.runtime.config.stored_settings import IMPLIED, Stored, flatten
+from parmod.utils import nest
 from parmod.utils.errors import StateError
 
 Data = dict[str, Any]
-FORMAT = 6  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
+FORMAT = 7  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
 
 # A job that was stored without one of these settings had this value, whatever the default is now.
 _JOB_SETTINGS: Data = {
@@ -92,6 +93,7 @@ _CHANGED_AFTER = {
 }
 _BEFORE_FORMAT_4 = "any normalisers keep other statistics"
 _BEFORE_FORMAT_6 = "any large convolutions round differently"
+_BEFORE_FORMAT_7 = "episodes go on from one batch to the next"
 _SAME_IN_FORMAT_4 = ("dqn", "pqn", "sac", "td3", "tqc", "crossq", "lean_crossq", "muzero")  # which had none
 
 
@@ -140,6 +142,9 @@ def manifest(stored: Data) -> Data:
     changes += [change for name, (value, change) in _REMOVED.items() if job.get(name, value) != value]
     if written_in < 4 and any(kept["name"] not in _SAME_IN_FORMAT_4 for kept in stored["settings"]["modules"].values()):
         changes.append(_BEFORE_FORMAT_4)
+    has_queues = any(kept.keys() & {"agents", "delegates_to"} for kept in stored["settings"]["modules"].values())
+    if written_in < 7 and (has_queues or (job.get("dataset") and job["workers"] * job["envs_per_worker"] > 1)):
+        changes.append(_BEFORE_FORMAT_7)
     upgraded = {"settings": settings(stored["settings"], written_in), "changed_since": changes}
     upgraded["changed_for_images"] = [_BEFORE_FORMAT_6] * (written_in < 6)
     return _filled(stored, {"init_from": None, "dataset": None, "code": {}, "former_bests": []}) | upgraded
@@ -154,7 +159,46 @@ def job_state(state: Data) -> Data:
 
 def module_state(saved: Data) -> Data:
     """A checkpoint's SCOPE.npz. Its statistics are upgraded once there is a module: see `earlier_statistics`."""
-    return {"format": 1, "settings": {}, "env_steps": 0} | saved
+    feed = {"feed": _feed(saved["router"])} if "router" in saved else {}
+    return {"format": 1, "settings": {}, "env_steps": 0} | saved | feed
+
+
+def _feed(router: Data) -> Data:
+    """Up to format 6, steps waited in each lane's queue, and then in whole sequences. All that had left was cut."""
+    width, waiting, held, totals = router["shape"][2], list[tuple](), list[tuple](), []
+    for steps, _ in router["lanes"]:
+        waiting.append((None, _with_totals(steps, 0.0, 0)[0]))
+    for lane, queue in enumerate(router["queues"]):
+        steps, so_far = dict(queue["steps"] or {"reward": ()}), (queue["total_reward"], queue["length"])
+        is_settled = steps.pop(":settled", None)
+        count = len(steps["reward"]) - (queue["is_held"] if is_settled is None else not is_settled[-1:].all())
+        if queue["is_held"] and count < len(steps["reward"]):
+            held.append((lane, nest.rows_at(steps, slice(count, None))))
+        if count:
+            steps, so_far = _with_totals(nest.rows_at(steps, slice(count)), *so_far)
+            waiting.append((lane, steps))
+        totals.append(so_far)
+    spares = [
+        (lane, not (steps["terminated"] | steps["truncated"])[-1], len(steps["reward"])) for lane, steps in waiting
+    ]
+    columns = [(None if lane in dict(waiting) else lane, False, 0) for lane in range(width)]
+    rows = nest.concatenate([steps for _, steps in waiting]) if waiting else None
+    stream: Data = {"has_gaps": False, "is_cut": np.array([queue["is_cut"] for queue in router["queues"]]), "names": []}
+    stream["held"] = (np.array(list(dict(held))), nest.concatenate([step for _, step in held])) if held else None
+    batcher = {"rows": rows, "queues": columns + spares, "late_cuts": np.zeros(width, bool)}
+    counts = {"own_steps": router["own_steps"], "totals": np.array(totals, float).T, "was_cut_late": False}
+    return counts | {"stream": stream, "batcher": batcher}
+
+
+def _with_totals(steps: Data, total_reward: float, length: int) -> tuple[Data, tuple[float, int]]:
+    """Adds each row's return and length so far, and also returns those of the episode that is left open."""
+    totals = []
+    for reward, has_ended in zip(steps["reward"].tolist(), steps["terminated"] | steps["truncated"], strict=True):
+        totals.append((total_reward + reward, length + 1))
+        total_reward, length = (0.0, 0) if has_ended else totals[-1]
+    returns, lengths = np.array(totals, float).T
+    hidden = {":return": returns, ":length": lengths, ":is_split": np.zeros(len(totals), bool)}
+    return steps | hidden, (total_reward, length)
 
 
 def pool_version(
@@ -198,10 +242,25 @@ def _worker_state(state: Data) -> Data:
     if isinstance(group["envs"], dict):  # a native vector env
         lacking: Data = {"built_for": 0, "attributes": {}, "sub_env_attributes": [{}] * count}
         lacking |= {"statistics": ([], []), "sub_env_statistics": ([], [])}
-        group = {"surplus": {}, "filler": {}} | group | {"envs": lacking | group["envs"]}
+        lacking["options"] = {"current": [None] * count, "steps": 0, "log": {}}
+        surplus = _surplus(group.get("surplus", {}), count)
+        group = {"filler": {}} | group | {"envs": lacking | group["envs"], "surplus": surplus}
     else:
         group["envs"] = [{"attributes": {}} | env for env in group["envs"]]
-    return {"reward": None, "calls": None} | state | {"envs": group}
+    return {"reward": None, "calls": None, "later_calls": {}} | state | {"envs": group}
+
+
+def _surplus(state: Data, envs: int) -> Data:
+    """Up to format 6, a vector env's waiting steps were `[time, envs, ...]`, and a column marked the real ones."""
+    if "batcher" in state:
+        return state
+    steps = dict(state.get("steps") or {})
+    is_real = steps.pop("__is_real__", np.zeros((0, envs), bool))
+    rows, counts = nest.rows_at(steps, is_real.T.nonzero()[::-1]), is_real.sum(0)
+    has_ended = (rows["terminated"] | rows["truncated"])[counts.cumsum() - 1] if rows else np.ones(envs, bool)
+    queues = [(env, bool(counts[env] and not has_ended[env]), int(counts[env])) for env in range(envs)]
+    batcher = {"rows": rows or None, "queues": queues, "late_cuts": np.zeros(envs, bool)}
+    return {"batcher": batcher, "episodes": state.get("episodes", [])}
 
 
 def first_code_digests(parts: Mapping[str, list[Any]]) -> Data:

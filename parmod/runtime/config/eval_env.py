@@ -33,7 +33,7 @@ def eval_source(job: JobSpec, config: JobConfig) -> str | Callable[..., Any]:
     if not is_registered(name) and ":" in name:
         advice = caller.either(f"add --import {name}", "pass the job as job=")
         raise UsageError(
-            f"The job evaluates on {name!r}, and a stored name may not run code. If it is yexpected, {advice}."
+            f"The job evaluates on {name!r}, and a stored name may not run code. If it is yours, {advice}."
         )
     if not is_registered(name):
         raise UsageError(f"The job evaluates on {name!r}, which is not registered. {how_to_open()}")

@@ -2,11 +2,11 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from parmod.envs.stored_spaces import spec_from, store_spaces
-from parmod.utils import findings, limits
+from parmod.utils import limits
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec
 
@@ -26,16 +26,25 @@ def is_delegate(scope: str, factories: Mapping[str, Any]) -> bool:
     return any(fnmatch.fnmatchcase(scope, pattern) for pattern in others)
 
 
-def called_scopes(factories: Mapping[str, Any], acting: str, *, vector: bool) -> list[str]:
-    for caller, factory in factories.items():
-        others = [scope for scope in factories if scope not in (caller, acting)]
-        for pattern in patterns_of(factory):
-            if not any(fnmatch.fnmatchcase(scope, pattern) for scope in others):
-                raise UsageError(unknown(f"scope in the delegates_to of {caller}:", pattern, others))
-    called = [scope for scope in factories if scope != acting and is_delegate(scope, factories)]
-    if called and vector:
-        raise UsageError(f"A job that hands steps to {called[0]} needs envs that parmod resets. Set vector=false.")
-    return called
+def _reached_by(caller: str, factories: Mapping[str, Any], acting: Collection[str]) -> list[str]:
+    others, reached = [scope for scope in factories if scope != caller and scope not in acting], []
+    for pattern in patterns_of(factories[caller]):
+        if not (matches := [scope for scope in others if fnmatch.fnmatchcase(scope, pattern)]):
+            raise UsageError(unknown(f"scope in the delegates_to of {caller}:", pattern, others))
+        reached += matches
+    return reached
+
+
+def called_scopes(factories: Mapping[str, Any], acting: Collection[str]) -> set[str]:
+    return {scope for caller in factories for scope in _reached_by(caller, factories, acting)}
+
+
+def callers_of(scope: str, factories: Mapping[str, Any], policies: list[str]) -> tuple[str, ...]:
+    """The policies that may reach a called module, also through others."""
+    callers, count = {scope}, 0
+    while count < (count := len(callers)):
+        callers |= {caller for caller in factories if callers.intersection(_reached_by(caller, factories, policies))}
+    return tuple([policy for policy in policies if policy in callers] or policies)
 
 
 def spec_of(scope: str, make: Callable | None, env: Spec, *, is_acting: bool, is_called: bool) -> Spec | None:
@@ -57,20 +66,9 @@ def spec_of(scope: str, make: Callable | None, env: Spec, *, is_acting: bool, is
     return dataclasses.replace(spec, _has_own_actions=spec.action is not env.action)
 
 
-def report_short_runs(scope: str, config: Any, rollout_steps: int) -> None:
-    """Refuses lengths above `rollout_steps` for a called module or a policy, whose batches end as truncated."""
-    names = ["n_step", *["sequence_length"] * (getattr(config, "memory", "none") != "none")]
-    for name in names:
-        if isinstance(length := getattr(config, name, 0), int) and length > rollout_steps:
-            runs = f"{scope} learns from runs of rollout_steps={rollout_steps} steps"
-            findings.refuse_setting(name, f"{runs}, which cut its {name}={length} short. Raise rollout_steps.")
-
-
 def ready_for_calls(module: Any, spec: Spec) -> None:
     if not hasattr(module, "act"):
         raise UsageError(f"{module._scope} is to act, but {type(module).__name__} does not subclass Agent.")
-    if module._overrides("annotate"):
-        raise UsageError(f"{module._scope} sees only its own steps, so it cannot annotate the job's. Give it a view.")
     if not hasattr(module, "spec"):  # an __init__ need not pass it on
         module.spec = spec
 

@@ -8,6 +8,7 @@ import gymnasium as gym
 
 from parmod.datasets.sources import Source, findable, open_source
 from parmod.envs.masks import has_mask_in_obs
+from parmod.envs.multi_agent.roster import Roster
 from parmod.runtime.config.eval_env import require_same_spaces
 from parmod.runtime.config.job_config import HELD_OUT_ACCURACY, HELD_OUT_LOSS, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
@@ -90,10 +91,19 @@ def spec_of_data(source: Source, config: JobConfig, encoding: Encoding = "bounds
     obs = _narrowed(obs, wanted_obs)
     _refuse_text(source, obs, "observations")
     _refuse_text(source, action, "actions")
+    spaces = convert_space(obs, encoding=encoding), convert_space(action, keep_uint8=False, encoding=encoding)
     num_envs = config.workers * config.envs_per_worker
-    return Spec(
-        convert_space(obs, encoding=encoding), convert_space(action, keep_uint8=False, encoding=encoding), num_envs
-    )
+    return _roster_of(source, *spaces).spec(num_envs) if source.team else Spec(*spaces, num_envs)
+
+
+def _roster_of(source: Source, obs: Nest, action: Nest) -> Roster:
+    try:
+        agents, takes_turns = source.team["agents"], bool(source.team["takes_turns"])
+        observed, taken = ({agent: by_agent[agent] for agent in agents} for by_agent in (obs["agents"], action))
+        masked = tuple(agent for agent in agents if agent in obs.get("masks", ()))
+        return Roster(observed, taken, masked, obs.get("state"), takes_turns)
+    except (KeyError, TypeError) as error:
+        raise UsageError(f"{source.name} is marked as a multi-agent env's, but lacks its spaces: {error!r}.") from None
 
 
 def spec_without_env(config: JobConfig, encoding: Encoding, *, is_strict: bool, is_new: bool) -> Spec:
@@ -106,25 +116,17 @@ def spec_without_env(config: JobConfig, encoding: Encoding, *, is_strict: bool, 
 
 def source_for(name: str, spec: Spec, config: JobConfig, *, is_strict: bool = True) -> Source:
     """The dataset `name`, if any spaces that it states are those of `spec`."""
-    if spec._roster:
-        raise UsageError("A dataset holds the steps of one agent, and this env has several.")
     source = open_source(name, is_strict=is_strict)
-    if source.states_its_spaces:
+    if source.states_its_spaces and (source.team or not spec._roster):  # or else its rows' agents are not yet known
         stated = spec_of_data(source, config, spec._encoding, spec.obs)
         require_same_spaces(f"The dataset {source.name}", stated, spec, in_any_order=True)
     return source
 
 
-def checked_config(factory: Any, config: Any, name: str, given: Collection[str], *, is_called: bool) -> Any:
-    """A module's config for a job with a dataset. Refuses what cannot learn from one."""
-    from parmod.modules.memory import has_memory
-
-    if is_called:
-        raise UsageError(f"{name} learns from the steps that ctx.call gives it, which a dataset does not have.")
+def checked_config(factory: Any, config: Any, given: Collection[str]) -> Any:
+    """A module's config for a job with a dataset. Refuses settings that have no say there."""
     if is_off_policy(factory) and "warmup_steps" in given and config.warmup_steps:
         raise UsageError("warmup_steps counts random actions, and a job with a dataset takes none. Leave it out.")
-    if has_memory(config):
-        raise UsageError(f"{name}'s memory learns from the states that it acted with, which a dataset does not have.")
     if prefill_of(factory, config):
         raise UsageError(f"prefill is for a job that learns from an env. Give it or {caller.option('dataset')}.")
     if {PER_STEP, PER_ROUND} <= settings.fields_of(type(config)).keys():  # the job's steps are updates now

@@ -1,8 +1,7 @@
-"""The modules of a job whose env has several agents: copies of its one acting module, and what a policy cannot be."""
+"""The modules of a job whose env has several agents: copies of its one acting module."""
 
 from collections.abc import Mapping
 
-from parmod.runtime.config import module_spaces
 from parmod.runtime.config.spec import ModuleRecipe
 from parmod.runtime.config.stored_settings import Stored
 from parmod.runtime.config.team import Team, template_of
@@ -28,11 +27,3 @@ def with_copies(
             f"afresh, with another {caller.option('jobdir')}."
         )
     return modules, copies
-
-
-def refuse_unfit(recipes: Mapping[str, ModuleRecipe], team: Team) -> None:
-    for scope, recipe in recipes.items():
-        if module_spaces.patterns_of(recipe.factory):
-            raise UsageError(f"{scope} has a delegates_to, but ctx.call does not work in an env with several agents.")
-        if scope in team.scopes and recipe.spec:
-            raise UsageError(f"{scope} is a policy, so it has its agents' spaces. Change those with a wrapper.")

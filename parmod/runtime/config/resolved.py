@@ -46,9 +46,19 @@ class ResolvedModule:
     is_called: bool = False  # then it learns from the steps that `ctx.call` gave it
     agents: tuple[str, ...] = ()  # those that it plays, in an env with several
     copy_of: str | None = None  # the scope of the job's module that stands for all policies
+    callers: tuple[str, ...] = ()  # in such an env, the policies whose `act` may reach it
+    has_own_spec: bool = False  # from `pm.module(..., spec=...)`
+
+    @property
+    def has_memory(self) -> bool:
+        return getattr(self.config, "memory", None) in ("gru", "lstm")
+
+    @property
+    def wants_env_reward(self) -> bool:
+        return self.has_memory and getattr(self.config, "previous_reward", False)
 
     def stored(self) -> dict[str, Any]:
-        functions = [name for name in ("spec", "view")[bool(self.agents) :] if getattr(self, name)]
+        functions = ["spec"] * self.has_own_spec + ["view"] * bool(self.view)
         stored = {"name": self.name, "config": settings.to_json(self.config)}
         parts: dict[str, Any] = {"functions": functions, "delegates_to": list(module_spaces.patterns_of(self.factory))}
         parts |= {"agents": list(self.agents), "copy_of": self.copy_of}
@@ -90,11 +100,19 @@ class ResolvedJob:
     @property
     def updates_per_round(self) -> int:
         """What a round adds to the steps of a job with a dataset."""
-        return max(int(getattr(self.modules[self.acting_scope].config, PER_ROUND, 1)), 1)
+        actors = [module for scope, module in self.modules.items() if scope == self.acting_scope or module.is_called]
+        return max(1, *(int(getattr(module.config, PER_ROUND, 1)) for module in actors))
 
     @property
     def has_pools(self) -> bool:
         return bool(self.team and self.config.self_play and len(self.team.sides) > 1)
+
+    def pool_size_of(self, scope: str) -> int:
+        return self.config.pool_size if self.has_pools and self.modules[scope].agents else 0
+
+    @property
+    def has_central_critic(self) -> bool:
+        return any(module.spec.state is not None for module in self.modules.values() if module.spec)
 
     def arithmetic(self) -> Arithmetic:
         return Arithmetic(self.config.precision)
@@ -117,7 +135,7 @@ class ResolvedJob:
         return {
             scope: module_spaces.stored(module.spec)
             for scope, module in self.modules.items()
-            if module.spec and not module.agents
+            if module.spec and module.has_own_spec
         }
 
     def new_layers(self) -> tuple[SettingLayers, tuple[str, ...]]:
@@ -175,8 +193,6 @@ class ResolvedJob:
             raise UsageError(f"{recipe.name} cannot be the acting module: it does not subclass Agent.")
         if recipe.is_called:
             module_spaces.ready_for_calls(built, arguments[1])
-        if self.team and built._overrides("annotate"):
-            raise UsageError(f"{scope} annotates the whole env's batch, which no policy sees. Give those a view.")
         note_built(built)
         with job_context(self.jobdir, replica=not learns):
             secret_values.remember(built, tree := StateTree(built), recipe.config)
@@ -284,28 +300,36 @@ def _modules(
     *,
     is_strict: bool,
 ) -> dict[str, ResolvedModule]:
-    if team:
-        policy_modules.refuse_unfit(recipes, team)
     factories = {scope: recipe.factory for scope, recipe in recipes.items()}
-    called = team.scopes if team else module_spaces.called_scopes(factories, leads[0], vector=config.vector)
-    modules = {}
+    called, modules = module_spaces.called_scopes(factories, leads), {}
     for scope, recipe in recipes.items():
         agents = tuple(team.agents_of(scope)) if team else ()
-        spec = module_spaces.spec_of(scope, recipe.spec, env, is_acting=scope in leads, is_called=scope in called)
+        callers = module_spaces.callers_of(scope, factories, team.scopes) if team and scope in called else ()
+        given_spec = team.spec_for(callers, env) if team and callers else None
+        spec = module_spaces.spec_of(
+            scope, recipe.spec, given_spec or env, is_acting=scope in leads, is_called=scope in called
+        )
+        spec = spec or given_spec
         columns = (spec or env).num_envs * max(len(agents), 1)
         given, prefix = layers.not_implied(scope), "" if [scope] == leads else f"{scope}."
         with findings.refusing(is_strict, given):
             its_config = module_config(layers, scope, recipe.factory, config, columns, prefix)
-            if scope in called:
-                module_spaces.report_short_runs(scope, its_config, config.rollout_steps)
         if team and agents:
             spec = team.spec_of(scope, env, with_state=bool(getattr(its_config, "central_critic", False)))
         if config.dataset:
-            its_config = offline.checked_config(
-                recipe.factory, its_config, recipe.name, given, is_called=scope in called
-            )
+            its_config = offline.checked_config(recipe.factory, its_config, given)
+        is_called = scope in called or bool(agents)
         modules[scope] = ResolvedModule(
-            recipe.name, recipe.factory, its_config, given, spec, recipe.view, scope in called, agents
+            recipe.name,
+            recipe.factory,
+            its_config,
+            given,
+            spec,
+            recipe.view,
+            is_called,
+            agents,
+            callers=callers,
+            has_own_spec=bool(recipe.spec),
         )
     return modules
 

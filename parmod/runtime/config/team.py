@@ -18,6 +18,7 @@ from parmod.utils.spaces import Spec
 
 logger = logging.getLogger(__name__)
 RANDOM, OWN, TEAMS = "random", "own", "teams/"
+_SEPARATE_POLICIES = "Give them a policy each, or pad their spaces with a wrapper."
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,16 @@ class Team:
         state = (roster.obs if roster.state is None else roster.state) if with_state else None
         columns = env.num_envs * len(agents)
         return Spec(obs, action, columns, env.make_env, state=state, _has_mask_in_obs=has_own_mask(obs))
+
+    def spec_for(self, callers: tuple[str, ...], env: Spec) -> Spec:
+        """Of a module that these policies call: the first one's spaces, and a column for each of their agents."""
+        columns = env.num_envs * sum(len(self.agents_of(scope)) for scope in callers)
+        return dataclasses.replace(self.spec_of(callers[0], env, with_state=False), num_envs=columns)
+
+    def spec_shared_by(self, agents: list[str], what: str) -> Spec:
+        _require_alike(self.roster, what, agents, advice="Record the whole env with parmod collect.")
+        obs = self.roster.obs[agents[0]]
+        return Spec(obs, self.roster.action[agents[0]], _has_mask_in_obs=has_own_mask(obs))
 
     def returns(self, of_agents: Mapping[str, tuple[float, bool]]) -> dict[str, float]:
         """An episode's mean return for each policy's scope and for each teams/NAME, without frozen agents."""
@@ -82,7 +93,7 @@ class Team:
         changed = {agent: scope if scope in self.scopes else None for agent, scope in changes.items()}
         for agent, scope in changed.items():
             if scope:
-                _require_alike(self.roster, scope, [self.agents_of(scope)[0], agent])
+                _require_alike(self.roster, f"the policy {scope}", [self.agents_of(scope)[0], agent])
         return dataclasses.replace(self, policies=self.policies | changed)
 
 
@@ -120,15 +131,15 @@ def _spaces_digest(roster: Roster, agent: str) -> str:
     return archive.digest(store_spaces(Spec(roster.obs[agent], roster.action[agent])))
 
 
-def _require_alike(roster: Roster, scope: str, agents: list[str]) -> None:
+def _require_alike(roster: Roster, what: str, agents: list[str], advice: str = _SEPARATE_POLICIES) -> None:
     for other in agents[1:]:
         if _spaces_digest(roster, other) == _spaces_digest(roster, agents[0]):
             continue
         first, second = (Spec(roster.obs[agent], roster.action[agent]) for agent in (agents[0], other))
         kind = "observation_space" if first.action_space == second.action_space else "action_space"
         raise UsageError(
-            f"{agents[0]} and {other} cannot share the policy {scope}: the {kind} of one is {getattr(first, kind)}, "
-            f"and of the other {getattr(second, kind)}. Give them a policy each, or pad their spaces with a wrapper."
+            f"{agents[0]} and {other} cannot share {what}: the {kind} of one is {getattr(first, kind)}, "
+            f"and of the other {getattr(second, kind)}. {advice}"
         )
 
 
@@ -210,7 +221,7 @@ def team_of(roster: Roster, config: JobConfig, scopes: Collection[str], able: li
     if not team.scopes:
         raise UsageError("With policies, every agent plays at random, so there is nothing to train.")
     for scope in team.scopes:
-        _require_alike(roster, scope, team.agents_of(scope))
+        _require_alike(roster, f"the policy {scope}", team.agents_of(scope))
     if idle := next((scope for scope in able if scope not in team.scopes and scope != template), None):
         raise UsageError(f"The module {idle} plays no agent. Give it some in policies: {', '.join(roster.agents)}.")
     return team
@@ -230,8 +241,6 @@ def check_settings(
         if unused := [name for name in (*TEAM_SETTINGS, "eval_policies") if name in changed]:
             raise UsageError(f"{unused[0]} is for an env with several agents, and {env_name} is no PettingZoo env.")
         return
-    if "info_keys" in changed:
-        raise UsageError("info_keys has no say where an env has several agents. Leave it out.")
     if config.self_play and "self_play" in given and len(team.sides) < 2:
         text = "Only one side has a policy, so self_play has no opponent to freeze. Leave it out, or name other teams."
         if is_strict:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from parmod.modules.base import Batch, RoundInfo
-from parmod.modules.calls import Steps
 from parmod.runtime.checkpoints.format import Checkpoint, Piece
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
@@ -41,6 +40,7 @@ class HostGroup:
         self._patience = resolved.config.timeout_seconds
         self.learners: dict[str, Host] = {}  # by scope, so a host may be there several times
         self._groups: dict[Host, list[str]] = {}
+        self._wanted: dict[Host, set[str]] = {}  # the keys of a rollout's `by_scope` that its modules read
         self.workers: list[Host] = []
 
     def start(self, worker_class: Any, worker_count: int) -> None:
@@ -50,6 +50,9 @@ class HostGroup:
         for scopes in self.placement.module_groups():
             name = f"module {scopes[0]}" if len(scopes) == 1 else f"the process of the modules {', '.join(scopes)}"
             self._groups[self.placement.start_learners(name, LearnerGroup, scopes)] = scopes
+        for host, scopes in self._groups.items():
+            pairs = [(caller, scope) for scope in scopes for caller in self._resolved.modules[scope].callers]
+            self._wanted[host] = {*scopes, *(caller for caller, _ in pairs), *map("/".join, pairs)}
         self.learners = self._by_scope([dict.fromkeys(scopes, host) for host, scopes in self._groups.items()])
         self.placement.gather([*self._groups, *self.workers], max(self._patience, _START_SECONDS))
 
@@ -87,9 +90,11 @@ class HostGroup:
         joined = {scope: reply for part in parts for scope, reply in part.items()}
         return {scope: joined[scope] for scope in self._resolved.modules}
 
-    def learn(self, batch: Batch, info: RoundInfo, calls: Mapping[str, Steps]) -> tuple[dict[str, np.ndarray], Weights]:
-        for host, scopes in self._groups.items():
-            host.send("learn", batch, info, {scope: calls[scope] for scope in scopes if scope in calls})
+    def learn(
+        self, batch: Batch, info: RoundInfo, by_scope: Mapping[str, Any]
+    ) -> tuple[dict[str, np.ndarray], Weights]:
+        for host in self._groups:
+            host.send("learn", batch, info, {key: by_scope[key] for key in self._wanted[host] if key in by_scope})
         replies = self._by_scope(self.placement.gather(list(self._groups)))
         metrics = {name: value for of_module, _ in replies.values() for name, value in of_module.items()}
         return metrics, {scope: weights for scope, (_, weights) in replies.items()}

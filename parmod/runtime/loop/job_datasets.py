@@ -1,18 +1,23 @@
 """Opens the datasets of a job, and hands them to its modules before they train."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parmod.datasets.dataset import Dataset, Lanes
+from parmod.datasets.agent_rows import AgentRows
+from parmod.datasets.dataset import Dataset, StepFile
+from parmod.datasets.lanes import Lanes
 from parmod.envs.normalization import COUNT, Normalization, of_observations, with_observations
-from parmod.modules.base import Batch, Episode, RoundInfo
+from parmod.modules.base import Batch
 from parmod.runtime.config.offline import prefill_of, source_for
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.hosts import HostGroup
+from parmod.runtime.workers.recorded_streams import RecordedStreams, Share
+from parmod.runtime.workers.replicas import Weights
 from parmod.utils import caller
 from parmod.utils.errors import UsageError
 
@@ -22,13 +27,31 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def open_dataset(resolved: ResolvedJob, name: str) -> Dataset:
-    return Dataset(source_for(name, resolved.spec, resolved.config), resolved.spec, resolved.config.info_keys)
+def open_dataset(resolved: ResolvedJob, name: str, scope: str | None = None, *, is_strict: bool = True) -> Dataset:
+    """With several agents, rows that name none are for the module `scope`, or else for the job's only policy."""
+    config, team = resolved.config, resolved.team
+    source = source_for(name, resolved.spec, config, is_strict=is_strict)
+    if team is None:
+        return Dataset(source, resolved.spec, config.info_keys)
+    joint = team.roster.spec(with_state=resolved.has_central_critic)
+    if source.team:
+        return Dataset(source, joint, config.info_keys)
+    if resolved.has_central_critic:
+        raise UsageError(f"{source.name} has one agent in each row, so it lacks the state that central_critic needs.")
+    if not (agents := source.read_agents(team.roster.agents)):
+        policies = resolved.modules[scope].callers or [scope] if scope else team.scopes
+        if len(policies) > 1 or not (agents := team.agents_of(policies[0])[:1]):
+            raise UsageError(
+                f"{source.name} does not say whose steps it holds. Give it a column agents, or record it from this env."
+            )
+    spec = team.spec_shared_by(agents, f"the rows of {source.name}")
+    source_for(name, spec, config)  # which compares any spaces that it states
+    return AgentRows(source, spec, config.info_keys, joint, agents)
 
 
 def facts_of(dataset: Dataset) -> dict[str, Any]:
     """What a checkpoint stores to recognise the dataset."""
-    return {"sha256": dataset.digest, "episodes": len(dataset.ends), "steps": int(dataset.ends[-1])}
+    return {"sha256": dataset.digest, "episodes": len(dataset.ends), "steps": dataset.count}
 
 
 def require_unchanged(dataset: Dataset, manifest: Mapping[str, Any]) -> None:
@@ -41,17 +64,17 @@ def require_unchanged(dataset: Dataset, manifest: Mapping[str, Any]) -> None:
         )
 
 
-def fill(hosts: HostGroup, scopes: list[str], lanes: Lanes, shaped: Callable[[Batch], Batch]) -> None:
-    if not scopes:
-        return
-    for batch, ended in lanes.batches():
-        batch, info = shaped(batch), RoundInfo(episodes=tuple(Episode(*fields) for fields in ended))
-        for scope in scopes:
-            hosts.call_learner(scope, "take_recorded", batch, info)
+def fill(hosts: HostGroup, streams: RecordedStreams, share: Share) -> None:
+    """Gives the share's modules each of its steps."""
+    if share.scopes:
+        for recorded in share.lanes().batches():
+            prepared = streams.prepared(share, recorded)
+            for scope in share.scopes:
+                hosts.call_learner(scope, "take_recorded", *prepared)
 
 
-def _lanes(dataset: Dataset, width: int = 1) -> Lanes:
-    return Lanes(dataset, np.arange(len(dataset.ends)), width)
+def _observations(dataset: Dataset) -> Iterator[np.ndarray]:
+    return (recorded.batch["obs"] for recorded in Lanes(dataset, np.arange(len(dataset.ends)), 1).batches())
 
 
 class Prefills:
@@ -64,15 +87,14 @@ class Prefills:
 
     def read(self) -> None:
         for scope, module in self._resolved.modules.items():
-            if not (name := prefill_of(module.factory, module.config)):
-                continue
-            if module.is_called or getattr(module.config, "memory", None) in ("gru", "lstm"):
-                kind = "with a memory" if not module.is_called else "that plays among several, or that another calls"
-                raise UsageError(f"prefill cannot fill the buffer of a module {kind}.")
-            dataset = self._datasets[scope] = open_dataset(self._resolved, name)
-            width = self._resolved.spec.num_envs
-            if (needed := -(-int(dataset.ends[-1]) // width) * width) > module.config.buffer_size:
-                raise UsageError(f"To hold {dataset.name}, buffer_size must be at least {needed:,}.")
+            if name := prefill_of(module.factory, module.config):
+                dataset = self._datasets[scope] = open_dataset(self._resolved, name, scope)
+                if not module.is_called:  # whose share is not yet known
+                    self._require_room(scope, dataset, self._resolved.spec.num_envs)
+
+    def _require_room(self, scope: str, steps: StepFile, width: int) -> None:
+        if (needed := -(-steps.count // width) * width) > self._resolved.modules[scope].config.buffer_size:
+            raise UsageError(f"To hold {steps.name}, buffer_size must be at least {needed:,}.")
 
     def normalise_like(self, collector: "Collector") -> None:
         """Before the first step. A new NormalizeObservation measures the data, so that both are on one scale."""
@@ -88,12 +110,12 @@ class Prefills:
         if stages[-1][COUNT] < 1:  # or else they came with another job's weights
             for index in reversed(range(len(stages))):
                 inner = Normalization.of(stages[index + 1 :], spec.obs) or np.asarray
-                observations = (batch["obs"] for data in self._datasets.values() for batch, _ in _lanes(data).batches())
+                observations = itertools.chain.from_iterable(map(_observations, self._datasets.values()))
                 stages[index] = with_observations(stages[index], map(inner, observations))
             collector.set_env_statistics(stages)
         self._normalization = Normalization.of(stages, spec.obs, spec.make_env)
 
-    def store(self, hosts: HostGroup, like: Batch) -> None:
+    def store(self, hosts: HostGroup, weights: Weights, like: Batch) -> None:
         def shaped(batch: Batch) -> Batch:
             for name in {"mask", "next_mask"} & like.keys() - batch.keys():  # all was allowed, for all that is known
                 batch[name] = np.ones((*batch["reward"].shape, like[name].shape[-1]), bool)
@@ -103,10 +125,15 @@ class Prefills:
 
         while self._datasets:
             scope, dataset = self._datasets.popitem()
-            with contextlib.closing(dataset):
-                lanes = _lanes(dataset, self._resolved.spec.num_envs)
-                fill(hosts, [scope], lanes, shaped)
-                logger.info("%s starts with the %s steps of %s.", scope, f"{lanes.steps:,}", dataset.name)
+            streams = RecordedStreams(self._resolved, [scope], [], shaped)
+            with contextlib.closing(dataset), contextlib.closing(streams):
+                streams.load(weights, 0)
+                share = streams.shares(dataset, np.arange(len(dataset.ends)))[-1]
+                if not share.scopes:
+                    raise UsageError(f"{dataset.name} has no steps for {scope} to start with.")
+                self._require_room(scope, share.steps, share.width)
+                fill(hosts, streams, share)
+                logger.info("%s starts with the %s steps of %s.", scope, f"{share.steps.count:,}", share.steps.name)
 
     def close(self) -> None:
         for dataset in self._datasets.values():

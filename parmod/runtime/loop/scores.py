@@ -22,7 +22,9 @@ def evaluation_metrics(scores: Mapping[str, Any]) -> dict[str, float]:
     return metrics | {EVAL_INFO + key: value for key, value in scores["mean_info"].items()}
 
 
-def add_team_returns(team: Team, episodes: Iterable[tuple], averages: Averages) -> None:
+def add_agent_returns(team: Team | None, episodes: Iterable[tuple], averages: Averages) -> None:
+    if team is None:
+        return
     for of_agents in map(agent_returns, episodes):
         is_against_pool = any(is_frozen for _, is_frozen in of_agents.values())
         for name, value in team.returns(of_agents).items():

@@ -248,6 +248,8 @@ class Session:
         for one in damaged:
             place = self.folder.checkpoints.set_aside(one)
             logger.warning("A damaged checkpoint was moved to %s: %s.", place, "; ".join(one.problems[:3]))
+        if team := self.resolved.team:
+            logger.info("%s", team.described())
         self.trainer.begin()
         if not record["has_checkpoint"]:
             self._update_record(has_checkpoint=True)

@@ -22,7 +22,7 @@ from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
 from parmod.runtime.config.spec import Callback
 from parmod.runtime.config.stored_settings import without_folders, without_secrets
 from parmod.runtime.loop import code_digests, job_datasets, scores
-from parmod.runtime.loop.collectors import DatasetCollector, open_collector
+from parmod.runtime.loop.collectors import open_collector
 from parmod.runtime.loop.evaluations import Evaluations
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.placements.base import Placement
@@ -102,14 +102,12 @@ class Trainer:
         except BaseException:
             self.hosts.close()
             raise
-        self._data = self.collector if isinstance(self.collector, DatasetCollector) else None
-        self._evaluations = Evaluations(resolved, self.hosts, self.collector)
+        self._evaluations = Evaluations(resolved, self.collector)
 
     def read_data(self, checkpoint: Checkpoint | None) -> None:
         """Read any dataset or prefill. It comes before `restore`, and writes nothing."""
-        if self._data:
-            self._data.prepare(checkpoint.manifest if checkpoint else None)
-        elif not (checkpoint and checkpoint.round):
+        self.collector.prepare(checkpoint.manifest if checkpoint else None)
+        if not (checkpoint and checkpoint.round):
             self._prefills.read()
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -139,7 +137,7 @@ class Trainer:
 
     def _flaws(self, manifest: Manifest, state: dict[str, Any], changes: Set[str], edited: list[str]) -> list[str]:
         flaws = [f"{code_digests.described(name)} has been edited" for name in edited]
-        if changed := changes - _DEFINE_ENVS - (set() if self._data else _COUNT_ENVS):
+        if changed := changes - _DEFINE_ENVS - self.collector.restarting(_COUNT_ENVS):
             flaws.append(f"{', '.join(sorted(changed))} changed on the way")
         has_images = any(space.is_image or len(space.shape) > 2 for space in leaves(self.resolved.spec.obs))
         if upgrades := manifest["changed_since"] + manifest["changed_for_images"] * has_images:
@@ -164,7 +162,7 @@ class Trainer:
 
     def _restore_envs(self, checkpoint: Checkpoint, statistics: list, changes: Set[str]) -> None:
         state = migrate.collector_state(archive.read(checkpoint.folder / WORKERS_FILE))
-        if self._data or not (_COUNT_ENVS | _DEFINE_ENVS) & changes:
+        if not self.collector.restarting((_COUNT_ENVS | _DEFINE_ENVS) & changes):
             self.env_failures = self.collector.set_state(state)
             return
         before = checkpoint.manifest["settings"]["job"]
@@ -183,8 +181,6 @@ class Trainer:
         config = self.resolved.config
         if not config.eval_every and (config.best_by, config.best_mode) != ("eval_return", "max"):
             logger.warning("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
-        if team := self.resolved.team:
-            logger.info("%s", team.described())
         self._weights = self.hosts.call_learners("weights")
         self._saved_at = time.monotonic()
         self._zero_time = self._saved_at - self.progress.wall_s
@@ -210,19 +206,16 @@ class Trainer:
             return None
         steps_before, ended = progress.env_steps, list(map(split_episode, rollout.episodes))
         episodes = tuple(Episode._make(fields) for fields, _ in ended)
-        steps = self.resolved.updates_per_round if self._data else rollout.batch["reward"].size
+        steps = self.collector.steps_in(rollout)
         info = RoundInfo(steps_before + steps, progress.round + 1, rollout.weights_version, episodes)
         if not progress.round:
-            self._prefills.store(self.hosts, rollout.batch)
-        self._mask_size = rollout.batch["mask"].shape[-1] if "next_mask" in rollout.batch else 0
-        if self._data and self.resolved.has_env:  # which may have masks that the data lacks
-            self._mask_size = self._mask_size or None
-        metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.calls or {})
+            self._prefills.store(self.hosts, self._weights, rollout.batch)
+        self._mask_size = self.collector.mask_size(rollout)
+        metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.by_scope or {})
         self.collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps
-        self._averages.add_episodes(() if self._data else episodes)  # a dataset's say nothing of the policy
-        if self.resolved.team:
-            scores.add_team_returns(self.resolved.team, rollout.episodes, self._averages)
+        self._averages.add_episodes(episodes)
+        scores.add_agent_returns(self.resolved.team, rollout.episodes, self._averages)
         self._info_log.add((episode_info for _, episode_info in ended), self._averages)
         for name, value in metrics.items():
             self._averages.add(name, value)
@@ -233,15 +226,18 @@ class Trainer:
         is_best = is_due(config.eval_every) and self._evaluate()
         if is_due(config.log_every) or is_due(config.eval_every):
             self._log()
-        if self.resolved.team and self.is_finished:
-            for scope in self.resolved.team.scopes:
-                if not self._weights[scope]["own_steps"]:
-                    logger.warning("The policy %s has learned nothing: its agents' moves never filled a batch.", scope)
+        if self.is_finished:
+            for scope in self.without_a_batch():
+                logger.warning("%s has learned nothing: its steps never filled a batch.", scope)
         self.is_between_rounds = True
         is_overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
         if is_best or is_overdue or is_due(config.checkpoint_every) or self.is_finished:
             self.checkpoint()
         return rollout
+
+    def without_a_batch(self) -> list[str]:
+        """The modules whose own steps have not yet filled one."""
+        return [scope for scope, weights in self._weights.items() if weights.get("own_steps") == 0]
 
     def _evaluate(self) -> bool:
         """Returns whether this is the best policy so far."""
@@ -259,8 +255,7 @@ class Trainer:
             name = self.resolved.for_evaluation()[0].env_name
             logger.warning("%s paid a NaN or infinite reward in evaluation, so it has no score.", name)
             return False
-        if self._data:
-            progress.episode_return = scores.in_place_of_a_return(metrics)
+        progress.episode_return = self.collector.training_return(metrics, progress.episode_return)
         if best := scores.as_best(metrics, progress.best, config):
             progress.best = {"round": progress.round, "env_steps": progress.env_steps} | best
         return best is not None
@@ -314,7 +309,7 @@ class Trainer:
     def _describe(self) -> dict[str, Any]:
         lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from", "init_from")}
         lineage |= {"settings": without_folders(self.record["settings"]), "code": self.code}
-        lineage |= {"dataset": job_datasets.facts_of(self._data.dataset) if self._data else None}
+        lineage |= {"dataset": self.collector.data_facts()}
         machine = self.machine() | {"threads": str(self.resolved.config.threads)}
         return dataclasses.asdict(self.progress) | {"digest": self.hosts.saved_digest(), "machine": machine} | lineage
 

@@ -38,20 +38,24 @@ def write_dataset(
 ) -> dict[str, Any]:
     folder, noise_option = Path(out).expanduser().absolute(), caller.option("noise")
     minari_writer.require_writable(folder)
-    if trained.resolved.team:
-        raise UsageError("A dataset holds the steps of one agent, and this job's env has several.")
     if replay == (episodes is not None):
         raise UsageError(f"Give either {caller.option('episodes')} to play, or {caller.switch('replay')}.")
     if replay and (noise or env is not None or settings):
         raise UsageError("A replay buffer is written as it is, so it takes no noise, env or settings.")
     agent = trained.resolved.modules[trained.resolved.acting_scope].name
     if replay:
+        if len(policies := trained.policies()) > 1:
+            raise UsageError(
+                f"Each policy has a buffer of its own, and a dataset holds one. Play new {caller.option('episodes')}."
+            )
+        trained = policies[0]
         spec, env_spec, recorded = trained.spec, None, _replay_episodes(trained)
         description = f"The replay buffer of {agent} on {trained.resolved.env_name} at {trained.env_steps} steps."
     else:
         evaluation = Evaluation(trained, episodes, env, {**settings, "job.returns": "task"})
         noise = convert(noise_option, noise or 0, float)
         playing, spec = evaluation.resolved.for_evaluation()
+        spec = spec._roster.spec(with_state=True) if spec._roster else spec
         has_choices = any(space.kind != "box" for space in nest.leaves(spec.action))
         check_range(noise_option, noise, {"low": 0, "high": 1 if has_choices else None})
         env_spec, recorded = _env_spec(playing), evaluation.record(noise)

@@ -1,5 +1,6 @@
 """A worker of async mode, started by the job or by `parmod worker`: it collects, or helps with side tasks."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -14,7 +15,6 @@ from parmod.state.replica import ReplicaLink
 from parmod.stores import DataStore, DataStoreParameters
 from parmod.stores.deadlines import attempts, through_outages
 from parmod.stores.shared_storage import SharedStorage
-from parmod.utils import nest
 
 BATCHES, TASKS, RESULTS = "batches", "tasks", "results"
 _STATE_SECONDS = 0.5
@@ -30,7 +30,10 @@ class AsyncWorker:
         self._resolved = resolved
         self._worker: Worker | None = None
         self._links: dict[str, ReplicaLink] = {}
-        self._version = 0
+        self._id = secrets.randbits(31)  # random, so that a worker which joins or comes back repeats no other's seeds
+        self._serials = itertools.count()
+        self._pushed: list[str] = []  # the names of its batches in the queue
+        self._version, self._has_new_weights = 0, False
         self._attributes_due = 0.0
         self._latest: dict[str, Any] = {}
         self._clipped_returns = np.zeros(resolved.config.envs_per_worker)
@@ -54,24 +57,30 @@ class AsyncWorker:
     def _collect(self) -> bool:
         """Pushes one rollout, unless the queue is full. Returns whether it did."""
         shared, config = self._shared, self._resolved.config
-        if len(shared.waiting(BATCHES)) >= (config.max_staleness + 1) * config.workers:
+        waiting = shared.waiting(BATCHES)
+        if newer := shared.get_weights(self._version):
+            (self._version, self._latest), self._has_new_weights = newer, True
+        self._pushed = [name for name in waiting if name in self._pushed]
+        if self._latest["is_paced"]:
+            is_full = len(self._pushed) > config.max_staleness
+        else:
+            is_full = len(waiting) >= (config.max_staleness + 1) * config.workers
+        if is_full:
             return False
-        newer = shared.get_weights(self._version)
-        if newer:
-            self._version, self._latest = newer
         if self._worker is None:
-            # A random index, so that a worker which joins or comes back never repeats another's seeds.
-            self._worker = Worker(self._resolved, secrets.randbits(31))
+            self._worker = Worker(self._resolved, self._id)
             self._worker.set_env_statistics(self._latest["statistics"] or [])
             self._worker.succeed(self._latest["env_attributes"])
-        batch, episodes, version, calls = self._worker.collect(**self._arguments(is_new=bool(newer)))
+        start = time.monotonic()
+        batch, episodes, version, calls = self._worker.collect(**self._arguments())
         ended = batch["terminated"] | batch["truncated"]
         clipped, self._clipped_returns = running_returns(np.sign(batch["reward"]), ended, 1.0, self._clipped_returns)
-        # The next batch in this column may come from another worker.
-        batch["truncated"] = nest.concatenate([batch["truncated"][:-1], ~batch["terminated"][-1:]])
         statistics = self._worker.env_statistics()
         item = {"batch": batch, "episodes": episodes, "version": version, "calls": calls}
-        shared.push(BATCHES, item | {"statistics": statistics} | self._attributes_if_due(self._worker))
+        item |= {"worker": self._id, "serial": next(self._serials), "seconds": time.monotonic() - start}
+        self._pushed.append(
+            shared.push(BATCHES, item | {"statistics": statistics} | self._attributes_if_due(self._worker))
+        )
         shared.incr_counter(batch["reward"].size)
         if episodes:
             _, returns, lengths, *_ = zip(*episodes, strict=True)
@@ -86,8 +95,8 @@ class AsyncWorker:
         self._attributes_due = start + (time.monotonic() - start) / _ATTRIBUTES_TIME_SHARE
         return {"env_attributes": attributes[:2]}  # of a vector env and its first sub-env, or of two single envs
 
-    def _arguments(self, *, is_new: bool) -> dict[str, Any]:
-        weights = self._latest["weights"] if is_new else {}
+    def _arguments(self) -> dict[str, Any]:
+        weights, self._has_new_weights = self._latest["weights"] if self._has_new_weights else {}, False
         return {"weights": weights, "weights_version": self._latest["rounds"], "env_steps": self._latest["env_steps"]}
 
     def _run_side_task(self) -> bool:

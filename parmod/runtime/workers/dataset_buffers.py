@@ -1,7 +1,6 @@
 """Fills a module's replay buffers with a dataset, through the module's `store_transitions`."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from parmod.buffers import ReplayBuffer
@@ -34,24 +33,9 @@ class DatasetBuffers:
         self._buffers = [buffer for buffer in self._buffers if buffer._holds_dataset]
         return bool(self._buffers)
 
-    def store_again(self, module: Any, batch: Batch, info: RoundInfo) -> None:
-        """Gives the module a round's batch. These buffers hold its steps already, so they ignore it."""
+    def store(self, module: Any, batch: Batch, info: RoundInfo) -> None:
+        """Gives the module a round's batch. Any of these buffers holds its steps already, and so ignores it."""
         with contextlib.ExitStack() as stack:
             for buffer in self._buffers:
                 stack.enter_context(buffer._ignoring_adds())
             module.store_transitions(batch, info)
-
-
-@contextlib.contextmanager
-def naming_lacking_columns(module: Any, batch: Batch) -> Iterator[None]:
-    """Explains the KeyError of a module that reads a column which datasets lack."""
-    try:
-        yield
-    except KeyError as error:
-        error.add_note(f"A dataset's batches have the columns {', '.join(batch)}, and none that act() adds.")
-        if not type(module).__module__.startswith("parmod."):
-            raise
-        raise UsageError(
-            f"{type(module).__name__} learns from the column {error}, which only its own acting gives, so it cannot "
-            "learn from recorded data. Try bc, iql or td3bc."
-        ) from error

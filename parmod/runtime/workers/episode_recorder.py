@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from parmod.envs.group import COLUMNS
-from parmod.envs.random_actions import uniform_actions
 from parmod.envs.vector.surplus_steps import IS_REAL
 from parmod.modules.base import Batch
 from parmod.modules.distributions import centre_and_radius
@@ -47,7 +46,7 @@ class RecordedEnvs:
         """Epsilon-greedy for discrete parts, and Gaussian noise for a Box."""
         count = self._group.count
         is_random = self._rng.random(count) < self._noise
-        random_action = uniform_actions(self._actions, self._rng, count, self._group.mask)
+        random_action = self._group.random_actions(self._rng)
 
         def perturbed(space: Space, greedy: np.ndarray, random: np.ndarray) -> np.ndarray:
             if space.kind != "box":

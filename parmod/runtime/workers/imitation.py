@@ -20,9 +20,11 @@ _MIN_PROBABILITY = 1e-12
 
 
 class Imitation:
-    def __init__(self, resolved: ResolvedJob) -> None:
-        self._spaces, self._stream = resolved.spec.action, GlobalStream(0)
-        self._replicas = Replicas(resolved, self._stream)
+    def __init__(self, resolved: ResolvedJob, scope: str) -> None:
+        self._spaces, self._stream = (resolved.modules[scope].spec or resolved.spec).action, GlobalStream(0)
+        self._replicas = Replicas(dataclasses.replace(resolved, acting_scope=scope), self._stream)
+        called = [name for name, module in resolved.modules.items() if module.is_called and not module.agents]
+        self._has_carry = any(self._replicas.modules[name]._carry_at_start() is not None for name in (scope, *called))
         self._has_only_choices = has_only_choices(self._spaces)
 
     def begin(self, weights: Weights, env_steps: int) -> None:
@@ -37,7 +39,7 @@ class Imitation:
         rows = nest.map_nest(lambda column: column[:, 0], batch)
         rows["last_reward"] = np.append(self._last_reward, rows["reward"][:-1])
         self._last_reward, count = rows["reward"][-1], len(rows["reward"])
-        size = count if self._replicas.agent._carry_at_start() is None else 1
+        size = 1 if self._has_carry else count
         with self._stream:
             parts = [
                 self._score_rows(nest.map_nest(operator.itemgetter(slice(start, start + size)), rows))
@@ -53,6 +55,8 @@ class Imitation:
         if self._has_only_choices:
             probabilities = agent.estimate(obs, dataclasses.replace(ctx)).get("probabilities")
         greedy_parts = leaves_like(self._spaces, take_step(agent, obs, ctx)["action"])
+        if agent._agent_memory:  # the next observation follows from the recorded action
+            agent._agent_memory.write_action(ctx.carry, rows["action"])
         recorded_parts = leaves_like(self._spaces, rows["action"])
         loss, count, matches = 0.0, len(rows["reward"]), []
         for space, greedy, recorded in zip(nest.leaves(self._spaces), greedy_parts, recorded_parts, strict=True):

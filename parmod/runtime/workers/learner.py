@@ -13,17 +13,14 @@ import numpy as np
 from parmod.agents.offline import cloned_policy
 from parmod.graphs.compiled import Compiled
 from parmod.graphs.matmuls import BFLOAT16_FROM
-from parmod.modules.base import Batch, RoundInfo
-from parmod.modules.calls import Steps
+from parmod.modules.base import Batch, Episode, RoundInfo
 from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.buffer_files import BufferFiles
 from parmod.runtime.checkpoints.format import Piece
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.workers.call_router import Router
-from parmod.runtime.workers.dataset_buffers import DatasetBuffers, naming_lacking_columns
-from parmod.runtime.workers.module_view import View
+from parmod.runtime.workers.dataset_buffers import DatasetBuffers
+from parmod.runtime.workers.feeds import Delivery, feed_for, naming_lacking_columns
 from parmod.runtime.workers.opponent_pool import Pool
-from parmod.runtime.workers.policy_router import PolicyRouter
 from parmod.state import live_settings, module_state
 from parmod.state.parts import require_same_standardising
 from parmod.state.replica import ReplicaLink
@@ -70,35 +67,28 @@ class Learner:
         self._inbox: Path | None = None
         self._seen_config: Any = None
         self._outdated: set[str] = set()
-        self._view = View.of_module(resolved, scope)
-        self._dataset_buffers = DatasetBuffers(scope) if resolved.config.dataset else None
-        self._router: Router | None = None
-        self._is_policy, config = bool(resolved.modules[scope].agents), resolved.config
-        self._pool = Pool(config.pool_size, config.pool_every) if self._is_policy and resolved.has_pools else None
-        if self._is_policy:
-            self._router = PolicyRouter(resolved, scope, wants_env_reward=self.module._wants_env_reward)
-        elif self._view and resolved.modules[scope].is_called:
-            lanes = (resolved.modules[scope].spec or resolved.spec).num_envs
-            self._router = Router(self._view, resolved.config.rollout_steps, resolved.spec.num_envs, lanes)
+        self._feed, self._dataset_buffers = feed_for(resolved, scope, self.module), DatasetBuffers(scope)
+        self._pool = Pool(resolved.pool_size_of(scope), resolved.config.pool_every)
 
     def weights(self) -> dict[str, Any]:
-        return self._current_weights() | ({"pool": self._pool.versions} if self._pool else {})
+        return self._current_weights() | self._pool.get_state()
 
     def _current_weights(self) -> dict[str, Any]:
-        return self._link.read() | ({"own_steps": self._router.own_steps} if self._router else {})
+        return self._link.read() | self._feed.progress()
 
-    def learn(self, batch: Batch, info: RoundInfo, steps: Steps | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def learn(
+        self, batch: Batch, info: RoundInfo, by_scope: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """One round. Returns the metrics by their names in the job, and the new weights for the replicas."""
-        if self._pool:
-            self._pool.add_if_due(info.env_steps - batch["reward"].size, self._current_weights)
-        if self._router:
-            metrics = self._learn_from_calls(self._router, batch, info, steps)
-        elif self._dataset_buffers:
-            with naming_lacking_columns(self.module, batch):
-                metrics = self._train_on(self._viewed(batch), info, info.env_steps)
-        else:
-            metrics = self._train_on(self._viewed(batch), info, info.env_steps)
-        bare = type(self.module).unscoped_metrics
+        self._pool.add_if_due(info.env_steps - batch["reward"].size, self._current_weights)
+        with self._stream, job_context(self._jobdir), self._arithmetic:
+            self.module._begin_round(info.env_steps)  # also without a batch, as its replicas go on acting
+            deliveries = self._feed.deliveries(batch, info, by_scope)
+            reports = [self._train_on(delivery, info.env_steps) for delivery in deliveries]
+        if reports:
+            self._check_after_training(any(reports))
+            reports.append(self.module._round_report())
+        metrics, bare = _merged(reports) | self._feed.metrics(), type(self.module).unscoped_metrics
         return {
             name if name in bare else f"{self._scope}/{name}": value for name, value in metrics.items()
         }, self.weights()
@@ -109,46 +99,26 @@ class Learner:
             self.module._begin_round(job_steps)
             return work()
 
-    def _viewed(self, batch: Batch) -> Batch:
-        if not self._view:
-            return batch
-        with self._stream:
-            return self._view.of(batch)
-
-    def _learn_from_calls(self, router: Router, batch: Batch, info: RoundInfo, steps: Steps | None) -> dict[str, Any]:
-        with self._stream:
-            batches = list(router.route(batch, steps, info))
-        with self._stream, job_context(self._jobdir), self._arithmetic:
-            self.module._begin_round(info.env_steps)  # also without one, as its replicas go on acting
-        reports = [self._train_on(routed, its_info, info.env_steps) for routed, its_info in batches]
-        metrics = {}
-        for name in dict.fromkeys(name for report in reports for name in report):
-            values = [report[name] for report in reports if name in report]
-            metrics[name] = np.concatenate(values, None) if np.ndim(values[0]) else np.mean(values)
-        if self._is_policy:
-            return metrics
-        if returns := [episode.total_reward for _, its_info in batches for episode in its_info.episodes]:
-            metrics["stretch_return"] = np.mean(returns)
-        return metrics | {"step_share": len(steps["env"]) / batch["reward"].size if steps else 0.0}
-
-    def _train_on(self, batch: Batch, info: RoundInfo, job_steps: int) -> dict[str, Any]:
-        with self._stream, job_context(self._jobdir), self._arithmetic:
-            self.module._begin_round(job_steps)
-            if self._dataset_buffers:
-                self._dataset_buffers.store_again(self.module, nest.read_only(batch), info)
-            else:
-                self.module.store_transitions(nest.read_only(batch), info)
+    def _train_on(self, delivery: Delivery, job_steps: int) -> dict[str, Any]:
+        batch, info, late_cuts = delivery
+        if late_cuts is not None and late_cuts.any():
+            self.module.cut_episodes(late_cuts)
+        with self._feed.explaining(batch):
+            self._dataset_buffers.store(self.module, nest.read_only(batch), info)
             if not self._has_helpers:
                 for task in self.module.side_tasks():
                     self.module.finish_side_task(self.module.run_side_task(task))
-            metrics = self.module.train()
+            return self._checked(self.module.train(), job_steps)
+
+    def _check_after_training(self, has_metrics: bool) -> None:
         if not self._has_trained:  # so that a module which cannot be saved fails now, and not minutes later
             self._has_trained = True
             self._saveable_tree()
         self._report_outdated_settings()
-        if self._must_check_bfloat16 and (self._arithmetic.has_compiled or (metrics and not _compiles(self.module))):
+        if self._must_check_bfloat16 and (
+            self._arithmetic.has_compiled or (has_metrics and not _compiles(self.module))
+        ):
             self._report_unused_precision()
-        return self._checked(metrics, job_steps) | self.module._round_report()
 
     def _report_unused_precision(self) -> None:
         self._must_check_bfloat16 = False
@@ -200,24 +170,23 @@ class Learner:
         return self.module._overrides("annotate")
 
     def begin_dataset(self, steps: int) -> bool:
-        return bool(self._dataset_buffers and self._dataset_buffers.begin(self.module, steps))
+        return self._dataset_buffers.begin(self.module, steps)
 
-    def take_recorded(self, batch: Batch, info: RoundInfo) -> None:
-        seen = nest.read_only(self._viewed(batch))
+    def take_recorded(self, batch: Batch, episodes: list[tuple], previous: Batch | None) -> None:
+        info = RoundInfo(episodes=tuple(Episode(*fields) for fields in episodes))
         with self._stream, job_context(self._jobdir), self._arithmetic, naming_lacking_columns(self.module, batch):
-            self.module.store_transitions(seen, info)
+            self.module.store_transitions(nest.read_only(self._feed.recorded(batch, previous)), info)
 
     def end_dataset(self) -> bool:
-        return bool(self._dataset_buffers and self._dataset_buffers.end())
+        return self._dataset_buffers.end()
 
-    def held_out_losses(self, batch: Batch) -> dict[str, float]:
+    def held_out_losses(self, batch: Batch, previous: Batch | None) -> dict[str, float]:
         """Draws of random numbers are undone, so that how often a job evaluates changes nothing."""
         if not self.module._overrides("held_out_losses"):
             return {}
         states = self._stream.get_state(), self.module.rng.bit_generator.state
-        seen = nest.read_only(self._viewed(batch))
         with self._stream, job_context(self._jobdir), self._arithmetic:
-            losses = self.module.held_out_losses(seen)
+            losses = self.module.held_out_losses(nest.read_only(self._feed.recorded(batch, previous)))
         self._stream.set_state(states[0])
         self.module.rng.bit_generator.state = states[1]
         if not isinstance(losses, Mapping | None):
@@ -236,11 +205,8 @@ class Learner:
             self.module.finish_side_task(result)
 
     def cut_episodes(self, envs: np.ndarray) -> None:
-        if self._router:  # the module's own batches all end in a cut
-            self._router.cut(envs)
-            return
         with self._arithmetic:
-            self.module.cut_episodes(envs)
+            self._feed.cut(envs)
 
     def begin_save(self, known_segments: set[str], env_steps: int) -> None:
         """Start a save, whose files the driver then pulls with `next_piece`, since no disk may be shared."""
@@ -267,8 +233,7 @@ class Learner:
         module_state.check_finite(tree, self._scope, env_steps)
         with self._arithmetic:
             saved = module_state.capture(self.module, tree, self._as_built)
-        waiting: dict[str, Any] = {"router": self._router.get_state()} if self._router else {}
-        waiting |= {"pool": self._pool.versions} if self._pool else {}
+        waiting = self._feed.get_state() | self._pool.get_state()
         context = {"globals": self._stream.get_state(), "env_steps": env_steps, "format": migrate.FORMAT}
         data = archive.to_bytes(saved | waiting | context)
         for start in range(0, len(data), files.CHUNK_BYTES):
@@ -294,16 +259,15 @@ class Learner:
             module_state.restore(self.module, saved, settings_changed=settings_changed)
             BufferFiles(self._scope, StateTree(self.module).buffers).restore(jobdir, checkpoint, lost_segments)
         self._stream.set_state(saved["globals"])
-        if self._router and "router" in saved:
-            self._router.set_state(saved["router"])
-        if self._pool:
-            self._pool.restore(self._upgraded_pool(saved))
+        self._feed.set_state(saved)
+        self._pool.restore(self._upgraded_pool(saved))
         self._empty_inbox()
 
     def _upgraded_pool(self, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
-        versions, declared = saved.get("pool", []), self.module._declared_for_replicas()
-        if saved["format"] == migrate.FORMAT:
+        versions = saved.get("pool", [])
+        if saved["format"] == migrate.FORMAT or not (versions and self._pool.get_state()):
             return versions
+        declared = self.module._declared_for_replicas()
         parts, others = self._link.vector_parts(), self._link.read()["others"]
         always = [path for path in parts if is_under(path, declared)]
         return [migrate.pool_version(version, parts, saved["state"], always, others) for version in versions]
@@ -325,6 +289,18 @@ class Learner:
         if self._inbox:
             shutil.rmtree(self._inbox, ignore_errors=True)
             self._inbox = None
+
+
+def _merged(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """The mean of each number, and all values of each histogram."""
+    by_name: dict[str, list] = {}
+    for report in reports:
+        for name, value in report.items():
+            by_name.setdefault(name, []).append(value)
+    return {
+        name: values[0] if len(values) == 1 else np.concatenate(values, None) if np.ndim(values[0]) else np.mean(values)
+        for name, values in by_name.items()
+    }
 
 
 def _compiles(module: Any) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from parmod.modules.base import Batch, RoundInfo
-from parmod.modules.calls import Steps
 from parmod.modules.dead_code import refuse_dead_code
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.learner import Learner
@@ -52,8 +51,8 @@ class LearnerGroup:
     def call_each(self, method: str, *arguments: Any) -> dict[str, Any]:
         return {scope: self.call_one(scope, method, *arguments) for scope in self.learners}
 
-    def learn(self, batch: Batch, info: RoundInfo, calls: dict[str, Steps]) -> dict[str, Any]:
-        return {scope: self.call_one(scope, "learn", batch, info, calls.get(scope)) for scope in self.learners}
+    def learn(self, batch: Batch, info: RoundInfo, by_scope: dict[str, Any]) -> dict[str, Any]:
+        return {scope: self.call_one(scope, "learn", batch, info, by_scope) for scope in self.learners}
 
     def start_worker(self) -> None:
         with devices.on(devices.CPU):

@@ -25,12 +25,11 @@ class View:
         self._has_own_actions = spec._has_own_actions
 
     @classmethod
-    def of_module(cls, resolved: ResolvedJob, scope: str) -> "View | None":
-        """None for a module that takes the job's batches as they are."""
+    def of_batches(cls, resolved: ResolvedJob, scope: str) -> "View | None":
+        """None if the module takes its batches as they are. A called module's view has come before they were made."""
         recipe = resolved.modules[scope]
-        if not (recipe.view or recipe.spec or recipe.is_called):
-            return None
-        return cls(scope, recipe.view, recipe.spec or resolved.spec)
+        has_any = recipe.view and recipe.agents if recipe.is_called else recipe.view or recipe.spec
+        return cls(scope, recipe.view, recipe.spec or resolved.spec) if has_any else None
 
     def of(self, batch: Batch, changes: Batch | None = None) -> Batch:
         """The whole batch as the module sees it."""
@@ -116,6 +115,21 @@ class View:
             raise
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise UsageError(f"The view of {self.scope} gave a {name!r} unlike its space: {error!r}.") from None
+
+
+def annotated(module: Any, view: View | None, batch: Batch) -> Batch:
+    if view:
+        columns = batch | view.annotations(module, batch)
+    else:
+        given = nest.read_only(batch)
+        returned = module.annotate(given)  # it may also have assigned to `given`
+        columns = given | (returned or {})
+    return nest.map_nest(np.ascontiguousarray, columns)  # layout changes how sums round
+
+
+def annotated_alone(resolved: ResolvedJob, scope: str, module: Any, batch: Batch) -> Batch:
+    """A policy or a called module annotates its own batches, which no other module gets."""
+    return annotated(module, View.of_batches(resolved, scope), batch) if module._overrides("annotate") else batch
 
 
 def _new_columns(function: Callable[[Batch], Any], batch: Batch) -> Batch:

@@ -10,7 +10,7 @@ from parmod.modules.base import Batch
 from parmod.modules.calls import Calls, take_step, widened
 from parmod.modules.context import Context
 from parmod.runtime.config.resolved import ResolvedJob
-from parmod.runtime.workers.module_view import View
+from parmod.runtime.workers.module_view import View, annotated
 from parmod.state.replica import ReplicaLink
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
@@ -46,9 +46,9 @@ class Replicas:
         self._others = MappingProxyType({s: m for s, m in self.modules.items() if m is not self.agent})
         self.choosers = [module for module in self.modules.values() if module._overrides("reset_options")]
         self.annotators = [
-            (module, View.of_module(resolved, scope))
+            (module, View.of_batches(resolved, scope))
             for scope, module in self.modules.items()
-            if module._overrides("annotate")
+            if module._overrides("annotate") and not resolved.modules[scope].is_called
         ]
         self._called = tuple(scope for scope, module in resolved.modules.items() if module.is_called)
         self._own_steps: dict[str, int] = {}
@@ -129,11 +129,5 @@ class Replicas:
 
     def annotate(self, batch: Batch) -> Batch:
         for module, view in self.annotators:
-            if view:
-                annotated = batch | view.annotations(module, batch)
-            else:
-                given = nest.read_only(batch)
-                columns = module.annotate(given)  # it may also have assigned to `given`
-                annotated = given | (columns or {})
-            batch = nest.map_nest(np.ascontiguousarray, annotated)  # layout changes how sums round
+            batch = annotated(module, view, batch)
         return batch

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from parmod.envs.multi_agent.team_group import LIVE, TeamGroup, entries, side_by_side
-from parmod.envs.random_actions import uniform_actions
+from parmod.envs.multi_agent.team_group import BONUS, LIVE, TeamGroup, entries, side_by_side
+from parmod.modules.base import Batch
 from parmod.modules.calls import Calls, Steps
 from parmod.modules.context import Context
 from parmod.runtime.config.resolved import ResolvedJob
@@ -23,20 +23,25 @@ from parmod.utils.spaces import leaves_like
 class TeamCalls:
     """Replaces a context's `Calls`. It keeps one for each policy and version, with a row for each env and agent."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
-        self.by_policy: dict[tuple[str, int], Calls] = {(scope, LIVE): Calls() for scope in team.scopes}
+    def __init__(self, team: Team, called: tuple[str, ...]) -> None:
+        self._team, self._called = team, called
+        self.by_policy: dict[tuple[str, int], Calls] = {}
+
+    def of(self, scope: str, version: int) -> Calls:
+        if (scope, version) not in self.by_policy:
+            self.by_policy[scope, version] = Calls((scope, *self._called))
+        return self.by_policy[scope, version]
 
     def start_recording(self) -> None:
         for scope in self._team.scopes:
-            self.by_policy[scope, LIVE].start_recording()
+            self.of(scope, LIVE).start_recording()
 
     def take_recorded(self) -> dict[str, Steps]:
         recorded = {}
-        for scope in self._team.scopes:
-            if steps := self.by_policy[scope, LIVE].take_recorded().get(scope):
-                env, agent = np.divmod(steps["env"], len(self._team.agents_of(scope)))
-                recorded[scope] = steps | {"env": env, "agent": agent}
+        for policy in self._team.scopes:
+            for scope, steps in self.of(policy, LIVE).take_recorded().items():
+                env, agent = np.divmod(steps["env"], len(self._team.agents_of(policy)))
+                recorded[policy if scope == policy else f"{policy}/{scope}"] = steps | {"env": env, "agent": agent}
         return recorded
 
     def get_state(self) -> list[tuple]:
@@ -44,7 +49,7 @@ class TeamCalls:
 
     def set_state(self, state: list[tuple]) -> None:
         for scope, version, calls_state in state:
-            self.by_policy.setdefault((scope, version), Calls()).set_state(calls_state)
+            self.of(scope, version).set_state(calls_state)
 
 
 class _FrozenOpponent:
@@ -96,7 +101,7 @@ class TeamReplicas(Replicas):
                 frozen.load(version)
 
     def new_context(self, rng: np.random.Generator, *, greedy: bool) -> Context:
-        calls: Any = TeamCalls(self._team)
+        calls: Any = TeamCalls(self._team, tuple(scope for scope in self._called if scope not in self._team.scopes))
         return Context(rng, greedy, modules=self.modules, _calls=calls)
 
     def step(self, envs: TeamGroup, ctx: Context) -> dict[str, Any]:
@@ -114,11 +119,14 @@ class TeamReplicas(Replicas):
                     for joint, part in zip(nest.leaves(action[agent]), leaves_like(action[agent], chosen), strict=True):
                         joint[env_rows[is_mover]] = part[is_mover]
         for agent in self._random_agents:
-            mask = envs.obs["masks"][agent] != 0 if agent in envs.roster.masked else None
-            action[agent] = uniform_actions(self._roster.action[agent], ctx.rng, envs.count, mask)
+            action[agent] = envs.random_actions_of(agent, ctx.rng)
         outcome = envs.step(action)
         ctx.reward = outcome["reward"].copy()
         return outcome | {"action": action, "first": first}
+
+    def annotate(self, batch: Batch) -> Batch:
+        annotated = super().annotate(batch)
+        return annotated | {BONUS: annotated["reward"] - batch["reward"]} if self.annotators else batch
 
     def _pick_opponents(self, versions: np.ndarray, first: np.ndarray, rng: np.random.Generator) -> None:
         """For each new episode of self-play, one side plays the live policy and each other side a frozen version."""
@@ -143,14 +151,14 @@ class TeamReplicas(Replicas):
         versions = entries(envs.versions, indices)
         team_calls: Any = ctx._calls
         for version in range(LIVE, self._pool_fill):
-            calls = team_calls.by_policy.setdefault((scope, version), Calls())
+            calls = team_calls.of(scope, version)
             frozen = None if version == LIVE else self._pools[scope][version]
             policy_ctx.modules = self.modules | {scope: frozen.module} if frozen else self.modules
-            calls.own_steps = {scope: frozen.own_steps} if frozen else self._own_steps
+            calls.own_steps = self._own_steps | {scope: frozen.own_steps} if frozen else self._own_steps
             calls.begin_step(policy_ctx)
             if len(columns := np.flatnonzero(is_to_move & (versions == version))):
-                yield columns, calls.call(policy_ctx, scope, obs, columns, None, hold=envs.roster.takes_turns)["action"]
-            calls.end_step()
+                yield columns, calls.call(policy_ctx, scope, obs, columns, None, hold=False)["action"]
+            calls.end_step(waits=~is_to_move & envs.roster.takes_turns)
 
 
 def replicas_for(resolved: ResolvedJob, stream: GlobalStream, *, for_training: bool) -> Replicas:

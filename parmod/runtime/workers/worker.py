@@ -9,7 +9,8 @@ import numpy as np
 from parmod.envs import shared_instances
 from parmod.envs.group import COLUMNS, EnvGroup, Reading, attributes_in
 from parmod.envs.masks import LATE_MASK_ADVICE
-from parmod.envs.multi_agent.team_group import TeamGroup
+from parmod.envs.multi_agent.joint_vector_env import is_batched
+from parmod.envs.multi_agent.team_group import TeamGroup, VectorTeamGroup
 from parmod.envs.tensor.dynamics import Dynamics
 from parmod.envs.tensor.group import TensorEnvGroup, dynamics_for
 from parmod.envs.tensor.single import SingleEnv
@@ -17,7 +18,7 @@ from parmod.envs.vector.constructors import build_in_reach
 from parmod.envs.vector.group import VectorEnvGroup
 from parmod.graphs.fast import in_rollout
 from parmod.modules.base import Batch
-from parmod.modules.calls import Steps, join_by_scope
+from parmod.modules.calls import Steps, due_and_later, join_by_scope
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.compiled_rollout import CompiledRollout
 from parmod.runtime.workers.fused_round import FusedRound, obstacle_to_fusing
@@ -35,7 +36,7 @@ class Rollout(NamedTuple):
     batch: Batch
     episodes: list[tuple]
     weights_version: int
-    calls: dict[str, Steps] | None = None  # the steps of the modules that `ctx.call` reached
+    by_scope: dict[str, Any] | None = None  # the steps of policies and called modules, or a dataset's for each module
 
 
 def join_rollouts(rollouts: list[Rollout]) -> Rollout:
@@ -50,7 +51,7 @@ def join_rollouts(rollouts: list[Rollout]) -> Rollout:
     calls = join_by_scope(
         (scope, steps | {"env": index * width + steps["env"]})
         for index, rollout in enumerate(rollouts)
-        for scope, steps in (rollout.calls or {}).items()
+        for scope, steps in (rollout.by_scope or {}).items()
     )
     return Rollout(nest.concatenate([rollout.batch for rollout in rollouts], 1), episodes, version, calls)
 
@@ -65,7 +66,7 @@ def _vector_env(resolved: ResolvedJob, count: int, env_kwargs: dict[str, Any], s
     make = functools.partial(resolved.make_env.vector, count, seed, **env_kwargs)
     config = resolved.config
     env = build_in_reach(make, needs_scores=config.returns == "task") if resolved.is_strict else make()
-    if env.num_envs != count:
+    if getattr(env, "num_envs", count) != count:
         raise UsageError(f"{resolved.env_name} built {env.num_envs} envs, but was given num_envs={count}.")
     return env
 
@@ -89,19 +90,23 @@ def make_group(
     if clashes := [key for key in info_keys if key in COLUMNS]:
         raise UsageError(f"info_keys names {clashes[0]!r}, which is a column already. Rename it in the env's info.")
     group: EnvGroup
-    if config.vector:
-        build = functools.partial(_vector_env, resolved, count, env_kwargs)
-        envs, rebuild = [build(derive_seed(*stream, "building"))], build if resolved.make_env.takes_seed else None
+    roster, build = resolved.spec._roster, functools.partial(_vector_env, resolved, count, env_kwargs)
+    with_state = use == "recording" or (for_training and resolved.has_central_critic)
+    envs = [build(derive_seed(*stream, "building"))] if config.vector else []
+    if envs and (not roster or is_batched(envs[0])):
+        parts = envs[0], stream, max_log, info_keys, reading, build if resolved.make_env.takes_seed else None
         with contextlib.ExitStack() as on_refusal:
             on_refusal.callback(envs[0].close)
-            group = VectorEnvGroup(resolved.spec, envs[0], stream, max_log, info_keys, reading, rebuild)
+            group = (
+                VectorTeamGroup(roster, *parts, with_state=with_state)
+                if roster
+                else VectorEnvGroup(resolved.spec, *parts)
+            )
             on_refusal.pop_all()
-    elif roster := resolved.spec._roster:
-        envs = [resolved.make_env(**env_kwargs) for _ in range(count)]
-        with_state = for_training and any(
-            module.spec.state is not None for module in resolved.modules.values() if module.spec
-        )
-        group = TeamGroup(roster, envs, stream, max_log, reading, with_state=with_state)
+    elif roster:
+        make = functools.partial(build, 0) if config.vector else functools.partial(resolved.make_env, **env_kwargs)
+        envs += [make() for _ in range(count - len(envs))]
+        group = TeamGroup(roster, envs, stream, max_log, info_keys, reading, with_state=with_state)
     elif isinstance(first := resolved.make_env(**env_kwargs), SingleEnv):
         envs, dynamics = [], dynamics or dynamics_for(first.tensor_env, count, info_keys, reading)
         group = TensorEnvGroup(resolved.spec, dynamics, stream, info_keys, reading)
@@ -137,6 +142,7 @@ class Worker:
             self._compiled = CompiledRollout(*parts, obstacle) if obstacle else FusedRound(*parts, learners)
         elif any(isinstance(wrappers.core(tracked.env), SingleEnv) for tracked in self._envs.envs):
             self._envs.reader.tell("is stepped from Python", "it has Gymnasium wrappers, so each env runs on its own.")
+        self._later_calls: dict[str, Steps] = {}  # in the steps that a vector env holds for its next batch
         self._predecessors: list | None = []  # the attributes of the envs that its own replace, until it has begun
 
     def collect(self, weights: Weights, weights_version: int, env_steps: int) -> Rollout:
@@ -163,9 +169,10 @@ class Worker:
             self._envs.check(batch)
             batch = self._replicas.annotate(batch)
         self._check_shapes(batch)
-        return Rollout(
-            batch, self._envs.take_finished(), weights_version, ctx._calls.take_recorded() if ctx._calls else {}
-        )
+        calls = ctx._calls.take_recorded() if ctx._calls else {}
+        if (times := self._envs.times_in_batch) is not None:
+            calls, self._later_calls = due_and_later(self._later_calls, calls, times, len(batch["reward"]))
+        return Rollout(batch, self._envs.take_finished(), weights_version, calls)
 
     def _roll_out(self, weights: Weights, rounds: int, env_steps: int, steps: list[Batch]) -> Batch:
         ctx, num_envs, compiled = self._ctx, self._resolved.spec.num_envs, self._compiled
@@ -226,6 +233,7 @@ class Worker:
             "carry": None if self._ctx.carry is None else nest.map_nest(np.asarray, self._ctx.carry),
             "reward": self._ctx.reward,
             "calls": self._ctx._calls and self._ctx._calls.get_state(),
+            "later_calls": self._later_calls,
             "replica_rngs": {name: rng.bit_generator.state for name, rng in self._replicas.generators().items()},
             "globals": self._stream.get_state(),
             "envs": self._envs.get_state(),
@@ -235,7 +243,7 @@ class Worker:
         """Returns which episodes had to be cut, and the reasons that any envs could not be restored."""
         with self._stream, job_context(self._resolved.jobdir):
             outcome = self._envs.set_state(state["envs"])
-        self._predecessors = None
+        self._predecessors, self._later_calls = None, state["later_calls"]
         self._stream.set_state(state["globals"])
         self._ctx.rng.bit_generator.state = state["rng"]
         generators = self._replicas.generators()

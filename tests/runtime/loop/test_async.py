@@ -1,3 +1,4 @@
+import itertools
 import socket
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,8 +10,10 @@ import parmod as pm
 from parmod.stores import DataStore, StoreError
 from parmod.stores.backends import MemoryBackend
 from parmod.stores.lease import Watcher
+from parmod.utils import nest
 from tests.support.chaos import logged_steps
 from tests.support.forking import exit_status, launch, start, wait_until
+from tests.support.hierarchies import Idle
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear, MortalEnv
 from tests.support.servers import Redis
@@ -36,10 +39,30 @@ def test_workers_that_outrun_the_learner_are_held_back(staleness):
     assert (summary.round, summary.exact) == (30, False)
     assert max(info.round - 1 - info.weights_version for _, info in seen) == staleness
     assert max(queued) <= 2 * (staleness + 1) + 1
-    assert all((batch["terminated"] | batch["truncated"])[-1].all() for batch, _ in seen)
+    for (before, _), (batch, _) in itertools.pairwise(seen):
+        assert (
+            (before["terminated"] | before["truncated"])[-1] | (before["next_obs"][-1] == batch["obs"][0]).all(-1)
+        ).all()
     lines = metrics("job")
     assert max(line["staleness"] for line in lines) <= staleness and any("workers/raw_return" in line for line in lines)
     assert [DataStore(url).get_info()["policy_version"] for url in ("artifacts", "weights")] == [0, 30]
+
+
+@pytest.mark.parametrize(("workers", "local_workers"), [(1, 1), (2, 2), (2, 1)])
+def test_episodes_go_on_across_rounds_unless_a_worker_changes_columns(workers, local_workers):
+    seen = []
+
+    class Spy(Idle):
+        def store_transitions(self, batch, info):
+            seen.append(batch)
+
+    shape = {"workers": workers, "local_workers": local_workers, "rollout_steps": 3, "steps": 60, "eval_every": 0}
+    pm.Job("MountainCar-v0", {"agent": Spy}, mode="async", **shape).run("job")
+    steps = nest.concatenate(seen)
+    if workers == local_workers:
+        assert not steps["truncated"].any() and (steps["next_obs"][:-1] == steps["obs"][1:]).all()
+    else:
+        assert steps["truncated"].all(1).tolist() == [False, False, True] * 10
 
 
 def test_a_lost_local_worker_is_replaced_without_a_rollback():

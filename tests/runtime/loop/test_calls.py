@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from parmod.testing import check_job
 from tests.support.hierarchies import Clock, Idle, Keeper, options_job
 from tests.support.jobs import assert_resumes_exactly, metrics
 from tests.support.modules import recorder
+from tests.support.streams import episodes_in
 
 SHAPE = {"workers": 2, "envs_per_worker": 2, "rollout_steps": 3, "steps": 600, "eval_every": 0, "log_every": 1}
 
@@ -88,36 +90,53 @@ def slow_twin(name, holds, length):
     return steps
 
 
-def lanes_of(keeper, name):
-    lanes = [
-        [{key: column[time, lane].tolist() for key, column in batch.items()} for time in range(len(batch["reward"]))]
-        for batch in keeper.batches
-        for lane in range(batch["reward"].shape[1])
-    ]
-    return [lane for lane in lanes if abs(lane[0]["obs"][0]) == name]
-
-
 @pytest.mark.parametrize("holds", [0, 5, 11])
 def test_a_called_module_gets_exactly_its_own_steps(holds):
     erratic(holds).run("job")
     keeper = Trained.open("job", job=erratic(holds)).modules["sub"]
     assert {batch["reward"].shape for batch in keeper.batches} == {(3, 2)}
     assert [info.env_steps for info in keeper.infos] == [6 * (n + 1) for n in range(len(keeper.infos))]
+    got = {tuple(row["obs"]): row for episode in episodes_in(keeper.batches) for row in episode}
     for name in range(4):
-        got, expected = [step for lane in lanes_of(keeper, name) for step in lane], slow_twin(name, holds, 150)
-        for step in expected[2::3]:
-            step["truncated"] = not step["terminated"]
-        assert len(expected) - 6 <= len(got) and len(got) > 50
-        assert [{key: step[key] for key in expected[0]} for step in got] == expected[: len(got)]
+        expected = slow_twin(name, holds, 130)[:-1]
+        assert len(expected) > 50
+        for before, step in itertools.pairwise(expected):
+            row = got[tuple(step["obs"])]
+            step = step | {"first": step["first"] or (before["terminated"] and row["first"])}  # if it changed columns
+            assert {key: row[key] for key in step} == step
+    for episode in episodes_in(keeper.batches):
+        assert [row["carry"] - episode[0]["carry"] for row in episode] == list(range(len(episode)))
 
 
 def test_a_called_module_counts_its_own_steps_and_stretches():
     job = calling(lambda obs, ctx: ctx.call("sub", obs, (obs[:, 0] == 3) & (obs[:, 2] < 2)))
     job.run("job")
     keeper, lines = Trained.open("job", job=job).modules["sub"], metrics("job")
-    assert [batch["seen_steps"].max() for batch in keeper.batches] == [0, 12, 24]  # though three envs never call it
+    assert [batch["seen_steps"].min() for batch in keeper.batches] == [0, 0]  # though three envs never call it
     assert {own[1:4] for info in keeper.infos for own in info.episodes} == {(1 + 2, 2, False)}
     assert lines[0]["sub/step_share"] == 2 / 12 and {line.get("sub/stretch_return") for line in lines} == {None, 3}
+
+
+def test_an_episode_that_is_cut_to_fill_the_columns_is_reported_whole():
+    modules = {"agent": caller(lambda obs, ctx: ctx.call("sub", obs, [0])), "sub": Keeper}
+    job = pm.Job("Acrobot-v1", modules, env_kwargs={"max_episode_steps": 100}, **SHAPE)
+    job.run("job", workers=1, envs_per_worker=4, steps=1600)
+    keeper = Trained.open("job", job=job).modules["sub"]
+    assert min(map(len, episodes_in(keeper.batches))) < 100
+    assert {episode[1:4] for info in keeper.infos for episode in info.episodes} == {(-100, 100, False)}
+
+
+def test_a_first_hand_over_between_two_rounds_reaches_cut_episodes_and_later_ones_the_batch():
+    class Told(Keeper):
+        cuts = ()
+
+        def cut_episodes(self, envs):
+            self.cuts = (*self.cuts, (len(self.batches), envs.tolist()))
+
+    job = calling(lambda obs, ctx: ctx.call("sub", obs, obs[:, 2] < 3), Told, workers=1, envs_per_worker=1, steps=120)
+    job.run("job", rollout_steps=1)
+    told = Trained.open("job", job=job).modules["sub"]
+    assert told.cuts == ((3, [True]),) and {len(episode) for episode in episodes_in(told.batches[3:])} == {3}
 
 
 def test_a_module_that_is_always_called_gets_the_jobs_batch_in_the_same_round():
@@ -126,7 +145,7 @@ def test_a_module_that_is_always_called_gets_the_jobs_batch_in_the_same_round():
     job.run("job", **SHAPE | {"steps": 48})
     for own, (batch, _) in zip(Trained.open("job", job=job).modules["sub"].batches, seen, strict=True):
         assert all((own[name] == batch[name]).all() for name in ("obs", "reward", "next_obs", "terminated", "first"))
-        assert (own["truncated"][:-1] == batch["truncated"][:-1]).all()
+        assert (own["truncated"] == batch["truncated"]).all()
 
 
 def test_a_called_module_may_call_another_and_indices_keep_their_order():
@@ -141,8 +160,8 @@ def test_a_called_module_may_call_another_and_indices_keep_their_order():
         assert ctx.call("sub", obs, [3, 1])["name"].tolist() == [3, 1]
 
     job = pm.Job(Clock, {"agent": caller(act), "sub": Middle, "leaf": Keeper}, **SHAPE)
-    job.run("job", workers=1, envs_per_worker=4, steps=48)
-    [batch] = Trained.open("job", job=job).modules["leaf"].batches
+    job.run("job", workers=1, envs_per_worker=4, steps=240)
+    batch = Trained.open("job", job=job).modules["leaf"].batches[0]
     assert (batch["obs"][..., 0] == 3).all() and (batch["reward"] == batch["next_obs"][..., 2]).all()
 
 
@@ -151,12 +170,15 @@ def test_waiting_steps_and_carries_resume_exactly(lag):
     assert_resumes_exactly(erratic(5).with_settings(lag=lag), [12, 84], 240)
 
 
+def assert_columns_are_unbroken(batches):
+    for episode in episodes_in(batches):
+        assert [row["next_obs"] for row in episode[:-1]] == [row["obs"] for row in episode[1:]]
+
+
 def test_a_resume_with_other_envs_joins_no_steps_across_the_break():
     erratic(11).run("job", steps=84)
     erratic(11).run("job", steps=240, workers=1, allow_changes=True)
-    for batch in Trained.open("job", job=erratic(11)).modules["sub"].batches:
-        is_joined = ~(batch["terminated"] | batch["truncated"])[:-1]
-        assert (batch["next_obs"][:-1] == batch["obs"][1:])[is_joined].all()
+    assert_columns_are_unbroken(Trained.open("job", job=erratic(11)).modules["sub"].batches)
 
 
 def test_masks_reach_only_modules_with_the_envs_actions():
@@ -225,8 +247,7 @@ def beside(other):
         (calling(lambda obs, ctx: ctx.call("sub", obs, hold=ctx.first)), "one boolean for all rows"),
         (calling(call_all, pm.module(Idle, spec=lambda env: env.with_spaces(action=Box(0, 1)))), "sub.act.. returned"),
         (calling(call_all, "task_selector"), "does not subclass Agent"),
-        (calling(call_all, Annotating), "cannot annotate"),
-        (pm.Job("CartPole-v1", {"agent": caller(call_all), "sub": Idle}, vector=True), "vector=false"),
+        (pm.Job("CartPole-v1", {"agent": caller(call_all), "sub": Idle}, vector=True), "takes no reset_mask"),
         (pm.Job(Clock, {"agent": pm.module(Idle, spec=narrow)}), "has the env's spaces"),
         (beside(pm.module(Idle, spec=narrow)), "'obs' does not fit"),
         (beside(pm.module(Idle, spec=Box(0, 1))), "takes it as a function"),
@@ -243,6 +264,16 @@ def beside(other):
 def test_slips_are_named(job, message):
     with pytest.raises(pm.ParmodError, match=message):
         job.run("job")
+
+
+def test_a_called_module_annotates_its_own_batches():
+    class Bonus(Annotating, Keeper):
+        pass
+
+    [batch] = kept(
+        pm.Job(Clock, {"agent": caller(call_all), "sub": Bonus, "all": recorder(seen := [])}, **SHAPE), steps=1
+    )
+    assert (batch["reward"][:, 0].tolist(), seen[0][0]["reward"][:, 0].tolist()) == ([2, 3, 4], [1, 2, 3])
 
 
 def test_a_view_that_contradicts_the_call_is_reported():
@@ -328,14 +359,13 @@ def test_check_runs_the_modules_together(cli):
 
 
 @pytest.mark.slow
-def test_async_mode_joins_no_steps_across_batches():
-    job = erratic(5).with_settings(mode="async", steps=120)
+@pytest.mark.parametrize("local_workers", [1, 2])
+def test_async_mode_joins_only_steps_that_follow_each_other(local_workers):
+    job = erratic(5).with_settings(mode="async", steps=240, local_workers=local_workers)
     job.run("job")
     batches = Trained.open("job", job=job).modules["sub"].batches
     assert len(batches) > 3
-    for batch in batches:
-        is_joined = ~(batch["terminated"] | batch["truncated"])[:-1]
-        assert (batch["next_obs"][:-1] == batch["obs"][1:])[is_joined].all()
+    assert_columns_are_unbroken(batches)
 
 
 def kept(job, scope="sub", **options):

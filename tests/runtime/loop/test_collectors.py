@@ -1,15 +1,14 @@
 import numpy as np
 
 from parmod.runtime.loop import trainer
+from parmod.runtime.loop.collectors import Collector
 from parmod.runtime.workers.worker import Rollout
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import recorder
 
 
-class Counting:
+class Counting(Collector):
     """A collector with no envs and no workers. Every other request comes too early."""
-
-    inexact_notice = None
 
     def __init__(self, resolved, hosts, backups):
         hosts.start(None, 0)
@@ -24,18 +23,12 @@ class Counting:
     def finish_round(self, averages):
         averages.add("requests", self.requests)
 
-    def env_statistics(self):
-        return []
-
     def get_state(self):
         return {"requests": self.requests}
 
     def set_state(self, state):
         self.requests = state["requests"]
         return []
-
-    def close(self):
-        pass
 
 
 def test_the_trainer_needs_nothing_but_the_protocol(monkeypatch):

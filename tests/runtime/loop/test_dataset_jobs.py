@@ -264,7 +264,6 @@ def test_annotations_that_a_buffer_would_keep_from_before_training_are_refused()
         (Slide, Linear, {"best_by": "heldout_loss"}, "needs episodes that are held out"),
         (Slide, Drawer, {"warmup_steps": 5}, "warmup_steps counts random actions"),
         (Slide, Drawer, {"prefill": "a.npz"}, "prefill is for a job that learns from an env"),
-        (Slide, "sac", {"memory": "gru"}, "which a dataset does not have"),
         (Walk, Linear, {}, "episode 0, row 1: the column actions"),
         (Slide, Drawer, {"dataset": None, "prefill": "a.npz", "buffer_size": 31}, "must be at least 32"),
         (Slide, Drawer, {"dataset": None, "prefill": "b.npz"}, "no dataset b.npz"),

@@ -40,7 +40,14 @@ def next_step_walks(num_envs):
     return gym.vector.SyncVectorEnv([Walk] * num_envs)
 
 
-@pytest.mark.parametrize("changes", [{"env": Walk, "workers": 2}, {"env": next_step_walks, "vector": True}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"env": Walk, "workers": 2},
+        {"env": next_step_walks, "vector": True},
+        pytest.param({"mode": "async"}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_batch_has_each_episodes_start_and_the_carry_that_act_was_given(changes):
     batch = nest.concatenate(batches_of(small_job(agent=Counting, **SHAPE | changes)))
     assert batch["first"][0].all() and (batch["first"][1:] == batch["terminated"][:-1]).all()
@@ -53,14 +60,6 @@ def test_a_batch_has_each_episodes_start_and_the_carry_that_act_was_given(change
 
 def test_the_last_reward_survives_a_stop():
     assert_resumes_exactly(small_job(agent=Counting, **SHAPE), [15, 45], 75)
-
-
-@pytest.mark.slow
-def test_a_truncation_without_a_reset_keeps_the_carry():
-    batch = nest.concatenate(batches_of(small_job(agent=Counting, mode="async", **SHAPE)))
-    was_only_cut = batch["truncated"][:-1]
-    assert was_only_cut.sum() > 10 and not batch["first"][1:][was_only_cut].any()
-    assert (np.diff(batch["carry"]["steps"], axis=0)[was_only_cut] == 1).all()
 
 
 def test_an_agents_own_columns_keep_those_names():

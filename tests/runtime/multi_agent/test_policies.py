@@ -54,11 +54,6 @@ def test_a_bare_setting_reaches_every_policy_that_has_it_and_a_scoped_one_wins()
         resolve(pm.Job(ADVERSARY, {"agent": "ppo"}, **{"agent.lr": 0.1}))
 
 
-class Annotating(Idle):
-    def annotate(self, batch):
-        return {"reward": batch["reward"] + 1}
-
-
 class Delegating(Idle):
     delegates_to = ("late",)
 
@@ -88,19 +83,17 @@ class Delegating(Idle):
         ({"boss": Idle, "early": Idle, "late": Idle, "spare": Idle}, {}, "The module spare plays no agent"),
         ({"agent": "ppo"}, {"bos.lr": 1}, "Unknown setting 'bos.lr'. Did you mean 'boss.lr'"),
         ({"agent": Idle}, {"best_by": "bos/eval_return", "eval_every": 10}, "Did you mean 'boss/eval_return'"),
-        ({"agent": Idle}, {"info_keys": ["load"]}, "info_keys has no say"),
         ({"agent": Idle}, {"policies": {"*": "own", "boss_3": "radnom"}}, "Did you mean 'random'"),
         ({"agent": Idle}, {"preprocessors": ["flatten"]}, "must be PettingZoo wrappers"),
         ({"agent": Idle}, {"policies": {"*": "own", "boss_3": "dqn"}}, "For other algorithms, write a job script"),
         ({"agent": Idle}, {"eval_policies": {"boss": "random"}}, r"in eval_policies: 'boss'.*write boss\*"),
         ({"agent": "td3"}, {}, "the policy of early_1: .* needs Box actions"),
-        ({"agent": Annotating}, {}, "cannot annotate"),
         (
             {"boss": Delegating, "early": Idle, "late": Idle},
             {"policies": {"*": "late", "boss_3": "boss", "e*": "early"}},
-            "ctx.call does not work",
+            "Unknown scope in the delegates_to of boss: 'late'",
         ),
-        ({"agent": pm.module(Idle, spec=lambda env: env)}, {}, "has its agents' spaces"),
+        ({"agent": pm.module(Idle, spec=lambda env: env)}, {}, "has the env's spaces"),
     ],
 )
 def test_refusals(modules, settings, message):
@@ -263,7 +256,7 @@ def test_overwriting_follows_no_stored_scope_out_of_the_folder():
 
 def test_a_policy_without_a_batch_and_a_state_that_is_of_no_use_are_named(caplog):
     pm.Job(Turns, {"agent": Obedient}, **TINY, policies={"*": "own"}).run("run", steps=30)
-    assert "The policy b_2 has learned nothing" in caplog.text and "a_1 has learned" not in caplog.text
+    assert "b_2 has learned nothing" in caplog.text and "a_1 has learned" not in caplog.text
     for state, message in (({"a": 1}, "needs the env to have a state_space"), (np.float32([np.nan]), "infinite state")):
         env = type("Stateful", (Hands,), {"state": lambda _, state=state: state})
         with pytest.raises(pm.ParmodError, match=message):

@@ -10,6 +10,7 @@ from parmod.runtime.trained.trained_job import Trained
 from parmod.tuning.trainable import CodeBundle, JobTrial
 from tests.support.hierarchies import Idle
 from tests.support.jobs import assert_resumes_exactly, metrics
+from tests.support.streams import end_of, episodes_in
 from tests.support.teams import Central, Hands, Obedient, Shifts, StatefulShifts, Turns
 
 # One episode of each agent: first, the time it saw, its reward, the time it saw next, and how the step ended.
@@ -40,17 +41,27 @@ def rows(lane):
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-def assert_gets(job, scope, episodes, length):
-    by_agent = {}
-    for lane in lanes(job, scope):
-        [number] = {*lane["obs"][:, 0], *lane["next_obs"][:, 0]}
-        by_agent.setdefault(number, []).extend(rows(lane))
-    assert sorted(by_agent) == sorted(int(agent[-1]) for agent in episodes)
-    for agent, episode in episodes.items():
-        got = by_agent[int(agent[-1])]
-        expected = [episode[index % len(episode)] for index in range(len(got))]
-        expected[length - 1 :: length] = [(*row[:-1], row[-1] or "truncated") for row in expected[length - 1 :: length]]
-        assert len(got) > 10 * len(episode) and got == expected
+def episodes_of(job, scope, folder="run"):
+    """The rows of each whole episode that the module has got, and its agent's number."""
+    return [
+        (
+            episode[0]["obs"][0],
+            [(row["first"], row["obs"][1], row["reward"], row["next_obs"][1], end_of(row)) for row in episode],
+        )
+        for episode in episodes_in(Trained.open(folder, job=job).modules[scope].batches)
+    ]
+
+
+def assert_gets(job, scope, episodes, folder="run"):
+    got = episodes_of(job, scope, folder)
+    expected = {
+        (int(agent[-1]), tuple(steps[start : end + 1]))
+        for agent, steps in episodes.items()
+        for start, end in zip(
+            np.flatnonzero([row[0] for row in steps]), np.flatnonzero([row[-1] for row in steps]), strict=True
+        )
+    }
+    assert {(number, tuple(steps)) for number, steps in got} == expected and len(got) > 30 * len(expected)
 
 
 def test_the_envs_keep_to_pettingzoos_api():
@@ -62,16 +73,16 @@ def test_the_envs_keep_to_pettingzoos_api():
 def test_agents_that_join_and_leave(length):
     job = pm.Job(Shifts, {"agent": Obedient}, rollout_steps=length, **SHAPE)
     job.run("run")
-    assert_gets(job, "early_1", {name: SHIFTS[name] for name in ("early_1", "late_2")}, length)
-    assert_gets(job, "boss", {"boss_3": SHIFTS["boss_3"]}, length)
+    assert_gets(job, "early_1", {name: SHIFTS[name] for name in ("early_1", "late_2")})
+    assert_gets(job, "boss", {"boss_3": SHIFTS["boss_3"]})
 
 
 @pytest.mark.parametrize("length", [1, 4, 7])
 def test_rewards_on_the_turns_of_others_go_to_the_last_move(length):
     job = pm.Job(Turns, {"x": Obedient, "y": Obedient}, policies={"*": "x", "b_*": "y"}, rollout_steps=length, **SHAPE)
     job.run("run")
-    assert_gets(job, "x", {name: TURNS[name] for name in ("a_1", "c_3")}, length)
-    assert_gets(job, "y", {"b_2": TURNS["b_2"]}, length)
+    assert_gets(job, "x", {name: TURNS[name] for name in ("a_1", "c_3")})
+    assert_gets(job, "y", {"b_2": TURNS["b_2"]})
     for lane in lanes(job, "x"):
         assert (lane["action"] == 2 - lane["obs"][:, 1] % 2).all() and lane["mask"][range(length), lane["action"]].all()
         goes_on = ~lane["terminated"]
@@ -85,10 +96,7 @@ def test_many_envs_and_workers_mix_nothing_up_also_across_stops(env, episodes):
     job = pm.Job(env, {"agent": Obedient}, policies={"*": "own"}, workers=2, envs_per_worker=2, rollout_steps=4, lag=1)
     assert_resumes_exactly(job.with_settings(**SHAPE), [16, 112], 480)
     for agent, episode in episodes.items():
-        cycle, got = episode * 5, lanes(job, agent, "resumed")
-        runs = [cycle[start : start + 4] for start in range(len(episode))]
-        runs = [[*run[:3], (*run[3][:-1], run[3][-1] or "truncated")] for run in runs]
-        assert len(got) >= 16 and all(rows(lane) in runs for lane in got)
+        assert_gets(job, agent, {agent: episode}, "resumed")
 
 
 def test_both_apis_of_one_env_give_the_same_transitions():

@@ -13,6 +13,8 @@ import numpy as np
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.config.stored_settings import without_folders
+from parmod.runtime.loop.collectors.base import Collector
+from parmod.runtime.loop.collectors.seating import Item, Seating
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers import async_worker
 from parmod.runtime.workers.async_worker import BATCHES, RESULTS, TASKS, AsyncWorker
@@ -31,7 +33,7 @@ _POLL_SECONDS = 0.5  # then the loop gets to look at signals
 _TASK_SECONDS = 60.0  # a task that takes longer was lost with its helper
 
 
-class AsyncCollector:
+class AsyncCollector(Collector):
     """A round is `workers` batches and one `train`, as in lockstep, which holds the ratio of updates to steps.
 
     Batches leave the queue only once the weights that they trained are out. Workers wait while it is full, so its
@@ -47,7 +49,8 @@ class AsyncCollector:
         self._exits = contextlib.ExitStack()
         self._shared = SharedStorage(store or self._private_store())
         self._patience = Patience(store_seconds)  # for all requests between one round and the next
-        self._published = -1
+        self._published, self._is_published_as_paced = -1, False
+        self._waiting: dict[str, Item] = {}  # the batches in the queue, by name
         self._target_digest = ""
         self._taken: list[str] = []
         self._unsent: list[Any] = []  # side tasks
@@ -58,6 +61,9 @@ class AsyncCollector:
         self._waiting_since: float | None = None
         local = self._config.all_workers - self._config.helpers
         self._roles = [False] * local + [True] * self._config.helpers  # whether each is a helper
+        self._seating = Seating(
+            self._config.workers, self._config.max_staleness, is_paced=local == self._config.workers
+        )
         hosts.start(AsyncWorker, len(self._roles))
 
     def _private_store(self) -> DataStore:
@@ -73,9 +79,9 @@ class AsyncCollector:
         self._waiting_since = self._waiting_since or time.monotonic()
         try:
             with self._patience.for_all_requests(), self._patience.renewed_if_quick():
-                if rounds != self._published:
+                if rounds != self._published or self._seating.is_paced != self._is_published_as_paced:
                     self._publish(weights, rounds, env_steps)
-                rollout = self._take(rounds)
+                chosen = self._take(rounds)
         except StoreError:
             self._patience.spend(_POLL_SECONDS)
             if self._patience.left <= 0:
@@ -84,18 +90,19 @@ class AsyncCollector:
             self._waiting_since = None  # an outage is for store_timeout to end
             return None
         self._replace_lost_workers()
-        if rollout:
+        if chosen:
             self._waiting_since = None
             self._patience.renew()
         elif time.monotonic() - self._waiting_since > self._config.timeout_seconds:
             raise ParmodError(
                 f"No workers sent batches within {self._config.timeout_seconds:g} s (see timeout_seconds)."
             )
-        return rollout
+        return self._joined(chosen, rounds) if chosen else None
 
     def _publish(self, weights: Weights, rounds: int, env_steps: int) -> None:
         shared = self._shared
-        shared.set_weights({"weights": weights, "rounds": rounds, "env_steps": env_steps} | self._env_state())
+        progress = {"rounds": rounds, "env_steps": env_steps, "is_paced": self._seating.is_paced}
+        shared.set_weights({"weights": weights} | progress | self._env_state())
         if self._config.helpers:
             targets = self._hosts.call_learners("target_weights")
             if (digest := archive.digest(targets)) != self._target_digest:
@@ -108,28 +115,38 @@ class AsyncCollector:
             for index in range(len(self._roles)):
                 self._set_to_work(index)
         shared.discard(BATCHES, self._taken)
-        self._published, self._taken = rounds, []
+        self._published, self._is_published_as_paced, self._taken = rounds, self._seating.is_paced, []
 
     def _set_to_work(self, index: int) -> None:
         self._hosts.workers[index].send("work", self._shared.store.parameters, self._roles[index])
 
-    def _take(self, rounds: int) -> Rollout | None:
-        found: dict[str, Any] = {}
+    def _take(self, rounds: int) -> list[Item] | None:
         for _ in attempts(_POLL_SECONDS, longest_pause=0.02):
+            known, self._waiting = self._waiting, {}
             for name in self._shared.waiting(BATCHES):
-                item = found.get(name) or self._shared.peek(BATCHES, name)
+                item = known.get(name) or self._shared.peek(BATCHES, name)
                 if item and 0 <= rounds - item["version"] <= self._config.max_staleness:
-                    found[name] = item
+                    self._waiting[name] = item | {"name": name}
                 else:
                     self._shared.discard(BATCHES, [name])
                     self._dropped += 1
-                if len(found) == self._config.workers:
-                    self._taken, self._statistics = list(found), item["statistics"]
-                    for taken in found.values():
-                        self._env_attributes = taken.get("env_attributes", self._env_attributes)
-                    self._staleness = [rounds - item["version"] for item in found.values()]
-                    return join_rollouts([async_worker.rollout_of(item) for item in found.values()])
+            if chosen := self._seating.choose(list(self._waiting.values())):
+                return chosen
         return None
+
+    def _joined(self, chosen: list[Item], rounds: int) -> Rollout:
+        self._taken, self._statistics = [item["name"] for item in chosen], chosen[-1]["statistics"]
+        for item in chosen:
+            self._env_attributes = item.get("env_attributes", self._env_attributes)
+        self._staleness = [rounds - item["version"] for item in chosen]
+        is_broken, goes_on = self._seating.seat(chosen)
+        if is_broken.any():
+            self._hosts.call_learners("cut_episodes", is_broken.repeat(self._config.envs_per_worker))
+        rollout = join_rollouts(list(map(async_worker.rollout_of, chosen)))
+        if not goes_on:
+            truncated, terminated = rollout.batch["truncated"], rollout.batch["terminated"]
+            rollout.batch["truncated"] = np.concatenate([truncated[:-1], ~terminated[-1:]])
+        return rollout
 
     def _replace_lost_workers(self) -> None:
         hosts = self._hosts
@@ -145,6 +162,7 @@ class AsyncCollector:
                 if self._replaced > self._config.max_restarts:
                     raise ParmodError(f"{error}, and max_restarts={self._config.max_restarts} is used up.") from None
                 logger.warning("%s, so another takes its place.", error)
+            self._seating.stop_pacing()
             hosts.replace_worker(index, AsyncWorker)
             self._set_to_work(index)
 
@@ -202,6 +220,7 @@ class AsyncCollector:
     def set_state(self, state: dict[str, Any]) -> list[str]:
         self._statistics = state["statistics"]
         self.succeed(state)
+        self._hosts.call_learners("cut_episodes", np.ones(self._resolved.spec.num_envs, bool))  # the workers are new
         return []
 
     def close(self) -> None:

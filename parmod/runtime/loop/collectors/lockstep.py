@@ -7,16 +7,15 @@ import numpy as np
 
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.resolved import ResolvedJob
+from parmod.runtime.loop.collectors.base import Collector
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers.fused_round import may_fuse
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.worker import Rollout, Worker, env_attributes_in, join_rollouts
 
 
-class LockstepCollector:
+class LockstepCollector(Collector):
     """With lag 1 the workers run one round ahead, and the batch not yet trained on is part of the state."""
-
-    inexact_notice = None
 
     def __init__(self, resolved: ResolvedJob, hosts: HostGroup) -> None:
         self._resolved, self._hosts = resolved, hosts
@@ -71,6 +70,3 @@ class LockstepCollector:
         elif cut.any():
             self._hosts.call_learners("cut_episodes", cut)
         return [failure for of_worker in failures for failure in of_worker]
-
-    def close(self) -> None:
-        pass
