@@ -15,7 +15,8 @@ from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.checkpoints.format import sealed
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.stored_settings import IMPLIED, completed, flat_settings
-from parmod.utils import registry
+from parmod.utils import archive, registry
+from parmod.utils.batcher import Batcher
 from parmod.utils.settings import fields_of
 from tests.compatibility.jobs import UNCHANGED, Normed
 from tests.compatibility.jobs_2 import PredictsReward, TwoLevels
@@ -153,3 +154,26 @@ def test_self_play_goes_on_exactly_where_the_opponents_were_stored_with_the_acto
     monkeypatch.setattr(migrate, "module_state", lambda saved: upgrade(saved) | {"format": 1})
     job.run("job", steps=100)
     assert are_equal(weights(job, "job"), weights(job, "unbroken"))
+
+
+def waiting_in(name, scope):
+    """A kept module's steps as they were stored, and its batcher and its held actions after the migration."""
+    [path] = HERE.glob(f"release_2/{name}/checkpoints/*/{scope}.npz")
+    feed = migrate.module_state(archive.read(path))["feed"]
+    (batcher := Batcher(len(feed["totals"][0]))).set_state(feed["batcher"])
+    return archive.read(path)["router"], batcher, feed["stream"]["held"]
+
+
+def test_the_moves_that_waited_in_an_old_job_are_all_handed_out():
+    router, batcher, held = waiting_in("self_play", "agent")
+    parts = [steps for steps, _ in router["lanes"]] + [queue["steps"] for queue in router["queues"]]
+    actions = np.concatenate([steps["action"] for steps in parts]).tolist()
+    assert (len(actions), held) == (27, None) and batcher.get_state()["rows"]["action"].tolist() == actions
+    [batch] = batcher.batches(6, 0, looks_ahead=False)
+    assert batch["reward"].shape == (6, 4) and len(batcher.get_state()["rows"]["reward"]) == 3
+
+
+def test_an_old_jobs_extended_actions_stay_open():
+    router, batcher, (lanes, held) = waiting_in("calls", "manager")
+    assert (lanes.tolist(), batcher.get_state()["rows"]) == ([0, 1], None)
+    assert held["reward"].tolist() == [queue["steps"]["reward"].item() for queue in router["queues"]]
