@@ -17,7 +17,7 @@ from benchmarks.learning import parmod
 POLE, SPREAD = "parmod/CartPoleNoVelocity", "mpe2.simple_spread_v3:parallel_env"
 TEACHERS = {POLE: "--set memory=gru", SPREAD: ""}
 RECORDINGS = {POLE: "--episodes 100 --noise 0.1", SPREAD: "--episodes 2000"}
-EPISODES, UPDATES = 100, 10_000
+EPISODES, UPDATES = 100, {POLE: 10_000, SPREAD: 40_000}
 WITH_MEMORY, WITHOUT_MEMORY, TEAM_SHARE = 450, 100, 0.8
 
 
@@ -39,7 +39,7 @@ def record(env: str, out: Path) -> Path:
 
 def clone(env: str, memory: str, seed: int, out: Path) -> float:
     folder = out / f"{memory}-seed{seed}"
-    flags = ["--steps", UPDATES, "--set", f"memory={memory}", "--seed", seed, "--threads", 1, "--jobdir", folder]
+    flags = ["--steps", UPDATES[env], "--set", f"memory={memory}", "--seed", seed, "--threads", 1, "--jobdir", folder]
     parmod("train", "bc", env, "--dataset", out / "data-v0", *flags, "--quiet")
     return mean_return(folder)
 

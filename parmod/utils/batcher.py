@@ -5,7 +5,9 @@ batches, unless that one is `terminated` or `truncated`. So a column takes anoth
 ended, or has been cut.
 """
 
+import heapq
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +30,9 @@ class _RowStore:
     def __init__(self) -> None:
         self.columns: Columns = {}
         self._free: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.columns["reward"]) - len(self._free) if self.columns else 0
 
     def put(self, rows: Columns) -> np.ndarray:
         count = len(rows["reward"])
@@ -57,11 +62,12 @@ class _RowStore:
         return self.columns["terminated"][slots] | self.columns["truncated"][slots]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Queue:
     lane: int | None  # whose next rows join it
     is_open: bool = False  # the episode of its last row goes on, whether or not that row still waits
     slots: list[int] = field(default_factory=list)
+    is_cut_late: bool = False
 
 
 class Batcher:
@@ -69,7 +75,6 @@ class Batcher:
 
     def __init__(self, width: int) -> None:
         self._store, self._columns, self._spares = _RowStore(), list(map(_Queue, range(width))), list[_Queue]()
-        self._late_cuts = np.zeros(width, bool)
 
     def add(self, lanes: np.ndarray, rows: Columns) -> None:
         """`rows` are `[steps, ...]`, sorted by `lanes` and then by time. Other columns than before replace all rows."""
@@ -91,17 +96,24 @@ class Batcher:
             queue.slots += all_slots[start:end]
             queue.is_open = not has_ended
 
-    def cut(self, lanes: np.ndarray) -> None:
-        """Truncates the episodes that these lanes have under way."""
+    def cut(self, lanes: np.ndarray) -> list[int]:
+        """Truncates the episodes that these lanes have under way. Returns the lanes where a waiting row shows that."""
         chosen = set(lanes.tolist())
-        for queue in self._queues:
-            if queue.lane in chosen:
-                self._close(queue)
+        queues = {queue.lane: queue for queue in self._queues if queue.lane in chosen and queue.lane is not None}
+        shown = [lane for lane, queue in queues.items() if queue.is_open and queue.slots]
+        for queue in queues.values():
+            self._close(queue)
+        return shown
 
     def take_late_cuts(self) -> np.ndarray:
         """The columns whose episode has been cut after its last row was handed out."""
-        cuts, self._late_cuts = self._late_cuts, np.zeros_like(self._late_cuts)
+        cuts = self._late_cuts()
+        for queue in self._columns:
+            queue.is_cut_late = False
         return cuts
+
+    def _late_cuts(self) -> np.ndarray:
+        return np.array([queue.is_cut_late for queue in self._columns])
 
     def counts(self) -> np.ndarray:
         """How many rows wait in each column."""
@@ -131,55 +143,79 @@ class Batcher:
         def is_short(queue: _Queue) -> bool:
             return len(queue.slots) < length + (looks_ahead and queue.is_open)
 
+        with_ends = deque(queue for queue in self._spares if self._store.has_ended(queue.slots).any())
         while True:
-            short = list(filter(is_short, self._columns))
-            self._share_out_episodes(short, length, is_short)
-            short = list(filter(is_short, short))
-            if short and not self._level(short, length + looks_ahead + patience):
+            if short := list(filter(is_short, self._columns)):
+                self._insert_ended_episodes(short, length, is_short, with_ends)
+                self._hand_over_lanes([queue for queue in short if is_short(queue) and not queue.is_open], length)
+            if (short := list(filter(is_short, short))) and not self._level(short, length + looks_ahead + patience):
                 return
             yield self.pop(length)
 
-    def _share_out_episodes(self, short: list[_Queue], length: int, is_short: Callable[[_Queue], bool]) -> None:
-        """First those that have ended, which fit before any episode. Then a free column takes on an open one."""
-        for donor, start in self._spare_episodes(length) if short else ():
-            for queue in short:
-                if is_short(queue):
-                    self._insert_episodes(donor, start, queue, length - len(queue.slots))
-        self._spares = [queue for queue in self._spares if queue.slots]
-        free = [queue for queue in short if is_short(queue) and not queue.is_open]
-        if free:
-            donors = [(donor, start) for donor, start in self._spare_episodes(length) if start < len(donor.slots)]
-            for (donor, start), queue in zip(donors, free, strict=False):
-                self._move(donor, start, queue)
+    def _insert_ended_episodes(
+        self, short: list[_Queue], length: int, is_short: Callable[[_Queue], bool], spares: deque[_Queue]
+    ) -> None:
+        """They fit before a column's open episode, unless that has begun to leave. Used-up `spares` are removed."""
+        first = self._store.columns.get("first", np.zeros(0, bool))
+        takers = deque(queue for queue in short if not queue.is_open or first[queue.slots].any())
 
-    def _spare_episodes(self, length: int) -> list[tuple[_Queue, int]]:
-        """The queues with episodes that their next batch does not need, and where the first of those begins."""
-        found = [(queue, 0) for queue in self._spares]
+        def give(donor: _Queue, start: int) -> None:
+            while takers and self._insert_episodes(donor, start, takers[0], length - len(takers[0].slots)):
+                if not is_short(takers[0]):
+                    takers.popleft()
+
+        while takers and spares:
+            if spares[0].slots:
+                give(spares[0], 0)
+                if not spares[0].slots:
+                    self._spares.remove(spares[0])
+            if takers:
+                spares.popleft()
+        if takers:
+            for donor, start in self._unneeded_episodes(length):
+                give(donor, start)
+
+    def _insert_episodes(self, donor: _Queue, start: int, queue: _Queue, wanted: int) -> bool:
+        """Moves as few ended episodes from `start` on as have `wanted` rows. Returns whether there were any."""
+        first, sizes = self._store.columns["first"], np.flatnonzero(self._store.has_ended(donor.slots[start:])) + 1
+        if not len(sizes):
+            return False
+        size = int(sizes.take(sizes.searchsorted(wanted), mode="clip"))
+        place = np.flatnonzero(first[queue.slots])[-1] if queue.is_open else len(queue.slots)
+        first[donor.slots[start : start + size + 1 : size]] = True  # neither follows the row before any longer
+        queue.slots[place:place] = donor.slots[start : start + size]
+        del donor.slots[start : start + size]
+        return True
+
+    def _hand_over_lanes(self, free: list[_Queue], length: int) -> None:
+        """Each of these columns, whose episode has ended, takes on an open one."""
+        donors = [(spare, 0) for spare in self._spares[: len(free)]]
+        donors += self._unneeded_episodes(length) if len(donors) < len(free) else []
+        for (donor, start), queue in zip(donors, free, strict=False):
+            self._move(donor, start, queue)
+
+    def _unneeded_episodes(self, length: int) -> list[tuple[_Queue, int]]:
+        """The columns with episodes that their next batch does not need, and where the first of those begins."""
+        found = []
         for queue in self._columns:
             if len(queue.slots) > length and (ends := self._store.has_ended(queue.slots[length - 1 : -1])).any():
                 found.append((queue, length + int(ends.argmax())))
         return found
 
-    def _insert_episodes(self, donor: _Queue, start: int, queue: _Queue, wanted: int) -> None:
-        """Moves ended episodes from `start` on before the queue's open one, unless that has begun to leave."""
-        first, sizes = self._store.columns["first"], np.flatnonzero(self._store.has_ended(donor.slots[start:])) + 1
-        places = np.flatnonzero(first[queue.slots]) if queue.is_open else [len(queue.slots)]
-        if len(sizes) and len(places):
-            size = int(sizes.take(sizes.searchsorted(wanted), mode="clip"))
-            first[donor.slots[start : start + size + 1 : size]] = True  # neither follows the row before any longer
-            queue.slots[places[-1] : places[-1]] = donor.slots[start : start + size]
-            del donor.slots[start : start + size]
-
     def _level(self, short: list[_Queue], least: int) -> bool:
         """Fills the short columns up to the mean, if that is at least `least`. Returns whether it did."""
-        level = sum(len(queue.slots) for queue in self._queues) // len(self._columns)
+        level = len(self._store) // len(self._columns)
         would_cut_late = any(queue.is_open and not queue.slots for queue in short)
         if level < least * (2 if would_cut_late else 1):
             return False
+        places = {queue: place for place, queue in enumerate(self._columns)}
+        longest = sorted((-len(queue.slots), place) for queue, place in places.items() if len(queue.slots) > level)
         for queue in short:
             while len(queue.slots) < level:
-                longest = max(self._columns, key=lambda column: len(column.slots))
-                self._move(*((self._spares[0], 0) if self._spares else (longest, level)), queue)
+                donor = (self._spares[0], 0) if self._spares else (self._columns[heapq.heappop(longest)[1]], level)
+                self._move(*donor, queue)
+            if len(queue.slots) > level:
+                heapq.heappush(longest, (-len(queue.slots), places[queue]))
         return True
 
     def _move(self, donor: _Queue, start: int, queue: _Queue) -> None:
@@ -193,7 +229,7 @@ class Batcher:
             donor.lane, donor.is_open = None, not self._store.has_ended(donor.slots[-1])
             self._close(donor, is_split=True)
         else:
-            self._spares = [spare for spare in self._spares if spare is not donor]
+            self._spares.remove(donor)
 
     def _close(self, queue: _Queue, *, is_split: bool = False) -> None:
         if queue.is_open and queue.slots:
@@ -201,7 +237,7 @@ class Batcher:
             if IS_SPLIT in self._store.columns:
                 self._store.columns[IS_SPLIT][queue.slots[-1]] = is_split
         elif queue.is_open:
-            self._late_cuts |= [column is queue for column in self._columns]
+            queue.is_cut_late = True
         queue.is_open = False
 
     @property
@@ -211,7 +247,7 @@ class Batcher:
     def get_state(self) -> dict[str, Any]:
         slots = [slot for queue in self._queues for slot in queue.slots]
         queues = [(queue.lane, queue.is_open, len(queue.slots)) for queue in self._queues]
-        return {"rows": self._store.read(slots) if slots else None, "queues": queues, "late_cuts": self._late_cuts}
+        return {"rows": self._store.read(slots) if slots else None, "queues": queues, "late_cuts": self._late_cuts()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """If the width has changed, all waiting rows find new columns."""
@@ -219,7 +255,9 @@ class Batcher:
         slots = iter(self._store.put(state["rows"]).tolist() if state["rows"] else ())
         queues = [_Queue(lane, is_open, list(itertools.islice(slots, size))) for lane, is_open, size in state["queues"]]
         if len(state["late_cuts"]) == width:
-            self._columns, self._spares, self._late_cuts = queues[:width], queues[width:], state["late_cuts"].copy()
+            self._columns, self._spares = queues[:width], queues[width:]
+            for queue, is_cut_late in zip(self._columns, state["late_cuts"].tolist(), strict=True):
+                queue.is_cut_late = is_cut_late
         else:
             self._spares = [queue for queue in queues if queue.slots]
             taken = {queue.lane for queue in self._spares}

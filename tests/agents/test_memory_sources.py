@@ -71,7 +71,7 @@ def test_an_offline_agent_with_a_memory_is_scored_and_resumes(name):
 
 @pytest.mark.parametrize(("name", "form"), [("td3", {}), ("ppo", {"activation": "tanh", "squash": False})])
 def test_a_clone_hands_its_memory_on(name, form):
-    path, memory = write_flat("a.npz", numbered([7, 3, 9])), {"memory": "lstm", "memory_size": 3, "hidden": [4]}
+    path, memory = write_flat("a.npz", numbered([7, 3, 9])), MEMORY | {"memory": "lstm", "hidden": [4]}
     pm.Job(Slide, {"agent": "bc"}, dataset=path, steps=4, updates_per_round=4, batch_size=16, **memory | form).run(
         "clone"
     )

@@ -42,6 +42,15 @@ def test_each_sub_env_begins_each_episode_with_its_own_options(kwargs):
     assert sorted(played) == sorted(reported) and all(length == 4 + name % 9 for name, length in played)
 
 
+@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
+def test_options_are_refused_under_a_wrapper_that_resets_all_sub_envs(wrapper):
+    def make(num_envs):
+        return getattr(gym.wrappers.vector, wrapper)(named(num_envs, "NextStep"))
+
+    with pytest.raises(pm.UsageError, match=f"which the vector {wrapper} cannot do"):
+        pm.Job(make, {"agent": Names}, vector=True, steps=8, **SHAPE).run("job")
+
+
 @pytest.mark.parametrize("env", [relays, RelayTeams])
 def test_a_video_shows_the_first_sub_env(env, cli):
     job = pm.Job(env, {"agent": Obeys}, vector=True, steps=1, **SHAPE)

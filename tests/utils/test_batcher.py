@@ -71,7 +71,7 @@ def test_a_cut_after_the_last_row_has_gone_is_reported_once():
     batcher = Batcher(2)
     batcher.add(*Source([1, 1], 0).rows(3))
     assert len(list(batcher.batches(3, 9, looks_ahead=False))) == 1
-    batcher.cut(np.array([1]))
+    assert batcher.cut(np.array([1])) == []
     assert [batcher.take_late_cuts().tolist() for _ in range(2)] == [[False, True], [False, False]]
 
 

@@ -59,6 +59,11 @@ class OfflineAgent(pm.OffPolicyAgent):
         noise = self.distribution.noise(ctx.rng, count, self.config.action_noise)
         return noise * 0 if ctx.greedy else noise
 
+    @property
+    def _measures_previous_reward(self) -> bool:
+        """Whatever `normalize_reward` is, so that its RNN fits an online agent with the defaults."""
+        return self._wants_env_reward
+
     def _takes_statistics(self, info: pm.RoundInfo) -> bool:
         """Of the dataset or the prefill alone. Weights from another job keep the statistics that came with them."""
         if info.round:

@@ -69,13 +69,15 @@ def _require_same_form(module: Any, cloned_settings: Mapping[str, Any]) -> None:
         )
     form["memory"] = getattr(module.config, "memory", "none") if module._has_memory else "none"
     if module._has_memory:
-        names = "memory_size", "previous_action", "previous_reward", *["normalize_reward"] * module._wants_env_reward
+        names = "memory_size", "previous_action", "previous_reward"
         form |= {name: getattr(module.config, name, False) for name in names}
     cloned = {"activation": "relu", "squash": True, "memory": "none"} | dict(cloned_settings)
     if unlike := [f"{key}={str(value).lower()}" for key, value in form.items() if cloned.get(key) != value]:
         raise UsageError(
             f"{type(module).__name__} would act unlike that policy. Clone it by bc with {' and '.join(unlike)}."
         )
+    if module._wants_env_reward and not module._measures_previous_reward:
+        raise UsageError(f"That policy standardises its previous reward. Give {module._scope} normalize_reward=true.")
 
 
 def _with_deviations(taken: Mapping[str, Any], layer: str, outputs: int) -> dict[str, np.ndarray]:

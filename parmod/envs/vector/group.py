@@ -152,8 +152,9 @@ class VectorEnvGroup(EnvGroup):
         self.returns[begins] = self.lengths[begins] = 0
 
     def _reset_rows(self, rows: Any, options: dict[str, Any] | None) -> None:
-        if len(rows):
+        if options is not None:
             require_single_resets(self.env, self.autoreset_mode)
+        if len(rows):
             is_reset = np.isin(np.arange(self.count), rows)
             obs, info = self._call("reset", options=(options or {}) | {"reset_mask": is_reset.copy()})
             self._observe(obs, info, is_reset)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 
 from parmod.utils import wrappers
 from parmod.utils.archive import copy_plain
@@ -13,6 +14,12 @@ Choose = Callable[[int], Any]
 
 
 def require_single_resets(env: Any, mode: AutoresetMode) -> None:
+    for layer in wrappers.layers(env):
+        if isinstance(layer, (NormalizeObservation, NormalizeReward)):
+            raise UsageError(
+                f"reset_options resets one sub-env at a time, which the vector {type(layer).__name__} cannot do. "
+                "Leave it out, as the built-in agents normalise by themselves, or wrap each sub-env instead."
+            )
     if mode is not AutoresetMode.DISABLED and not isinstance(wrappers.core(env), (SyncVectorEnv, AsyncVectorEnv)):
         raise UsageError(
             "This vector env resets by itself and takes no reset_mask, so reset_options cannot reach it. Build it "

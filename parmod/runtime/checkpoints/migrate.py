@@ -187,7 +187,7 @@ def _feed(router: Data) -> Data:
     stream["held"] = (np.array(list(dict(held))), nest.concatenate([step for _, step in held])) if held else None
     batcher = {"rows": rows, "queues": columns + spares, "late_cuts": np.zeros(width, bool)}
     counts = {"own_steps": router["own_steps"], "totals": np.array(totals, float).T, "was_cut_late": False}
-    return counts | {"stream": stream, "batcher": batcher}
+    return counts | {"unflagged": [], "stream": stream, "batcher": batcher}
 
 
 def _with_totals(steps: Data, total_reward: float, length: int) -> tuple[Data, tuple[float, int]]:

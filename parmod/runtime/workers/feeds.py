@@ -111,12 +111,13 @@ class BatchedFeed(Feed):
         self._resolved, self._batcher = resolved, Batcher(self._width)
         self._totals = np.zeros((2, stream.lanes))  # the return and the length of each lane's episode so far
         self._own_steps, self._was_cut_late = 0, False
+        self._unflagged: list[tuple] = []  # the episodes that were cut with no row left to mark their end
         self._metrics: dict[str, float] = {}
 
     def deliveries(self, batch: Batch, info: RoundInfo, by_scope: Mapping[str, Any]) -> list[Delivery]:
         self._enqueue(self._stream.rows(batch, by_scope))
-        if batch["truncated"][-1].any():  # in async mode, another worker may follow
-            self._enqueue(self._stream.cut(batch["truncated"][-1]))
+        if (has_ended := batch["terminated"][-1] | batch["truncated"][-1]).any():
+            self._enqueue(self._stream.cut(has_ended))  # in async mode, another worker's episode may follow
         if isinstance(self._module, OnPolicyAgent):  # it wants fresh steps, and nothing that it learns spans batches
             patience, looks_ahead = self._length // 2, False
         else:
@@ -131,7 +132,9 @@ class BatchedFeed(Feed):
         return deliveries
 
     def _enqueue(self, rows: Rows) -> None:
-        self._batcher.cut(rows.cuts)
+        for lane in np.setdiff1d(rows.cuts, self._batcher.cut(rows.cuts)).astype(int).tolist():
+            if length := int(self._totals[1, lane]):
+                self._unflagged.append((lane % self._width, float(self._totals[0, lane]), length, False))
         self._totals[:, rows.cuts] = 0
         if len(rows.lanes):
             returns, lengths = self._running_totals(rows)
@@ -158,7 +161,8 @@ class BatchedFeed(Feed):
             lengths[times, columns].astype(int),
             batch["terminated"][times, columns],
         )
-        episodes = tuple(map(Episode, *(field.tolist() for field in fields)))
+        episodes = (*starmap(Episode, self._unflagged), *map(Episode, *(field.tolist() for field in fields)))
+        self._unflagged = []
         late_cuts = self._batcher.take_late_cuts()
         self._own_steps += batch["reward"].size
         self._was_cut_late |= bool(late_cuts.any())
@@ -177,12 +181,14 @@ class BatchedFeed(Feed):
 
     def get_state(self) -> dict[str, Any]:
         counts = {"own_steps": self._own_steps, "totals": self._totals, "was_cut_late": self._was_cut_late}
+        counts["unflagged"] = self._unflagged
         return {"feed": counts | {"stream": self._stream.get_state(), "batcher": self._batcher.get_state()}}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         if (saved := state.get("feed")) is None:
             return
         self._own_steps, self._was_cut_late = saved["own_steps"], saved["was_cut_late"]
+        self._unflagged = [(column % self._width, *fields) for column, *fields in saved["unflagged"]]
         self._stream.set_state(saved["stream"])
         self._batcher.set_state(saved["batcher"])
         if saved["totals"].shape == self._totals.shape:

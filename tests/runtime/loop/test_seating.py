@@ -60,3 +60,11 @@ def test_waiting_for_a_slow_worker_takes_about_a_tenth_of_the_time(clock):
         elif serial % 10 == 0:
             play(seating, f"a{serial} b{serial}")
     assert 1 < waited <= 1.5 + 0.1 * clock.now
+
+
+def test_a_worker_that_has_gone_is_not_awaited_until_the_job_times_out(clock):
+    seating = Seating(2, 1, is_paced=True, longest_wait=3)
+    play(seating, "a0 b0")
+    assert play(seating, "a1 a2") is None
+    clock.now += 3.5
+    assert play(seating, "a1 a2") is not None

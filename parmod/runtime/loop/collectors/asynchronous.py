@@ -61,9 +61,8 @@ class AsyncCollector(Collector):
         self._waiting_since: float | None = None
         local = self._config.all_workers - self._config.helpers
         self._roles = [False] * local + [True] * self._config.helpers  # whether each is a helper
-        self._seating = Seating(
-            self._config.workers, self._config.max_staleness, is_paced=local == self._config.workers
-        )
+        seats, longest_wait = self._config.workers, self._config.timeout_seconds / 2
+        self._seating = Seating(seats, self._config.max_staleness, is_paced=local == seats, longest_wait=longest_wait)
         hosts.start(AsyncWorker, len(self._roles))
 
     def _private_store(self) -> DataStore:

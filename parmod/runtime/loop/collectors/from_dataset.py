@@ -92,8 +92,8 @@ class DatasetCollector(Collector):
         changed = {key for key in now.keys() | first.keys() if now.get(key) != first.get(key)}
         if scope := max((scope for scope, _ in changed), default=""):
             raise UsageError(
-                f"The steps that {scope} is given change as the job learns, but a dataset is shared out once, before "
-                "training. Let the caller choose by a fixed rule, and annotate with fixed values."
+                f"The steps that {scope} is given change as the job learns or loads weights, but a dataset is shared "
+                "out once, before both. Let the caller choose by a fixed rule, and annotate with fixed values."
             )
         if not (names := {name for _, name in changed}):
             return

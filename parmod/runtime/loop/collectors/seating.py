@@ -1,5 +1,6 @@
 """Which workers' batches make a round of async mode, and in which of its columns."""
 
+import math
 import time
 from typing import Any
 
@@ -18,8 +19,8 @@ class Seating:
     With another number of workers, or if waiting for the slowest costs too much, any batches fill a round, and are cut.
     """
 
-    def __init__(self, seats: int, max_staleness: int, *, is_paced: bool) -> None:
-        self.is_paced, self._max_staleness = is_paced, max_staleness
+    def __init__(self, seats: int, max_staleness: int, *, is_paced: bool, longest_wait: float = math.inf) -> None:
+        self.is_paced, self._max_staleness, self._longest_wait = is_paced, max_staleness, longest_wait
         self._paced_rounds = max_staleness * is_paced  # after so many, no batch from before the pacing is left
         self._awaited: list[tuple[int, int] | None] = [None] * seats  # the batch that each seat's episodes go on in
         self._last_seen: dict[int, int] = {}  # the round, by worker
@@ -34,7 +35,7 @@ class Seating:
         self._asked_at = self._asked_at or now
         self._enough_since = self._enough_since or (now if len(waiting) >= seats else None)
         self._last_seen |= {item["worker"]: self._round for item in waiting}
-        if now - self._asked_at > _LEAST_PATIENCE_SECONDS + 3 * self._slowest:
+        if now - self._asked_at > min(_LEAST_PATIENCE_SECONDS + 3 * self._slowest, self._longest_wait):
             self.stop_pacing()
         by_key = {(item["worker"], item["serial"]): item for item in waiting}
         chosen = [by_key.pop(key, None) if key else None for key in self._awaited]
