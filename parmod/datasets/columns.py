@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from parmod.utils import nest
-from parmod.utils.errors import UsageError
+from parmod.utils.errors import UsageError, unknown
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, at_choices, choice_sizes
 
@@ -98,3 +98,22 @@ def parts_for(spaces: Nest, column: str, arrays: Mapping[str, Any], missing: Cal
     """A column in the structure of `spaces`, from arrays that have names such as `observations/image`."""
     names = [name for name, _ in nest.named_leaves(spaces, column)]
     return nest.pack_as(spaces, [arrays[name] if name in arrays else missing(name) for name in names])
+
+
+def places_of_agents(source: str, values: np.ndarray, known: list[str]) -> list[int]:
+    """Where each of a column's distinct `values` stands among the `known` agents. All are names, or all are places."""
+    is_text = values.dtype.kind not in "iuf"
+    texts = [value.decode() if isinstance(value, bytes) else str(value) for value in values.tolist()]
+    texts = texts if is_text else [text.removesuffix(".0") for text in texts]
+    numbers = list(map(str, range(len(known))))
+    by_name, by_place = (list(map(keys.index, texts)) if {*texts} <= {*keys} else None for keys in (known, numbers))
+    if by_name and by_place and by_name != by_place and not is_text:
+        raise UsageError(
+            f"{source}: the numbers in the column agents may be names, or places among {', '.join(known)}. Save the "
+            "names as text."
+        )
+    if not (places := by_name or by_place):
+        stranger = min(set(texts).difference(known), key=lambda text: (text in numbers, text), default="")
+        advice = f" Or give places from 0 to {len(known) - 1} in all rows."
+        raise UsageError(f"{source}: " + unknown("agent in the column agents:", stranger, known) + advice)
+    return places

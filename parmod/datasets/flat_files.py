@@ -6,6 +6,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from parmod.datasets import guessed_spaces
 from parmod.datasets.claimed_sizes import require_plausible_size
-from parmod.datasets.columns import AGENT, MASK, Rows, Steps, parts_for
+from parmod.datasets.columns import AGENT, MASK, Rows, Steps, parts_for, places_of_agents
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec, has_only_choices
@@ -70,7 +71,8 @@ class FlatFile:
             try:
                 column = file[name]
             except ValueError as error:
-                raise UsageError(f"{self.name}: the column {name} must be a plain array of numbers. {error}") from None
+                kind = "text, as astype(str) gives, or of numbers" if name == "agents" else "numbers"
+                raise UsageError(f"{self.name}: the column {name} must be a plain array of {kind}. {error}") from None
             except (MemoryError, OverflowError) as error:
                 raise UsageError(f"{self.name}: the column {name} claims more than memory holds. {error}") from None
             if not getattr(column, "shape", None):
@@ -95,38 +97,49 @@ class FlatFile:
             guessed_spaces.refuse_wild_actions(self.name, self._column(file, "actions"))
 
     def read_agents(self, known: list[str]) -> list[str]:
-        """Those of an env's agents that the column `agents` has, by name or place. `steps` then tells each row's."""
+        """Those of an env's agents that the column `agents` has. `steps` then gives one's rows after another's."""
         with self._opened() as file:
             if "agents" not in file:
+                if alike := [name for name in file if name.lower().startswith("agent")]:
+                    raise UsageError(f"{self.name}: if the column {alike[0]} says whose move a row is, name it agents.")
                 return []
             values, codes = np.unique(self._column(file, "agents")[:], return_inverse=True)
-            ends = np.logical_or(*self._flags(*(self._column(file, name)[:] for name in ("terminals", "timeouts"))))
-        places = {str(place): name for place, name in enumerate(known)} | {name: name for name in known}
-        names = [value.decode() if isinstance(value, bytes) else str(value) for value in values.tolist()]
-        if strangers := [name for name in names if name not in places]:
-            raise UsageError(f"{self.name}: " + unknown("agent in the column agents:", strangers[0], known))
-        self._agent_codes = np.array([known.index(places[name]) for name in names])[codes.ravel()]
-        if len(ends) == codes.size and len(changes := np.flatnonzero((np.diff(self._agent_codes) != 0) & ~ends[:-1])):
-            raise UsageError(
-                f"{self.name}, row {changes[0] + 1}: the column agents changes within an episode. Put each agent's "
-                "episode in rows of its own, one after another."
-            )
-        return [places[name] for name in names]
+        places = places_of_agents(self.name, values, known)
+        self._agent_codes = np.array(places)[codes.ravel()]
+        return [known[place] for place in places]
+
+    def _order_by_agent(self, file: Mapping[str, Any], has_ended: np.ndarray, *, has_next: bool) -> np.ndarray | None:
+        """None if the rows are read as they lie."""
+        if self._agent_codes is not None:
+            return self._agent_codes.argsort(kind="stable")
+        if "agents" in file and not has_next and self._is_strict:
+            agents = self._column(file, "agents")[:]
+            if agents.shape == has_ended.shape and ((agents[1:] != agents[:-1]) & ~has_ended[:-1]).any():
+                raise UsageError(
+                    f"{self.name}: the column agents changes within an episode, so a row does not follow from the one "
+                    "before. Name the multi-agent env, or remove the column if it means something else."
+                )
+        return None
 
     def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
         with self._opened() as file:
             columns = self._columns(file, spec, info_keys)
             count = len(columns["rewards"])
             terminated, truncated = self._flags(columns.pop("terminals")[:], columns.pop("timeouts")[:])
+            order = self._order_by_agent(file, terminated | truncated, has_next=_NEXT in columns)
+            is_last = np.arange(count) == count - 1
+            if order is not None:
+                terminated, truncated = terminated[order], truncated[order]
+                is_last = np.diff(columns["agents"][order], append=-1) != 0
             ends = np.flatnonzero(terminated | truncated)
             self._warn_of_time_limits(ends, truncated)
-            truncated[-1] = not terminated[-1]
+            truncated[is_last] = ~terminated[is_last]
             row_bytes = sum(part.dtype.itemsize * int(np.prod(part.shape[1:])) for part in nest.leaves(columns))
             size = max(_BLOCK_BYTES // row_bytes, 1)
             episodes, total_reward, kept_reward = 0, 0.0, 0.0
             for start in range(0, count, size):
-                rows, span = self._rows_from(start, ends), slice(start, start + size + 1)  # with the row that follows
-                block = nest.map_nest(lambda column, span=span: column[span], columns)
+                rows, span = self._rows_from(start, ends, order), slice(start, start + size + 1)  # with the next row
+                block = nest.map_nest(partial(_read, span if order is None else order[span]), columns)
                 steps = _converted(block, rows, spec) | {"terminated": terminated[span], "truncated": truncated[span]}
                 total_reward += np.abs(steps["reward"][:size]).sum(dtype=np.float64)
                 steps = _with_next_obs(steps, min(size, count - start))
@@ -163,7 +176,9 @@ class FlatFile:
             return terminated & ~truncated, truncated
         return terminated, truncated & ~terminated
 
-    def _rows_from(self, start: int, ends: np.ndarray) -> Rows:
+    def _rows_from(self, start: int, ends: np.ndarray, order: np.ndarray | None) -> Rows:
+        if order is not None:
+            return Rows(self.name, lambda row: f"row {order[start + row]}")
         return Rows(self.name, lambda row: f"episode {np.searchsorted(ends, start + row)}, row {start + row}")
 
     def _columns(self, file: Mapping[str, Any], spec: Spec, info_keys: Sequence[str]) -> dict[str, Any]:
@@ -173,9 +188,9 @@ class FlatFile:
         if _MASKS in file and has_only_choices(spec.action):
             names.append(_MASKS)
         columns = {name: self._column(file, name) for name in names}
-        if self._agent_codes is not None:
-            present.discard("agents")
-        for name in sorted(present - {*_REQUIRED, _NEXT, "infos", "metadata"}):
+        if "agents" in present and self._agent_codes is None:
+            logger.warning("%s: the job has no multi-agent env, so the column agents is not used.", self.name)
+        for name in sorted(present - {*_REQUIRED, _NEXT, "agents", "infos", "metadata"}):
             logger.warning("%s: %s It is not used.", self.name, unknown("column", name, [*_REQUIRED, _NEXT], shown=0))
         arrays = dict(nest.named_leaves(columns))
         spaces = {"observations": spec.obs, _NEXT: spec.obs, "actions": spec.action}
@@ -201,6 +216,14 @@ class FlatFile:
                 "a time limit, mark those rows in timeouts, or the agent learns that nothing follows them.",
                 *(self.name, (lengths == longest).sum(), longest),
             )
+
+
+def _read(rows: slice | np.ndarray, column: Any) -> np.ndarray:
+    if isinstance(rows, slice):
+        return column[rows]
+    # HDF5 is quick only with slices. Each holds at most as many rows as are wanted.
+    parts = np.split(rows, np.flatnonzero(np.diff(rows // len(rows))) + 1)
+    return np.concatenate([column[part.min() : part.max() + 1][part - part.min()] for part in parts])
 
 
 def _converted(columns: dict[str, Any], rows: Rows, spec: Spec) -> Steps:

@@ -88,7 +88,7 @@ def _refuse_text(source: Source, space: gym.Space, column: str) -> None:
 
 def spec_of_data(source: Source, config: JobConfig, encoding: Encoding = "bounds", wanted_obs: Nest = None) -> Spec:
     obs, action = source.spaces()
-    obs = _narrowed(obs, wanted_obs)
+    obs = obs if source.team else _narrowed(obs, wanted_obs)
     _refuse_text(source, obs, "observations")
     _refuse_text(source, action, "actions")
     spaces = convert_space(obs, encoding=encoding), convert_space(action, keep_uint8=False, encoding=encoding)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def open_dataset(resolved: ResolvedJob, name: str, scope: str | None = None, *, is_strict: bool = True) -> Dataset:
-    """With several agents, rows that name none are for the module `scope`, or else for the job's only policy."""
+def open_dataset(resolved: ResolvedJob, name: str, scopes: Sequence[str] = (), *, is_strict: bool = True) -> Dataset:
+    """With several agents, rows that name none are for the only policy behind `scopes`, or else in the job."""
     config, team = resolved.config, resolved.team
     source = source_for(name, resolved.spec, config, is_strict=is_strict)
     if team is None:
@@ -39,8 +39,8 @@ def open_dataset(resolved: ResolvedJob, name: str, scope: str | None = None, *, 
     if resolved.has_central_critic:
         raise UsageError(f"{source.name} has one agent in each row, so it lacks the state that central_critic needs.")
     if not (agents := source.read_agents(team.roster.agents)):
-        policies = resolved.modules[scope].callers or [scope] if scope else team.scopes
-        if len(policies) > 1 or not (agents := team.agents_of(policies[0])[:1]):
+        policies = {policy for scope in scopes or team.scopes for policy in resolved.modules[scope].callers or [scope]}
+        if len(policies) > 1 or not (agents := team.agents_of(min(policies))[:1]):
             raise UsageError(
                 f"{source.name} does not say whose steps it holds. Give it a column agents, or record it from this env."
             )
@@ -86,10 +86,13 @@ class Prefills:
         self._has_seen_env = False
 
     def read(self) -> None:
-        for scope, module in self._resolved.modules.items():
-            if name := prefill_of(module.factory, module.config):
-                dataset = self._datasets[scope] = open_dataset(self._resolved, name, scope)
-                if not module.is_called:  # whose share is not yet known
+        modules = self._resolved.modules
+        names = {scope: prefill_of(module.factory, module.config) for scope, module in modules.items()}
+        for scope, name in names.items():
+            if name:
+                readers = [other for other in names if names[other] == name]
+                dataset = self._datasets[scope] = open_dataset(self._resolved, name, readers)
+                if not modules[scope].is_called:  # whose share is not yet known
                     self._require_room(scope, dataset, self._resolved.spec.num_envs)
 
     def _require_room(self, scope: str, steps: StepFile, width: int) -> None:

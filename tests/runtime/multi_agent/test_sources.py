@@ -1,5 +1,6 @@
 """Several agents with info_keys, annotate, calls, vector envs and datasets."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from gymnasium.spaces import Discrete
 
 import parmod as pm
+from parmod.datasets.columns import places_of_agents
 from parmod.runtime.trained.trained_job import Trained
 from parmod.utils import nest
 from tests.support.datasets import write_flat
@@ -208,7 +210,9 @@ def test_a_files_rows_go_to_the_policy_of_their_agent(path, agents):
 @pytest.mark.parametrize(
     ("env", "changes", "cause"),
     [
-        (Turns, {"agents": np.array(["a_1", "b_2"] * 2)}, "row 1: the column agents changes within an episode"),
+        (None, {"agents": np.array(["a_1", "b_2"] * 2), "next_observations": None}, "Name the multi-agent env"),
+        (Turns, {"agents": None, "agent_id": np.zeros(4)}, "if the column agent_id says whose move a row is"),
+        (Turns, {"agents": np.repeat(["a_1", "1"], 2)}, "Or give places from 0 to 2 in all rows"),
         (Turns, {"agents": np.repeat(["a_1", "b2"], 2)}, "agent in the column agents: 'b2'"),
         (Turns, {"agents": np.array(["a_1"] * 3)}, "the column agents has 3 rows"),
         (Turns, {"agents": None}, "does not say whose steps it holds"),
@@ -219,7 +223,48 @@ def test_a_files_rows_go_to_the_policy_of_their_agent(path, agents):
 def test_a_file_that_does_not_fit_the_team_is_refused(env, changes, cause):
     path = write_flat("a.npz", log_of(["a_1", "b_2"]) | changes)
     with pytest.raises(pm.UsageError, match=cause):
-        pm.Job(env, {"agent": Obedient}, policies={"*": "own"}, dataset=path).run("job")
+        pm.Job(env, {"agent": Obedient}, dataset=path, **{"policies": {"*": "own"}} if env else {}).run("job")
+
+
+def test_one_prefill_for_several_policies_must_name_its_agents():
+    path = write_flat("a.npz", log_of(["a_1"]) | {"agents": None})
+    with pytest.raises(pm.UsageError, match="does not say whose steps it holds"):
+        pm.Job(Turns, {"agent": pm.module("dqn", prefill=path, hidden=[2])}, policies={"*": "own"}).run("job")
+
+
+def test_a_recording_of_other_agents_is_refused_by_their_names():
+    with pytest.raises(pm.UsageError, match=r"runner_1.*early_1|early_1.*runner_1"):
+        pm.Job(Shifts, {"agent": Obedient}, dataset=recorded(RelayTeam)).run("job")
+
+
+@pytest.mark.parametrize(
+    ("values", "known", "places"),
+    [
+        ([0, 1, 2], "123", [0, 1, 2]),
+        ([1, 2, 3], "123", [0, 1, 2]),
+        (["0", "2"], "201", [1, 0]),
+        ([0.0, 2.0], "abc", [0, 2]),
+        ([0, 2], "012", [0, 2]),
+        ([1, 2], "123", None),
+    ],
+)
+def test_a_column_holds_names_or_places_throughout(values, known, places):
+    with contextlib.nullcontext() if places else pytest.raises(pm.UsageError, match="may be names, or places"):
+        assert places_of_agents("a.npz", np.array(values), list(known)) == places
+
+
+@pytest.mark.parametrize("path", ["a.npz", "a.h5"])
+@pytest.mark.parametrize("changes", [{}, {"next_observations": None}])
+def test_rows_in_the_order_of_time_are_read_as_those_in_the_order_of_agents(path, changes):
+    by_agent = log_of([2, 0, 1]) | {"terminals": np.array([0, 1, 0, 0, 0, 1], bool)}  # a_1's flag is lost
+    by_time = {name: column[[0, 2, 4, 1, 3, 5]] for name, column in by_agent.items()}
+    job = pm.Job(Turns, {"agent": Obedient}, dataset=path)
+    found = []
+    for folder, columns in (("by_agent", by_agent), ("by_time", by_time)):
+        write_flat(path, columns | changes)
+        found.append(distinct_episodes(kept(job, "agent", folder, steps=4), "action"))
+    cut = ((1, 0, 0, "truncated"),) if changes else ((1, 0, 0, ""), (1, 1, 1, "truncated"))
+    assert found[0] == found[1] == {cut, *(((place, 0, 0, ""), (place, 1, 1, "terminated")) for place in (0, 2))}
 
 
 @pytest.mark.without_xla
