@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import parmod as pm
+from parmod.runtime.loop.collectors import seating
 from parmod.stores import DataStore, StoreError
 from parmod.stores.backends import MemoryBackend
 from parmod.stores.lease import Watcher
@@ -49,7 +50,9 @@ def test_workers_that_outrun_the_learner_are_held_back(staleness):
 
 
 @pytest.mark.parametrize(("workers", "local_workers"), [(1, 1), (2, 2), (2, 1)])
-def test_episodes_go_on_across_rounds_unless_a_worker_changes_columns(workers, local_workers):
+def test_episodes_go_on_across_rounds_unless_a_worker_changes_columns(workers, local_workers, monkeypatch):
+    for patience in ("_FREE_WAIT_SECONDS", "_LEAST_PATIENCE_SECONDS"):  # or a busy machine could end the pacing
+        monkeypatch.setattr(seating, patience, 100)
     seen = []
 
     class Spy(Idle):

@@ -26,16 +26,17 @@ class Seating:
         self._last_seen: dict[int, int] = {}  # the round, by worker
         self._round, self._slowest, self._wasted = 0, _LEAST_PATIENCE_SECONDS, 0.0
         self._began = time.monotonic()
-        self._asked_at: float | None = None
+        self._any_since: float | None = None
         self._enough_since: float | None = None
 
     def choose(self, waiting: list[Item]) -> list[Item] | None:
         """A batch for each seat from those that wait, oldest first, or None if the round must wait."""
         now, seats = time.monotonic(), len(self._awaited)
-        self._asked_at = self._asked_at or now
+        self._any_since = self._any_since or (now if waiting else None)
         self._enough_since = self._enough_since or (now if len(waiting) >= seats else None)
         self._last_seen |= {item["worker"]: self._round for item in waiting}
-        if now - self._asked_at > min(_LEAST_PATIENCE_SECONDS + 3 * self._slowest, self._longest_wait):
+        patience = min(_LEAST_PATIENCE_SECONDS + 3 * self._slowest, self._longest_wait)
+        if self._any_since and now - self._any_since > patience:
             self.stop_pacing()
         by_key = {(item["worker"], item["serial"]): item for item in waiting}
         chosen = [by_key.pop(key, None) if key else None for key in self._awaited]
@@ -59,7 +60,7 @@ class Seating:
         self._round, self._slowest = self._round + 1, max(item["seconds"] for item in chosen)
         if self._round > 1:  # the first waits for the workers to start
             self._wasted += now - (self._enough_since or now)
-        self._asked_at = self._enough_since = None
+        self._any_since = self._enough_since = None
         self._last_seen = {
             worker: seen for worker, seen in self._last_seen.items() if self._round - seen < _ROUNDS_REMEMBERED
         }
