@@ -100,10 +100,8 @@ class Passes:
                     number, offset = number + self._width, offset - size
                     continue
                 count = min(size - offset, length - time)
-                episodes[time : time + count, lane], offsets[time : time + count, lane] = (
-                    episode,
-                    range(offset, offset + count),
-                )
+                episodes[time : time + count, lane] = episode
+                offsets[time : time + count, lane] = range(offset, offset + count)
                 time, offset = time + count, offset + count
             self._places[lane] = number, offset
         return read_steps(self._file, episodes, offsets, with_previous=self._with_previous)

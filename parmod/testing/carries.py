@@ -38,7 +38,7 @@ def _play(agent: Any, seen: Batch, restarts: np.ndarray, others: Any) -> tuple[A
     for time in range(_PAST_STEPS + _NEW_STEPS):
         with GlobalStream(time):
             ctx.rng = np.random.default_rng(time)  # how much the steps before drew may depend on the past
-            step = nest.map_nest(lambda column, time=time: column[time], seen)
+            step = nest.rows_at(seen, time)
             ctx.first, ctx.mask = restarts * (time == _PAST_STEPS) | (time == 0), step.get("mask")
             agent._begin_episodes(ctx)
             action = take_step(agent, step["obs"], ctx)["action"]
@@ -57,7 +57,7 @@ def check_actor(agent: Any, batch: Batch, others: Any) -> Iterator[Finding]:
 
     def played(shift: Any) -> tuple[Any, list[np.ndarray]]:
         places = (steps + shift * (time // 2)) % time, (np.arange(envs) + shift) % envs
-        return _play(agent, nest.map_nest(lambda column: column[places], columns), restarts, others)
+        return _play(agent, nest.rows_at(columns, places), restarts, others)
 
     (carry, usual), (_, after_other) = played(np.zeros_like(is_other, int)), played(is_other.astype(int))
     if carry is not None and not all(map(_is_same, usual, after_other)):
@@ -131,7 +131,7 @@ def check_greedy_step(agent: Any, batch: Batch, others: Any) -> Iterator[Finding
         return
     ctx, greedy_step = Context(greedy=True, env_steps=10**9, modules=others), compiled(agent.greedy_step, jit=False)
     for time in range(min(len(batch["reward"]), _PAST_STEPS)):
-        step = nest.map_nest(lambda column, time=time: column[time], batch)
+        step = nest.rows_at(batch, time)
         ctx.first, ctx.mask = np.full(len(step["reward"]), time == 0), step.get("mask")
         agent._begin_episodes(ctx)
         exported = greedy_step(step["obs"], ctx.carry, ctx.mask, ctx.reward)

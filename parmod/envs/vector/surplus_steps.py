@@ -31,7 +31,7 @@ class Surplus:
         if len(is_real) == length and is_real.all() and not self.batcher.counts().any():
             return steps, self._hold_back(episodes)
         envs, times = is_real.T.nonzero()
-        self.batcher.add(envs, nest.map_nest(lambda column: column[times, envs], steps))
+        self.batcher.add(envs, nest.rows_at(steps, (times, envs)))
         return self.batcher.pop(length), self._hold_back(episodes)
 
     def _hold_back(self, episodes: list[tuple]) -> list[tuple]:

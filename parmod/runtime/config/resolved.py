@@ -51,11 +51,13 @@ class ResolvedModule:
 
     @property
     def has_memory(self) -> bool:
-        return getattr(self.config, "memory", None) in ("gru", "lstm")
+        from parmod.modules.memory import has_memory  # it imports TensorFlow
+
+        return has_memory(self.config)
 
     @property
     def wants_env_reward(self) -> bool:
-        return self.has_memory and getattr(self.config, "previous_reward", False)
+        return self.has_memory and self.config.previous_reward
 
     def stored(self) -> dict[str, Any]:
         functions = ["spec"] * self.has_own_spec + ["view"] * bool(self.view)

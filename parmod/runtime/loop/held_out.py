@@ -19,12 +19,8 @@ class HeldOut:
     """Each evaluation scores the same steps. The job's own scores are over the steps of all its policies."""
 
     def __init__(self, resolved: ResolvedJob, hosts: HostGroup, streams: RecordedStreams, shares: list[Share]) -> None:
-        self._resolved, self._hosts, self._streams, self._shares = (
-            resolved,
-            hosts,
-            streams,
-            [s for s in shares if s.scopes],
-        )
+        self._resolved, self._hosts, self._streams = resolved, hosts, streams
+        self._shares = [share for share in shares if share.scopes]
         self._imitations: dict[str, Imitation] | None = None
         self._has_warned = False
 

@@ -1,7 +1,6 @@
 """Scores how closely an agent's greedy actions match the held-out actions of a dataset."""
 
 import dataclasses
-import operator
 from typing import Any
 
 import numpy as np
@@ -42,8 +41,7 @@ class Imitation:
         size = 1 if self._has_carry else count
         with self._stream:
             parts = [
-                self._score_rows(nest.map_nest(operator.itemgetter(slice(start, start + size)), rows))
-                for start in range(0, count, size)
+                self._score_rows(nest.rows_at(rows, slice(start, start + size))) for start in range(0, count, size)
             ]
         return {name: float(np.mean([part[name] for part in parts])) for name in parts[0]}
 
