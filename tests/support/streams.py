@@ -162,7 +162,9 @@ SHAPE = {"envs_per_worker": 2, "rollout_steps": 4, "eval_every": 0, "tensorboard
 def recorded(env, folder=".", episodes=12):
     """The path of a dataset of Relay or RelayTeam."""
     if not (path := Path(folder, f"{env.__name__}-v0").absolute()).exists():
-        teacher = pm.Job(env, {"agent": Obeys}, steps=1, **SHAPE).run(Path(folder, f"{env.__name__}-teacher"))
+        teacher = pm.Job(env, {"agent": Obeys}, steps=1, threads=1, **SHAPE).run(
+            Path(folder, f"{env.__name__}-teacher")
+        )
         pm.collect(teacher, path, episodes)
     return str(path)
 
