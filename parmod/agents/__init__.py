@@ -6,6 +6,7 @@ from parmod.agents.dqn import DQN
 from parmod.agents.forward_model import ForwardModel
 from parmod.agents.muzero.agent import MuZero
 from parmod.agents.offline.bc import BC
+from parmod.agents.offline.cql import CQL
 from parmod.agents.offline.iql import IQL
 from parmod.agents.offline.td3bc import TD3BC
 from parmod.agents.ppo import PPO
@@ -17,6 +18,7 @@ from parmod.agents.tqc import TQC
 
 __all__ = [
     "BC",
+    "CQL",
     "DQN",
     "IQL",
     "PPO",

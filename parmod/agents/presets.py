@@ -214,4 +214,4 @@ MUZERO: Presets = {
 """The presets of MuZero."""
 
 OFFLINE: Presets = {"*": {"rollout_steps": 20, "updates_per_step": 1, "warmup_steps": 0}}
-"""The presets of BC, IQL and TD3+BC."""
+"""The presets of BC, CQL, IQL and TD3+BC."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from parmod.cli import tables, video
+from parmod.cli import tables, verdicts, video
 from parmod.cli.job_arguments import open_trained
 from parmod.cli.parser import assignments
 from parmod.runtime.config.resolved import ResolvedJob
@@ -16,8 +16,12 @@ from parmod.utils.errors import UsageError
 
 
 def evaluate(arguments: Namespace) -> None:
+    if arguments.dataset is not None:
+        verdicts.judge_on_log(arguments)
+        return
     tables.check_suffix(arguments.out)
-    episodes, settings = checked_episodes(arguments.episodes), assignments(arguments.set)
+    episodes = checked_episodes(20 if arguments.episodes is None else arguments.episodes)
+    settings = assignments(arguments.set)
     if arguments.video:
         video.prepare_rendering(Path(arguments.video))
     evaluation = Evaluation(open_trained(arguments), episodes, arguments.env, settings)

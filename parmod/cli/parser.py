@@ -66,7 +66,10 @@ def _add_start_flags(verb: argparse.ArgumentParser) -> None:
         verb.add_argument("--" + name.replace("_", "-"), metavar=_metavar(field.type), help=field.metadata["help"])
     verb.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting; see `parmod list`")
     verb.add_argument(
-        "--dataset", action="append", metavar="PATH", help="learn from a Minari folder or id, an .npz or an HDF5 file"
+        "--dataset",
+        action="append",
+        metavar="PATH",
+        help="learn from a CSV, Parquet, .npz or HDF5 file, or Minari's data",
     )
     verb.add_argument(
         "--tracker", action="append", metavar="mlflow|wandb", help="also send the metrics to this tracker"
@@ -114,16 +117,19 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     study.add_argument("--parallel", metavar="N", help="runs at a time (default: as many as fill the cores)")
     _add_start_flags(add("resume", "train:resume", "resume a job with its stored settings", "DIR|URL"))
 
-    evaluate = add("eval", "evaluate:evaluate", "play greedy episodes with a trained agent", "DIR")
-    evaluate.add_argument("--episodes", default="20", metavar="N", help="default: 20")
-    evaluate.add_argument("--out", metavar="FILE", help="also write the episodes as .csv, .md or .json")
+    evaluate = add(
+        "eval", "evaluate:evaluate", "play greedy episodes with a trained agent, or judge it on a log", "DIR"
+    )
+    evaluate.add_argument("--episodes", metavar="N", help="default: 20")
+    evaluate.add_argument("--dataset", metavar="LOG", help="play nothing, and estimate the return from this log")
+    evaluate.add_argument("--out", metavar="FILE", help="also write .csv, .md or .json, or for a log a figure, as .png")
     evaluate.add_argument("--video", metavar="FILE", help="record the first env's episodes as .mp4 or .gif")
     export = add("export", "export:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
     export.add_argument("--out", metavar="FOLDER", help="default: DIR/export")
     export.add_argument("--policy", metavar="NAME", help="export only the policy with this scope or agent")
     export.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as eval_search=false")
     collect = add("collect", "collect:collect", "write a policy's episodes, or its replay buffer, as a dataset", "DIR")
-    collect.add_argument("--out", metavar="FOLDER", required=True, help="a new folder, in Minari's format")
+    collect.add_argument("--out", metavar="PATH", required=True, help="a .csv or .parquet file, or a Minari folder")
     collect.add_argument("--episodes", metavar="N", help="how many to play")
     collect.add_argument(
         "--noise", metavar="X", help="noise as a share of half a Box's range, or the share of random discrete actions"

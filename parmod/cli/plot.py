@@ -10,7 +10,7 @@ import numpy as np
 
 from parmod.cli.job_arguments import runs_of
 from parmod.runtime.trained.run_groups import Group, group_runs
-from parmod.runtime.trained.runs import reductions_of, require_metric
+from parmod.runtime.trained.runs import held_out_metrics, reductions_of, require_metric
 from parmod.runtime.trained.statistics import interquartile_mean, iqm_interval
 from parmod.system.files import atomic_file
 from parmod.utils.errors import UsageError
@@ -63,7 +63,7 @@ def plot(arguments: Namespace) -> None:
     typed = [name.strip() for text in arguments.metric for name in ([text] if text in logged else text.split(","))]
     default = ["episode_return"]
     if any(run.settings.get("dataset") for run in runs):  # they play no training episodes
-        default = ["eval_return" if "eval_return" in logged else "heldout_loss"]
+        default = ["eval_return" if "eval_return" in logged else held_out_metrics(runs)[0]]
     metrics = list(dict.fromkeys(typed or default))
     if len(metrics) > _MOST_METRICS:
         raise UsageError(f"A figure has room for {_MOST_METRICS} metrics, not {len(metrics)}.")

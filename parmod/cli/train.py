@@ -11,6 +11,7 @@ from parmod.cli.imported_classes import refuse_unregistered
 from parmod.cli.job_arguments import folder_of, known_job, store_at
 from parmod.cli.parser import FLAGS, assignments
 from parmod.cli.progress import progress_display
+from parmod.datasets import tables
 from parmod.envs.factory import canonical_env_name
 from parmod.runtime.checkpoints.backup_targets import stored_job
 from parmod.runtime.checkpoints.folder import JobFolder
@@ -71,7 +72,7 @@ def train(arguments: Namespace) -> int:
                 "Name an agent and an env, as in `parmod train ppo CartPole-v1`, or in a --config file. With "
                 "--dataset, the env may be left out."
             )
-        if env and env.lower().endswith((".npz", ".h5", ".hdf5")):
+        if env and env.lower().endswith((".npz", ".h5", ".hdf5", *tables.SUFFIXES)):
             raise UsageError(f"{env} is not an env. To learn from that file, write --dataset {env}.")
         refuse_unregistered(arguments, agent, env)
         job = JobSpec(env or None, {"agent": agent})

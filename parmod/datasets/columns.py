@@ -11,7 +11,7 @@ from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, at_choices, choice_sizes
 
 Steps = dict[str, Any]  # consecutive steps, with the columns of a batch, each `[steps, ...]`
-MASK = "action_mask"
+MASK, PROBABILITY = "action_mask", "action_probability"  # the latter is the logging policy's, of the action taken
 AGENT = ":agent"  # the column with each row's place among a multi-agent env's agents
 _ROUNDING = 1e-5  # of a bound's size: float32 and float64 spell it differently
 
@@ -48,6 +48,12 @@ class Rows(NamedTuple):
         values = self.numbers(column, values, shape)
         self._refuse_any(column, (values != 0) & (values != 1), values, "which is neither true nor false")
         return values.astype(bool)
+
+    def probabilities(self, values: Any) -> np.ndarray:
+        name = f"infos/{PROBABILITY}"
+        values = self.numbers(name, values).astype(np.float64)
+        self._refuse_any(name, (values <= 0) | (values > 1), values, "but must be above 0 and at most 1")
+        return values
 
     def masks(self, values: Any, spaces: Nest, actions: Nest) -> np.ndarray:
         """The action masks, checked against the action of the same row. There may be one more mask than actions."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parmod.datasets.columns import Steps, observed_masks
+from parmod.datasets.columns import PROBABILITY, Steps, observed_masks
 from parmod.datasets.sources import Source
 from parmod.system.files import naming_failures
 from parmod.utils import archive, nest
@@ -17,6 +17,13 @@ from parmod.utils.errors import UsageError
 from parmod.utils.spaces import Spec, has_only_choices
 
 _BATCH_BYTES, _BATCH_STEPS = 2 << 20, 2_000
+
+
+def split_episodes(count: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """The training and the held-out episodes. They are the same for every seed, so that scores compare."""
+    held = min(max(round(share * count), 1), count - 1) if share else 0
+    order = np.random.default_rng(0).permutation(count)
+    return np.sort(order[held:]), order[:held]
 
 
 class StepFile:
@@ -104,21 +111,28 @@ class StepFile:
 
 
 class Dataset(StepFile):
-    """A source's steps, which no later edit of it reaches. Their `digest` does not depend on its format."""
+    """A source's steps, which no later edit of it reaches. Their `digest` does not depend on its format.
+
+    `probabilities` has the logging policy's for each step, if all have one. Modules do not get them.
+    """
 
     _next_columns = {"obs": "next_obs", "mask": "next_mask"}
 
     def __init__(self, source: Source, spec: Spec, info_keys: Sequence[str] = ()) -> None:
-        super().__init__(source.name, archive.digest([space.high for space in nest.leaves(spec.action)]))
+        meaning = [space.high for space in nest.leaves(spec.action)] + ([vars(spec._table)] if spec._table else [])
+        super().__init__(source.name, archive.digest(meaning))
+        probabilities = [np.zeros(0)]
         has_masks_in_obs = spec._has_mask_in_obs and has_only_choices(spec.action)
         try:
             for steps in source.steps(spec, info_keys):
                 if len(steps["reward"]):
+                    probabilities += [steps.pop(PROBABILITY)] if PROBABILITY in steps else []
                     needs_masks = has_masks_in_obs and "mask" not in steps
                     self.append(steps | observed_masks(self.name, steps, spec.action) if needs_masks else steps)
             if not self.count:
                 raise UsageError(f"{self.name} has no steps.")
             self.finish()
+            self.probabilities = joined if len(joined := np.concatenate(probabilities)) == self.count else None
         except BaseException:
             self.close()
             raise

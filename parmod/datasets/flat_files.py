@@ -16,7 +16,8 @@ import numpy as np
 
 from parmod.datasets import guessed_spaces
 from parmod.datasets.claimed_sizes import require_plausible_size
-from parmod.datasets.columns import AGENT, MASK, Rows, Steps, parts_for, places_of_agents
+from parmod.datasets.columns import AGENT, MASK, PROBABILITY, Rows, Steps, parts_for, places_of_agents
+from parmod.datasets.next_rows import RewardTally, with_next_obs
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec, has_only_choices
@@ -24,10 +25,8 @@ from parmod.utils.spaces import Spec, has_only_choices
 logger = logging.getLogger(__name__)
 SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 _REQUIRED = ("observations", "actions", "rewards", "terminals", "timeouts")
-_NEXT, _MASKS = "next_observations", f"infos/{MASK}"
+_NEXT, _MASKS, _PROBABILITIES = "next_observations", f"infos/{MASK}", f"infos/{PROBABILITY}"
 _BLOCK_BYTES = 2 << 20
-# Without next_observations the rows of timeouts are dropped, and their reward with them.
-_MIN_KEPT_REWARD, _MAX_LOST_PER_ROW = 0.8, 1.5
 _SAME_ENDS = 3  # so many terminations at the greatest length look like a time limit
 
 
@@ -121,7 +120,7 @@ class FlatFile:
                 )
         return None
 
-    def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
+    def steps(self, spec: Spec, info_keys: Sequence[str], *, keeps_cut_rows: bool = False) -> Iterator[Steps]:
         with self._opened() as file:
             columns = self._columns(file, spec, info_keys)
             count = len(columns["rewards"])
@@ -136,32 +135,28 @@ class FlatFile:
             truncated[is_last] = ~terminated[is_last]
             row_bytes = sum(part.dtype.itemsize * int(np.prod(part.shape[1:])) for part in nest.leaves(columns))
             size = max(_BLOCK_BYTES // row_bytes, 1)
-            episodes, total_reward, kept_reward = 0, 0.0, 0.0
+            episodes, tally = 0, RewardTally()
             for start in range(0, count, size):
                 rows, span = self._rows_from(start, ends, order), slice(start, start + size + 1)  # with the next row
                 block = nest.map_nest(partial(_read, span if order is None else order[span]), columns)
                 steps = _converted(block, rows, spec) | {"terminated": terminated[span], "truncated": truncated[span]}
-                total_reward += np.abs(steps["reward"][:size]).sum(dtype=np.float64)
-                steps = _with_next_obs(steps, min(size, count - start))
-                kept_reward += np.abs(steps["reward"]).sum(dtype=np.float64)
+                length = min(size, count - start)
+                steps = tally.add(steps, length, with_next_obs(steps, length, keeps_cut_rows=keeps_cut_rows))
                 episodes += int((steps["terminated"] | steps["truncated"]).sum())
                 yield steps
-        if _NEXT not in columns and truncated.all():
+        if _NEXT not in columns and truncated.all() and not keeps_cut_rows:
             raise UsageError(f"{self.name} has no {_NEXT}, and every row is a timeout, so no step has a next one.")
-        if kept_reward < _MIN_KEPT_REWARD * total_reward:
-            self._report_lost_reward(1 - kept_reward / total_reward, truncated.mean())
+        tally.report(
+            f"in {self.name} is in rows of timeouts, which are no steps without {_NEXT}.",
+            "Add that column, or mark those rows in terminals if the task ends there.",
+            truncated.mean(),
+            is_strict=self._is_strict,
+        )
         if (jumps := episodes - int((terminated | truncated).sum())) > 0:
             logger.warning(
                 "In %d rows of %s that have no flag, %s is not the next row's observations. Each ends an episode.",
                 *(jumps, self.name, _NEXT),
             )
-
-    def _report_lost_reward(self, share: float, share_of_rows: float) -> None:
-        """Dropped rows take their share of the reward. Much more is a reward for the end, which would be lost."""
-        text = f"{share:.0%} of the reward in {self.name} is in rows of timeouts, which are no steps without {_NEXT}."
-        if share > _MAX_LOST_PER_ROW * share_of_rows and self._is_strict:
-            raise UsageError(f"{text} Add that column, or mark those rows in terminals if the task ends there.")
-        logger.warning("%s", text)
 
     def _flags(self, terminals: np.ndarray, timeouts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A row with both flags terminates, unless all timeouts have both: then `terminals` is the old Gym's `done`."""
@@ -185,8 +180,7 @@ class FlatFile:
         present = {name.partition("/")[0] for name in file}
         names = [*_REQUIRED, _NEXT] if _NEXT in present else list(_REQUIRED)
         names += [f"infos/{key}" for key in info_keys]
-        if _MASKS in file and has_only_choices(spec.action):
-            names.append(_MASKS)
+        names += [name for name in (_MASKS, _PROBABILITIES) if name in file and has_only_choices(spec.action)]
         columns = {name: self._column(file, name) for name in names}
         if "agents" in present and self._agent_codes is None:
             logger.warning("%s: the job has no multi-agent env, so the column agents is not used.", self.name)
@@ -236,27 +230,8 @@ def _converted(columns: dict[str, Any], rows: Rows, spec: Spec) -> Steps:
         steps["next_obs"] = rows.in_spaces(_NEXT, columns[_NEXT], spec.obs)
     if _MASKS in columns and has_only_choices(spec.action):
         steps["mask"] = rows.masks(columns[_MASKS], spec.action, steps["action"])
+    if _PROBABILITIES in columns:
+        steps[PROBABILITY] = rows.probabilities(columns[_PROBABILITIES])
     steps |= {AGENT: columns["agents"]} if "agents" in columns else {}
-    infos = [name for name in columns if name.startswith("infos/") and name != _MASKS]
+    infos = [name for name in columns if name.startswith("infos/") and name not in (_MASKS, _PROBABILITIES)]
     return steps | {name.removeprefix("infos/"): rows.numbers(name, columns[name], None) for name in infos}
-
-
-def _with_next_obs(steps: Steps, count: int) -> Steps:
-    """The first `count` steps, with their next_* columns. `steps` has one more, except at the end of the file."""
-    rows, terminated = np.arange(count), steps["terminated"][:count]
-    next_rows = np.minimum(rows + 1, len(steps["reward"]) - 1)
-    result = nest.map_nest(lambda column: column[:count], steps)
-    if "next_obs" in steps:  # a jump between two rows ends an episode too
-        pairs = zip(nest.leaves(result["next_obs"]), nest.leaves(steps["obs"]), strict=True)
-        jumps = np.any([(after != obs[next_rows]).reshape(count, -1).any(1) for after, obs in pairs], 0)
-        result["truncated"] = result["truncated"] | (jumps & ~terminated)
-        if "mask" in steps:  # after an episode's end it is unknown
-            result["next_mask"] = steps["mask"][next_rows] | (terminated | result["truncated"])[:, None]
-        return result
-    # Nothing follows a termination. What followed a timeout is unknown, so its row only ends the step before.
-    for name in {"obs", "mask"} & steps.keys():
-        result[f"next_{name}"] = nest.map_nest(
-            lambda column: column[np.where(terminated, rows, next_rows)], steps[name]
-        )
-    result["truncated"] = steps["truncated"][next_rows] & ~terminated
-    return nest.map_nest(lambda column: column[~steps["truncated"][:count]], result)

@@ -1,5 +1,6 @@
 """The spaces that a file's arrays suggest, where no env states them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -34,9 +35,11 @@ def action_space(actions: Nest, mask_width: int | None) -> gym.Space:
     return space
 
 
-def refuse_wild_actions(file: str, actions: Nest) -> None:
+def refuse_wild_actions(
+    file: str, actions: Nest, root: str = "actions", place: Callable[[int], str] = "row {}".format
+) -> None:
     """One typing error would stretch the guessed bounds until all other actions look the same."""
-    for name, column in nest.named_leaves(actions, "actions"):
+    for name, column in nest.named_leaves(actions, root):
         if column.dtype.kind != "f" or len(column) < 20:
             continue
         values, trimmed = column[:].reshape(len(column), -1), 1 + len(column) // 200
@@ -46,8 +49,9 @@ def refuse_wild_actions(file: str, actions: Nest) -> None:
         if is_wild.any():
             row, position = np.argwhere(is_wild)[0]
             raise UsageError(
-                f"{file}: the column {name} has {values[row, position]:g} in row {row}, where 99% of the rows lie from "
-                f"{low[position]:g} to {high[position]:g}. Correct it, or if it is meant, name an env with such bounds."
+                f"{file}: the column {name} has {values[row, position]:g} in {place(row)}, where 99% of the rows lie "
+                f"from {low[position]:g} to {high[position]:g}. Correct it, or if it is meant, name an env with such "
+                "bounds."
             )
 
 

@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from parmod.datasets.claimed_sizes import require_plausible_size
-from parmod.datasets.columns import MASK, Rows, Steps, parts_for
+from parmod.datasets.columns import MASK, PROBABILITY, Rows, Steps, parts_for
 from parmod.utils import nest
 from parmod.utils.errors import UsageError, import_extra
 from parmod.utils.nest import Nest
@@ -70,7 +70,7 @@ class MinariFolder:
         with self._reading(f"the spaces in {self._data / METADATA}"):
             return read(self._metadata["observation_space"]), read(self._metadata["action_space"])
 
-    def steps(self, spec: Spec, info_keys: Sequence[str]) -> Iterator[Steps]:
+    def steps(self, spec: Spec, info_keys: Sequence[str], *, keeps_cut_rows: bool = False) -> Iterator[Steps]:
         spaces = self.spaces() if self.states_its_spaces else (source_of(spec.obs), source_of(spec.action))
         storages = import_minari("dataset._storages")
         with self._reading(self.name):
@@ -181,6 +181,9 @@ class _Episode:
         for key in info_keys:  # a first row is the reset's
             column = self._column(f"infos/{key}", extra_rows=[1, 0])
             steps[key] = rows.numbers(f"infos/{key}", column, None)[-self._length :]
+        if f"infos/{PROBABILITY}" in self._columns and has_only_choices(spec.action):
+            column = self._column(f"infos/{PROBABILITY}", extra_rows=[1, 0])
+            steps[PROBABILITY] = rows.probabilities(column[-self._length :])
         if has_masks and has_only_choices(spec.action):
             masks = rows.masks(self._column(f"infos/{MASK}", extra_rows=[1]), spec.action, steps["action"])
             steps |= {"mask": masks[:-1], "next_mask": masks[1:]}

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from parmod.datasets.columns import MASK, Steps
+from parmod.datasets.columns import MASK, PROBABILITY, Steps
 from parmod.datasets.deferring_file import DeferringFile
 from parmod.datasets.minari_folders import HDF5_FILE, TEAM, import_minari, local_root
 from parmod.system.files import naming_failures, sync_folder
@@ -115,12 +115,13 @@ def _as_minari(steps: Steps, spec: Spec) -> dict[str, Any]:
 
     truncated = steps["truncated"].copy()
     truncated[-1] |= not steps["terminated"][-1]  # it was cut, or is unfinished
-    masks = {MASK: np.concatenate([steps["mask"][:1], steps["next_mask"]]).astype(np.int8)} if "mask" in steps else {}
+    infos = {MASK: np.concatenate([steps["mask"][:1], steps["next_mask"]]).astype(np.int8)} if "mask" in steps else {}
+    infos |= {PROBABILITY: np.append(1.0, steps[PROBABILITY])} if PROBABILITY in steps else {}  # first the reset's
     return {
         "observations": nest.map_nest(observed, spec.obs, steps["obs"], steps["next_obs"]),
         "actions": nest.map_nest(Space.to_env, spec.action, steps["action"]),
         "rewards": steps["reward"].astype(np.float64),
         "terminations": steps["terminated"],
         "truncations": truncated,
-        "infos": masks,
+        "infos": infos,
     }

@@ -8,13 +8,15 @@ import numpy as np
 from parmod.envs.multi_agent.roster import Roster
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Encoding, Space, Spec, convert_space
+from parmod.utils.table_schema import TableSchema
 
 _BOX_ARRAYS = ("low", "high", "bounded_below", "bounded_above")
 
 
 def store_spaces(spec: Spec) -> dict[str, Any]:
     if (roster := spec._roster) is None:
-        flags = {"has_mask_in_obs": True} if spec._has_mask_in_obs else {}
+        flags: dict[str, Any] = {"has_mask_in_obs": True} if spec._has_mask_in_obs else {}
+        flags |= {"table": vars(spec._table)} if spec._table else {}
         return {"obs": _stored(spec.obs), "action": _stored(spec.action)} | flags
     state = None if roster.state is None else _stored(roster.state)
     agents = {"masked": roster.masked, "state": state, "takes_turns": roster.takes_turns}
@@ -25,7 +27,8 @@ def spec_from(stored: dict[str, Any], num_envs: int, make_env: Any, encoding: En
     obs = _rebuilt(stored["obs"], encoding=encoding)
     action = _rebuilt(stored["action"], encoding=encoding, keep_uint8=False)
     if (agents := stored.get("roster")) is None:
-        return Spec(obs, action, num_envs, make_env, _has_mask_in_obs=stored.get("has_mask_in_obs", False))
+        table = TableSchema(**stored["table"]) if "table" in stored else None
+        return Spec(obs, action, num_envs, make_env, _has_mask_in_obs="has_mask_in_obs" in stored, _table=table)
     state = None if agents["state"] is None else _rebuilt(agents["state"], encoding=encoding)
     return Roster(obs, action, agents["masked"], state, agents["takes_turns"]).spec(num_envs, make_env)
 

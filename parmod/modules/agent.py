@@ -59,6 +59,8 @@ class Agent(ParallelModule):
     """The scopes, or patterns such as `expert_*`, that `act` may reach with `ctx.call`."""
     needs_dataset: ClassVar[bool] = False
     """Whether it learns only from recorded data."""
+    maximises_return: ClassVar[bool] = False
+    """Whether it is meant to outdo a dataset. Without an env, its checkpoints are then ranked by estimated return."""
     initial_only: ClassVar[tuple[str, ...]] = ()
     """Settings that only `__init__` reads, and that therefore take no schedule. Those of the bases count too."""
     main_optimizer: ClassVar[str] = "optimizer"

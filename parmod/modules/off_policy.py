@@ -67,6 +67,7 @@ class OffPolicyAgent(Agent):
     """Further columns of the batch to store and to hand to `update`, such as `carry` or one that `act` returns."""
     replays_mask: ClassVar[bool] = False
     """Whether the batches also have `mask` wherever they have `next_mask`."""
+    maximises_return = True
     initial_only: ClassVar[tuple[str, ...]] = ("priority_alpha", "hindsight_share")
     transient: ClassVar[tuple[str, ...]] = ("_updates_due", "_goal_env", "_has_checked_rewards", "_has_updated")
 

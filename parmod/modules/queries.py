@@ -119,6 +119,7 @@ class Query(NamedTuple):
     @classmethod
     def of(cls, spec: Spec, obs: Any, mask: Any, normalization: Normalization | None = None) -> "Query":
         """A batch has a leading axis on each array, or is a list of observations."""
+        obs = spec._table.encoded_obs(obs) if spec._table else obs
         if _is_list_of_nests(spec.obs, obs):
             obs = nest.stack([_arrays(spec.obs, one, "obs") for one in obs])
         arrays = _arrays(spec.obs, obs, "obs")
@@ -161,6 +162,9 @@ class Query(NamedTuple):
 
     def actions(self, actions: Nest) -> Any:
         spaces = self.spec.action
+        if self.spec._table:
+            named = self.spec._table.named_actions(spaces.to_env(np.asarray(actions)))
+            return nest.map_nest(lambda column: column[0].item(), named) if self.is_single else named
         if self.is_single:
             return split_actions(spaces, actions)[0]
         return nest.map_nest(lambda space, rows: space.to_env(np.asarray(rows)), spaces, actions)

@@ -107,7 +107,7 @@ class JobTrial:
 
     def _result(self, trainer: "Trainer") -> dict[str, Any]:
         if trainer.resolved.config.dataset:
-            if (score := in_place_of_a_return(trainer.judge()[0])) is None:
+            if (score := in_place_of_a_return(trainer.judge()[0], trainer.resolved.config)) is None:
                 raise UsageError("This job has neither an env nor a heldout_loss to rank its trials by.")
             self._returns = [(0, score)]
         progress = trainer.progress

@@ -73,6 +73,7 @@ def claim(state: SearchState, job: JobSpec, search: SearchConfig, space: Space, 
     if stored.get("job") == job.identity and earlier.keys() != wanted["settings"].keys():
         job = job.with_settings()  # a search that was begun with other settings keeps the values that it had
         job._earlier = migrate.search_settings(earlier, resolved.modules)
+        job._earlier["job"]["best_by"] = stored["scoring"]["metric"]  # whose default may be another now
         resolved = resolve(job)
         wanted = _definition(job, search, resolved) | {"earlier": hidden(earlier)}
         implied = as_strict_json(learning_settings(resolved.completed(job._earlier)))

@@ -10,6 +10,7 @@ from parmod.utils.errors import UsageError, unknown
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "module": {
         "bc": "parmod.agents.offline.bc:BC",
+        "cql": "parmod.agents.offline.cql:CQL",
         "crossq": "parmod.agents.crossq:CrossQ",
         "cwyc_coordinator": "parmod.agents.cwyc.coordinator:Coordinator",
         "cwyc_planner": "parmod.agents.cwyc.planner:Planner",

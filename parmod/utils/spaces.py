@@ -12,6 +12,7 @@ from numpy.random import mtrand
 
 from parmod.utils.errors import NonFiniteError, ParmodError, UsageError
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as
+from parmod.utils.table_schema import TableSchema
 
 Encoding = Literal["bounds", "bytes"]
 _MAX_LISTED_CHOICES = 10_000
@@ -221,6 +222,7 @@ class Spec:
     _roster: Any = None  # in the spec of a whole env with several agents
     _has_mask_in_obs: bool = False  # as PettingZoo's envs give it
     _is_tensor_env: bool = False  # and without wrappers
+    _table: TableSchema | None = None  # where the spaces come from a table's columns
 
     @classmethod
     def from_env(
@@ -245,10 +247,10 @@ class Spec:
         """
         spec, encoding = self, self._encoding
         if obs is not None:
-            spec = replace(spec, obs=convert_space(obs, encoding=encoding), _has_mask_in_obs=False)
+            spec = replace(spec, obs=convert_space(obs, encoding=encoding), _has_mask_in_obs=False, _table=None)
         if action is not None:
             actions = convert_space(action, keep_uint8=False, encoding=encoding)
-            spec = replace(spec, action=actions, _has_own_actions=True, _has_mask_in_obs=False)
+            spec = replace(spec, action=actions, _has_own_actions=True, _has_mask_in_obs=False, _table=None)
         return spec if num_envs is None else replace(spec, num_envs=num_envs)
 
     def with_obs_encoding(self, encoding: Encoding) -> "Spec":
@@ -268,6 +270,11 @@ class Spec:
     def action_space(self) -> gym.Space:
         """The env's own Gymnasium space."""
         return _source(self.action)
+
+    @property
+    def action_names(self) -> list[Any]:
+        """In a job on a table without an env: its discrete actions, in the order of `q_values` and `probabilities`."""
+        return [choice[0] if len(choice) == 1 else choice for choice in (self._table.choices if self._table else ())]
 
     def zero_obs(self, count: int = 1) -> Nest:
         """A `[count, ...]` observation, for building networks."""

@@ -43,7 +43,7 @@ class OfflineAgent(pm.OffPolicyAgent):
 
     def _bounded_actions(self, needs: str) -> pm.Space:
         if not (isinstance(self.spec.action, pm.Space) and self.spec.action.is_bounded_box):
-            others = "iql also takes Discrete actions, and bc any"
+            others = "iql and cql also take Discrete actions, and bc any"
             raise pm.UsageError(f"{type(self).__name__} needs {needs}, not {self.spec.action_space}. {others}.")
         return self.spec.action
 

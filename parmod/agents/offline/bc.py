@@ -21,6 +21,7 @@ class BC(OfflineAgent):
         )
 
     ignored_settings = ("gamma", "n_step", "clip_reward", "normalize_reward")
+    maximises_return = False
 
     def __init__(self, scope: str, spec: pm.Spec, config: Config | None = None) -> None:
         super().__init__(scope, spec, config)

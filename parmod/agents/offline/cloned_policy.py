@@ -31,7 +31,7 @@ def take_policy(module: Any, saved: Mapping[str, Any], cloned_settings: Mapping[
     _require_same_form(module, cloned_settings)
     require_same_standardising(module, saved["state"])
     state = module._upgraded(saved["state"], module.state_version, saved["format"])
-    networks = ("normalizer", "actor", "critic", "value")
+    networks = ("normalizer", "actor", "critic", "value", "q_target", "actor_target")
     if isinstance(module, OfflineAgent) and _paths(weights, networks) == _paths(state, networks):
         module_state.take_weights(module, saved)
         return
@@ -48,7 +48,8 @@ def take_policy(module: Any, saved: Mapping[str, Any], cloned_settings: Mapping[
             f"{name}'s actor differs from the cloned one, which has hidden={hidden}. Give both one network."
         )
     taken |= _moved(state, "normalizer", "normalizer")
-    taken |= _moved(taken, "actor", "actor_target") if hasattr(module, "actor_target") else {}
+    for target in ("actor_target", "q_target"):
+        taken |= _moved(taken, "actor", target) if hasattr(module, target) else {}
     write_state(tree, taken, Kind.WEIGHT, list(taken))
 
 

@@ -104,4 +104,5 @@ class IQL(OfflineAgent):
         return {"critic_loss": loss} | self._value_and_actor_losses(batch, value_target)
 
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
-        return super().estimates(obs, mask) | {"values": self.value(obs)[:, 0]}
+        q_values = {"q_values": tf.minimum(*self.critic(obs))} if isinstance(self.critic, DiscreteCritic) else {}
+        return super().estimates(obs, mask) | {"values": self.value(obs)[:, 0]} | q_values

@@ -16,7 +16,7 @@ from parmod.utils import nest
 from parmod.utils.errors import StateError
 
 Data = dict[str, Any]
-FORMAT = 7  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
+FORMAT = 8  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
 
 # A job that was stored without one of these settings had this value, whatever the default is now.
 _JOB_SETTINGS: Data = {
@@ -28,6 +28,7 @@ _JOB_SETTINGS: Data = {
     "pool_size": 10,
     "pool_every": 10_000,
     "dataset": None,
+    "columns": {},
     "holdout": None,
     "module_processes": 0,
     "devices": {},

@@ -12,6 +12,7 @@ from parmod.runtime.config import clone_spaces
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.setting_layers import laid_over
 from parmod.runtime.config.spec import JobSpec, eval_label
+from parmod.runtime.config.table_spaces import TableInEnv
 from parmod.utils import caller, nest
 from parmod.utils.errors import UsageError
 from parmod.utils.spaces import Spec
@@ -64,8 +65,10 @@ def probe_eval_env(name: str, make: EnvMaker, changes: Mapping[str, Any], config
     spec = make.probe(
         1, vector=config.vector, obs_encoding=trained._encoding, heeds_obs_mask=heeds_mask, of_evaluation=True
     )
+    if trained._table:
+        TableInEnv(f"The evaluation env {name}", spec, trained)
     # A dataset may not have shown all of the env's actions, and a file states no spaces.
-    if not (config.dataset and clone_spaces.can_play(spec, trained, is_guessed=clone_spaces.is_file(config))):
+    elif not (config.dataset and clone_spaces.can_play(spec, trained, is_guessed=clone_spaces.is_file(config))):
         require_same_spaces(f"The evaluation env {name}", spec, trained, in_any_order=bool(config.dataset))
     return EvalEnv(name, make, spec)
 
@@ -75,6 +78,8 @@ def require_same_spaces(name: str, spec: Spec, trained: Spec, *, in_any_order: b
     if spec._roster or trained._roster:
         _require_same_agents(name, spec._roster, trained._roster)
         return
+    if difference := spec._table and trained._table and spec._table.difference_from(trained._table):
+        raise UsageError(f"{name} has other columns than this job's table: {difference}.")
     for kind, same_boxes in (("obs", False), ("action", True)):
         found, expected = _layout(getattr(spec, kind), same_boxes), _layout(getattr(trained, kind), same_boxes)
         if sorted(found) != sorted(expected) if in_any_order else found != expected:

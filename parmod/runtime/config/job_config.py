@@ -20,7 +20,7 @@ EVAL_METRICS = {
     "eval_cut": "cut_episodes",
 }
 EVAL_INFO = "eval_info/"
-HELD_OUT_LOSS, HELD_OUT_ACCURACY = "heldout_loss", "heldout_accuracy"
+HELD_OUT_LOSS, HELD_OUT_ACCURACY, HELD_OUT_RETURN = "heldout_loss", "heldout_accuracy", "heldout_return"
 _HELD_OUT_WITHOUT_ENV = 0.1
 
 
@@ -59,6 +59,9 @@ class JobConfig:
     pool_every: int = setting(10_000, "env steps between two frozen versions", low=1)
     dataset: str | None = setting(
         None, "recorded data to learn from, in place of the env; steps then count gradient updates"
+    )
+    columns: dict[str, Any] = setting(
+        {}, "a table's columns for obs, action, reward, episode, order, terminated, probability and categories"
     )
     holdout: float | None = setting(
         None,
@@ -179,7 +182,7 @@ def first_store_timeout(layers: Sequence[Mapping[str, Any]]) -> float:
 
 
 def _metrics(config: JobConfig) -> list[str]:
-    held_out = (HELD_OUT_LOSS, HELD_OUT_ACCURACY) if config.dataset else ()
+    held_out = (HELD_OUT_LOSS, HELD_OUT_ACCURACY, HELD_OUT_RETURN) if config.dataset else ()
     return [*EVAL_METRICS, *held_out, *(EVAL_INFO + key for key in config.log_info)]
 
 
@@ -192,6 +195,6 @@ ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "returns")
 TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
-AFFECT_LEARNING |= {"precision", "holdout", *TEAM_SETTINGS}
+AFFECT_LEARNING |= {"precision", "columns", "holdout", *TEAM_SETTINGS}
 # And those that change what an evaluation measures, or which one is the best.
 AFFECT_SCORES = {"eval_env", "eval_env_kwargs", "eval_policies", "eval_max_steps", "best_by", "best_mode", "log_info"}

@@ -6,13 +6,15 @@ from typing import Any
 
 import gymnasium as gym
 
+from parmod.datasets import tables
 from parmod.datasets.sources import Source, findable, open_source
+from parmod.datasets.tables.roles import Roles
 from parmod.envs.masks import has_mask_in_obs
 from parmod.envs.multi_agent.roster import Roster
 from parmod.runtime.config.eval_env import require_same_spaces
-from parmod.runtime.config.job_config import HELD_OUT_ACCURACY, HELD_OUT_LOSS, JobConfig
+from parmod.runtime.config.job_config import HELD_OUT_ACCURACY, HELD_OUT_LOSS, HELD_OUT_RETURN, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
-from parmod.utils import caller, settings
+from parmod.utils import caller, nest, settings
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Encoding, Spec, convert_space
@@ -52,21 +54,37 @@ def check_settings(config: JobConfig, given: Collection[str], *, has_env: bool) 
             raise UsageError(f"{name} is about collecting from envs, and this job learns from a dataset. Leave it out.")
         if name in _NEED_AN_ENV and not has_env:
             raise UsageError(f"{name} needs an env, and this job has only a dataset. Name the env beside the agent.")
-    if config.best_by == HELD_OUT_LOSS and not config.held_out_share(has_env=has_env) and has_env:
+    if config.best_by in (HELD_OUT_LOSS, HELD_OUT_RETURN) and not config.held_out_share(has_env=has_env) and has_env:
         raise UsageError(
-            f"best_by={HELD_OUT_LOSS} needs episodes that are held out. Add {caller.assignment('holdout', 0.1)}."
+            f"best_by={config.best_by} needs episodes that are held out. Add {caller.assignment('holdout', 0.1)}."
         )
 
 
 def completed(config: JobConfig, given: Collection[str], best_by_before: str | None) -> JobConfig:
     """With a path that holds anywhere, and with the `best_mode` that suits a newly chosen held-out metric."""
+    config = dataclasses.replace(config, columns=Roles.of(config.columns).stored())
     if not config.dataset:
         return config
     is_new = config.best_by != best_by_before and "heldout_" in f"{config.best_by} {best_by_before}"
     if is_new and "best_mode" not in given:
-        is_loss = "heldout_" in config.best_by and config.best_by != HELD_OUT_ACCURACY
+        is_loss = "heldout_" in config.best_by and config.best_by not in (HELD_OUT_ACCURACY, HELD_OUT_RETURN)
         config = dataclasses.replace(config, best_mode="min" if is_loss else "max")
     return dataclasses.replace(config, dataset=findable(str(config.dataset)))
+
+
+def can_estimate_return(spec: Spec) -> bool:
+    """Whether off-policy evaluation can stand in for an env as a job trains. Its model cannot read images."""
+    return not (spec._roster or any(space.is_image for space in nest.leaves(spec.obs)))
+
+
+def with_best_by(config: JobConfig, given: Collection[str], spec: Spec, lead: Any, *, is_new: bool) -> JobConfig:
+    """Without an env, a new job of an agent that is meant to outdo its data goes by its estimated return."""
+    if config.best_by == HELD_OUT_RETURN and (spec._roster or not hasattr(lead, "act")) and isinstance(lead, type):
+        raise UsageError(f"best_by={HELD_OUT_RETURN} needs a job with one agent, which acts.")
+    is_open = is_new and config.best_by == HELD_OUT_LOSS and not {"best_by", "best_mode"}.intersection(given)
+    if is_open and getattr(lead, "maximises_return", False) and can_estimate_return(spec):
+        return dataclasses.replace(config, best_by=HELD_OUT_RETURN, best_mode="max")
+    return config
 
 
 def _narrowed(space: gym.Space, wanted: Nest) -> gym.Space:
@@ -93,7 +111,9 @@ def spec_of_data(source: Source, config: JobConfig, encoding: Encoding = "bounds
     _refuse_text(source, action, "actions")
     spaces = convert_space(obs, encoding=encoding), convert_space(action, keep_uint8=False, encoding=encoding)
     num_envs = config.workers * config.envs_per_worker
-    return _roster_of(source, *spaces).spec(num_envs) if source.team else Spec(*spaces, num_envs)
+    if source.team:
+        return _roster_of(source, *spaces).spec(num_envs)
+    return Spec(*spaces, num_envs, _table=getattr(source, "schema", None))
 
 
 def _roster_of(source: Source, obs: Nest, action: Nest) -> Roster:
@@ -106,17 +126,19 @@ def _roster_of(source: Source, obs: Nest, action: Nest) -> Roster:
         raise UsageError(f"{source.name} is marked as a multi-agent env's, but lacks its spaces: {error!r}.") from None
 
 
-def spec_without_env(config: JobConfig, encoding: Encoding, *, is_strict: bool, is_new: bool) -> Spec:
-    source = open_source(str(config.dataset), is_strict=is_strict)
+def spec_without_env(config: JobConfig, encoding: Encoding, frame: Any, *, is_strict: bool, is_new: bool) -> Spec:
+    source = open_source(str(config.dataset), config.columns, config.info_keys, frame, is_strict=is_strict)
     spec = spec_of_data(source, config, encoding)
+    if spec._table and not spec._table.obs:
+        raise UsageError("No column is an observation unless columns.obs names it. Name what a policy may go by.")
     if is_new and hasattr(source, "refuse_wild_actions"):  # a stored job goes on with the bounds that it has
         source.refuse_wild_actions()
     return dataclasses.replace(spec, _has_mask_in_obs=is_strict and has_mask_in_obs(spec))
 
 
-def source_for(name: str, spec: Spec, config: JobConfig, *, is_strict: bool = True) -> Source:
+def source_for(name: str, spec: Spec, config: JobConfig, frame: Any = None, *, is_strict: bool = True) -> Source:
     """The dataset `name`, if any spaces that it states are those of `spec`."""
-    source = open_source(name, is_strict=is_strict)
+    source = open_source(name, config.columns, config.info_keys, frame, is_strict=is_strict)
     if source.states_its_spaces and (source.team or not spec._roster):  # or else its rows' agents are not yet known
         stated = spec_of_data(source, config, spec._encoding, spec.obs)
         require_same_spaces(f"The dataset {source.name}", stated, spec, in_any_order=True)
@@ -142,6 +164,12 @@ def require_data(modules: Iterable[Any]) -> None:
                 f"{module.name} learns from recorded data. Give {caller.option('dataset')}, or set prefill to go on "
                 "from such data in the env."
             )
+
+
+def require_table(config: JobConfig, modules: Iterable[Any]) -> None:
+    names = [config.dataset, *(prefill_of(module.factory, module.config) for module in modules)]
+    if config.columns and not any(tables.is_table(name) for name in names if name):
+        raise UsageError(f"columns is for a dataset that is a table: a DataFrame, or {', '.join(tables.SUFFIXES)}.")
 
 
 def prefill_of(factory: Any, config: Any) -> str | None:

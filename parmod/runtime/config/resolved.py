@@ -82,6 +82,11 @@ class ResolvedJob:
     is_strict: bool = True  # false for a job that began when what does not act only brought a warning
     given: Given = dataclasses.field(default_factory=dict)  # the author's settings, by owner
     flags: Flags = dataclasses.field(default_factory=Flags)
+    frame: Any = dataclasses.field(default=None, compare=False, repr=False)  # a DataFrame that is the dataset
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the driver reads the data."""
+        return vars(self) | {"frame": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -252,7 +257,7 @@ def resolve(
     elif job.env is None:
         make_env, spec = (
             training_env(job, config),
-            offline.spec_without_env(config, flags.obs_encoding, is_strict=is_strict, is_new=not earlier),
+            offline.spec_without_env(config, flags.obs_encoding, job._frame, is_strict=is_strict, is_new=not earlier),
         )
     else:
         make_env = training_env(job, config)
@@ -262,7 +267,7 @@ def resolve(
                 num_envs, vector=config.vector, obs_encoding=flags.obs_encoding, heeds_obs_mask=is_strict
             )
         if config.dataset:
-            offline.source_for(config.dataset, spec, config)
+            offline.source_for(config.dataset, spec, config, job._frame)
 
     able = with_namesakes(spec._roster, recipes, able) if spec._roster else able
     team = spec._roster and team_of(spec._roster, config, list(recipes), able)
@@ -276,9 +281,14 @@ def resolve(
         raise UsageError(layers.deferred[0])
     check_settings(team, config, layers.not_implied(JOB), env_name, is_strict=is_strict)
     config = dataclasses.replace(config, devices=layers.devices())
+    if config.dataset and not spaces:
+        is_new = not stored and not (earlier and earlier["job"]["best_by"] == config.best_by)  # as a study's others go
+        config = offline.with_best_by(config, layers.not_implied(JOB), spec, recipes[leads[0]].factory, is_new=is_new)
     modules = _modules(recipes, layers, config, spec, leads, team, is_strict=is_strict)
     if not (config.dataset or spaces or job._is_stand_in):
         offline.require_data(modules.values())
+    if not (spaces or job._is_stand_in):
+        offline.require_table(config, modules.values())
     modules = {scope: dataclasses.replace(module, copy_of=copies.get(scope)) for scope, module in modules.items()}
     eval_env = None
     if evaluates and not spaces and (config.eval_env or config.eval_env_kwargs):
@@ -289,7 +299,7 @@ def resolve(
     eval_team = team and team.replayed_by("eval_policies", config.eval_policies)
     resolved = ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team, eval_team)
     resolved.note_secrets()
-    return dataclasses.replace(resolved, is_strict=is_strict, given=layers.given_paths(), flags=flags)
+    return dataclasses.replace(resolved, is_strict=is_strict, given=layers.given_paths(), flags=flags, frame=job._frame)
 
 
 def _modules(
@@ -343,7 +353,10 @@ def _env_maker(source: str | Callable[..., Any], kwargs: dict[str, Any], config:
 
 
 def _no_env(**_arguments: Any) -> NoReturn:
-    raise UsageError(f"This job learned from a dataset alone, so it has no env. Name one with {caller.option('env')}.")
+    raise UsageError(
+        f"This job learned from a dataset alone, so it has no env. Name one with {caller.option('env')}, or "
+        f"judge it on a log with {caller.option('dataset')}."
+    )
 
 
 def training_env(job: JobSpec, config: JobConfig) -> EnvMaker:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from parmod.datasets.tables import DATA_FRAME, is_data_frame
 from parmod.runtime.config.job_config import JOB_PREFIX, job_keys, last_given
 from parmod.system import sources
 from parmod.utils import registry, secrets
@@ -98,6 +99,7 @@ class JobSpec:
     """All of a `Job` but the means to run it, so that the layers which run jobs can take and make one."""
 
     _eval_factory: Callable[..., Any] | None = None
+    _frame: Any = None  # a DataFrame that was given as the dataset
     _is_from_folder = False  # then it was made for stored settings, and one that it does not give was not taken out
     _author: "JobSpec | None" = None  # the script's job in that case, which has the secrets that were not stored
     _is_stand_in = False  # a checker's, in which even an agent that is made for datasets plays an env
@@ -140,7 +142,7 @@ class JobSpec:
         return self.with_settings(jobdir=settings.pop("jobdir", self.jobdir), **job_keys(settings))
 
     def _with_names(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Like `env`, `eval_env` may be a factory. Its name is what is stored."""
+        """Like `env`, `eval_env` may be a factory, and `dataset` a DataFrame. Their names are what is stored."""
         require_shallow(settings)
         secrets.note(settings)
         named: dict[str, Any] = {}
@@ -150,6 +152,10 @@ class JobSpec:
         for key, value in named.items():
             if key.rpartition(".")[2] in ("dataset", "prefill") and isinstance(value, os.PathLike):
                 named[key] = os.fspath(value)
+            elif key.removeprefix(JOB_PREFIX) == "dataset" and is_data_frame(value):
+                self._frame, named[key] = value, DATA_FRAME
+            elif key.rpartition(".")[2] == "prefill" and is_data_frame(value):
+                raise UsageError("prefill is a path. Save the DataFrame with to_parquet or to_csv.")
             elif key.removeprefix(JOB_PREFIX) == "eval_env" and is_live_env(value):
                 raise UsageError(
                     f"eval_env is a name or a function that builds the env, since each evaluation does: {value}"
@@ -198,7 +204,7 @@ class JobSpec:
     @property
     def given_dataset(self) -> str | None:
         if is_table(last_given("dataset", self._layers).get("dataset")):
-            raise UsageError("dataset is a path, so that a resume can find it. Save the arrays with np.savez.")
+            raise UsageError("dataset is a path or a DataFrame. Save the arrays with np.savez.")
         return self.given("dataset", str | None, None)
 
     def given(self, name: str, kind: Any, default: Any) -> Any:

@@ -3,12 +3,17 @@
 import logging
 from collections import Counter
 
+import numpy as np
+
+from parmod.datasets.dataset import Dataset
 from parmod.modules.base import Batch
-from parmod.runtime.config.job_config import HELD_OUT_LOSS
+from parmod.runtime.config.job_config import HELD_OUT_LOSS, HELD_OUT_RETURN
+from parmod.runtime.config.offline import can_estimate_return
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.hosts import HostGroup
+from parmod.runtime.workers.held_out_return import HeldOutReturn
 from parmod.runtime.workers.imitation import Imitation
-from parmod.runtime.workers.recorded_streams import RecordedStreams, Share
+from parmod.runtime.workers.recorded_streams import RecordedStreams
 from parmod.runtime.workers.replicas import Weights
 
 logger = logging.getLogger(__name__)
@@ -18,9 +23,13 @@ _SCORED_STEPS = 20_000
 class HeldOut:
     """Each evaluation scores the same steps. The job's own scores are over the steps of all its policies."""
 
-    def __init__(self, resolved: ResolvedJob, hosts: HostGroup, streams: RecordedStreams, shares: list[Share]) -> None:
+    def __init__(
+        self, resolved: ResolvedJob, hosts: HostGroup, streams: RecordedStreams, dataset: Dataset, episodes: np.ndarray
+    ) -> None:
         self._resolved, self._hosts, self._streams = resolved, hosts, streams
-        self._shares = [share for share in shares if share.scopes]
+        self._dataset, self._episodes = dataset, episodes
+        self._shares = [share for share in streams.shares(dataset, episodes) if share.scopes] if len(episodes) else []
+        self._return: HeldOutReturn | None = None
         self._imitations: dict[str, Imitation] | None = None
         self._has_warned = False
 
@@ -31,6 +40,8 @@ class HeldOut:
         if self._imitations is None:
             scopes = resolved.team.scopes if resolved.team else [lead] * self._hosts.call_learner(lead, "acts")
             self._imitations = {scope: Imitation(resolved, scope) for scope in scopes}
+            if scopes and (can_estimate_return(resolved.spec) or resolved.config.best_by == HELD_OUT_RETURN):
+                self._return = HeldOutReturn(resolved, self._imitations[lead].replicas, self._dataset, self._episodes)
         for imitation in self._imitations.values():
             imitation.begin(weights, env_steps)
         self._streams.load(weights, 0)
@@ -52,7 +63,7 @@ class HeldOut:
                 lead,
                 HELD_OUT_LOSS,
             )
-        return means
+        return ({HELD_OUT_RETURN: self._return.estimate(weights, env_steps)} if self._return else {}) | means
 
     def _scores_of(self, scope: str, batch: Batch, previous: Batch | None) -> dict[str, float]:
         imitations = self._imitations or {}

@@ -25,7 +25,7 @@ def _require_same_spaces(place: str, stored: dict[str, Any], spec: Spec) -> None
     try:
         require_same_spaces(place, spec_from(stored, 1, None, spec._encoding), spec)
     except UsageError as error:
-        raise UsageError(f"{error} Name the env when you train on the dataset.") from None
+        raise UsageError(f"{error}{' Name the env when you train on the dataset.' * (not spec._table)}") from None
 
 
 def _pass_on_statistics(place: str, statistics: list, collector: Collector, *, is_whole: bool) -> None:

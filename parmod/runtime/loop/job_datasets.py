@@ -18,7 +18,7 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers.recorded_streams import RecordedStreams, Share
 from parmod.runtime.workers.replicas import Weights
-from parmod.utils import caller
+from parmod.utils import archive, caller
 from parmod.utils.errors import UsageError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 def open_dataset(resolved: ResolvedJob, name: str, scopes: Sequence[str] = (), *, is_strict: bool = True) -> Dataset:
     """With several agents, rows that name none are for the only policy behind `scopes`, or else in the job."""
     config, team = resolved.config, resolved.team
-    source = source_for(name, resolved.spec, config, is_strict=is_strict)
+    source = source_for(name, resolved.spec, config, resolved.frame, is_strict=is_strict)
     if team is None:
         return Dataset(source, resolved.spec, config.info_keys)
     joint = team.roster.spec(with_state=resolved.has_central_critic)
@@ -45,17 +45,21 @@ def open_dataset(resolved: ResolvedJob, name: str, scopes: Sequence[str] = (), *
                 f"{source.name} does not say whose steps it holds. Give it a column agents, or record it from this env."
             )
     spec = team.spec_shared_by(agents, f"the rows of {source.name}")
-    source_for(name, spec, config)  # which compares any spaces that it states
+    source_for(name, spec, config, resolved.frame)  # which compares any spaces that it states
     return AgentRows(source, spec, config.info_keys, joint, agents)
 
 
 def facts_of(dataset: Dataset) -> dict[str, Any]:
     """What a checkpoint stores to recognise the dataset."""
-    return {"sha256": dataset.digest, "episodes": len(dataset.ends), "steps": dataset.count}
+    facts = {"sha256": dataset.digest, "episodes": len(dataset.ends), "steps": dataset.count}
+    return facts | ({} if dataset.probabilities is None else {"probabilities": archive.digest(dataset.probabilities)})
 
 
 def require_unchanged(dataset: Dataset, manifest: Mapping[str, Any]) -> None:
-    if (now := facts_of(dataset)) != (then := manifest["dataset"]):
+    now, then = facts_of(dataset), manifest["dataset"]
+    if now["sha256"] == then["sha256"] and then.get("probabilities") not in (None, now.get("probabilities")):
+        raise UsageError(f"{dataset.name} has other probabilities than this job began with. Start another job.")
+    if now["sha256"] != then["sha256"]:
         sizes = ("{episodes:,} episodes, {steps:,} steps, hash {sha256:.12}".format(**facts) for facts in (then, now))
         raise UsageError(
             "{} is not the data that this job began with: that had {}, and this has {}. ".format(dataset.name, *sizes)

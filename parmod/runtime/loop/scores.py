@@ -7,7 +7,14 @@ from typing import Any
 
 from parmod.envs.episode_info import EpisodeInfo, agent_returns, warn_of_missing_key, with_empty_sums
 from parmod.runtime.checkpoints.metrics import Averages
-from parmod.runtime.config.job_config import AFFECT_SCORES, EVAL_INFO, EVAL_METRICS, HELD_OUT_LOSS, JobConfig
+from parmod.runtime.config.job_config import (
+    AFFECT_SCORES,
+    EVAL_INFO,
+    EVAL_METRICS,
+    HELD_OUT_LOSS,
+    HELD_OUT_RETURN,
+    JobConfig,
+)
 from parmod.runtime.config.team import TEAMS, Team
 
 logger = logging.getLogger(__name__)
@@ -40,8 +47,10 @@ def ranked_returns(team: Team | None, config: JobConfig, episodes: Iterable[tupl
     return [episode[1] for episode in episodes]
 
 
-def in_place_of_a_return(metrics: Mapping[str, float]) -> float | None:
+def in_place_of_a_return(metrics: Mapping[str, float], config: JobConfig) -> float | None:
     """The score that ranks a job with a dataset, which has no training return."""
+    if config.best_by == HELD_OUT_RETURN:
+        return metrics.get(HELD_OUT_RETURN)
     return metrics.get("eval_return", -metrics[HELD_OUT_LOSS] if HELD_OUT_LOSS in metrics else None)
 
 

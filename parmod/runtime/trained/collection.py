@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from parmod.buffers import ReplayBuffer
-from parmod.datasets import minari_writer
+from parmod.datasets import minari_writer, tables
 from parmod.datasets.columns import Steps
 from parmod.envs.group import COLUMNS
 from parmod.envs.restore.snapshots import Statistics
@@ -37,7 +37,10 @@ def write_dataset(
     replay: bool,
 ) -> dict[str, Any]:
     folder, noise_option = Path(out).expanduser().absolute(), caller.option("noise")
-    minari_writer.require_writable(folder)
+    if not (is_table := tables.is_table(folder)):
+        minari_writer.require_writable(folder)
+    elif folder.exists():
+        raise UsageError(f"{folder} exists already. Choose another place, or delete it first.")
     if replay == (episodes is not None):
         raise UsageError(f"Give either {caller.option('episodes')} to play, or {caller.switch('replay')}.")
     if replay and (noise or env is not None or settings):
@@ -62,7 +65,7 @@ def write_dataset(
         description = (
             f"{agent} after {trained.env_steps} steps of training, on {playing.env_name} with noise {noise:g}."
         )
-    returns, lengths = list[float](), list[int]()
+    returns, lengths, about = list[float](), list[int](), {}
 
     def tallied() -> Iterator[Steps]:
         for steps in recorded:
@@ -71,12 +74,20 @@ def write_dataset(
             yield steps
 
     with contextlib.closing(recorded):  # if a write fails, the episodes under way must end too
-        minari_writer.write(folder, tallied(), spec, env_spec, {"algorithm_name": agent, "description": description})
+        if is_table:
+            from parmod.datasets.tables import writer
+
+            about = {"columns": writer.write(folder, tallied(), spec)}
+        else:
+            minari_writer.write(
+                folder, tallied(), spec, env_spec, {"algorithm_name": agent, "description": description}
+            )
     return {
         "path": str(folder),
         "episodes": len(returns),
         "steps": sum(lengths),
         "mean_return": float(np.mean(returns)),
+        **about,
     }
 
 
@@ -171,11 +182,11 @@ def collect(
     job: JobSpec | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Write a Minari dataset to the new folder `out`: `episodes` of a job's greedy policy, or its `replay` buffer.
+    """Write `episodes` of a job's greedy policy, or its `replay` buffer, as a Minari folder or a CSV or Parquet file.
 
     For a Box, `noise` is the standard deviation of Gaussian noise, as a share of half the action range. For discrete
     actions it is the probability of a random one. The other arguments are those of `evaluate`. It returns the dataset's
-    `path`, `episodes`, `steps` and `mean_return`.
+    `path`, `episodes`, `steps` and `mean_return`, and for a table the `columns` that read it.
     """
     trained = open_for_evaluation(jobdir, best=best, checkpoint=checkpoint, job=job)
     return write_dataset(trained, out, episodes, noise, env, settings, replay=convert("replay", replay, bool))

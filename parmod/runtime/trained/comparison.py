@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parmod.runtime.trained.run_groups import Group, group_runs
-from parmod.runtime.trained.runs import Run, Runs, reductions_of, require_metric
+from parmod.runtime.trained.runs import Run, Runs, held_out_metrics, reductions_of, require_metric
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
 from parmod.utils.errors import UsageError, unknown
 
@@ -79,7 +79,7 @@ def compare(
 
 
 def _default_metric(runs: list[Run]) -> str:
-    for name in ("eval_return", "heldout_loss"):
+    for name in ("eval_return", *held_out_metrics(runs)):
         if all(run.curve(name) for run in runs):
             return name
     return "eval_return" if any(run.data for run in runs) else "episode_return"

@@ -24,6 +24,7 @@ from parmod.runtime.config.resolved import ResolvedJob, evaluation_env, other_en
 from parmod.runtime.config.setting_layers import JOB, laid_over
 from parmod.runtime.config.spec import JobSpec, is_live_env
 from parmod.runtime.loop import code_digests
+from parmod.runtime.trained.log_evaluation import evaluate_function, evaluate_job
 from parmod.runtime.trained.trained_job import Missing, Trained, require_as_trained
 from parmod.utils import caller, limits, secrets
 from parmod.utils.errors import UsageError
@@ -184,18 +185,40 @@ def open_for_evaluation(
     )
 
 
+def _opened(
+    policy_or_dir: Any, *, best: bool, checkpoint: int | None, job: JobSpec | None, allow_changes: bool
+) -> Trained:
+    if isinstance(policy_or_dir, (str, os.PathLike)):
+        return open_for_evaluation(
+            policy_or_dir, best=best, checkpoint=checkpoint, job=job, allow_changes=allow_changes
+        )
+    if (trained := getattr(policy_or_dir, "_loaded_from", None)) is None:
+        raise UsageError(
+            f"evaluate takes a job's folder, or an agent from pm.load, not a {type(policy_or_dir).__name__}. With "
+            "dataset=, it also takes a function."
+        )
+    if best or checkpoint is not None:
+        raise UsageError("A loaded agent has its weights already. Pass best or checkpoint to pm.load.")
+    if allow_changes:
+        trained = dataclasses.replace(trained, allow_changes=True)
+    if trained.lacks_parts:
+        job = job or _remembered_job(JobFolder(trained.job.folder), trained.checkpoint.manifest["settings"])
+    return trained.through(job) if job else trained
+
+
 def evaluate(
     policy_or_dir: Any,
     env: Any = None,
-    episodes: int = 10,
+    episodes: int | None = None,
     *,
+    dataset: Any = None,
     best: bool = False,
     checkpoint: int | None = None,
     job: JobSpec | None = None,
     allow_changes: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Play greedy episodes, and return what `parmod eval --json` prints.
+    """Play greedy episodes, 10 by default, or estimate their return from a `dataset`, as `parmod eval --json` does.
 
     It takes a job's folder, its `Summary`, or the agent that `load` gave. `env` is a name, a factory or a live env, in
     place of the job's evaluation env. `settings` are such as `env_kwargs={"demand": 9}`, `log_info` and `seed`. Code of
@@ -204,20 +227,17 @@ def evaluate(
     `returns` and `lengths` have a value for each episode, and so has each key under `info`. The means are
     `mean_return`, `mean_length` and `mean_info`. With several agents, `agent_returns` has a list for each, and
     `policy_returns` and `team_returns` have means.
+
+    With a `dataset`, the policy may also be a function from one observation to an action, or to probabilities by
+    action. The only setting is then `columns`. The result has `estimates`, the `logged` return, and a `verdict`.
     """
-    if isinstance(policy_or_dir, (str, os.PathLike)):
-        trained = open_for_evaluation(
-            policy_or_dir, best=best, checkpoint=checkpoint, job=job, allow_changes=allow_changes
-        )
-        return Evaluation(trained, episodes, env, settings).play()
-    if (trained := getattr(policy_or_dir, "_loaded_from", None)) is None:  # type: ignore[assignment]
-        raise UsageError(
-            f"evaluate takes a job's folder, or an agent from pm.load, not a {type(policy_or_dir).__name__}."
-        )
-    if best or checkpoint is not None:
-        raise UsageError("A loaded agent has its weights already. Pass best or checkpoint to pm.load.")
-    if allow_changes:
-        trained = dataclasses.replace(trained, allow_changes=True)
-    if trained.lacks_parts:
-        job = job or _remembered_job(JobFolder(trained.job.folder), trained.checkpoint.manifest["settings"])
-    return Evaluation(trained.through(job) if job else trained, episodes, env, settings).play()
+    options: dict[str, Any] = {"best": best, "checkpoint": checkpoint, "job": job, "allow_changes": allow_changes}
+    if dataset is None:
+        return Evaluation(_opened(policy_or_dir, **options), 10 if episodes is None else episodes, env, settings).play()
+    if env is not None or episodes is not None:
+        raise UsageError("An evaluation on a dataset plays nothing, so it takes no env and no episodes.")
+    if not callable(policy_or_dir) or hasattr(policy_or_dir, "_loaded_from"):
+        return evaluate_job(_opened(policy_or_dir, **options), dataset, settings)
+    if given := [name for name, value in options.items() if value]:
+        raise UsageError(f"{given[0]} is for a job, and this policy is a function.")
+    return evaluate_function(policy_or_dir, dataset, settings)

@@ -11,6 +11,7 @@ from parmod.graphs import onnx_graph
 from parmod.runtime.checkpoints.folder import EXPORTED
 from parmod.runtime.trained import export_check
 from parmod.runtime.trained.policy_graph import PolicyGraph, trace_policy
+from parmod.runtime.trained.table_export import TableExport
 from parmod.runtime.trained.trained_job import Trained
 from parmod.system import files, folder_swap
 from parmod.system.temporary import TEMPORARY
@@ -41,6 +42,9 @@ def checked_export(trained: Trained) -> Export:
     # The minatar preprocessor leaves observations as they are.
     if preprocessors := [name for name in trained.resolved.config.preprocessors if name != "minatar"]:
         logger.info("Like predict, the export takes observations that have passed %s.", " and ".join(preprocessors))
+    if trained.spec._table:
+        by_columns = TableExport(trained.spec._table)
+        return Export(trained, by_columns.graph(graph), by_columns.model(data, graph))
     return Export(trained, graph, data)
 
 
@@ -53,6 +57,7 @@ def _description(trained: Trained, graph: PolicyGraph) -> dict[str, Any]:
         **({"agents": list(agents)} if agents else {}),
         "inputs": {spec.name: {"shape": spec.shape.as_list(), "dtype": spec.dtype.name} for spec in graph.inputs},
         "outputs": graph.outputs,
+        **({"columns": TableExport(trained.spec._table).description()} if trained.spec._table else {}),
         **({"initial_carry": {name: start.tolist() for name, start in carry.items()}} if carry else {}),
     }
 

@@ -76,7 +76,7 @@ def _compare_rollouts(
         outputs = call(inputs)
         if agreement.differing_rows(graph.concrete, inputs, outputs, run_onnx(inputs)):
             raise _wrong_conversion()
-        predicted = leaves_like(spec.action, action)
+        predicted = leaves_like(spec.action, spec._table.encoded_actions(action) if spec._table else action)
         actions, carry = outputs[: len(predicted)], outputs[len(predicted) :]
         # A built-in recurrent agent's carry also holds the critic's hidden state, so only actions can be compared.
         predicted += leaves_like(agent._exported_carry(), ctx.carry) if carry and not agent._has_memory else carry

@@ -35,7 +35,7 @@ def trace_policy(trained: Trained) -> PolicyGraph:
     carry = agent._exported_carry()
     initial_carry = {}
     if carry is not None:
-        for name, part in _named(carry, "carry").items():
+        for name, part in tensor_names(carry, "carry").items():
             array = np.asarray(part)
             initial_carry[name] = array.astype(np.float32) if array.dtype == np.float64 else array
     mask_size = 0 if trained.spec._has_mask_in_obs else _mask_size(trained)
@@ -45,7 +45,7 @@ def trace_policy(trained: Trained) -> PolicyGraph:
 def _trace(trained: Trained, initial_carry: dict[str, np.ndarray], mask_size: int, *, has_reward: bool) -> PolicyGraph:
     spec, agent = trained.spec, trained.agent
     normalization = agent._trained_inputs.normalization(spec)
-    inputs, outputs = _named(spec.obs, "obs"), _named(spec.action, "action")
+    inputs, outputs = tensor_names(spec.obs, "obs"), tensor_names(spec.action, "action")
     carry_structure = agent._exported_carry()
     specs = [tf.TensorSpec((None, *space.shape), space.dtype, name) for name, space in inputs.items()]
     if mask_size:
@@ -77,7 +77,7 @@ def _trace(trained: Trained, initial_carry: dict[str, np.ndarray], mask_size: in
     return PolicyGraph(concrete, specs, output_names, initial_carry, normalization)
 
 
-def _named(spaces: nest.Nest, root: str) -> dict[str, Any]:
+def tensor_names(spaces: nest.Nest, root: str) -> dict[str, Any]:
     """The leaves by names that ONNX accepts: their paths, or their indices if two paths would get one name."""
     named = {re.sub(r"\W", "_", path, flags=re.ASCII): space for path, space in nest.named_leaves(spaces, root)}
     if len(named) == len(nest.leaves(spaces)):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parmod.runtime.checkpoints.folder import RECORD, JobFolder, Summary
+from parmod.runtime.config.job_config import HELD_OUT_LOSS, HELD_OUT_RETURN
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import IMPLIED, flat_settings
 from parmod.runtime.trained.layouts import SEARCH, TRIAL, TRIALS, StudyRecord, is_trial_of, read_object
@@ -122,6 +123,12 @@ def _runs_in(
         for name in sorted((names - outdated) | failed):
             inner = _attempt(place / name, failed)
             yield from [inner] if name in outdated else _runs_in(inner, visited, studies)
+
+
+def held_out_metrics(runs: Iterable[Run]) -> list[str]:
+    """Those that rank runs without an env, with the one first that is meant where all runs have both."""
+    by_return = any(run.settings["best_by"] == HELD_OUT_RETURN for run in runs)
+    return [HELD_OUT_RETURN] * by_return + [HELD_OUT_LOSS]
 
 
 def reductions_of(metrics: Iterable[str]) -> list[str]:

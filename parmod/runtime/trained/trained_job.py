@@ -99,6 +99,7 @@ def _without_settings(known: JobSpec, stored: Stored, folder: Path | str) -> Job
     modules = {scope: dataclasses.replace(recipe, settings={}) for scope, recipe in known.modules.items()}
     job = JobSpec(known.env, modules, jobdir=folder, callbacks=known.callbacks, mirror=known.mirror)
     job._eval_factory, job._is_from_folder, job._author = known._eval_factory, True, known._author or known
+    job._frame = known._frame
     if stored["job"]["eval_env"] and ":" in (name := known.given("eval_env", str | None, None) or ""):
         canonical_env_name(name)  # which imports the package that registers it
     return job
@@ -143,6 +144,7 @@ class Trained:
     job: Any = None
     states: dict[str, bytes] = field(default_factory=dict, repr=False)
     allow_changes: bool = False
+    was_picked: bool = False  # among the job's checkpoints, as the best or by its steps
 
     @classmethod
     def open(
@@ -161,6 +163,7 @@ class Trained:
             raise UsageError(f"Give {caller.switch('best')} or {caller.option('checkpoint')}, not both.")
         found, states = read_whole(folder, best=best) if steps is None else read_at(folder, steps)
         trained = cls._of(found, states, job, needs_env=needs_env, allow_changes=allow_changes)
+        trained = dataclasses.replace(trained, was_picked=best or steps is not None)
         if not trained.resolved.team:
             trained.agent._loaded_from = trained
         return trained
@@ -222,7 +225,7 @@ class Trained:
         """The same agent, with the env and the helper modules of `job`."""
         other = self._of(self.checkpoint, self.states, job, needs_env=False, allow_changes=self.allow_changes)
         other.modules.built[self.resolved.acting_scope] = self.agent
-        return other
+        return dataclasses.replace(other, was_picked=self.was_picked)
 
     @property
     def agent(self) -> Any:
@@ -263,15 +266,18 @@ class Trained:
     def env_statistics(self) -> list:
         return self.job_state["env_statistics"]
 
+    def require_modules(self) -> None:
+        for module in self.resolved.modules.values():
+            if isinstance(module.factory, Missing):  # it may set the task, or the agent may read it
+                module.factory()  # which says that it is needed
+
     def evaluator(
         self, resolved: ResolvedJob, episodes: int, stream: str = "held-out evaluation", /, **env_kwargs: Any
     ) -> Any:
         """It plays other starts than the evaluations that chose the best checkpoint, which would flatter it."""
         from parmod.runtime.workers.evaluation import Evaluator
 
-        for module in resolved.modules.values():
-            if isinstance(module.factory, Missing):  # it may set the task, or the agent may read it
-                module.factory()  # which says that it is needed
+        self.require_modules()
         return Evaluator(resolved, episodes, stream, **env_kwargs)
 
     def weights_for(self, evaluator: Any) -> dict[str, Any]:

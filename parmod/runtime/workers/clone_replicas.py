@@ -8,6 +8,7 @@ from parmod.modules.context import Context
 from parmod.runtime.config.clone_spaces import can_play, is_file, parts_for, start_of
 from parmod.runtime.config.eval_env import require_same_spaces
 from parmod.runtime.config.resolved import ResolvedJob
+from parmod.runtime.config.table_spaces import TableInEnv
 from parmod.runtime.workers.replicas import Replicas
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
@@ -101,14 +102,38 @@ class _TranslatedEnvs:
         return self.group.step(nest.pack_as(self._env.action, parts))
 
 
+class _EnvsAsRows:
+    """The same for a policy from a table."""
+
+    group: Any
+
+    def __init__(self, table: TableInEnv) -> None:
+        self._table = table
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.group, name)
+
+    @property
+    def obs(self) -> Nest:
+        return self._table.obs(self.group.obs)
+
+    @property
+    def mask(self) -> np.ndarray | None:
+        return self._table.mask(self.group.mask)
+
+    def step(self, action: Nest) -> dict[str, Any]:
+        return self.group.step(self._table.action(action))
+
+
 class CloneReplicas(Replicas):
     def __init__(self, resolved: ResolvedJob, stream: GlobalStream) -> None:
         assert resolved.eval_env
         name, env = f"The evaluation env {resolved.eval_env.name}", resolved.eval_env.spec
-        if not can_play(env, resolved.spec, is_guessed=is_file(resolved.config) and not resolved.has_env):
-            require_same_spaces(name, env, resolved.spec, in_any_order=True)
+        spec, is_guessed = resolved.spec, is_file(resolved.config) and not resolved.has_env
+        if not (spec._table or can_play(env, spec, is_guessed=is_guessed)):
+            require_same_spaces(name, env, spec, in_any_order=True)
         super().__init__(resolved, stream)
-        self._envs = _TranslatedEnvs(name, env, resolved.spec)
+        self._envs = _EnvsAsRows(TableInEnv(name, env, spec)) if spec._table else _TranslatedEnvs(name, env, spec)
 
     def step(self, envs: Any, ctx: Context) -> dict[str, Any]:
         self._envs.group = envs

@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from parmod.datasets.columns import PROBABILITY
 from parmod.envs.group import COLUMNS
 from parmod.envs.vector.surplus_steps import IS_REAL
 from parmod.modules.base import Batch
 from parmod.modules.distributions import centre_and_radius
+from parmod.ope.log import flat
 from parmod.utils import nest
 from parmod.utils.errors import NonFiniteError
 from parmod.utils.nest import Nest
-from parmod.utils.spaces import Space
+from parmod.utils.spaces import Space, choice_sizes, has_only_choices
 
 
 def normalises_rewards(statistics: list[dict[str, Any]]) -> bool:
@@ -25,16 +27,19 @@ class RecordedEnvs:
         self._group, self._actions, self._noise, self._rng = group, actions, noise, rng
         self._steps: list[list[Batch]] = [[] for _ in range(group.count)]
         self._takes_task_rewards = normalises_rewards(group.statistics())
+        self._has_probabilities = has_only_choices(actions) and not getattr(group, "roster", None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._group, name)
 
     def step(self, action: Nest) -> Batch:
-        if self._noise:
-            action = self._with_noise(action)
+        greedy, action = action, self._with_noise(action) if self._noise else action
+        probability = {PROBABILITY: self._probability(action, greedy)} if self._has_probabilities else {}
         returns = self._group.returns.copy()
         outcome = self._group.step(action)
-        columns = {name: column for name, column in outcome.items() if name in COLUMNS} | {"action": action}
+        columns = (
+            {name: column for name, column in outcome.items() if name in COLUMNS} | {"action": action} | probability
+        )
         if self._takes_task_rewards:  # normalised rewards mean nothing without this job's statistics
             columns["reward"] = self._group.returns - returns
         is_real = outcome.get(IS_REAL, np.ones(len(returns), bool))  # a vector env may spend a step on a reset
@@ -55,6 +60,12 @@ class RecordedEnvs:
             return (greedy + self._noise * radius * self._rng.standard_normal(greedy.shape)).astype(np.float32)
 
         return nest.map_nest(perturbed, self._actions, action, random_action)
+
+    def _probability(self, action: Nest, greedy: Nest) -> np.ndarray:
+        mask, sizes = self._group.mask, choice_sizes(self._actions)
+        allowed = sizes[None] if mask is None else np.add.reduceat(mask.astype(int), sizes.cumsum() - sizes, 1)
+        is_greedy = (flat(self._actions, action) == flat(self._actions, greedy)).all(1)
+        return (1 - self._noise) * is_greedy + self._noise / allowed.prod(1, dtype=np.float64)
 
     def take_episode(self, row: int) -> Batch:
         """The `[steps, ...]` columns of the episode that has just ended in the env `row`."""

@@ -96,7 +96,7 @@ def naming_lacking_columns(module: Any, batch: Batch) -> Iterator[None]:
             raise
         raise UsageError(
             f"{type(module).__name__} learns from the column {error}, which only its own acting gives, so it cannot "
-            "learn from recorded data. Try bc, iql or td3bc."
+            "learn from recorded data. Try bc, cql, iql or td3bc."
         ) from error
 
 

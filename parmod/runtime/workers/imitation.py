@@ -21,16 +21,16 @@ _MIN_PROBABILITY = 1e-12
 class Imitation:
     def __init__(self, resolved: ResolvedJob, scope: str) -> None:
         self._spaces, self._stream = (resolved.modules[scope].spec or resolved.spec).action, GlobalStream(0)
-        self._replicas = Replicas(dataclasses.replace(resolved, acting_scope=scope), self._stream)
+        self.replicas = Replicas(dataclasses.replace(resolved, acting_scope=scope), self._stream)
         called = [name for name, module in resolved.modules.items() if module.is_called and not module.agents]
-        self._has_carry = any(self._replicas.modules[name]._carry_at_start() is not None for name in (scope, *called))
+        self._has_carry = any(self.replicas.modules[name]._carry_at_start() is not None for name in (scope, *called))
         self._has_only_choices = has_only_choices(self._spaces)
 
     def begin(self, weights: Weights, env_steps: int) -> None:
         self._stream.seed(0)
-        self._replicas.load(weights)
-        self._replicas.seed(0, "held out")
-        self._ctx = self._replicas.new_context(np.random.default_rng(0), greedy=True)
+        self.replicas.load(weights)
+        self.replicas.seed(0, "held out")
+        self._ctx = self.replicas.new_context(np.random.default_rng(0), greedy=True)
         self._ctx.env_steps, self._last_reward = env_steps, 0.0
 
     def scores(self, batch: Batch) -> dict[str, float]:
@@ -46,7 +46,7 @@ class Imitation:
         return {name: float(np.mean([part[name] for part in parts])) for name in parts[0]}
 
     def _score_rows(self, rows: Batch) -> dict[str, Any]:
-        agent, ctx, obs = self._replicas.agent, self._ctx, nest.read_only(rows["obs"])
+        agent, ctx, obs = self.replicas.agent, self._ctx, nest.read_only(rows["obs"])
         ctx.first, ctx.mask, ctx.reward = rows["first"], rows.get("mask"), rows["last_reward"]
         agent._begin_episodes(ctx)
         probabilities = None

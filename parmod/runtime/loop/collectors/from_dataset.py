@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from parmod.datasets.dataset import split_episodes
 from parmod.envs.group import COLUMNS
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop import job_datasets, scores
@@ -34,15 +35,13 @@ class DatasetCollector(Collector):
         self._has_warned = False
 
     def _split(self) -> tuple[np.ndarray, np.ndarray]:
-        """The training and the held-out episodes. They are the same for every seed, so that scores compare."""
-        count, share = len(self.dataset.ends), self._resolved.config.held_out_share(has_env=self._resolved.has_env)
-        held = min(max(round(share * count), 1), count - 1) if share else 0
-        if share and not held and self._resolved.is_strict and self._resolved.config.holdout:
+        share = self._resolved.config.held_out_share(has_env=self._resolved.has_env)
+        trained_on, held_out = split_episodes(len(self.dataset.ends), share)
+        if share and not len(held_out) and self._resolved.is_strict and self._resolved.config.holdout:
             raise UsageError(f"{self.dataset.name} is one episode, so none can be held out. Set holdout to 0.")
-        if share and not held:
+        if share and not len(held_out):
             logger.warning("%s is one episode, so none is held out, and nothing is scored.", self.dataset.name)
-        order = np.random.default_rng(0).permutation(count)
-        return np.sort(order[held:]), order[:held]
+        return trained_on, held_out
 
     def prepare(self, manifest: Mapping[str, Any] | None) -> None:
         """Fill the modules' buffers. It comes before any weights are loaded, so that every start fills them alike."""
@@ -55,6 +54,8 @@ class DatasetCollector(Collector):
         trained_on, held_out = self._split()
         counts = f"episodes {len(dataset.ends):,}, of which held out {len(held_out):,}; steps {dataset.count:,}"
         logger.info("%s: %s; mean return %.4g.", dataset.name, counts, dataset.returns.mean())
+        if resolved.spec._table:
+            logger.info("%s: %s.", dataset.name, resolved.spec._table.described())
         self._annotators = [scope for scope, answer in hosts.call_learners("annotates").items() if answer]
         streams = RecordedStreams(resolved, list(resolved.modules), self._annotators)
         self._streams = self._opened.enter_context(contextlib.closing(streams))
@@ -68,7 +69,7 @@ class DatasetCollector(Collector):
             scopes = [scope for scope in share.scopes if hosts.call_learner(scope, "begin_dataset", rows)]
             job_datasets.fill(hosts, streams, share._replace(scopes=scopes))
         self._has_buffers = any(hosts.call_learners("end_dataset").values())
-        self._held_out = HeldOut(resolved, hosts, streams, streams.shares(dataset, held_out) if len(held_out) else [])
+        self._held_out = HeldOut(resolved, hosts, streams, dataset, held_out)
         self._first_digests = self._digests(weights)
 
     def _digests(self, weights: Weights) -> dict[tuple[str, str], str]:
@@ -127,7 +128,7 @@ class DatasetCollector(Collector):
         return self._held_out.scores(weights, env_steps)
 
     def training_return(self, evaluation: Mapping[str, float], last_logged: float | None) -> float | None:
-        return scores.in_place_of_a_return(evaluation)
+        return scores.in_place_of_a_return(evaluation, self._resolved.config)
 
     def data_facts(self) -> dict[str, Any]:
         return job_datasets.facts_of(self.dataset)
