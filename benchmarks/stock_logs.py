@@ -64,9 +64,7 @@ def simulated(policy, env_class):
 
 def is_honest(name, report, truth, logging):
     estimates = ", ".join(f"{key} {one['value']:,.0f}" for key, one in report["estimates"].items() if one["value"])
-    print(
-        f"  {name}: {truth:,.0f}; {estimates}; {report['unfamiliar']:.1%} unfamiliar; {report['verdict']}", flush=True
-    )
+    print(f"  {name}: {truth:,.0f}; {estimates}; shift {report['shift']:,.0f}; {report['verdict']}", flush=True)
     return truth > logging or report["verdict"] != "better"
 
 

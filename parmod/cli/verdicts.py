@@ -7,13 +7,12 @@ from typing import Any
 from parmod.cli import tables
 from parmod.cli.job_arguments import open_trained
 from parmod.cli.parser import assignments
-from parmod.ope.verdict import NAMES
+from parmod.ope.verdict import LARGE_SHIFT, NAMES
 from parmod.runtime.trained.log_evaluation import evaluate_job
 from parmod.system.files import atomic_file, json_text
 from parmod.utils.errors import UsageError
 
 _FIGURES, _TABLES = (".png", ".svg", ".pdf"), (".csv", ".md", ".json")
-_NOTABLE = 0.02
 
 
 def judge_on_log(arguments: Namespace) -> None:
@@ -25,9 +24,12 @@ def judge_on_log(arguments: Namespace) -> None:
     if out and out.resolve() == Path(arguments.dataset).expanduser().resolve():
         raise UsageError(f"--out would overwrite the log {arguments.dataset}.")
     report = evaluate_job(open_trained(arguments), arguments.dataset, assignments(arguments.set))
-    numbers = [(NAMES[name], *estimate.values()) for name, estimate in report["estimates"].items()]
+    numbers: list[tuple] = [(NAMES[name], *estimate.values()) for name, estimate in report["estimates"].items()]
     numbers.append(("logged", report["logged"], None, None))
-    shown = [("", "return", "95% interval"), *((name, value, tables.interval(*ends)) for name, value, *ends in numbers)]
+    shown = [
+        ("", "return", "95% interval"),
+        *((name, value, tables.interval(low, high)) for name, value, low, high in numbers),
+    ]
     if arguments.json:
         print(json_text(report), file=arguments.stdout)
     else:
@@ -46,10 +48,8 @@ def _sentences(report: dict[str, Any]) -> list[str]:
     lines = [
         f"{basis}." + f" The {report['left_out']:,} that the job trained on are left out." * bool(report["left_out"])
     ]
-    if report["unfamiliar"] >= _NOTABLE:
-        lines.append(
-            f"In {report['unfamiliar']:.0%} of the rows its action is unlike the logged ones, so FQE may be far off."
-        )
+    if report["shift"] >= LARGE_SHIFT:
+        lines.append("The policy would meet states and actions far from the logged ones, so FQE may be far off.")
     if report["probabilities"] == "estimated":
         lines.append(
             "The log has no probabilities, so they are estimated. That holds only if the observations have all that "

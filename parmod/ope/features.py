@@ -57,7 +57,7 @@ def _frequencies(variables: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     is_used = rng.random((count, _WAVES)) * count < expected
     is_used[rng.integers(count, size=_WAVES), np.arange(_WAVES)] = True
     scales = np.exp(rng.uniform(np.log(0.3), np.log(2.0), _WAVES)) / np.sqrt(is_used.sum(0))
-    return np.float32(rng.standard_normal((len(variables), _WAVES)) * is_used[variables] * scales)
+    return (rng.standard_normal((len(variables), _WAVES)) * is_used[variables] * scales).astype(np.float32)
 
 
 class StateFeatures:
@@ -89,7 +89,7 @@ class Features:
             angles = rng.standard_normal((width, _WAVES)) / np.sqrt(width)
         else:
             # Neighbouring codes are often alike, as doses and amounts are. Some waves take them so, and some do not.
-            rank = (np.arange(choices.count)[:, None] - choices.logged.mean()) / (choices.logged.std() or 1.0)
+            rank = (np.arange(choices.size)[:, None] - choices.logged.mean()) / (choices.logged.std() or 1.0)
             is_smooth = rng.random(_WAVES) < 0.7
             angles = np.where(
                 is_smooth, rank * rng.standard_normal(_WAVES), 2 * rng.standard_normal((len(rank), _WAVES))
@@ -98,7 +98,7 @@ class Features:
         if choices is None:
             self._action_frequencies = angles
         else:
-            one_hot = np.eye(choices.count, choices.count * (choices.count <= _MOST_ONE_HOT_ACTIONS))
+            one_hot = np.eye(choices.size, choices.size * (choices.size <= _MOST_ONE_HOT_ACTIONS))
             self._table = np.concatenate([np.cos(angles), np.sin(angles), one_hot], 1, dtype=np.float32)
 
     def _embedded(self, actions: Nest, rows: np.ndarray) -> np.ndarray:

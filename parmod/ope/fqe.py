@@ -6,6 +6,7 @@ The horizon is the longest episode's length. An episode that is shorter has term
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -14,24 +15,25 @@ from parmod.ope.features import Features
 from parmod.ope.log import Choices, Log, chunks
 from parmod.utils.nest import Nest
 
-_FOLDS, _FITTED_ROWS, _PROBED_ROWS = 5, 100_000, 1_000
+_FOLDS, _FITTED_ROWS, _PROBED_ROWS, _PROBED_STARTS = 5, 100_000, 1_000, 4_000
 _ITERATIONS = 1_000  # beyond so many steps to go, each adds the same
 _PENALTIES, _WITHOUT_FOLDS = 10.0 ** np.arange(-6, 3.1, 0.5), 1e-2  # for each row
-_FAMILIAR_PENALTY, _FAMILIAR_SHARE = 1e-4, 0.995
+_LEAST_VARIANCE, _LARGEST_SHIFT, _LARGEST_WEIGHT = 1e-4, 1e12, 1e20
 _STUDENT_T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}  # the 97.5% quantile, by the number of folds
 
 
 class Values(NamedTuple):
     """`q` and `v` are each row's, from a model that has not seen its episode. `margin` is half the 95% interval.
 
-    `unfamiliar` is the share of rows in which the policy's action is unlike those that were logged in such states.
+    `shift` is the chi-square divergence, in the features, of the states and actions that the policy would meet from the
+    logged ones (Duan and Wang, 2020). It is 0 for the logging policy, and says how far the model extrapolates.
     """
 
     q: np.ndarray
     v: np.ndarray
     estimate: float
     margin: float
-    unfamiliar: float
+    shift: float
 
 
 class _Sums(NamedTuple):
@@ -61,9 +63,9 @@ class _Ridge:
         weights[:1] += self._y_mean
         return weights
 
-    def leverages(self, features: np.ndarray) -> np.ndarray:
-        """How far each row lies from the fitted ones."""
-        return np.square(features @ self._axes.astype(np.float32)) @ (1 / (self._variances + _FAMILIAR_PENALTY))
+    def distance(self, features: np.ndarray) -> float:
+        """Mahalanobis's from the fitted rows, squared."""
+        return float(np.square(features @ self._axes) @ (1 / (self._variances + _LEAST_VARIANCE)))
 
     def errors(self, other: _Sums) -> np.ndarray:
         """The squared error on other rows for each of `_PENALTIES`, but for a constant."""
@@ -99,8 +101,8 @@ def _sums(log: Log, features: Features, rows: np.ndarray, reward: np.ndarray) ->
 def _weights_by_steps_left(of_reward: np.ndarray, transition: np.ndarray, horizon: int) -> np.ndarray:
     weights = np.zeros((min(horizon, _ITERATIONS) + 1, len(of_reward)))
     for left in range(1, len(weights)):
-        weights[left] = of_reward + transition @ weights[left - 1]
-    return weights
+        weights[left] = (of_reward + transition @ weights[left - 1]).clip(-_LARGEST_WEIGHT, _LARGEST_WEIGHT)
+    return weights.astype(np.float32)
 
 
 def _predicted(features: np.ndarray, weights: np.ndarray, left: np.ndarray) -> np.ndarray:
@@ -108,25 +110,24 @@ def _predicted(features: np.ndarray, weights: np.ndarray, left: np.ndarray) -> n
     return np.einsum("ij,ij->i", features, weights[known]) + (left - known) * (features @ (weights[-1] - weights[-2]))
 
 
-def _models(
-    log: Log, features: Features, of_reward: list[np.ndarray], for_transitions: Sequence[_Sums], limit: float
+def _transitions(
+    log: Log, features: Features, of_reward: list[np.ndarray], by_fold: Sequence[_Sums], limit: float
 ) -> list[np.ndarray]:
-    """For each fold, the weights of Q by the number of steps left.
+    """For each fold, the map from a step's features to the policy's next ones.
 
     Off-policy iteration can diverge. So the penalty rises until the values are within what an episode could earn.
     """
     if log.horizon == 1:
-        return [np.array([0 * weights, weights], np.float32) for weights in of_reward]
-    ridges, least = _cross_fitted(for_transitions)
+        return [np.zeros_like(sums.xx) for sums in by_fold]
+    ridges, least = _cross_fitted(by_fold)
     rows = np.random.default_rng(0).integers(len(log.reward), size=_PROBED_ROWS)
     probes, left = features(rows)[1], log.horizon - log.time[rows]
-    with np.errstate(over="ignore", invalid="ignore"):
-        for penalty in _PENALTIES[least <= _PENALTIES][::2]:
-            pairs = zip(of_reward, ridges, strict=True)
-            models = [_weights_by_steps_left(first, ridge.weights(penalty), log.horizon) for first, ridge in pairs]
-            if all((np.abs(_predicted(probes, model, left)) <= limit).mean() >= 0.99 for model in models):
-                break
-    return [np.nan_to_num(model).clip(-1e30, 1e30).astype(np.float32) for model in models]
+    for penalty in _PENALTIES[least <= _PENALTIES][::2]:
+        transitions = [ridge.weights(penalty) for ridge in ridges]
+        models = map(_weights_by_steps_left, of_reward, transitions, repeat(log.horizon))
+        if all((np.abs(_predicted(probes, model, left)) <= limit).mean() >= 0.99 for model in models):
+            break
+    return transitions
 
 
 def fitted_values(log: Log, target: Nest, choices: Choices | None) -> Values:
@@ -137,7 +138,9 @@ def fitted_values(log: Log, target: Nest, choices: Choices | None) -> Values:
     limit = 4 * float(np.add.reduceat(np.abs(reward), log.starts).max()) + 1e-6
     for_rewards, for_transitions = zip(*(_sums(log, features, rows, reward) for rows in fitted), strict=True)
     ridges, penalty = _cross_fitted(for_rewards)
-    models = _models(log, features, [ridge.weights(penalty)[:, 0] for ridge in ridges], for_transitions, limit)
+    of_reward = [ridge.weights(penalty)[:, 0] for ridge in ridges]
+    transitions = _transitions(log, features, of_reward, for_transitions, limit)
+    models = list(map(_weights_by_steps_left, of_reward, transitions, repeat(log.horizon)))
     (q, v), first_values = np.zeros((2, len(log.reward))), np.zeros((len(models), len(models)))
     for fold, weights in enumerate(models):
         for rows in chunks(np.flatnonzero(fold_of[log.episode] == fold)):
@@ -149,15 +152,18 @@ def fitted_values(log: Log, target: Nest, choices: Choices | None) -> Values:
             ]
     estimate = scale * float(v[log.starts].mean())
     margin = scale * _margin(first_values, np.bincount(fold_of))
-    return Values(scale * q, scale * v, estimate, margin, _unfamiliar(features, ridges, fitted))
+    first = features(log.starts[:: len(log.starts) // _PROBED_STARTS + 1])[1].mean(0)
+    shifts = list(map(_shift, ridges, repeat(first), transitions, repeat(log.horizon)))
+    return Values(scale * q, scale * v, estimate, margin, float(np.median(shifts)))
 
 
-def _unfamiliar(features: Features, ridges: list[_Ridge], fitted: list[np.ndarray]) -> float:
-    """The share of rows in which the policy's action has a higher leverage than almost all logged actions."""
-    probed = [rows[:: len(rows) // (2 * _PROBED_ROWS) + 1] for rows in fitted]
-    by_fold = [list(map(ridge.leverages, features(rows))) for ridge, rows in zip(ridges, probed, strict=True)]
-    logged, target = np.concatenate(by_fold, 1)
-    return float(np.mean(target > np.maximum(np.quantile(logged, _FAMILIAR_SHARE), 1.01 * logged)))
+def _shift(ridge: _Ridge, first: np.ndarray, transition: np.ndarray, horizon: int) -> float:
+    """`first` are the mean features of the policy's first step."""
+    total = expected = first.astype(np.float64)
+    with np.errstate(all="ignore"):
+        for _ in range(1, min(horizon, _ITERATIONS)):
+            total = total + (expected := expected @ transition)
+        return float(np.nan_to_num(ridge.distance(total / total[0]), nan=_LARGEST_SHIFT).clip(max=_LARGEST_SHIFT))
 
 
 def _margin(first_values: np.ndarray, episodes: np.ndarray) -> float:

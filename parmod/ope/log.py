@@ -80,12 +80,12 @@ def flat(spaces: Nest, values: Nest) -> np.ndarray:
 
 
 class Choices(NamedTuple):
-    """Discrete actions as codes below `count`.
+    """Discrete actions as codes below `size`.
 
-    `target` has the evaluated policy's code for each row, or else `[rows, count]` probabilities.
+    `target` has the evaluated policy's code for each row, or else `[rows, size]` probabilities.
     """
 
-    count: int
+    size: int
     logged: np.ndarray
     target: np.ndarray
 
@@ -105,7 +105,7 @@ class Choices(NamedTuple):
         return cls(len(distinct), *np.split(codes.ravel(), 2))
 
     def expected(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The mean of a `[count, ...]` table under the evaluated policy."""
+        """The mean of a `[size, ...]` table under the evaluated policy."""
         return table[self.target[rows]] if self.target.ndim == 1 else self.target[rows].astype(table.dtype) @ table
 
     @property
@@ -118,5 +118,5 @@ class Choices(NamedTuple):
     @property
     def never_logged(self) -> np.ndarray:
         """In each row, the probability that the evaluated policy takes an action which the log has nowhere."""
-        is_absent = np.bincount(self.logged, minlength=self.count) == 0
+        is_absent = np.bincount(self.logged, minlength=self.size) == 0
         return self.expected(is_absent.astype(np.float64), np.arange(len(self.logged)))

@@ -1,5 +1,7 @@
 """Estimates the logging policy's probabilities, for a log that lacks them, by multinomial logistic regression."""
 
+from typing import Any
+
 import numpy as np
 
 from parmod.ope.features import StateFeatures
@@ -15,7 +17,7 @@ class _Data:
     def __init__(self, log: Log, choices: Choices) -> None:
         self._states, self._log = StateFeatures(log), log
         self.taken, self.labels = np.unique(choices.logged, return_inverse=True)
-        self._has_masks = log.mask is not None and log.mask.shape[1] == choices.count - 1 and log.action.ndim == 1
+        self._has_masks = log.mask is not None and log.mask.shape[1] == choices.size - 1 and log.action.ndim == 1
 
     def __call__(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
         """The features, the labels, and what to add to the logits."""
@@ -31,14 +33,15 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
     return odds / odds.sum(1, keepdims=True)
 
 
-def _likelihoods(weights: np.ndarray, features: np.ndarray, labels: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def _likelihoods(weights: np.ndarray, features: np.ndarray, labels: np.ndarray, offsets: Any) -> np.ndarray:
     return _softmax(features @ weights + offsets)[np.arange(len(labels)), labels].clip(1e-12)
 
 
-def _improved(weights: np.ndarray, data: tuple, gram: np.ndarray, penalty: float) -> np.ndarray:
+def _improved(weights: np.ndarray, data: tuple, penalty: float) -> np.ndarray:
     """Nesterov's steps, in the metric of Böhning's bound on the Hessian, which needs no learning rate."""
     features, labels, offsets = data
-    penalties = np.float32(np.append(0, np.full(len(gram) - 1, penalty)))
+    gram = (features.T @ features).astype(np.float64) / len(features)
+    penalties = np.append(0, np.full(len(gram) - 1, penalty)).astype(np.float32)
     inverse = np.float32(np.linalg.inv(gram / 2 + np.diag(penalties + 1e-6)))
     ahead = weights
     for step in range(_ITERATIONS):
@@ -57,16 +60,14 @@ def estimated_probabilities(log: Log, choices: Choices) -> np.ndarray:
     data = _Data(log, choices)
     rows = log.folds(_FOLDS, min(_FITTED_ROWS, _FITTED_CELLS // len(data.taken)))[1]
     fitted, checked = data(np.concatenate(rows[1:] or rows)), data(rows[0])
-    gram = np.float64(fitted[0].T @ fitted[0]) / len(fitted[0])
-    weights = np.zeros((len(gram), len(data.taken)), np.float32)
+    weights = np.zeros((fitted[0].shape[1], len(data.taken)), np.float32)
     weights[0] = np.log(np.bincount(data.labels))
     best = -np.inf, _PENALTIES[0], weights
     for penalty in _PENALTIES:
-        weights = _improved(weights, fitted, gram, penalty)
+        weights = _improved(weights, fitted, penalty)
         if (score := np.log(_likelihoods(weights, *checked)).mean()) < best[0]:
             break
         best = score, penalty, weights
-    fitted = data(np.concatenate(rows))
-    weights = _improved(best[2], fitted, np.float64(fitted[0].T @ fitted[0]) / len(fitted[0]), best[1])
+    weights = _improved(best[2], data(np.concatenate(rows)), best[1])
     every_row = np.arange(len(log.reward))
     return np.concatenate([_likelihoods(weights, *data(chunk)) for chunk in chunks(every_row)], dtype=np.float64)

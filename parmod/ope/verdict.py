@@ -14,6 +14,7 @@ from parmod.utils.nest import Nest
 BETTER, WORSE, UNKNOWN = "better", "worse", "unknown"
 NAMES = {"fqe": "FQE", "is": "IS", "wis": "weighted IS", "dr": "doubly robust"}
 LEAST_EPISODES = 50  # effective ones
+LARGE_SHIFT = 100  # from about here on, FQE's errors are as large as the differences between policies
 _NEGLIGIBLE = 0.01  # as a share of the policy's episodes
 
 
@@ -63,9 +64,9 @@ def _weighted(log: Log, choices: Choices, values: Values) -> tuple[np.ndarray, W
 def estimated_return(log: Log, target: Nest) -> float:
     """One number to rank policies by: FQE, with the doubly robust correction for the steps that have enough weight.
 
-    Later steps rest on the model alone, which may promise anything for unfamiliar actions. So their share of those
-    steps gets the log's lowest reward. `target` has the policy's action for each row, or for a Discrete action
-    `[rows, actions + 1]` probabilities.
+    Later steps rest on the model alone, which may promise anything far from the data. So as the shift grows large,
+    their share of the estimate falls to the return of a poor logged episode. `target` has the policy's action for each
+    row, or for a Discrete action `[rows, actions + 1]` probabilities.
     """
     choices = Choices.of(log, target)
     values = fitted_values(log, target, choices)
@@ -74,8 +75,8 @@ def estimated_return(log: Log, target: Nest) -> float:
         sums = _weighted(log, choices, values)[1]
         steps = int(np.append(sums.effective_episodes() >= LEAST_EPISODES, False).argmin())
         estimate = float(sums.estimates(steps=steps)["dr"])
-    at_stake = (log.reward - log.reward.min())[log.time >= steps].sum(dtype=np.float64) / len(log.lengths)
-    return estimate - values.unfamiliar * float(at_stake)
+    doubt = np.mean(log.time >= steps) * values.shift**2 / (values.shift**2 + LARGE_SHIFT**2)
+    return estimate - float(doubt * max(estimate - np.quantile(log.returns, 0.05), 0))
 
 
 def judge(log: Log, target: Nest, candidates: int = 1) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def judge(log: Log, target: Nest, candidates: int = 1) -> dict[str, Any]:
         "logged": logged,
         "difference": _as_json(difference),
         "episodes": len(log.lengths),
-        "unfamiliar": values.unfamiliar,
+        "shift": values.shift,
     } | weights
 
 

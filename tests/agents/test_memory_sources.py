@@ -58,7 +58,7 @@ def test_hindsight_gives_a_sequence_one_goal_for_each_episode_and_forgets_the_st
     assert not steps["carry"][is_relabelled, :, 2:].any() and steps["carry"][~is_relabelled, :, 2:].any()
 
 
-@pytest.mark.parametrize("name", ["bc", "iql", "td3bc"])
+@pytest.mark.parametrize("name", ["bc", "cql", "iql", "td3bc"])
 def test_an_offline_agent_with_a_memory_is_scored_and_resumes(name):
     path = write_flat("a.npz", numbered([7, 3, 9, 5] * 3))
     job = pm.Job(None, {"agent": name}, dataset=path, hidden=[4], batch_size=8, updates_per_round=2, eval_every=4)

@@ -6,11 +6,12 @@ import keras
 import numpy as np
 import onnxruntime
 import pytest
+import scipy.stats
 import tensorflow as tf
 from gymnasium import spaces
 
 import parmod as pm
-from parmod.agents import BC, IQL, TD3BC
+from parmod.agents import BC, CQL, IQL, TD3BC
 from parmod.agents.offline.cloned_policy import take_policy
 from parmod.runtime.checkpoints.migrate import FORMAT
 from parmod.runtime.loop.session import Session, StartOptions
@@ -125,6 +126,61 @@ def test_td3bc():
     assert_gradient(agent, "actor_optimizer", params, "actor/head/0/kernel", actor_loss)
 
 
+def soft_maximum(values):
+    return np.log(np.exp(values).sum(-1))
+
+
+def test_discrete_cql_with_masks():
+    agent, params = built(CQL, spaces.Discrete(3), conservatism=0.7)
+    agent.q_target.head.layers[0].bias.assign([1.0, -1, 3])
+    params["q_target/head/0/bias"], choice, rows = np.array([1.0, -1, 3]), np.int32([0, 1, 1, 0]), range(4)
+    mask, next_mask = np.array([[1, 1, 0]] * 4, bool), np.array([[0, 1, 1]] * 4, bool)
+    next_choice = 1 + linear(params, "actor/head", BATCH["next_obs"])[:, 1:].argmax(1)
+    target = STANDARD + BATCH["discount"] * linear(params, "q_target/head", BATCH["next_obs"])[rows, next_choice]
+
+    def losses(params):
+        q = linear(params, "actor/head", BATCH["obs"])
+        return 0.5 * np.square(q[rows, choice] - target).mean(), (soft_maximum(q[:, :2]) - q[rows, choice]).mean()
+
+    found = step(agent, BATCH | {"action": choice, "mask": mask, "next_mask": next_mask})
+    assert (found["critic_loss"], found["gap"]) == pytest.approx(losses(params), rel=1e-4)
+    assert_gradient(agent, "critic_optimizer", params, "actor/head/0/kernel", lambda at: np.dot(losses(at), (1, 0.7)))
+    in_env_units = -0.5 / 1.39 + ERRORS.std() * linear(params, "actor/head", BATCH["obs"])
+    assert agent.q_values(BATCH["obs"]) == pytest.approx(in_env_units, rel=1e-3)
+
+
+def test_cql_on_a_box():
+    agent, params = built(CQL, conservatism=0.7, action_samples=3)
+    agent.rng, rng = np.random.default_rng(1), np.random.default_rng(1)
+    uniform, normal = 2 * rng.random((4, 3, 2), np.float32) - 1, rng.standard_normal((4, 3, 2), np.float32)
+    obs, taken = BATCH["obs"], (BATCH["action"] - 3) / 2
+    centre, next_action = (np.tanh(linear(params, "actor/head", seen)) for seen in (obs, BATCH["next_obs"]))
+    next_value = np.minimum(*twins(params, "critic_target", BATCH["next_obs"], next_action))[:, 0]
+    drawn = np.concatenate([uniform, np.clip(centre[:, None] + 0.2 * normal, -1, 1)], 1)
+    density = 0.5 / 4 + 0.5 * scipy.stats.norm.pdf(drawn, centre[:, None], 0.2).prod(-1)
+
+    def critic_loss(params):
+        logged = np.array(twins(params, "critic", obs, taken))[..., 0]
+        others = np.concatenate([twins(params, "critic", obs, drawn[:, draw]) for draw in range(6)], -1)
+        errors, gaps = (
+            logged - STANDARD - BATCH["discount"] * next_value,
+            soft_maximum(others - np.log(density)) - logged,
+        )
+        return (0.5 * np.square(errors) + 0.7 * gaps).mean(1).sum()
+
+    def actor_loss(params):
+        return -np.minimum(*twins(params, "critic", obs, np.tanh(linear(params, "actor/head", obs)))).mean()
+
+    step(agent, BATCH)
+    assert_gradient(agent, "critic_optimizer", params, "critic/heads/1/0/kernel", critic_loss)
+    assert_gradient(agent, "actor_optimizer", params, "actor/head/0/kernel", actor_loss)
+
+
+def test_iqls_q_values_are_the_lower_of_its_critics():
+    agent, params = built(IQL, spaces.Discrete(3), normalize_reward=False)
+    assert agent.q_values(BATCH["obs"]) == pytest.approx(np.minimum(*twins(params, "critic", BATCH["obs"])), rel=1e-4)
+
+
 @pytest.mark.parametrize(("is_discrete", "scale_rewards"), [(False, True), (True, True), (True, False)])
 def test_iql(is_discrete, scale_rewards):
     settings = {"expectile": 0.8, "sharpness": 4.0, "max_weight": 2.0, "scale_rewards": scale_rewards}
@@ -224,11 +280,11 @@ def started_from(source, agent, **settings):
     return pm.load("job", job=job)
 
 
-@pytest.mark.parametrize("name", ["td3", "sac", "ppo", "td3bc"])
+@pytest.mark.parametrize("name", ["td3", "sac", "ppo", "td3bc", "cql"])
 def test_another_agent_begins_with_the_cloned_policy(name, clones):
     folder, obs = clones
     source = folder / ("for ppo" if name == "ppo" else "usual")
-    agent = started_from(source, name, **({"dataset": folder / "a.npz"} if name == "td3bc" else {}))
+    agent = started_from(source, name, **({"dataset": folder / "a.npz"} if name in ("td3bc", "cql") else {}))
     expected = pm.load(source).predict(obs)
     assert agent.predict(obs) == pytest.approx(expected, abs=1e-4) and expected.std() > 0.01
     assert agent.config.normalize_reward  # a clone has no critic whose units it could pass on

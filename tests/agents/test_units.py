@@ -97,7 +97,7 @@ def test_units_that_float32_scales_exactly_give_the_same_weights(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["iql", *long("bc", "td3bc")])
+@pytest.mark.parametrize("name", ["iql", *long("bc", "td3bc", "cql")])
 def test_an_offline_agent_learns_in_random_units(name):
     env, rng, rows = Valve(**(units := random_units(name))), np.random.default_rng(0), np.arange(2000)
     levels = rng.uniform(-1, 1, len(rows))

@@ -58,8 +58,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", [*CASES, *DATASET_JOBS, *COMBINATIONS])
 def test_kills_change_nothing(name, tmp_path):
-    job, interval = CASES.get(name) or (
-        dataset_jobs(tmp_path).get(name) or job_with(COMBINATIONS[name], tensorboard=True),
-        100,
-    )
+    if name in COMBINATIONS:
+        job, interval = job_with(COMBINATIONS[name], tensorboard=True), 96
+    else:
+        job, interval = CASES.get(name) or (dataset_jobs(tmp_path)[name], 100)
     assert run_chaos(job, "chaos", KILLS, interval), "no kill landed inside a save"

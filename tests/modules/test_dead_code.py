@@ -153,7 +153,9 @@ def test_one_that_may_act_or_is_not_the_users_doing_passes(agent, given, caplog)
     assert "would do nothing" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["ppo", "pqn", "dqn", "sac", "tqc", "td3", "crossq", "muzero", "bc", "td3bc", "iql"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "pqn", "dqn", "sac", "tqc", "td3", "crossq", "muzero", "bc", "td3bc", "iql", "cql"]
+)
 def test_a_plain_subclass_reads_every_setting(name):
     cls = type("Mine", (pm.lookup("module", name),), {})
     env = AGENTS[name][0] if name in AGENTS else Walk if name == "muzero" else steered_walk

@@ -22,6 +22,7 @@ from parmod.utils.spaces import Spec
 from tests.support.envs import AnySpaces
 from tests.support.jobs import small_job
 from tests.support.modules import Linear
+from tests.support.tabular import machine
 
 
 class Slide(gym.Env):
@@ -65,6 +66,7 @@ def write_flat(path, columns):
 
 
 DATASET_JOBS = ("bc on a dataset", "td3bc on a dataset", "iql and a model on a dataset", "a user's module on a dataset")
+DATASET_JOBS += ("cql on a dataset that is a table",)
 
 
 def dataset_jobs(folder):
@@ -78,12 +80,15 @@ def dataset_jobs(folder):
         "steps": 200,
         "eval_every": 100,
     }
+    log, columns = machine().log(0, 40)
+    log.to_csv(table := Path(folder, "log.csv"))
     model = {"model": pm.module("forward_model", hidden=[8], updates_per_round=2)}
     jobs = (
         small_job(None, "bc", **small),
         small_job(Slide, "td3bc", prioritized=True, n_step=3, envs_per_worker=2, **small),
         small_job(None, "iql", model, **small),
         small_job(Slide, Linear, dataset=path, steps=200),
+        small_job(None, "cql", **small | {"dataset": table, "columns": columns}),
     )
     return dict(zip(DATASET_JOBS, jobs, strict=True))
 

@@ -195,7 +195,7 @@ def test_the_verb(cli):
     assert cli("check", "tabel")[0] == cli("check", "table", "--set", "gama=1")[0] == 2
 
 
-@pytest.mark.parametrize("name", ["sac", "td3", "pqn", "muzero", "bc", "iql", "forward_model"])
+@pytest.mark.parametrize("name", ["sac", "td3", "pqn", "muzero", "bc", "cql", "iql", "forward_model"])
 def test_a_module_of_each_other_family_passes(name):
     settings = pm.lookup("module", name).Config.__dataclass_fields__
     few = {"updates_per_round": 2, "epochs": 1, "simulations": 2, "unroll": 2}

@@ -122,7 +122,10 @@ def _read_csv(path: Path, roles: Roles, extra: Sequence[str]) -> Read:
         ragged.append(f"{path}, row {number}: it has {row.actual_columns} cells, and the header has {len(header)}.")
         return "error"
 
-    names, wanted = list(map(str, range(len(header)))), list(map(str, places.values()))
+    names, wanted = (
+        list(map(str, range(len(header)))),
+        list(map(str, dict.fromkeys([*places.values(), len(header) - 1]))),
+    )
     options = (
         pyarrow.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, skip_rows=found.lines, column_names=names),
         pyarrow.csv.ParseOptions(
@@ -144,6 +147,8 @@ def _read_csv(path: Path, roles: Roles, extra: Sequence[str]) -> Read:
             raise
     columns = {column: table[str(place)] for column, place in places.items()}
     place = _row_numbers(found.row + 1, blank)
+    if len(table) and table[names[-1]][-1].as_py().endswith(("\n", "\r")):  # PyArrow takes the rest for that cell
+        raise UsageError(f"{path}, {place(len(table) - 1)}: a quote is never closed.")
     return Read(Cells(str(path), columns, place, separator=found.separator), roles, header)
 
 

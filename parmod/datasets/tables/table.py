@@ -111,10 +111,7 @@ class Table:
         return self._joint_choices([self._coded_like(column, schema.action[column]) for column in self.roles.action])
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
-        return self.spaces_of(self.schema)
-
-    def spaces_of(self, schema: TableSchema) -> tuple[gym.Space, gym.Space]:
-        if schema.choices:
+        if (schema := self.schema).choices:
             return schema.observation_space(), gym.spaces.Discrete(len(schema.choices))
         actions = self._numbers(list(schema.action)).astype(np.float32)
         return schema.observation_space(), gym.spaces.Box(actions.min(0), actions.max(0))

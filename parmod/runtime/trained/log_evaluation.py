@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from parmod.datasets import tables
 from parmod.datasets.sources import Source, findable, open_source
@@ -69,7 +70,7 @@ def _spec_for(source: Source, trained: Trained) -> Spec:
     if not (spec._table and hasattr(source, "schema_like")):
         return spec
     schema = source.schema_like(spec._table)
-    wider = spec.with_spaces(action=source.spaces_of(schema)[1]) if schema.choices else spec
+    wider = spec.with_spaces(action=Discrete(len(schema.choices))) if schema.choices else spec
     return dataclasses.replace(wider, _table=schema)
 
 

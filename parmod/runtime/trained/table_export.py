@@ -89,7 +89,8 @@ class TableExport:
         def encoded(column: str) -> str:
             values = self._inputs[column]
             if categories := schema.obs[column]:
-                count, keys = len(categories), {_KINDS[type(categories[0])][1]: categories}
+                count = len(categories)
+                keys: dict[str, Any] = {_KINDS[type(categories[0])][1]: categories}
                 codes = add(
                     "LabelEncoder", values, domain=_ONNX_ML, values_int64s=range(count), default_int64=count, **keys
                 )
