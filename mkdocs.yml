@@ -47,6 +47,7 @@ nav:
   - index.md
   - Getting started:
       - tutorial.md
+      - log-tutorial.md
       - migrating.md
   - Training:
       - jobs.md
@@ -56,10 +57,12 @@ nav:
       - memory.md
       - several-agents.md
       - datasets.md
+      - tables.md
       - combinations.md
   - Getting results:
       - experiments.md
       - evaluating.md
+      - off-policy-evaluation.md
       - tuning.md
   - Writing agents:
       - changing-an-agent.md

@@ -58,10 +58,10 @@ def cwyc_table():
 
 
 def offline_table():
-    agents = [{name: rest for name, *rest in module_rows(agent)} for agent in ("bc", "td3bc", "iql")]
+    agents = [{name: rest for name, *rest in module_rows(agent)} for agent in ("bc", "td3bc", "iql", "cql")]
     texts = {name: text for agent in agents for name, (_, text) in agent.items() if name not in REPLAY | SHARED}
     cells = [(f"`{name}`", *(agent.get(name, [""])[0] for agent in agents), text) for name, text in texts.items()]
-    return table(["Setting", "BC", "TD3+BC", "IQL", "Meaning"], cells)
+    return table(["Setting", "BC", "TD3+BC", "IQL", "CQL", "Meaning"], cells)
 
 
 def recipe(name):

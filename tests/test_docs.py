@@ -77,6 +77,33 @@ def test_the_tutorials_policy_learns_to_order(cli, monkeypatch):
     assert names["orders"][0] > names["orders"][2]
 
 
+def follow_the_log_tutorial(cli, customers, *short):
+    """Returns the names that its blocks define, and what its last command printed."""
+    names, output = {}, ""
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/log-tutorial.md").read_text(), re.S):
+        if language == "python":
+            exec(code.replace("20_000", customers), names)
+        elif language == "toml":
+            Path("offers.toml").write_text(code)
+        for line in code.splitlines() if language == "sh" else ():
+            status, output, errors = cli(*shlex.split(line)[1:], *(short if "train" in line else ()))
+            assert status == 0 and "warning" not in errors, errors
+    return names, output
+
+
+@pytest.mark.slow
+def test_the_tutorial_from_a_csv_to_a_verdict(cli):
+    names, output = follow_the_log_tutorial(cli, "300", "--steps", 20)
+    assert "From 90 episodes" in output and "Verdict: unknown" in output and Path("verdict.png").exists()
+    assert names["offer"] in names["offers"]
+
+
+@pytest.mark.long
+def test_the_log_tutorials_policy_is_better(cli):
+    names, output = follow_the_log_tutorial(cli, "20_000")
+    assert "Verdict: better" in output and (names["offer"], names["always_discount"]["verdict"]) == ("call", "worse")
+
+
 @pytest.mark.slow
 @pytest.mark.without_xla
 def test_the_example_agent_is_short_and_sound(cli):
