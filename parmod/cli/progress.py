@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from parmod.runtime.config.job_config import HELD_OUT_RETURN
+
 _BAR_SECONDS, _NOTEBOOK_SECONDS, _LINE_SECONDS = 0.2, 0.5, 10.0
 
 
@@ -40,6 +42,8 @@ class Meter:
         def describe() -> list[str]:
             if last is None:
                 return []
+            if trainer.resolved.config.best_by == HELD_OUT_RETURN:
+                return [f"estimated return {last:.4g}"]
             return [f"return {last:.1f}" if trainer.resolved.has_env else f"held-out loss {-last:.4g}"]
 
         self.update(*steps, describe, is_last=trainer.is_finished)

@@ -7,9 +7,9 @@ from parmod.utils import nest
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, leaves_like
 
-_WAVES = 384
+_WAVES = 256
 _MEASURED_ROWS, _MEASURED_CELLS = 20_000, 20_000_000
-_MOST_INPUTS, _PROJECTED_INPUTS = 1_000, 256
+_MOST_INPUTS, _PROJECTED_INPUTS = 384, 256
 _MOST_PRODUCTS, _MOST_ONE_HOT_ACTIONS = 256, 128
 _LIMIT = 5.0  # deviations
 

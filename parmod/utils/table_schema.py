@@ -22,16 +22,6 @@ def label(value: Any) -> str:
     return str(value).strip()
 
 
-def _as_written(numbers: np.ndarray) -> list:
-    """Float32s as Python's numbers. One that was 0.1 in the table must be 0.1 again, or a comparison would fail."""
-    if (numbers == np.rint(numbers)).all() and np.abs(numbers).max() < 2**53:
-        return numbers.astype(np.int64).tolist()
-    exact = numbers.astype(np.float64)
-    scale = 10.0 ** (6 - np.floor(np.log10(np.abs(exact) + 1e-30))).clip(0, 22)
-    rounded = np.rint(exact * scale) / scale
-    return np.where(rounded.astype(np.float32) == numbers, rounded, exact).tolist()
-
-
 def codes_of(values: Iterable[Any], categories: Iterable[Any]) -> np.ndarray:
     codes = {label(category): code for code, category in enumerate(categories)}
     return np.array([codes.get(label(value), UNKNOWN) for value in values], np.int32)
@@ -80,14 +70,6 @@ class TableSchema:
 
         return self._joined(stacked(self.numbers, np.float32), stacked(self.categories, np.int32))
 
-    def named_obs(self, obs: Nest) -> dict[str, list]:
-        """The other way."""
-        numbers, codes = (obs[NUMBERS], obs[CATEGORIES]) if isinstance(obs, dict) else (obs, obs)
-        named = {column: _as_written(numbers[:, place]) for place, column in enumerate(self.numbers)}
-        for place, (column, categories) in enumerate(self.categories.items()):
-            named[column] = [categories[code] for code in codes[:, place].tolist()]
-        return {column: named[column] for column in self.obs}
-
     def encoded_obs(self, given: Any) -> Nest:
         """One observation or a batch, from values by column: a dict, a list of dicts, a DataFrame or one of its rows.
 
@@ -95,13 +77,17 @@ class TableSchema:
         """
         if isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
             given = {column: [row[column] for row in given] for column in set(given[0]).intersection(*given)}
-        names = set(given.keys()) if hasattr(given, "keys") else None
-        if names is None or (names == {NUMBERS, CATEGORIES} and not names >= self.obs.keys()):
-            if names is None and self.categories and np.asarray(given).dtype.kind not in "iu":
+        if not hasattr(given, "keys"):
+            if self.categories and np.asarray(given).dtype.kind not in "iu":
                 raise UsageError(f"obs must be a dict or a DataFrame with the columns {', '.join(self.obs)}.")
             return given
-        if lacking := [column for column in self.obs if column not in names]:
+        titles = {str(key).strip().casefold(): key for key in list(given.keys())}  # as a table's header is read
+        keys = {column: column if column in given else titles.get(column.casefold()) for column in self.obs}
+        if lacking := [column for column, key in keys.items() if key is None]:
+            if titles.keys() == {NUMBERS, CATEGORIES}:
+                return given
             raise UsageError(f"obs lacks {', '.join(lacking)}. The policy reads the columns {', '.join(self.obs)}.")
+        given = {column: given[key] for column, key in keys.items()}
         shapes = {column: np.shape(given[column]) for column in self.obs}
         if len(set(shapes.values())) > 1 or len(shape := next(iter(shapes.values()))) > 1:
             raise UsageError(f"The columns of obs must have one value each, or as many each, not the shapes {shapes}.")

@@ -1,5 +1,6 @@
 import gzip
 import io
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -79,12 +80,14 @@ ALIKE = {
     "spaces": CLEAN.replace(",s", ", s").replace(",0,", " , 0 ,"),
     "thousands": CLEAN.replace("1200.5", '"1,200.5"').replace("1500", '"1,500"'),
     "thousands with points": german().replace("1200,5", "1.200,5").replace("1500,0", "1.500"),
+    "thousands beside decimal commas": german(sep=",").replace('"1500,0"', "1.500").replace('"3,0"', "3"),
     "money and percent": CLEAN.replace("-1.25", "($1.25)").replace("1500", "1 500 €").replace("0.125", "12.5%"),
     "words for flags": FRAME.assign(closed=FRAME["closed"].map({0: "FALSE", 1: "yes"})).to_csv(),
     "times": FRAME.assign(
         day=FRAME["day"].map(["2026-01-31", "2026-01-31 09:30", "2026-01-31T10:00Z"].__getitem__)
     ).to_csv(),
     "nanoseconds": FRAME.assign(day=FRAME["day"] + 2**60).to_csv(),
+    "capitals": FRAME.rename(columns=str.upper).to_csv(),
     "shuffled": FRAME.iloc[[4, 2, 0, 3, 1], ::-1].to_csv(),
     "a DataFrame": FRAME.iloc[::-1],
     "pandas' types": FRAME.astype({"weather": "category", "closed": bool, "shop": float, "stock": "Float32"}).assign(
@@ -146,7 +149,8 @@ def with_cell(column, row, value):
         (with_cell("stock", 2, "NaN"), {}, "row 4: the column stock has 'NaN', which is no number"),
         (with_cell("stock", 2, "0,5"), {}, "the column stock has .*, which is no number"),
         (with_cell("profit", 2, "1e39"), {}, "row 4: the column profit has '1e39', which is no finite float32"),
-        (with_cell("weather", 2, "Sun"), {}, "row 4: the column weather has 'Sun', which other rows have in another"),
+        (with_cell("weather", 2, "Sun"), {}, "row 4: the column weather has 'Sun', which other rows spell a little"),
+        (with_cell("weather", 2, "sun."), {}, "row 4: the column weather has 'sun.', which other rows spell"),
         (with_cell("closed", 0, 1), {}, "row 2: the column closed is true, but its episode goes on in row 3"),
         (with_cell("closed", 0, 2), {}, "row 2: the column closed has '2', which is neither true nor false"),
         (
@@ -161,6 +165,7 @@ def with_cell(column, row, value):
         ),
         (CLEAN.replace("-1.25", "-1,25"), {}, "row 2: it has 10 cells, and the header has 9"),
         (CLEAN.replace('b"', "b"), {}, "row 3: a quote is never closed"),
+        (CLEAN.replace('b"', "b").strip(), {}, "row 3: a quote is never closed"),
         (CLEAN.replace("note", "stock"), {}, "has 2 columns that are called stock"),
         (CLEAN.replace("sun", "sûn").encode("cp1252"), {}, "not in UTF-8"),
         (CLEAN.encode("utf-16"), {}, "not in UTF-8"),
@@ -169,7 +174,7 @@ def with_cell(column, row, value):
         (FRAME.assign(stock=[[1, 2]] * 5), {}, "the column stock holds lists"),
         (FRAME.assign(stock=pd.Timestamp(0)), {}, "the column stock holds timestamp"),
         (FRAME.assign(closed=0, profit=[0, 0, 1, 0, 1]), {}, "100% of the reward in The DataFrame is in the last rows"),
-        (CLEAN, {"reward": "Profit"}, "columns.reward: 'Profit'. Did you mean 'profit'"),
+        (CLEAN, {"reward": "profits"}, "columns.reward: 'profits'. Did you mean 'profit'"),
         (german(), {"reward": None}, "Say which columns .* It has shop, day, stock"),
         (CLEAN, {"obs": "price*"}, "Unknown column for columns.obs: 'price"),
         (CLEAN, {"obs": "stock,profit"}, "profit is both columns.reward and in columns.obs"),
@@ -186,6 +191,29 @@ def test_a_bad_table_is_refused_with_its_row_and_column(data, changes, message):
 def test_patterns_leave_out_the_columns_that_have_another_role():
     assert list(read(FRAME.drop(columns="note"), obs="*")[2].obs) == ["stock", "weather"]
     assert list(read(FRAME.rename(columns={"stock": "x[0]"}), obs="day, x[0]")[2].obs) == ["day", "x[0]"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "categories"),
+    [
+        (["01234", "7", "7", "7", "7"], ["01234", "7"]),
+        (["1.1", "1.10", "1.1", "2", "2"], ["1.1", "1.10", "2"]),
+        (np.float32([0.1, 0.2, 0.1, 0.1, 0.1]), [0.1, 0.2]),
+        (pd.cut([1, 2, 3, 4, 5], [0, 2, 5]), ["(0, 2]", "(2, 5]"]),
+        (pd.arrays.SparseArray([0, 0, 3, 0, 0]), [0, 3]),
+        ([2**70, 1, 1, 1, 1], ["1", str(2**70)]),
+    ],
+)
+def test_categories_stay_what_they_were(cells, categories):
+    frame = FRAME.assign(weather=cells, shop=[uuid.UUID(int=255 + shop) for shop in FRAME["shop"]])
+    steps, _, schema = read(frame, categories="weather")
+    assert schema.obs["weather"] == categories
+    assert_equal(schema.encoded_obs(frame.rename(columns=" {}".format)), steps["obs"])
+
+
+def test_a_very_wide_table():
+    wide = FRAME.join(pd.DataFrame(np.full((5, 8_000), 1 / 3)).add_prefix("x"))
+    assert read(wide.to_csv(sep="\t"))[1] == read(CLEAN)[1]
 
 
 def test_how_episodes_end(caplog):

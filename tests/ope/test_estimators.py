@@ -187,6 +187,12 @@ def test_a_function_may_answer_in_several_forms():
             judged(lambda _, answer=answer: answer, bandit(9))
 
 
+def test_a_function_gets_the_tables_own_numbers():
+    log, seen = bandit(3).assign(x=[100_000_001, 2**40 + 1, 3]), []
+    judged(lambda row: seen.append(row["x"]) or "a", log)
+    assert seen == log["x"].tolist()
+
+
 def test_a_file_of_arrays_counts_the_rows_of_its_timeouts():
     columns = {"observations": np.zeros((4, 2)), "actions": np.array([0, 1, 1, 1]), "rewards": np.array([1, 2, 4, 8])}
     columns |= {"terminals": np.zeros(4, bool), "timeouts": np.array([0, 1, 0, 1])}

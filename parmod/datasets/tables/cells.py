@@ -1,6 +1,8 @@
 """A table's cells as numbers or categories, however a spreadsheet has written them."""
 
 import functools
+import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -39,6 +41,10 @@ def _is_text(column: Any) -> bool:
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
 
+def _spelling_aside(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".").split())
+
+
 def _as_numbers(texts: pa.Array, mark: str) -> np.ndarray:
     """With this decimal mark, and NaN for what is no such number."""
     grouping = f"[{'.,'.replace(mark, '')}{_SPACES}]"
@@ -72,6 +78,10 @@ class Cells:
 
     def _plain(self, column: str, cells: Any) -> Any:
         cells = cells.cast(cells.type.value_type) if column in self._declared else cells
+        if isinstance(cells.type, pa.BaseExtensionType) or "binary" in str(cells.type):  # such as UUIDs
+            cells = pa.array([None if value is None else str(value) for value in cells.to_pylist()], pa.string())
+        if pa.types.is_float32(cells.type):  # by its text, so that 0.1 stays 0.1
+            cells = cells.cast(pa.string()).cast(pa.float64())
         if pa.types.is_nested(cells.type):
             raise UsageError(f"{self.name}: the column {column} holds lists. Give each of their entries a column.")
         cells = cells.cast(pa.string()) if pa.types.is_decimal(cells.type) else cells
@@ -105,9 +115,9 @@ class Cells:
     def _readings(self, column: str) -> dict[str, np.ndarray]:
         """Each row's number by each decimal mark, or NaN. There is only one reading where no other can be meant."""
         cells = self._columns[column]
-        if pa.types.is_temporal(cells.type) or pa.types.is_binary(cells.type):
+        if pa.types.is_temporal(cells.type):
             self.refuse(column, 0, f"holds {cells.type}. Turn it into numbers or text, such as a weekday")
-        if not _is_text(cells) or self._separator in ("", ","):
+        if not _is_text(cells) or (self._separator in ("", ",") and not self._has_commas):
             try:
                 return {".": np.asarray(cells.cast(pa.float64(), safe=False))}
             except pa.ArrowInvalid:
@@ -116,6 +126,13 @@ class Cells:
         for pattern, replacement in _TO_PLAIN_NUMBERS.items():
             texts = pc.replace_substring_regex(texts, pattern, replacement)
         return {mark: _as_numbers(texts, mark)[codes] for mark in ".,"}
+
+    @functools.cached_property
+    def _has_commas(self) -> bool:
+        """In any number."""
+        texts = (cells for cells in self._columns.values() if _is_text(cells))
+        with_commas = (cells.filter(pc.match_substring(cells, ",")) for cells in texts)
+        return any(pc.any(pc.match_substring_regex(cells, _LOOKS_LIKE_A_NUMBER)).as_py() for cells in with_commas)
 
     @functools.cached_property
     def _decimal_marks(self) -> set[str]:
@@ -151,9 +168,11 @@ class Cells:
         return Coded(np.asarray(texts, object)[order], order.argsort()[codes])
 
     def categories(self, column: str) -> Coded:
-        """Numbers if all cells are, and else text."""
-        numbers = self._numbers_or_nan(column)
-        return Coded.of(numbers) if (np.abs(numbers) < _EXACT).all() else self.texts(column)
+        """Numbers where those keep all that the cells say, which 01234 and 1.10 beside 1.1 do not. Or else text."""
+        numbers, texts = self._numbers_or_nan(column), self.texts(column)
+        if not (np.abs(numbers) < _EXACT).all() or any(re.match(r"0\d", text) for text in texts.values):
+            return texts
+        return coded if len((coded := Coded.of(numbers)).values) == len(texts.values) else texts
 
     def numbers_or_categories(self, column: str) -> np.ndarray | Coded:
         """One slip among numbers must not turn them all into categories."""
@@ -168,11 +187,11 @@ class Cells:
         texts = self.texts(column)
         if pc.mean(pc.match_substring_regex(pa.array(texts.values), _LOOKS_LIKE_A_NUMBER)).as_py() >= 0.5:
             self._checked(column, numbers, advice)
-        folded = Coded.of(np.array([text.casefold() for text in texts.values], object)).codes
+        folded = Coded.of(np.array(list(map(_spelling_aside, texts.values)), object)).codes
         if len(alike := np.flatnonzero(np.bincount(folded)[folded] > 1)):
             rarest = alike[np.bincount(texts.codes)[alike].argmin()]
             advice = "If they differ, name the column in columns.categories"
-            self.refuse_any(column, texts.codes == rarest, f"which other rows have in another letter case. {advice}")
+            self.refuse_any(column, texts.codes == rarest, f"which other rows spell a little differently. {advice}")
         return texts
 
     def flags(self, column: str) -> np.ndarray:

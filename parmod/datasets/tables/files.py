@@ -4,6 +4,7 @@ import contextlib
 import csv
 import gzip
 import itertools
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
@@ -48,9 +50,16 @@ def _reading(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot read {path}: {error}") from error
 
 
+def _spelled_as_named(titles: Sequence[Any], named: Sequence[str]) -> list[str]:
+    """A name that the header lacks finds its column in any letter case."""
+    header = [str(title).strip() for title in titles]
+    lacking = {name.casefold(): name for name in set(named).difference(header)}
+    return [title if title in named else lacking.get(title.casefold(), title) for title in header]
+
+
 def _chosen(name: str, titles: Sequence[Any], roles: Roles, extra: Sequence[str]) -> tuple[Roles, list[str], dict]:
     """Also the header, and the place in it of each column that is wanted."""
-    header = [str(title).strip() for title in titles]
+    header = _spelled_as_named(titles, [*roles.names_of(), *extra])
     roles = roles.found_in(name, header)
     if lacking := set(extra).difference(header):
         raise UsageError(f"{name} has no column {min(lacking)}, which info_keys names.")
@@ -62,10 +71,11 @@ def _read_frame(frame: Any, roles: Roles, extra: Sequence[str]) -> Read:
     roles, header, places = _chosen(name, frame.columns, roles, extra)
 
     def converted(series: Any) -> pa.Array:
-        try:
-            return pa.array(series, from_pandas=True)
-        except pa.ArrowException:  # objects of several types
-            return pa.array(series.map(str, na_action="ignore"), from_pandas=True)
+        series = series.sparse.to_dense() if hasattr(series, "sparse") else series
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            if "interval" not in str((array := pa.array(series, from_pandas=True)).type):
+                return array
+        return pa.array(series.map(str, na_action="ignore"), from_pandas=True)  # mixed objects, or pandas' bins
 
     columns = {column: converted(frame.iloc[:, place]) for column, place in places.items()}
     return Read(Cells(name, columns, lambda row: f"row {row} (index {frame.index[row]})"), roles, header)
@@ -95,13 +105,15 @@ def _find_header(path: Path, roles: Roles) -> _Header:
     candidates = []
     for separator in _SEPARATORS:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        candidates += [_Header(titles, separator, row, reader.line_num) for row, titles in enumerate(reader, 1)]
+        with contextlib.suppress(csv.Error):  # under the wrong separator, a wide row is too long a cell
+            for row, titles in enumerate(reader, 1):
+                candidates.append(_Header(titles, separator, row, reader.line_num))
     if not candidates:
         raise UsageError(f"{path} is empty.")
-    named = set(roles.names_of())
+    named = set(map(str.casefold, roles.names_of()))
 
     def fit(header: _Header) -> tuple[int, ...]:
-        matches = len(named.intersection(map(str.strip, header.titles)))
+        matches = len(named.intersection(title.strip().casefold() for title in header.titles))
         width = 0 if matches else sum(bool(title.strip()) for title in header.titles) + (header.row == 1)
         return matches, width, -header.row
 
@@ -147,8 +159,10 @@ def _read_csv(path: Path, roles: Roles, extra: Sequence[str]) -> Read:
             raise
     columns = {column: table[str(place)] for column, place in places.items()}
     place = _row_numbers(found.row + 1, blank)
-    if len(table) and table[names[-1]][-1].as_py().endswith(("\n", "\r")):  # PyArrow takes the rest for that cell
-        raise UsageError(f"{path}, {place(len(table) - 1)}: a quote is never closed.")
+    # PyArrow takes all up to the next quote for the last cell, and the rows in it would be lost.
+    a_whole_row = rf"[\r\n]([^\r\n]*{re.escape(found.separator)}){{{min(len(header) - 1, 50)}}}"
+    if (swallows := np.asarray(pc.match_substring_regex(table[names[-1]], a_whole_row))).any():
+        raise UsageError(f"{path}, {place(int(swallows.argmax()))}: a quote is never closed.")
     return Read(Cells(str(path), columns, place, separator=found.separator), roles, header)
 
 

@@ -192,6 +192,15 @@ class Table:
         columns |= {PROBABILITY: self._probabilities(roles.probability)} if roles.probability else {}
         return columns | {key: self._cells.numbers(key) for key in info_keys}
 
+    def observation_rows(self) -> Iterator[dict[str, Any]]:
+        """Each step's `columns.obs` with the table's own values, which float32 would round."""
+        order, columns = self._sorted_rows()[0], {column: self._values(column) for column in self.roles.obs}
+        size = max(_BLOCK_CELLS // len(self.roles.names_of()), 1)
+        for rows in (order[start : start + size] for start in range(0, len(order), size)):
+            block = [one.values[one.codes[rows]] if isinstance(one, Coded) else one[rows] for one in columns.values()]
+            for *values, _ in zip(*map(_as_list, block), rows, strict=True):
+                yield dict(zip(columns, values, strict=True))
+
     def steps(self, spec: Spec, info_keys: Sequence[str], *, keeps_cut_rows: bool = False) -> Iterator[Steps]:
         if not self.roles.episode and (alike := [name for name in self._header if "episode" in name.lower()]):
             logger.warning("Each row of %s is an episode of its own, unless columns.episode=%s.", self.name, alike[0])

@@ -152,10 +152,10 @@ def manifest(stored: Data) -> Data:
 
 
 def job_state(state: Data) -> Data:
-    """A checkpoint's _job.npz. Without `spaces`, loading the agent needs the env."""
+    """A checkpoint's _job.npz. Without `spaces`, loading needs the env. Without `seen`, a verdict needs the data."""
     averages = {"reports_success": "episode_success" in state["averages"]["sums"]} | state["averages"]
     lacking: Data = {"spaces": None, "mask_size": None, "module_spaces": {}, "own_steps": {}, "info_seen": []}
-    return lacking | state | {"averages": averages}
+    return lacking | {"seen": None} | state | {"averages": averages}
 
 
 def module_state(saved: Data) -> Data:

@@ -10,9 +10,9 @@ from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.format import JOB_FILE
 from parmod.runtime.config.eval_env import require_same_spaces
 from parmod.runtime.loop.collectors.base import Collector
-from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.loop.inherited_settings import Source
 from parmod.runtime.loop.teachers import teacher_digest
+from parmod.runtime.loop.trainer import Trainer
 from parmod.state.parts import reads_observations
 from parmod.utils import archive
 from parmod.utils.errors import StateError, UsageError
@@ -44,9 +44,9 @@ def _pass_on_statistics(place: str, statistics: list, collector: Collector, *, i
         raise UsageError(f"{place} had NormalizeObservation around observations of another shape than this job's.")
 
 
-def initialise_from(hosts: HostGroup, init_from: str, collector: Collector) -> dict[str, Any]:
+def initialise_from(trainer: Trainer, init_from: str) -> dict[str, Any]:
     """Load the other job's weights into the learners. Returns the record's `init_from`."""
-    resolved = hosts.placement.resolved
+    resolved, hosts, collector = trainer.resolved, trainer.hosts, trainer.collector
     source = Source.open(init_from, resolved)
     place, parts = hidden(source.path), source.parts
     job_state = migrate.job_state(archive.from_bytes(source.files[JOB_FILE]))
@@ -65,5 +65,6 @@ def initialise_from(hosts: HostGroup, init_from: str, collector: Collector) -> d
         except StateError as error:
             advice = "" if parts else f" To take only a part, name it, as in {place}:{scope}/encoder."
             raise StateError(f"{error}{advice}") from error
+    trainer.add_seen(job_state["seen"] or ())
     facts = {key: source.manifest[key] for key in ("id", "env_steps", "digest")}
     return {"source": hidden(init_from), "scopes": list(saved), "teacher": teacher_digest(source.manifest)} | facts

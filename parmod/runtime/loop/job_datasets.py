@@ -13,6 +13,7 @@ from parmod.datasets.dataset import Dataset, StepFile
 from parmod.datasets.lanes import Lanes
 from parmod.envs.normalization import COUNT, Normalization, of_observations, with_observations
 from parmod.modules.base import Batch
+from parmod.ope.seen_episodes import Seen, fingerprints
 from parmod.runtime.config.offline import prefill_of, source_for
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.hosts import HostGroup
@@ -53,6 +54,13 @@ def facts_of(dataset: Dataset) -> dict[str, Any]:
     """What a checkpoint stores to recognise the dataset."""
     facts = {"sha256": dataset.digest, "episodes": len(dataset.ends), "steps": dataset.count}
     return facts | ({} if dataset.probabilities is None else {"probabilities": archive.digest(dataset.probabilities)})
+
+
+def seen_in(dataset: Dataset, held_out: np.ndarray | None = None) -> Seen:
+    """What a checkpoint stores to keep these episodes out of a verdict on its policy."""
+    is_trained_on = np.ones(len(dataset.ends), bool)
+    is_trained_on[[] if held_out is None else held_out] = False
+    return Seen(fingerprints(dataset.ends - dataset.lengths, dataset.lengths, dataset.take), is_trained_on)
 
 
 def require_unchanged(dataset: Dataset, manifest: Mapping[str, Any]) -> None:
@@ -98,6 +106,9 @@ class Prefills:
                 dataset = self._datasets[scope] = open_dataset(self._resolved, name, readers)
                 if not modules[scope].is_called:  # whose share is not yet known
                     self._require_room(scope, dataset, self._resolved.spec.num_envs)
+
+    def seen(self) -> list[Seen]:
+        return [] if self._resolved.team else list(map(seen_in, self._datasets.values()))
 
     def _require_room(self, scope: str, steps: StepFile, width: int) -> None:
         if (needed := -(-steps.count // width) * width) > self._resolved.modules[scope].config.buffer_size:

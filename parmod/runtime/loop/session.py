@@ -233,7 +233,7 @@ class Session:
         source = self._options.init_from
         if source and (not checkpoint or is_new_source(checkpoint.manifest, source)):
             record["exact"] &= not checkpoint
-            record["init_from"] = initialise_from(self.trainer.hosts, os.fspath(source), self.trainer.collector)
+            record["init_from"] = initialise_from(self.trainer, os.fspath(source))
         if notice := self.trainer.collector.inexact_notice or self.trainer.hosts.inexact_notice():
             record["exact"] = False
             logger.info("%s", notice)

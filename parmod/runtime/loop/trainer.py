@@ -14,6 +14,7 @@ import numpy as np
 from parmod.envs.episode_info import split_episode
 from parmod.envs.stored_spaces import store_spaces
 from parmod.modules.base import Episode, RoundInfo
+from parmod.ope.seen_episodes import Seen, merged
 from parmod.runtime.checkpoints import migrate, overwritten_job
 from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import JobFolder, has_score
@@ -91,6 +92,7 @@ class Trainer:
         self.other_flaws: list[str] = []  # what else keeps a resume from being exact
         self.code = code
         self._mask_size: int | None = None
+        self._seen: list[Seen] = []  # the recorded episodes that the weights know
         self._averages = Averages()
         self._info_log = scores.InfoLog(resolved.config, resolved.env_name)
         self._log_sizes: dict[str, int] = {}
@@ -109,6 +111,10 @@ class Trainer:
         self.collector.prepare(checkpoint.manifest if checkpoint else None)
         if not (checkpoint and checkpoint.round):
             self._prefills.read()
+        self.add_seen([*self.collector.seen, *self._prefills.seen()])
+
+    def add_seen(self, datasets: Sequence[tuple]) -> None:
+        self._seen = merged(self._seen, datasets)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load a verified checkpoint, writing nothing."""
@@ -121,6 +127,7 @@ class Trainer:
         self.progress, self.last_checkpoint = Progress.of(checkpoint, self.code), checkpoint
         self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
         self._mask_size, self._info_log.seen = state["mask_size"], set(state["info_seen"])
+        self.add_seen(state["seen"] or ())
         self._forget_outdated_scores(manifest, edited)
         self._warn_of_spent_ramps(manifest["settings"]["job"]["steps"])
         self._restore_envs(checkpoint, state["env_statistics"], changes)
@@ -301,6 +308,7 @@ class Trainer:
             "mask_size": self._mask_size,
             "module_spaces": self.resolved.stored_module_spaces(),
             "own_steps": {scope: part["own_steps"] for scope, part in self._weights.items() if "own_steps" in part},
+            "seen": list(map(tuple, self._seen)),
             "info_seen": sorted(self._info_log.seen),
             "env_statistics": self.collector.env_statistics(),
         }

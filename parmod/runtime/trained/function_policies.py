@@ -1,46 +1,42 @@
 """Asks a plain function what it would have done at each row of a log."""
 
+import copy
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from parmod.ope.log import Log, chunks
+from parmod.ope.log import Log
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, Spec
 from parmod.utils.table_schema import label
 
+_ROWS_AT_ONCE = 4_096
 _SLACK = 1e-3  # by which probabilities may miss a sum of 1
 
 
-def function_actions(policy: Callable[[Any], Any], log: Log) -> Nest:
+def function_actions(policy: Callable[[Any], Any], observations: Iterator[Any], spec: Spec) -> Nest:
     """Its actions as modules have them. If it gives probabilities, those, with a last column for unknown actions."""
-    spaces, table = log.spec.action, log.spec._table
-    is_discrete = isinstance(spaces, Space) and spaces.kind == "discrete"
-    reader = _Choices(log.spec) if is_discrete else None
+    reader = _Choices(spec) if isinstance(spec.action, Space) and spec.action.kind == "discrete" else None
     parts = []
-    for rows in chunks(np.arange(len(log.reward))):
+    while some := list(itertools.islice(observations, _ROWS_AT_ONCE)):
         try:
-            answers = [policy(obs) for obs in _observations(log.spec, nest.rows_at(log.obs, rows))]
+            answers = [copy.copy(policy(obs)) for obs in some]  # it may reuse its array
         except KeyError as error:
-            if table:
-                error.add_note(f"The policy gets a dict of columns.obs: {', '.join(table.obs) or 'none'}.")
+            if spec._table:
+                error.add_note(f"The policy gets a dict of columns.obs: {', '.join(spec._table.obs) or 'none'}.")
             raise
-        parts.append(reader.read(answers) if reader else _as_actions(log.spec, answers))
+        parts.append(reader.read(answers) if reader else _as_actions(spec, answers))
     return reader.joined(parts) if reader else nest.concatenate(parts)
 
 
-def _observations(spec: Spec, obs: Nest) -> Iterator[Any]:
-    """One at a time, as the table or the env has them."""
-    count = len(nest.leaves(obs)[0])
-    if spec._table:
-        columns = spec._table.named_obs(obs)
-        rows = zip(*columns.values(), range(count), strict=True)
-        return (dict(zip(columns, row, strict=False)) for row in rows)
-    in_env = nest.map_nest(lambda space, part: part if space.kind == "box" else space.to_env(part), spec.obs, obs)
-    return (nest.rows_at(in_env, row) for row in range(count))
+def env_observations(log: Log) -> Iterator[Any]:
+    """One at a time, as an env would give them."""
+    obs = nest.map_nest(lambda space, part: part if space.kind == "box" else space.to_env(part), log.spec.obs, log.obs)
+    return (nest.rows_at(nest.read_only(obs), row) for row in range(len(log.reward)))
 
 
 def _as_actions(spec: Spec, answers: list[Any]) -> Nest:

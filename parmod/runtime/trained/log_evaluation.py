@@ -1,32 +1,39 @@
 """Off-policy evaluation of a trained job or of a plain function, on a dataset."""
 
+import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
 from parmod.datasets import tables
+from parmod.datasets.columns import PROBABILITY, observed_masks
+from parmod.datasets.dataset import split_episodes
 from parmod.datasets.sources import Source, findable, open_source
 from parmod.ope.log import Log
+from parmod.ope.seen_episodes import Overlap, Seen, fingerprints, merged, overlap
 from parmod.ope.verdict import UNKNOWN, judge
+from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config import offline
-from parmod.runtime.config.job_config import JOB_PREFIX, JobConfig
+from parmod.runtime.config.job_config import HELD_OUT_LOSS, JOB_PREFIX, JobConfig
 from parmod.runtime.config.setting_layers import JOB, SettingLayers
-from parmod.runtime.loop import code_digests
-from parmod.runtime.trained.function_policies import function_actions
+from parmod.runtime.loop import code_digests, job_datasets
+from parmod.runtime.trained.function_policies import env_observations, function_actions
 from parmod.runtime.trained.trained_job import Trained
-from parmod.runtime.trained.unseen_episodes import read_log, seen_episodes
-from parmod.utils import caller
+from parmod.utils import caller, nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.spaces import Spec
 
-logger = logging.getLogger(__name__)
+_MIXED_IN = (
+    "This log has episodes that the policy learned from, and they cannot be told from the others. Give the job's own "
+    "data in its order, or only new episodes."
+)
 
 
 def _named(dataset: Any) -> tuple[str, Any]:
@@ -55,13 +62,32 @@ def _refuse_teams(spec: Spec) -> None:
         raise UsageError("Off-policy evaluation is for one agent, and this is an env with several.")
 
 
+def _read(source: Source, spec: Spec) -> tuple[Log, np.ndarray]:
+    """All its rows, and how many steps each episode has for training, which lacks those without a next observation."""
+    names, blocks, has_next = ("obs", "action", "reward", "terminated", "truncated", "mask", PROBABILITY), [], False
+    for steps in source.steps(spec, (), keeps_cut_rows=True):
+        if spec._has_mask_in_obs and "mask" not in steps:
+            steps |= observed_masks(source.name, steps | {"next_obs": steps["obs"]}, spec.action)
+        blocks.append({name: steps[name] for name in names if name in steps})
+        has_next = "next_obs" in steps
+    if not blocks:
+        raise UsageError(f"{source.name} has no steps.")
+    common = set(blocks[0]).intersection(*blocks)
+    rows = nest.concatenate([{name: block[name] for name in common} for block in blocks])
+    ends = np.flatnonzero(rows["terminated"] | rows["truncated"])
+    lengths = np.diff(ends, prepend=-1)
+    log = Log(spec, lengths, rows["obs"], rows["action"], rows["reward"], rows.get(PROBABILITY), rows.get("mask"))
+    return log, lengths - (rows["truncated"][ends] & (not has_next))
+
+
 def evaluate_function(policy: Callable[[Any], Any], dataset: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     name, frame = _named(dataset)
     config = _with_columns(JobConfig(), name, settings)
     source = open_source(name, config.columns, (), frame)
     _refuse_teams(spec := offline.spec_of_data(source, config))
-    log = read_log(source, spec)[0]
-    return judge(log, function_actions(policy, log)) | {"left_out": 0}
+    log = _read(source, spec)[0]
+    observations = source.observation_rows() if hasattr(source, "observation_rows") else env_observations(log)
+    return judge(log, function_actions(policy, observations, spec)) | {"left_out": 0}
 
 
 def _spec_for(source: Source, trained: Trained) -> Spec:
@@ -98,24 +124,43 @@ def evaluate_job(trained: Trained, dataset: Any, settings: Mapping[str, Any]) ->
     if not hasattr(trained.agent, "act"):
         raise UsageError(f"{type(trained.agent).__name__} does not act, so it has no return to estimate.")
     source = offline.source_for(name, resolved.spec, _with_columns(resolved.config, name, settings), frame)
-    log = read_log(source, _spec_for(source, trained))[0]
-    seen, left_out, candidates = seen_episodes(trained, log, name, frame), 0, 1
-    if seen and (left_out := int(seen.trained_on.sum())):
+    log, lengths = _read(source, _spec_for(source, trained))
+    seen = _overlap(trained, log, lengths)
+    if left_out := int(seen.trained_on.sum()):
         if left_out == len(log.lengths):
             raise UsageError(
-                f"The job trained on all episodes of {source.name}, which would flatter it. Give it a log that it has "
-                f"not seen, or train with {caller.assignment('holdout', 0.3)}."
+                f"The policy learned from all episodes of {source.name}, which would flatter it. Give it a log that it "
+                f"has not seen, or train a new job with {caller.assignment('holdout', 0.3)}."
             )
         log = log.only(np.flatnonzero(~seen.trained_on))
-    if seen and seen.held_out.any() and trained.was_picked and resolved.config.best_by.startswith("heldout_"):
-        candidates = -(-resolved.config.steps // (resolved.config.eval_every or resolved.config.steps))
+    candidates = _evaluations(trained) if trained.was_picked and seen.held_out.any() else 1
     report = judge(log, _greedy_actions(trained, _as_in_training(trained, log)), candidates)
     report |= {"left_out": left_out, "env_steps": trained.env_steps}
-    if seen is None and name == resolved.config.dataset != tables.DATA_FRAME:
-        cause = f"{name} has changed since the job trained on it, so its new episodes cannot be told from the old."
-        return report | {"verdict": UNKNOWN, "cause": f"{cause} Put them in a file of their own."}
-    if seen is None:
-        logger.warning(
-            "The job's own data is not at hand. Any episodes that this log shares with it flatter the policy."
-        )
-    return report
+    return report if seen.is_certain else report | {"verdict": UNKNOWN, "cause": _MIXED_IN}
+
+
+def _evaluations(trained: Trained) -> int:
+    """How many times the held-out episodes have scored the job's policy."""
+    return sum(HELD_OUT_LOSS in line for line in JobFolder(trained.job.folder).read_metrics()) or 1
+
+
+def _seen_by(trained: Trained) -> list[Seen]:
+    resolved, stored = trained.resolved, trained.job_state["seen"]
+    if stored is not None or not resolved.config.dataset:
+        return merged(stored or ())
+    opened = job_datasets.open_dataset(resolved, resolved.config.dataset, is_strict=resolved.is_strict)
+    with contextlib.closing(opened) as dataset:
+        job_datasets.require_unchanged(dataset, trained.checkpoint.manifest)
+        share = resolved.config.held_out_share(has_env=resolved.has_env)
+        return [job_datasets.seen_in(dataset, split_episodes(len(dataset.ends), share)[1])]
+
+
+def _overlap(trained: Trained, log: Log, lengths: np.ndarray) -> Overlap:
+    """`lengths` are the episodes' in training, where one that is a single cut row does not occur."""
+    marks, occurs = np.zeros((2, len(lengths)), bool), lengths > 0
+    if not (occurs.any() and (datasets := _seen_by(trained))):
+        return Overlap(marks[0], marks[1], is_certain=True)
+    columns = {"obs": log.obs, "action": log.action}
+    found = overlap(fingerprints(log.starts[occurs], lengths[occurs], partial(nest.rows_at, columns)), datasets)
+    marks[:, occurs] = found.trained_on, found.held_out
+    return Overlap(marks[0], marks[1], found.is_certain)

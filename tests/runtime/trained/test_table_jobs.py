@@ -23,7 +23,7 @@ ROWS = pd.DataFrame({"age (years)": [25, 60, 25], "plan": ["pro", "pro", "free"]
 def customers(seed, rows=2_000):
     """A call earns 1 from those over 40, and else costs 1. The log mostly sends mail, which earns nothing."""
     rng = np.random.default_rng(seed)
-    age, offer = rng.uniform(20, 60, rows).round(3), rng.choice(["call", "mail"], rows, p=[0.3, 0.7])
+    age, offer = rng.uniform(20, 60, rows).round(5), rng.choice(["call", "mail"], rows, p=[0.3, 0.7])
     spent = (offer == "call") * np.sign(age - 40) + 0.3 * rng.standard_normal(rows)
     known = {"age (years)": age, "plan": rng.choice(["free", "pro"], rows), "region": rng.choice([7, 30], rows)}
     return pd.DataFrame(known | {"offer": offer, "spent": spent, "p": np.where(offer == "call", 0.3, 0.7)})
@@ -125,14 +125,17 @@ def test_another_log_may_have_more_actions_but_no_more_categories(offers):
             pm.evaluate(offers / "job", dataset=log, **flags)
 
 
+@pytest.mark.slow
 @pytest.mark.without_xla
-def test_a_log_that_has_grown_or_was_all_trained_on_gives_no_verdict():
-    customers(0, 200).to_csv("log.csv")
-    table_job("bc", dataset="log.csv", steps=20, holdout=0).run("job")
-    with pytest.raises(pm.UsageError, match="trained on all episodes"):
-        pm.evaluate("job", dataset="log.csv")
-    pd.concat([customers(0, 200), customers(1, 200)]).to_csv("log.csv")
-    assert "has changed since the job trained on it" in pm.evaluate("job", dataset="log.csv")["cause"]
+def test_weights_remember_what_they_were_trained_on():
+    job = table_job("bc", dataset=(log := customers(0, 200)), steps=20)
+    job.run("first", holdout=0)
+    job.run("started from it", holdout=0.5, init_from="first")
+    job.run("first", holdout=0.5, steps=40, allow_changes=True)
+    for folder in ("first", "started from it"):
+        with pytest.raises(pm.UsageError, match="learned from all episodes"):
+            pm.evaluate(folder, dataset=log.assign(spent=10 * log["spent"]))
+    assert pm.evaluate("first", dataset=pd.concat([log, customers(1, 100)]))["left_out"] == 200
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
 """What the trainer asks of a source of experience."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+from parmod.ope.seen_episodes import Seen
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.worker import Rollout
@@ -16,6 +17,8 @@ class Collector:
 
     inexact_notice: str | None = None
     """What to tell the user if its batches can differ between two runs of one job."""
+    seen: Sequence[Seen] = ()
+    """After `prepare`, the recorded episodes that it gives the modules."""
 
     def prepare(self, manifest: Mapping[str, Any] | None) -> None:
         """Called before the checkpoint with this manifest is restored, if there is one. It writes nothing."""

@@ -52,6 +52,7 @@ class DatasetCollector(Collector):
         if manifest:
             job_datasets.require_unchanged(dataset, manifest)
         trained_on, held_out = self._split()
+        self.seen = [] if resolved.team else [job_datasets.seen_in(dataset, held_out)]
         counts = f"episodes {len(dataset.ends):,}, of which held out {len(held_out):,}; steps {dataset.count:,}"
         logger.info("%s: %s; mean return %.4g.", dataset.name, counts, dataset.returns.mean())
         if resolved.spec._table:
