@@ -21,7 +21,7 @@ def parmod_turns(file, threads, agent):
     from parmod.runtime.loop.session import Session, StartOptions
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"steps": 10**9, "threads": threads, "holdout": 0, "eval_every": 0, "hidden": (256, 256)}
+        settings = {"steps": 10**9, "threads": threads, "holdout": 0, "eval_every": 0}
         session = Session(pm.Job(None, {"agent": agent}, dataset=file, jobdir=folder, **settings), StartOptions())
         session.open()
         while True:

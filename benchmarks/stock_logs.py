@@ -14,7 +14,7 @@ import pandas as pd
 import parmod as pm
 from benchmarks.untuned.tuning_tasks import Stock, StockBox
 
-EPISODES, PLAYED, STEPS = 1_000, 300, 20_000
+EPISODES, PLAYED = 1_000, 300
 CAUTION = 1.45  # the rule covers so much of four days' demand, where 1.12 would be about right
 OBS = ["stock", "pipeline_0", "pipeline_1", "forecast", "weekday"]
 COLUMNS = {"obs": OBS, "action": "order", "reward": "profit", "episode": "shop", "order": "day"}
@@ -87,9 +87,7 @@ def judged(seed, given):
     checks, settings = [], dict(assignment.split("=") for assignment in given.set)
     for agent in filter(None, given.agents.split(",")):
         job = pm.Job(None, {"agent": agent}, dataset=path, columns=columns, seed=seed, threads=1)
-        summary = job.with_settings(steps=STEPS, eval_every=STEPS // 5).run(
-            given.folder / f"{agent}-{seed}", quiet=True, **settings
-        )
+        summary = job.run(given.folder / f"{agent}-{seed}", quiet=True, **settings)
         for name in ("last", "best"):
             truth = simulated(policy := pm.load(summary, best=name == "best"), env_class)
             checks += [
@@ -107,7 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", default="0,1,2")
     parser.add_argument("--agents", default="cql,iql")
-    parser.add_argument("--noise", default="slips", choices=("slips", "whims"))
+    parser.add_argument("--noise", default="whims", choices=("slips", "whims"))
     parser.add_argument("--rules", action="store_true", help="also judge rules that are written by hand")
     parser.add_argument("--box", action="store_true", help="order any number of units")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")

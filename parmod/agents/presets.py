@@ -213,5 +213,9 @@ MUZERO: Presets = {
 }
 """The presets of MuZero."""
 
-OFFLINE: Presets = {"*": {"rollout_steps": 20, "updates_per_step": 1, "warmup_steps": 0}}
+OFFLINE: Presets = {
+    "*": {"rollout_steps": 20, "updates_per_step": 1, "warmup_steps": 0},
+    # Logs have few columns and noisy rewards, which larger networks learn by heart.
+    "a table": {"hidden": [64, 64], "lr": 1e-3, "anneal_steps": None, "weight_decay": 0.1},
+}
 """The presets of BC, CQL, IQL and TD3+BC."""

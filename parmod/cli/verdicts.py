@@ -1,5 +1,6 @@
 """The verb eval with --dataset: the estimates as a table and as a figure."""
 
+import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def _sentences(report: dict[str, Any]) -> list[str]:
     if report["probabilities"] == "estimated":
         lines.append(
             "The log has no probabilities, so they are estimated. That holds only if the observations have all that "
-            "the logging policy went by."
+            "the logging policy went by, and nothing that came after the action."
         )
     difference = tables.interval(report["difference"]["low"], report["difference"]["high"])
     reason = report["cause"] or f"Its return differs from the logged one by {difference}."
@@ -68,7 +69,10 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes = figure.add_subplot()
     for place, (name, estimate) in enumerate(estimates.items()):
         colour = "#0072B2" if name == "dr" else "0.45"  # the one that decides
-        axes.plot([estimate["low"], estimate["high"]], [place] * 2, color=colour, linewidth=2)
+        if math.isfinite(estimate["low"]):
+            axes.plot([estimate["low"], estimate["high"]], [place] * 2, color=colour, linewidth=2)
+        else:
+            axes.axhline(place, color=colour, linestyle=":")
         axes.plot(estimate["value"], place, "o", color=colour)
     axes.axvline(report["logged"], color="#D55E00", linestyle="--", label="logged return")
     axes.set_yticks(range(len(estimates)), [NAMES[name] for name in estimates])

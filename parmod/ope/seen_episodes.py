@@ -9,15 +9,26 @@ from parmod.ope.log import chunks, rows_of_episodes
 from parmod.utils import nest
 
 _HASHED_STEPS = 8
-_LATER_BITS = np.uint64(24)  # of a fingerprint. The others are of the first step alone.
+# A fingerprint's bits hash the first step, the steps so far, and their discrete values alone.
+_FIRST_STEP, _ALL_STEPS, _DISCRETE = np.uint64(2**64 - 2**30), np.uint64(2**30 - 2**12), np.uint64(2**12 - 1)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _BY_CHANCE = 0.02  # the share of new episodes that may be taken for old ones
-_LONGEST_RUN = 64
+_SHORTEST_RUN, _LONGEST_RUN = 8, 128
 
 
 def _mixed(hashes: np.ndarray) -> np.ndarray:
     hashes = hashes * _ODD
-    return (hashes ^ hashes >> np.uint64(29)) * _ODD
+    hashes = (hashes ^ hashes >> np.uint64(29)) * _ODD
+    return hashes ^ hashes >> np.uint64(32)
+
+
+def _hashed(columns: list[np.ndarray], rows: int) -> np.ndarray:
+    hashes = np.ones(rows, np.uint64)
+    for column in columns:
+        words = np.ascontiguousarray(column).reshape(rows, -1).view(f"u{column.itemsize}")
+        factors = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+        hashes = _mixed(hashes + np.einsum("ij,j->i", words, factors, dtype=np.uint64))
+    return hashes
 
 
 def fingerprints(starts: np.ndarray, lengths: np.ndarray, take: Callable[[np.ndarray], dict[str, Any]]) -> np.ndarray:
@@ -28,16 +39,13 @@ def fingerprints(starts: np.ndarray, lengths: np.ndarray, take: Callable[[np.nda
     lengths = np.minimum(lengths, _HASHED_STEPS)
     firsts, hashes = lengths.cumsum() - lengths, []
     for rows in chunks(rows_of_episodes(starts, lengths, np.arange(len(starts)))):
-        steps, total = take(rows), np.ones(len(rows), np.uint64)
-        for part in nest.leaves([steps["obs"], steps["action"]]):
-            words = np.ascontiguousarray(part).reshape(len(part), -1).view(f"u{part.itemsize}")
-            factors = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-            total = _mixed(total + np.einsum("ij,j->i", words, factors, dtype=np.uint64))
-        hashes.append(total)
-    by_row = np.concatenate(hashes)
-    times = (np.arange(len(by_row)) - np.repeat(firsts, lengths)).astype(np.uint64)
-    whole = np.add.reduceat(_mixed(by_row + times), firsts)
-    return by_row[firsts] >> _LATER_BITS << _LATER_BITS | whole >> (np.uint64(64) - _LATER_BITS)
+        steps = take(rows)
+        parts = nest.leaves([steps["obs"], steps["action"]])
+        hashes.append([_hashed(some, len(rows)) for some in (parts, [one for one in parts if one.dtype.kind != "f"])])
+    by_row = np.concatenate(hashes, 1)
+    times = (np.arange(by_row.shape[1]) - np.repeat(firsts, lengths)).astype(np.uint64)
+    of_all, of_discrete = np.add.reduceat(_mixed(by_row + times), firsts, 1)
+    return by_row[0, firsts] & _FIRST_STEP | of_all & _ALL_STEPS | of_discrete & _DISCRETE
 
 
 class Seen(NamedTuple):
@@ -68,7 +76,7 @@ def overlap(found: np.ndarray, datasets: Iterable[Seen]) -> Overlap:
     trained_on, is_known, is_certain = *np.zeros((2, len(found)), bool), True
     for seen in datasets:
         places = _places(found, seen.fingerprints)
-        by_chance = len(found) * min(_repeated_share(seen.fingerprints >> _LATER_BITS), _BY_CHANCE)
+        by_chance = len(found) * min(_repeated_share(seen.fingerprints & _FIRST_STEP), _BY_CHANCE)
         if (places >= 0).sum() <= min(by_chance + 4 * np.sqrt(by_chance), 2 * _BY_CHANCE * len(found)):
             places[:] = -1
         is_known |= places >= 0
@@ -89,18 +97,24 @@ def _looked_up(found: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _places(found: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Each episode's place among the known ones, or -1.
-
-    Where episodes are often alike by chance, as in a small task, only a run of them in the same order counts.
-    """
+    """Each episode's place among the known ones, or -1."""
     if np.array_equal(found, known):
         return np.arange(len(found))
-    if _repeated_share(known >> _LATER_BITS) <= _BY_CHANCE:  # this also finds an episode that has gone on since
-        return _looked_up(found >> _LATER_BITS, known >> _LATER_BITS)
-    places, run = np.full(len(found), -1), 1
-    while run * _repeated_share(known) > _BY_CHANCE:
+    if _repeated_share(known & _FIRST_STEP) <= _BY_CHANCE:  # this also finds an episode that has gone on since
+        places = _looked_up(found & _FIRST_STEP, known & _FIRST_STEP)
+    else:
+        places = _looked_up(found, known) if _repeated_share(known) <= _BY_CHANCE else _places_in_runs(found, known)
+    rounded_otherwise = _places_in_runs(found & _DISCRETE, known & _DISCRETE)
+    return np.where(places >= 0, places, rounded_otherwise)
+
+
+def _places_in_runs(found: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Where keys are often equal by chance, only a run of them counts. It is twice as long as tells the known apart."""
+    places, run, is_telling = np.full(len(found), -1), 1, False
+    while not is_telling:
         if run == _LONGEST_RUN or min(len(found), len(known)) <= run:
             return places
+        is_telling = 2 * run >= _SHORTEST_RUN and run * _repeated_share(known) <= _BY_CHANCE
         found, known = (_mixed(keys[:-run]) + keys[run:] for keys in (found, known))
         run *= 2
     matches = _looked_up(found, known)

@@ -13,7 +13,8 @@ from parmod.utils.nest import Nest
 
 BETTER, WORSE, UNKNOWN = "better", "worse", "unknown"
 NAMES = {"fqe": "FQE", "is": "IS", "wis": "weighted IS", "dr": "doubly robust"}
-LEAST_EPISODES = 50  # effective ones
+NEVER_LOGGED = "the log never has"
+LEAST_EPISODES, _LEAST_FOR_AN_INTERVAL = 50, 5  # effective ones
 LARGE_SHIFT = 100  # from about here on, FQE's errors are as large as the differences between policies
 _NEGLIGIBLE = 0.01  # as a share of the policy's episodes
 
@@ -47,12 +48,14 @@ def _intervals(sums: WeightedSums, candidates: int) -> tuple[dict[str, Interval]
         name: _interval(found[name] - found["logged"], resampled[name] - resampled["logged"], error, 0.025 / candidates)
         for name, error in sums.pooled_errors(of_difference=True).items()
     }
+    if sums.effective_episodes()[-1] < _LEAST_FOR_AN_INTERVAL:
+        for intervals in (estimates, differences):
+            intervals |= {name: Interval(interval.value, -np.inf, np.inf) for name, interval in intervals.items()}
     return estimates, differences
 
 
-def _as_json(interval: Interval | None) -> dict[str, float | None]:
-    ends = interval or (np.nan,) * 3
-    return {name: end if np.isfinite(end) else None for name, end in zip(Interval._fields, ends, strict=True)}
+def _as_dict(interval: Interval | None) -> dict[str, float | None]:
+    return interval._asdict() if interval else dict.fromkeys(Interval._fields)
 
 
 def _weighted(log: Log, choices: Choices, values: Values) -> tuple[np.ndarray, WeightedSums]:
@@ -83,7 +86,8 @@ def judge(log: Log, target: Nest, candidates: int = 1) -> dict[str, Any]:
     """The report of an off-policy evaluation. If this log picked the policy among `candidates`, it asks for more."""
     choices, logged = Choices.of(log, target), float(log.returns.mean())
     values = fitted_values(log, target, choices)
-    estimates = {"fqe": Interval(values.estimate, values.estimate - values.margin, values.estimate + values.margin)}
+    margin = values.margin if values.shift < LARGE_SHIFT else np.inf
+    estimates = {"fqe": Interval(values.estimate, values.estimate - margin, values.estimate + margin)}
     weights: dict[str, Any] = dict.fromkeys(("effective_episodes", "mean_weight", "max_weight", "probabilities"))
     difference, cause = None, "The actions are continuous, so there are no importance weights to check FQE's model."
     if choices is not None:
@@ -102,9 +106,9 @@ def judge(log: Log, target: Nest, candidates: int = 1) -> dict[str, Any]:
     return {
         "verdict": verdict,
         "cause": cause or None,
-        "estimates": {name: _as_json(estimates.get(name)) for name in NAMES},
+        "estimates": {name: _as_dict(estimates.get(name)) for name in NAMES},
         "logged": logged,
-        "difference": _as_json(difference),
+        "difference": _as_dict(difference),
         "episodes": len(log.lengths),
         "shift": values.shift,
     } | weights
@@ -116,7 +120,7 @@ def _lack_of_coverage(log: Log, choices: Choices, weights: np.ndarray, effective
     if count < LEAST_EPISODES:
         return f"There are {count} episodes to judge by, and a verdict needs {LEAST_EPISODES}."
     if (share := np.add.reduceat(choices.never_logged, log.starts).clip(max=1).mean()) > _NEGLIGIBLE:
-        return f"{start} in {share:.0%} of the episodes it would take an action that the log never has."
+        return f"{start} in {share:.0%} of the episodes it would take an action that {NEVER_LOGGED}."
     if effective < LEAST_EPISODES:
         return (
             f"{start} its {count:,} episodes count as {effective:.1f} once they are weighted, and a verdict needs "
@@ -125,7 +129,7 @@ def _lack_of_coverage(log: Log, choices: Choices, weights: np.ndarray, effective
     if abs(weights.mean() - 1) > max(3 * weights.std() / np.sqrt(count), _NEGLIGIBLE):
         kind = "estimated" if log.probability is None else "logged"
         reasons = "it takes actions where the logging policy never did, or " * bool(weights.mean() < 1)
-        reasons += f"the {kind} probabilities are wrong"
+        reasons += f"the {kind} probabilities are wrong, or an observation was recorded after the action"
         return f"{start} the mean weight is {weights.mean():.3g} and should be 1, so {reasons}."
     return ""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -103,10 +104,11 @@ class TableSchema:
                 stranger = label(values[codes.argmin()])
                 raise UsageError(unknown(f"category in the column {column}:", stranger, map(label, categories)))
             return codes
-        try:
-            numbers = values.astype(np.float64)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"The column {column} of obs must hold numbers: {error}") from None
+        if values.dtype.kind not in "biuf" and (
+            others := [one for one in values.tolist() if not isinstance(one, Real)]
+        ):
+            raise UsageError(f"The column {column} of obs must hold numbers, not {others[0]!r}.")
+        numbers = values.astype(np.float64)
         if not np.isfinite(numbers).all():
             raise UsageError(f"The column {column} of obs holds a NaN or an infinity.")
         return numbers

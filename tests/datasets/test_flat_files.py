@@ -119,7 +119,9 @@ def test_nothing_is_unpickled_and_other_files_are_refused():
         Path(name).write_bytes(pickle.dumps(Trap()))
     Path("empty").mkdir()
     causes = {"a.npz": "actions must be a plain array", "b.npz": "Cannot read", "b.h5": "Cannot read"}
-    for name, cause in (causes | {"b.pkl": "ends in .npz", "empty": "no Minari", "c.npz": "no dataset"}).items():
+    for name, cause in (
+        causes | {"b.pkl": "ends in .csv, .* .npz", "empty": "no Minari", "c.npz": "no dataset"}
+    ).items():
         with pytest.raises(pm.UsageError, match=cause):
             read(name)
     assert not Path("sprung").exists()

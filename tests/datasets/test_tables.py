@@ -86,6 +86,7 @@ ALIKE = {
     "times": FRAME.assign(
         day=FRAME["day"].map(["2026-01-31", "2026-01-31 09:30", "2026-01-31T10:00Z"].__getitem__)
     ).to_csv(),
+    "dates with points": FRAME.assign(day=FRAME["day"].map({0: "31.12.2025", 1: "5.1.2026", 2: "01.02.2026"})).to_csv(),
     "nanoseconds": FRAME.assign(day=FRAME["day"] + 2**60).to_csv(),
     "capitals": FRAME.rename(columns=str.upper).to_csv(),
     "shuffled": FRAME.iloc[[4, 2, 0, 3, 1], ::-1].to_csv(),

@@ -141,7 +141,7 @@ def covered(row):
         (
             lambda row: "c" if row["side"] == "right" else "b",
             None,
-            "in [45].% of the episodes .* that the log never has",
+            "in [45].% of the episodes .* that the log never has. Unknown action 'c'. Choices: a, b",
         ),
         (covered, bandit(30), "There are 30 episodes"),
         (covered, bandit().assign(p=lambda log: np.where(log.index == 1, 1e-4, log["p"])), "count as 1.[0-9] once"),
@@ -153,6 +153,14 @@ def test_unknown_comes_with_its_cause(policy, log, cause):
     report = judged(policy, log)
     assert report["verdict"] == "unknown"
     assert pd.Series(report["cause"]).str.contains(cause).all(), report["cause"]
+
+
+def test_without_weight_there_is_no_interval():
+    report = judged(lambda _: "c", bandit(100))
+    assert report["effective_episodes"] == 0 and (report["difference"]["low"], report["estimates"]["dr"]["high"]) == (
+        -np.inf,
+        np.inf,
+    )
 
 
 def test_estimators_that_disagree_give_no_verdict():

@@ -18,10 +18,8 @@ from parmod.agents.offline.base import OfflineAgent
 from parmod.agents.td3 import td_target
 from parmod.modules.distributions import ActionScale, masked
 from parmod.modules.networks import MLP, soft_update
-from parmod.modules.returns import anneal_steps_setting
 from parmod.modules.torso import Makers, Network
 from parmod.modules.training import for_inference
-from parmod.utils import limits
 
 _SPREAD = 0.2  # of the draws around the actor's action, in half action ranges
 
@@ -45,9 +43,6 @@ class CQL(OfflineAgent):
 
     @dataclass(frozen=True)
     class Config(OfflineAgent.Config):
-        lr: float = pm.setting(1e-3, "Adam's learning rate", above=0)
-        anneal_steps: int | None = anneal_steps_setting(None)
-        hidden: tuple[int, ...] = pm.setting((128, 128), "layer sizes of each network", low=1, high=limits.WIDTH)
         conservatism: float = pm.setting(
             0.3, "weight of the penalty on actions outside the data (alpha); 0 is plain Q-learning", low=0
         )

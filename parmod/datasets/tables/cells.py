@@ -197,7 +197,7 @@ class Cells:
     def flags(self, column: str) -> np.ndarray:
         texts = self.texts(column)
         flags = np.array([_FLAGS.get(text.lower().removesuffix(".0"), np.nan) for text in texts.values])[texts.codes]
-        self.refuse_any(column, np.isnan(flags), "which is neither true nor false")
+        self.refuse_any(column, np.isnan(flags), f"which is neither true nor false. Write {', '.join(_FLAGS)}")
         return flags.astype(bool)
 
     def _whole_numbers(self, column: str) -> np.ndarray | None:
@@ -227,7 +227,10 @@ class Cells:
         import pandas as pd
 
         texts, codes = self._distinct_texts(column)
+        texts = pc.replace_substring_regex(
+            texts, r"^(\d\d?)\.(\d\d?)\.(\d{4})", r"\3-\2-\1"
+        )  # the day comes first there
         times = pd.to_datetime(texts.to_pandas(), errors="coerce", utc=True, format="ISO8601")
-        problem = "which is neither a number nor a time with the year first, like 2026-01-31 or 2026-01-31 09:30"
+        problem = "which is neither a number nor a time like 2026-01-31, 2026-01-31 09:30 or 31.01.2026"
         self.refuse_any(column, np.asarray(times.isna())[codes], problem)
         return np.asarray(times.dt.tz_localize(None))[codes]

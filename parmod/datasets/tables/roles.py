@@ -31,7 +31,7 @@ class Roles:
         for role, given in columns.items():
             if role not in roles:
                 raise UsageError(unknown("setting", f"columns.{role}", [f"columns.{known}" for known in roles]))
-            if given is None:
+            if given is None or (isinstance(given, str) and given.strip().lower() == "none"):
                 continue
             is_list = not isinstance(given, str) and hasattr(given, "__iter__")
             if role in _LISTS:
@@ -70,7 +70,9 @@ class Roles:
             for name in self.names_of(role):
                 matches = [name] if name in header else fnmatch.filter(candidates, name) * (role in _LISTS)
                 if not matches:
-                    raise UsageError(f"{table}: {unknown(f'column for columns.{role}:', name, header, shown=0)} {has}")
+                    lacking = unknown(f"column for columns.{role}:", name, header, shown=0)
+                    advice = f" To go without, set columns.{role}=none." * (role in ("probability", "terminated"))
+                    raise UsageError(f"{table}: {lacking} {has}{advice}")
                 found += matches
             return tuple(dict.fromkeys(found))
 

@@ -128,7 +128,7 @@ class Table:
         for column, categories in schema.categories.items():
             found = self._coded_like(column, categories)
             columns[column] = codes_of(found.values, categories)[found.codes]
-            problem = "which the policy's own table did not have, so it cannot act there"
+            problem = "which the policy's own table did not have, so it cannot act there. Leave out such episodes"
             self._cells.refuse_any(column, columns[column] == UNKNOWN, problem)
         obs = schema.packed(columns, len(self._cells))
         if not schema.choices:

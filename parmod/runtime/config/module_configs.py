@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from parmod.datasets import tables
 from parmod.envs.factory import EnvMaker, is_atari
 from parmod.runtime.config import offline
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JOB_PREFIX, JobConfig
@@ -16,6 +17,7 @@ from parmod.system.sources import is_users
 from parmod.utils import findings, missing_secrets, registry, schedules, settings
 from parmod.utils.errors import UsageError
 
+_TABLE = "a table"  # what presets match in place of an env's name, in a job that has only that
 # An env that is another's twin takes its presets.
 _TWINS = {r"parmod/Tensor(\w+)": r"\1-v1", r"parmod/Batch(\w+)": r"\1-v5"}
 _TWINS |= {r"gymnax/(\w+)-MinAtar.*": r"MinAtar/\1-v1", r"gymnax/(\w+-v\d).*": r"\1"}
@@ -66,8 +68,10 @@ def layered(
     layers.defers = copies is None
     if stored is None:
         factories = {scope: recipe.factory for scope, recipe in recipes.items()}
+        is_on_a_table = job.env is None and tables.is_table(job.given_dataset or "")
         for scope, factory in factories.items():
-            add_presets(layers, factory, env_name, (JOB, scope) if scope in leads[:1] else (scope,))
+            owners = (JOB, scope) if scope in leads[:1] else (scope,)
+            add_presets(layers, factory, _TABLE if is_on_a_table else env_name, owners)
         if job.env is not None:
             source = env_name if isinstance(job.env, str) else job.env
             layers.add(EnvMaker.create(source, {}, ()).implied_settings(), (JOB,))

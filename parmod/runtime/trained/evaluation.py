@@ -236,6 +236,9 @@ def evaluate(
         return Evaluation(_opened(policy_or_dir, **options), 10 if episodes is None else episodes, env, settings).play()
     if env is not None or episodes is not None:
         raise UsageError("An evaluation on a dataset plays nothing, so it takes no env and no episodes.")
+    owner = getattr(policy_or_dir, "__self__", None)
+    if getattr(owner, "_loaded_from", None) and policy_or_dir.__name__ == "predict":
+        policy_or_dir = owner  # which knows what it was trained on
     if not callable(policy_or_dir) or hasattr(policy_or_dir, "_loaded_from"):
         return evaluate_job(_opened(policy_or_dir, **options), dataset, settings)
     if given := [name for name, value in options.items() if value]:

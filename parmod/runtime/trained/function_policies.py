@@ -9,7 +9,7 @@ import numpy as np
 
 from parmod.ope.log import Log
 from parmod.utils import nest
-from parmod.utils.errors import UsageError
+from parmod.utils.errors import UsageError, unknown
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, Spec
 from parmod.utils.table_schema import label
@@ -18,8 +18,11 @@ _ROWS_AT_ONCE = 4_096
 _SLACK = 1e-3  # by which probabilities may miss a sum of 1
 
 
-def function_actions(policy: Callable[[Any], Any], observations: Iterator[Any], spec: Spec) -> Nest:
-    """Its actions as modules have them. If it gives probabilities, those, with a last column for unknown actions."""
+def function_actions(policy: Callable[[Any], Any], observations: Iterator[Any], spec: Spec) -> tuple[Nest, str]:
+    """Its actions as modules have them. If it gives probabilities, those, with a last column for unknown actions.
+
+    The text names one such action, if there is any.
+    """
     reader = _Choices(spec) if isinstance(spec.action, Space) and spec.action.kind == "discrete" else None
     parts = []
     while some := list(itertools.islice(observations, _ROWS_AT_ONCE)):
@@ -30,7 +33,7 @@ def function_actions(policy: Callable[[Any], Any], observations: Iterator[Any], 
                 error.add_note(f"The policy gets a dict of columns.obs: {', '.join(spec._table.obs) or 'none'}.")
             raise
         parts.append(reader.read(answers) if reader else _as_actions(spec, answers))
-    return reader.joined(parts) if reader else nest.concatenate(parts)
+    return (reader.joined(parts), reader.stranger) if reader else (nest.concatenate(parts), "")
 
 
 def env_observations(log: Log) -> Iterator[Any]:
@@ -62,12 +65,15 @@ class _Choices:
         self._columns = list(spec._table.action) if spec._table else []
         self._names = spec.action_names or spec.action.to_env(np.arange(spec.action.sizes)).tolist()
         self._codes = {self._key(name): code for code, name in enumerate(self._names)}
+        self.stranger = ""
 
     def _key(self, action: Any) -> Any:
         return tuple(map(label, action)) if isinstance(action, tuple) else label(action)
 
     def _code(self, action: Any) -> int:
-        return self._codes.get(self._key(action), len(self._names))
+        if (key := self._key(action)) not in self._codes and not self.stranger:
+            self.stranger = unknown("action", key, map(str, self._codes))
+        return self._codes.get(key, len(self._names))
 
     def _is_action(self, answer: Any) -> bool:
         if len(self._columns) > 1:

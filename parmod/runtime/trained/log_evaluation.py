@@ -16,7 +16,7 @@ from parmod.datasets.dataset import split_episodes
 from parmod.datasets.sources import Source, findable, open_source
 from parmod.ope.log import Log
 from parmod.ope.seen_episodes import Overlap, Seen, fingerprints, merged, overlap
-from parmod.ope.verdict import UNKNOWN, judge
+from parmod.ope.verdict import NEVER_LOGGED, UNKNOWN, judge
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config import offline
 from parmod.runtime.config.job_config import HELD_OUT_LOSS, JOB_PREFIX, JobConfig
@@ -87,7 +87,11 @@ def evaluate_function(policy: Callable[[Any], Any], dataset: Any, settings: Mapp
     _refuse_teams(spec := offline.spec_of_data(source, config))
     log = _read(source, spec)[0]
     observations = source.observation_rows() if hasattr(source, "observation_rows") else env_observations(log)
-    return judge(log, function_actions(policy, observations, spec)) | {"left_out": 0}
+    actions, stranger = function_actions(policy, observations, spec)
+    report = judge(log, actions) | {"left_out": 0}
+    if stranger and NEVER_LOGGED in (report["cause"] or ""):
+        report["cause"] += f" {stranger}"
+    return report
 
 
 def _spec_for(source: Source, trained: Trained) -> Spec:

@@ -94,8 +94,8 @@ def test_a_resume_is_exact_and_checkpoints_hold_no_copy(agent, settings):
     assert bool(list(Path("resumed").glob("segments/*"))) == (agent is OwnBuffer)  # whose dreams are its own
 
 
-def test_the_size_of_a_checkpoint_does_not_follow_the_datas():
-    write_flat("large.npz", numbered([100] * 300))
+def test_the_size_of_a_checkpoint_does_not_follow_the_datas_steps():
+    write_flat("large.npz", numbered([1_000] * 30))
     for name in ("a", "large"):
         small_job(Slide, OwnBuffer, dataset=f"{name}.npz", steps=1).run(name)
     assert sum(map(len, contents("large").values())) < 1.05 * sum(map(len, contents("a").values()))
@@ -133,6 +133,7 @@ class MeanReward(pm.ParallelModule):
 
 def test_held_out_scores_have_their_known_values():
     job = small_job(None, Drawer, {"mean": MeanReward}, dataset="a.npz", holdout=0.3, steps=8, batch_size=500)
+    job = job.with_settings(best_by="heldout_loss")
     summary, columns = job.run("job", eval_every=4), numbered(LENGTHS)
     held, line = pm.load("job", best=True, job=job).drawn == 0, metrics("job")[-1]
     error = (1 - columns["actions"][held]) / (np.ptp(columns["actions"]) / 2)

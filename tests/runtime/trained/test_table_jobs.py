@@ -53,6 +53,7 @@ def test_the_policy_takes_and_returns_the_tables_names(offers):
         (ROWS.assign(plan="Pro"), "Unknown category in the column plan: 'Pro'. Did you mean 'pro'"),
         (ROWS.drop(columns="region"), "obs lacks region"),
         (ROWS.assign(**{"age (years)": np.nan}), "holds a NaN"),
+        (ROWS.astype(str), "The column age .* must hold numbers, not '25'"),
         ([25.0, 1.0, 0.0], "obs must be a dict or a DataFrame"),
     ]:
         with pytest.raises(pm.UsageError, match=message):
@@ -98,6 +99,7 @@ def test_the_verdict_on_its_own_log_is_from_the_held_out_episodes(offers, cli):
     last = json.loads(cli("eval", offers / "job", "--dataset", offers / "log.csv", "--json")[1])
     assert last["estimates"]["dr"]["value"] == pytest.approx(metrics(offers / "job")[-1]["heldout_return"])
     picked = pm.evaluate(offers / "job", dataset=offers / "log.csv", checkpoint=600)
+    assert pm.evaluate(pm.load(offers / "job").predict, dataset=offers / "log.csv") == last
     assert picked["estimates"] == last["estimates"] and picked["difference"]["low"] < last["difference"]["low"]
 
 
@@ -108,6 +110,7 @@ def test_training_episodes_are_found_in_any_log(offers, caplog):
 
     assert counts(customers(1, 300)) == (300, 0)
     assert counts(pd.concat([customers(1, 300), customers(0)]).sample(frac=1, random_state=0)) == (900, 1_400)
+    assert counts(customers(0).round(1)) == (600, 1_400)
     renamed = customers(0).rename(columns={"plan": "tariff", "spent": "paid"})
     assert counts(renamed, columns={"obs": "age*,tariff,region", "reward": "paid"}) == (600, 1_400)
     assert 300 < counts(customers(0)[:1_500])[0] < 600 and not caplog.text
@@ -153,6 +156,19 @@ def test_a_job_on_a_data_frame_resumes_exactly(cli):
     assert cli("resume", "unbroken", "--steps", 100, "--dataset", "log.csv")[0] == 0
     with pytest.raises(pm.UsageError, match="plan has other categories"):
         job.run("other", dataset=log.replace("pro", "basic"), init_from="unbroken")
+
+
+def test_a_table_has_presets_of_its_own():
+    def config_of(env):
+        log = pd.DataFrame({"side": [0], "noise_0": 0.5, "noise_1": 0.5, "action": 5, "reward": 1})
+        columns = {"obs": "side,noise*", "action": "action", "reward": "reward"}
+        return resolve(pm.Job(env, {"agent": "iql"}, dataset=log, columns=columns)).modules["agent"].config
+
+    assert (config_of(None).hidden, config_of(None).anneal_steps, config_of(Door).hidden) == (
+        (64, 64),
+        100_000,
+        (256, 256),
+    )
 
 
 def test_columns_need_a_table_and_an_observation():
@@ -237,5 +253,5 @@ def test_continuous_actions_in_several_columns(cli):
     session = onnxruntime.InferenceSession("job/export/policy.onnx")
     exported = session.run(["action_heat", "action_fan"], {"obs_x": np.float32([0.5])})
     assert np.ravel(exported) == pytest.approx(list(action.values()), abs=1e-5)
-    same = pm.evaluate(agent.predict, dataset=log + 1e-3, columns=columns)["estimates"]["fqe"]["value"]
+    same = pm.evaluate(lambda row: agent.predict(row), dataset=log + 1e-3, columns=columns)["estimates"]["fqe"]["value"]
     assert same == pytest.approx(pm.evaluate(agent, dataset=log + 1e-3)["estimates"]["fqe"]["value"], abs=1e-3)
