@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec, has_only_choices
-from parmod.utils.table_schema import UNKNOWN, Categories, TableSchema, codes_of, label
+from parmod.utils.table_schema import UNKNOWN, Categories, TableSchema, codes_of
 
 logger = logging.getLogger(__name__)
 _BLOCK_CELLS = 500_000
@@ -44,14 +45,16 @@ class Table:
         self.name = self._cells.name
         if len(self.roles.obs) > _MOST_COLUMNS:
             raise UsageError(f"columns.obs may have {_MOST_COLUMNS:,} columns, and has {len(self.roles.obs):,}.")
-        self._values = functools.cache(self._read_values)
+        self._read: dict[str, np.ndarray | Coded] = {}
 
     def read_agents(self, known: list[str]) -> list[str]:
         return []
 
-    def _read_values(self, column: str) -> np.ndarray | Coded:
-        cells = self._cells
-        return cells.categories(column) if column in self.roles.categories else cells.numbers_or_categories(column)
+    def _values(self, column: str) -> np.ndarray | Coded:
+        if column not in self._read:
+            read = self._cells.categories if column in self.roles.categories else self._cells.numbers_or_categories
+            self._read[column] = read(column)
+        return self._read[column]
 
     def _categories_of(self, column: str) -> Categories | None:
         if not isinstance(values := self._values(column), Coded):
@@ -101,7 +104,7 @@ class Table:
         here = self._choices_as(TableSchema(obs, dict(zip(names, trained.action.values(), strict=True))))[0]
         new = trained.encoded_actions(_by_column([here[name] for name in names], list(trained.action))) == UNKNOWN
         pairs = zip(names, trained.action.values(), strict=True)
-        return TableSchema(obs, {name: [*known, *np.array(here[name], object)[new]] for name, known in pairs})  # type: ignore[misc]
+        return TableSchema(obs, {name: [*(known or ()), *compress(here[name], new)] for name, known in pairs})
 
     def _coded_like(self, column: str, categories: Categories | None) -> Coded:
         is_text = isinstance((categories or [0])[0], str)
@@ -231,7 +234,7 @@ def _paired(role: str, here: Sequence[str], trained: list[str]) -> list[str]:
     pairs = zip(here, trained, strict=False)
     if len(here) != len(trained) or any(one != other and (one in trained or other in here) for one, other in pairs):
         raise UsageError(
-            f"columns.{role} has {', '.join(here) or 'none'}, and the policy has {', '.join(map(label, trained))}. "
+            f"columns.{role} has {', '.join(here) or 'none'}, and the policy has {', '.join(trained)}. "
             "Give those, or as many others in the same order."
         )
     return list(here)

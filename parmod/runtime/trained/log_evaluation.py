@@ -88,10 +88,10 @@ def evaluate_function(policy: Callable[[Any], Any], dataset: Any, settings: Mapp
     log = _read(source, spec)[0]
     observations = source.observation_rows() if hasattr(source, "observation_rows") else env_observations(log)
     actions, stranger = function_actions(policy, observations, spec)
-    report = judge(log, actions) | {"left_out": 0}
+    report = judge(log, actions)
     if stranger and NEVER_LOGGED in (report["cause"] or ""):
         report["cause"] += f" {stranger}"
-    return report
+    return report | {"left_out": 0}
 
 
 def _spec_for(source: Source, trained: Trained) -> Spec:
