@@ -65,8 +65,12 @@ class Search:
         self._resolved = resolve(job)
         self._resolved.require_room()
         self._points = draw_points(config, space, self._resolved.config.seed)
-        self.criterion = Criterion.of(self._resolved.config)
         self._shown_at = time.monotonic()
+
+    @property
+    def criterion(self) -> Criterion:
+        """A stored search keeps its own, so this may change when it is opened."""
+        return Criterion.of(self._resolved.config)
 
     @contextlib.contextmanager
     def opened(self, place: str | Path, options: StartOptions) -> Iterator[None]:

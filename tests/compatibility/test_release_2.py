@@ -103,3 +103,10 @@ def test_params_without_a_format_act_as_they_did_in_an_agent_that_normalises(nam
     agent.save_params("again")
     agent.load_params("again")
     assert agent.values(obs) == pytest.approx(expected)
+
+
+def test_a_verdict_leaves_out_the_episodes_that_an_old_job_trained_on():
+    copy_of("bc")
+    report = pm.evaluate("bc", dataset=KEPT / DATASET)
+    count = report["left_out"] + report["episodes"]
+    assert report["episodes"] == max(round(0.1 * count), 1) < count

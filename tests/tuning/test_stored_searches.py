@@ -10,6 +10,7 @@ import pytest
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.tuning.best_folder import place_best
 from parmod.tuning.storage import SearchStorage
+from tests.support.datasets import numbered, write_flat
 from tests.support.envs import Ledger, Walk
 from tests.support.forking import exit_status, launch, wait_until
 from tests.support.jobs import contents, small_job
@@ -178,3 +179,17 @@ def test_a_failed_write_ends_the_search_in_one_line_and_fails_no_trial(cli, eith
     assert status == 1 and "keep what they last saved" in errors.splitlines()[-1] and "Traceback" not in errors, errors
     Path("runs/s/trials").unlink(), Path("kept").rename("runs/s/trials")
     assert [(trial["status"], trial["env_steps"]) for trial in trials()] == [("unfinished", 50)]
+
+
+@pytest.mark.slow
+@pytest.mark.without_xla
+def test_a_search_keeps_the_metric_that_was_the_default_when_it_began(cli, either_ray):
+    write_flat("a.npz", numbered())
+    text = 'agent = "td3bc"\ndataset = "a.npz"\nsteps = 1\nhidden = [2]\nthreads = 1\n[space]\nlr = [0.001]\n'
+    Path("s.toml").write_text('best_by = "heldout_loss"\n' + text)
+    assert cli("tune", "s.toml")[0] == 0
+    stored = Path("runs/s/search.json")
+    stored.write_text(stored.read_text().replace('"columns": {},', ""))  # as before that setting
+    Path("s.toml").write_text(text)
+    status, output, errors = cli("tune", "s.toml")
+    assert status == 0 and "heldout_loss" in output, errors

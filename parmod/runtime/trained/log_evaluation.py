@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -129,7 +130,7 @@ def evaluate_job(trained: Trained, dataset: Any, settings: Mapping[str, Any]) ->
         raise UsageError(f"{type(trained.agent).__name__} does not act, so it has no return to estimate.")
     source = offline.source_for(name, resolved.spec, _with_columns(resolved.config, name, settings), frame)
     log, lengths = _read(source, _spec_for(source, trained))
-    seen = _overlap(trained, log, lengths)
+    seen = _overlap(_seen_by(trained, name), log, lengths)
     if left_out := int(seen.trained_on.sum()):
         if left_out == len(log.lengths):
             raise UsageError(
@@ -148,21 +149,28 @@ def _evaluations(trained: Trained) -> int:
     return sum(HELD_OUT_LOSS in line for line in JobFolder(trained.job.folder).read_metrics()) or 1
 
 
-def _seen_by(trained: Trained) -> list[Seen]:
+def _seen_by(trained: Trained, log_name: str) -> list[Seen]:
+    """A checkpoint from before it held them needs the job's data, which may have moved to where the log is."""
     resolved, stored = trained.resolved, trained.job_state["seen"]
     if stored is not None or not resolved.config.dataset:
         return merged(stored or ())
-    opened = job_datasets.open_dataset(resolved, resolved.config.dataset, is_strict=resolved.is_strict)
+    name = resolved.config.dataset
+    name = log_name if Path(name).is_absolute() and not Path(name).exists() else name
+    opened = job_datasets.open_dataset(resolved, name, is_strict=resolved.is_strict)
     with contextlib.closing(opened) as dataset:
-        job_datasets.require_unchanged(dataset, trained.checkpoint.manifest)
+        if dataset.digest != trained.checkpoint.manifest["dataset"]["sha256"]:
+            raise UsageError(
+                f"To keep this job's episodes out of the verdict, its data must be in {resolved.config.dataset}. Or "
+                f"resume it once with {caller.option('dataset')}, for a few more steps."
+            )
         share = resolved.config.held_out_share(has_env=resolved.has_env)
         return [job_datasets.seen_in(dataset, split_episodes(len(dataset.ends), share)[1])]
 
 
-def _overlap(trained: Trained, log: Log, lengths: np.ndarray) -> Overlap:
+def _overlap(datasets: list[Seen], log: Log, lengths: np.ndarray) -> Overlap:
     """`lengths` are the episodes' in training, where one that is a single cut row does not occur."""
     marks, occurs = np.zeros((2, len(lengths)), bool), lengths > 0
-    if not (occurs.any() and (datasets := _seen_by(trained))):
+    if not (occurs.any() and datasets):
         return Overlap(marks[0], marks[1], is_certain=True)
     columns = {"obs": log.obs, "action": log.action}
     found = overlap(fingerprints(log.starts[occurs], lengths[occurs], partial(nest.rows_at, columns)), datasets)
