@@ -142,7 +142,9 @@ def test_discrete_cql_with_masks():
         q = linear(params, "actor/head", BATCH["obs"])
         return 0.5 * np.square(q[rows, choice] - target).mean(), (soft_maximum(q[:, :2]) - q[rows, choice]).mean()
 
-    found = step(agent, BATCH | {"action": choice, "mask": mask, "next_mask": next_mask})
+    batch = BATCH | {"action": choice, "mask": mask, "next_mask": next_mask}
+    assert agent._critic_loss_on(batch | {"reward": np.float32(STANDARD)}) == pytest.approx(losses(params)[0], rel=1e-4)
+    found = step(agent, batch)
     assert (found["critic_loss"], found["gap"]) == pytest.approx(losses(params), rel=1e-4)
     assert_gradient(agent, "critic_optimizer", params, "actor/head/0/kernel", lambda at: np.dot(losses(at), (1, 0.7)))
     in_env_units = -0.5 / 1.39 + ERRORS.std() * linear(params, "actor/head", BATCH["obs"])

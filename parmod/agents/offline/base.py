@@ -75,7 +75,7 @@ class OfflineAgent(pm.OffPolicyAgent):
 
     def _as_transitions(self, batch: pm.Batch) -> pm.Batch:
         """A batch's rows as `gradient_step` would get them, each with one reward."""
-        names = [name for name in ("obs", "action", "reward", "next_obs", "mask") if name in batch]
+        names = [name for name in ("obs", "action", "reward", "next_obs", "mask", "next_mask") if name in batch]
         rows = self._agent_memory.as_histories(batch, names) if self._agent_memory else as_rows(batch, names)
         rows["reward"] = np.sign(rows["reward"]) if self.config.clip_reward else rows["reward"]
         discount = np.float32(self.config.gamma) * ~batch["terminated"].ravel()

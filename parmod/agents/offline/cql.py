@@ -88,8 +88,11 @@ class CQL(OfflineAgent):
     def gradient_step(self, batch: pm.Batch, step: pm.GradientStep) -> dict[str, tf.Tensor]:
         return self._discrete_step(batch, step) if self._is_discrete else self._box_step(batch, step)
 
+    def _discrete_target(self, batch: pm.Batch) -> tf.Tensor:
+        return q_target(self.q_target(batch["next_obs"]), self.actor(batch["next_obs"]), batch)
+
     def _discrete_step(self, batch: pm.Batch, step: pm.GradientStep) -> dict[str, tf.Tensor]:
-        target = q_target(self.q_target(batch["next_obs"]), self.actor(batch["next_obs"]), batch)
+        target = self._discrete_target(batch)
         with step.minimizing(self.critic_optimizer, self.actor) as loss:
             features = self.actor.features(batch["obs"])
             q_values = self.actor.from_features(features)
@@ -119,6 +122,17 @@ class CQL(OfflineAgent):
             loss.add(-tf.reduce_mean(for_inference(self.critic.policy_value, batch["obs"], action)))
         soft_update(self.critic_target, self.critic, self.config.tau)
         return metrics | {"gap": gaps[0]}
+
+    def held_out_losses(self, batch: pm.Batch) -> pm.Metrics:
+        return {"critic_loss": self._critic_loss_on(self._as_transitions(batch))}
+
+    @pm.compiled(jit=False)
+    def _critic_loss_on(self, batch: pm.Batch) -> tf.Tensor:
+        batch = self._with_histories(batch)
+        if self._is_discrete:
+            return q_loss(self.actor(batch["obs"]), self._discrete_target(batch), batch)["loss"]
+        q_values = self.critic(batch["obs"], self.scale.to_unit(batch["action"]))
+        return critic_loss(q_values, td_target(self.actor, self.critic_target, batch, 0.0), batch)["critic_loss"]
 
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
         if self._is_discrete:
