@@ -107,7 +107,7 @@ def test_policies_of_their_own_may_start_from_a_shared_one():
     with running(job, Path("shared")) as trainer:
         weights = learner_of(trainer, "agent").get_params()[1]
     with running(job.with_settings(policies={"*": "own"}), Path("apart")) as trainer:
-        assert initialise_from(trainer.hosts, "shared", trainer.collector)["scopes"] == ["player_0", "player_1"]
+        assert initialise_from(trainer, "shared")["scopes"] == ["player_0", "player_1"]
         np.testing.assert_equal(learner_of(trainer, "player_1").get_params()[1], weights)
 
 
