@@ -11,6 +11,7 @@ _FOLDS, _FITTED_ROWS, _FITTED_CELLS = 3, 45_000, 1_500_000
 _ITERATIONS = 50
 _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)  # for each row
 _FORBIDDEN = -1e4
+_ROUNDING = 2e-6  # of float32, which could make the metric of collinear features indefinite, and the steps diverge
 
 
 class _Data:
@@ -42,7 +43,7 @@ def _improved(weights: np.ndarray, data: tuple, penalty: float) -> np.ndarray:
     features, labels, offsets = data
     gram = (features.T @ features).astype(np.float64) / len(features)
     penalties = np.append(0, np.full(len(gram) - 1, penalty)).astype(np.float32)
-    inverse = np.float32(np.linalg.inv(gram / 2 + np.diag(penalties + 1e-6)))
+    inverse = np.float32(np.linalg.inv(gram / 2 + np.diag(penalties + _ROUNDING * np.trace(gram))))
     ahead = weights
     for step in range(_ITERATIONS):
         errors = _softmax(features @ ahead + offsets)
@@ -65,7 +66,7 @@ def estimated_probabilities(log: Log, choices: Choices) -> np.ndarray:
     best = -np.inf, _PENALTIES[0], weights
     for penalty in _PENALTIES:
         weights = _improved(weights, fitted, penalty)
-        if (score := np.log(_likelihoods(weights, *checked)).mean()) < best[0]:
+        if not (score := np.log(_likelihoods(weights, *checked)).mean()) > best[0]:
             break
         best = score, penalty, weights
     weights = _improved(best[2], data(np.concatenate(rows)), best[1])

@@ -207,3 +207,14 @@ def test_a_file_of_arrays_counts_the_rows_of_its_timeouts():
     columns["infos/action_probability"] = np.full(4, 0.5)
     report = pm.evaluate(lambda obs: int(obs.shape == (2,)), dataset=write_flat("log.npz", columns))
     assert (report["logged"], report["estimates"]["is"]["value"]) == pytest.approx((7.5, (2 * 4 + 4 * 8) / 2))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_probabilities_are_estimated_from_collinear_columns():
+    rng = np.random.default_rng(0)
+    state, chances = rng.integers(30, size=9_000), 0.98 * np.eye(3)[rng.integers(3, size=30)] + 0.02 / 3
+    action = (rng.random((9_000, 1)) > chances[state].cumsum(1)[:, :2]).sum(1)
+    obs = np.float32(rng.standard_normal((30, 2)) @ rng.standard_normal((2, 300)))[state]
+    spec = Spec.from_env(AnySpaces(spaces.Box(-np.inf, np.inf, (300,)), spaces.Discrete(3)))
+    log = Log(spec, np.ones(9_000, int), obs, action, np.zeros(9_000, np.float32))
+    assert np.abs(estimated_probabilities(log, Choices.of(log, action)) - chances[state, action]).mean() < 0.1
