@@ -107,11 +107,11 @@ class FlatFile:
         self._agent_codes = np.array(places)[codes.ravel()]
         return [known[place] for place in places]
 
-    def _order_by_agent(self, file: Mapping[str, Any], has_ended: np.ndarray, *, has_next: bool) -> np.ndarray | None:
+    def _order_by_agent(self, file: Mapping[str, Any], has_ended: np.ndarray) -> np.ndarray | None:
         """None if the rows are read as they lie."""
         if self._agent_codes is not None:
             return self._agent_codes.argsort(kind="stable")
-        if "agents" in file and not has_next and self._is_strict:
+        if "agents" in file and self._is_strict:
             agents = self._column(file, "agents")[:]
             if agents.shape == has_ended.shape and ((agents[1:] != agents[:-1]) & ~has_ended[:-1]).any():
                 raise UsageError(
@@ -125,7 +125,7 @@ class FlatFile:
             columns = self._columns(file, spec, info_keys)
             count = len(columns["rewards"])
             terminated, truncated = self._flags(columns.pop("terminals")[:], columns.pop("timeouts")[:])
-            order = self._order_by_agent(file, terminated | truncated, has_next=_NEXT in columns)
+            order = self._order_by_agent(file, terminated | truncated)
             is_last = np.arange(count) == count - 1
             if order is not None:
                 terminated, truncated = terminated[order], truncated[order]

@@ -180,3 +180,9 @@ def test_lanes_lay_episodes_end_to_end():
     assert batch["truncated"].T.tolist() == [[0, 0, 0, 1, 1], [0, 0, 0, 1, 1]]
     assert (batch["next_obs"] == batch["obs"] + [0, 1]).all()
     assert ended == [(1, 7, 2, True), (0, 26, 4, False), (1, 3, 3, False)]
+
+
+@pytest.mark.parametrize("change", [{}, {"next_observations": None}])
+def test_rows_of_alternating_agents_need_their_env(change):
+    with pytest.raises(pm.UsageError, match="the column agents changes within an episode"):
+        read(write_flat("a.npz", numbered() | {"agents": np.arange(9) % 2} | change))

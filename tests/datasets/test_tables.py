@@ -224,8 +224,9 @@ def test_how_episodes_end(caplog):
     assert cut["next_obs"]["numbers"][1] == 8 and cut["probability"].tolist() == [0.5, 0.25, 1, 0.5]
     interleaved = read(FRAME.iloc[[3, 0, 1, 4, 2]], order=None)[0]
     assert interleaved["reward"].tolist() == FRAME["profit"].tolist() and not caplog.text
-    rows = read(FRAME.rename(columns={"shop": "episode_id"}), episode=None, order=None, terminated=None)[0]
-    assert rows["terminated"].all() and "unless columns.episode=episode_id" in caplog.text
+    assert read(FRAME, episode=None, order=None, terminated=None)[0]["terminated"].all()
+    with pytest.raises(UsageError, match=r"Set columns\.episode=episode_id"):
+        read(FRAME.rename(columns={"shop": "episode_id"}), episode=None, order=None, terminated=None)
 
 
 def test_actions_are_choices_or_a_box_by_their_values():

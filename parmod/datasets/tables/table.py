@@ -1,7 +1,7 @@
 """A table as a source of steps."""
 
 import functools
-import logging
+import re
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from pathlib import Path
@@ -23,7 +23,7 @@ from parmod.utils.nest import Nest
 from parmod.utils.spaces import Spec, has_only_choices
 from parmod.utils.table_schema import UNKNOWN, Categories, TableSchema, codes_of
 
-logger = logging.getLogger(__name__)
+_EPISODE_ID = re.compile(r"episodes?[\W_]*(id|idx|index|no|nr|num|number)?$", re.I)
 _BLOCK_CELLS = 500_000
 _MOST_COLUMNS, _MOST_CATEGORIES = 10_000, 10_000
 _FEW_FRACTIONS, _ROWS_FOR_EACH = 100, 20  # so few distinct actions that are taken so often are choices, such as prices
@@ -205,8 +205,12 @@ class Table:
                 yield dict(zip(columns, values, strict=True))
 
     def steps(self, spec: Spec, info_keys: Sequence[str], *, keeps_cut_rows: bool = False) -> Iterator[Steps]:
-        if not self.roles.episode and (alike := [name for name in self._header if "episode" in name.lower()]):
-            logger.warning("Each row of %s is an episode of its own, unless columns.episode=%s.", self.name, alike[0])
+        unnamed = [name for name in self._header if name not in self.roles.names_of()]
+        if not self.roles.episode and (alike := list(filter(_EPISODE_ID.search, unnamed))):
+            raise UsageError(
+                f"{self.name} has the column {alike[0]}, but each row would be an episode of its own. Set "
+                f"columns.episode={alike[0]}, or rename that column if it means something else."
+            )
         columns, (order, is_last) = self._columns(spec, info_keys), self._sorted_rows()
         terminated = self._terminations(order, is_last)
         truncated, tally = is_last & ~terminated, RewardTally()
