@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from parmod.tuning.trainable import as_trainable, register_trainable
     from parmod.utils.errors import ParmodError, UsageError
     from parmod.utils.nest import Nest
+    from parmod.utils.penalty import Penalty
     from parmod.utils.registry import lookup, register, register_env, register_module
     from parmod.utils.settings import setting
     from parmod.utils.spaces import Space, Spec
@@ -45,6 +46,7 @@ __all__ = [
     "OnPolicyAgent",
     "ParallelModule",
     "ParmodError",
+    "Penalty",
     "RoundInfo",
     "SharedStorage",
     "Space",
@@ -87,6 +89,7 @@ _HOMES = {
     "tuning.trainable": ("as_trainable", "register_trainable"),
     "utils.errors": ("ParmodError", "UsageError"),
     "utils.nest": ("Nest",),
+    "utils.penalty": ("Penalty",),
     "utils.registry": ("lookup", "register", "register_env", "register_module"),
     "utils.settings": ("setting",),
     "utils.spaces": ("Space", "Spec"),

@@ -14,6 +14,7 @@ class Task(gym.Env):
     """An episode is cut after `length` steps."""
 
     length: int
+    info: dict[str, float] = {}  # of the last step
 
     def begin(self, rng: np.random.Generator) -> None:
         raise NotImplementedError
@@ -38,7 +39,8 @@ class Task(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         reward, terminated = self.advance(action, self.np_random)
         self.time += 1
-        return self.observe(), float(reward), bool(terminated), self.time == self.length and not terminated, {}
+        truncated = self.time == self.length and not terminated
+        return self.observe(), float(reward), bool(terminated), truncated, dict(self.info)
 
 
 def unbounded(size: int) -> Box:

@@ -31,6 +31,7 @@ class Stock(Task):
         self.stock = min(max(surplus, 0) + self.pipeline[0], 2000.0)
         self.pipeline, self.weekday = (self.pipeline[1], self.ordered(action)), (self.weekday + 1) % 7
         self.forecast = within(100 + 0.95 * (self.forecast - 100) + rng.normal(0, 5), 40, 180)
+        self.info = {"stockout": float(surplus < 0)}
         return min(-8.0 * surplus, 60.0 * surplus), False
 
     def observe(self) -> Any:

@@ -18,6 +18,7 @@ from parmod.system.ram import require_memory
 from parmod.utils import context, nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
+from parmod.utils.penalty import COSTS, Penalty
 
 _RESERVED = {"discount", "index", "weight", "valid"}
 
@@ -32,6 +33,8 @@ class ReplayBuffer:
     shaped `[1, ...]`, a capacity too large for the machine is refused now and not at the first `add`.
     """
 
+    penalty = Penalty()
+    """Is taken off the rewards as they are sampled, since a stored one would go stale. Set it to `info.penalty`."""
     _holds_dataset = False  # then it takes no more steps, and a checkpoint has no copy of them
     _ignores_adds = False
 
@@ -119,6 +122,7 @@ class ReplayBuffer:
             sample["weight"] = np.broadcast_to(weight, ids.shape).reshape(batches, -1)
         windows = Windows(ring, sample["index"], self.n_step)
         goal_steps = self.hindsight.relabel_subsequences(windows, ids, self._rng) if self.hindsight else None
+        self._penalize(windows)
         return as_transitions(windows, self.gamma) | sample, Subsequences(ring, ids, burn_in, windows, goal_steps)
 
     def _draw_windows(self, batch_size: int, batches: int | None, length: int, beta: float) -> tuple[Windows, dict]:
@@ -127,7 +131,13 @@ class ReplayBuffer:
         windows = Windows(self._ring, drawn["index"], length)
         if self.hindsight:
             self.hindsight.relabel(windows, self._rng)
+        self._penalize(windows)
         return windows, drawn
+
+    def _penalize(self, windows: Windows) -> None:
+        if self.penalty.multipliers:
+            costs = {COSTS: self._ring.read(COSTS, windows.ids)} if COSTS in self._ring.column_names else {}
+            windows.reward = self.penalty(costs | {"reward": windows.reward})["reward"]
 
     def _draw_steps(self, batch_size: int, batches: int | None, beta: float) -> dict[str, np.ndarray]:
         """The `index` of each drawn step, and with priorities its importance `weight`."""

@@ -43,20 +43,22 @@ def compare(arguments: Namespace) -> None:
                 chance_interval if group["runs"] > 1 else "",
             ]
         )
-    counts = {label: len(folders) for label, folders in result["failures"].items()}
-    labels = {group["label"] for group in groups}
-    all_failed = [
-        {"label": label, "runs": 0, "failed": count} for label, count in counts.items() if label not in labels
-    ]
-    shown += [[group["label"], 0, "", "", "", ""] for group in all_failed]
-    if counts:
-        for row, count in zip(shown, ["failed", *(group["failed"] for group in groups + all_failed)], strict=True):
-            row.insert(2, count)
+    counts = {"failed": {label: len(folders) for label, folders in result["failures"].items()}}
+    counts |= {"over_limits": result["over_limits"]} if "over_limits" in result else {}
+    labels = [group["label"] for group in groups]
+    unscored = dict.fromkeys(label for by_label in counts.values() for label in by_label if label not in labels)
+    shown += [[label, 0, "", "", "", ""] for label in unscored]
+    for name, by_label in reversed(counts.items()):
+        if by_label:
+            for row in shown:
+                row.insert(2, name.replace("_", " ") if row is shown[0] else by_label.get(row[0], 0))
     if arguments.json:
         print(json_text(result), file=arguments.stdout)
     else:
         tables.print_table(shown)
     if arguments.out:
-        numbers = [[*_COLUMNS, "metric", "failed"]]
-        numbers += [[*map(group.get, _COLUMNS), metric, group["failed"]] for group in groups + all_failed]
+        numbers: list[list[Any]] = [[*_COLUMNS, "metric", *counts]]
+        for group in groups + [{"label": label, "runs": 0} for label in unscored]:
+            left_out = (by_label.get(group["label"], 0) for by_label in counts.values())
+            numbers.append([*map(group.get, _COLUMNS), metric, *left_out])
         tables.write_table(arguments.out, numbers=numbers, shown=shown, data=result)

@@ -11,6 +11,7 @@ from parmod.cli.job_arguments import open_trained
 from parmod.cli.parser import assignments
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.trained.evaluation import Evaluation, checked_episodes
+from parmod.runtime.workers.limits import Cost
 from parmod.system.files import json_text
 from parmod.utils.errors import UsageError
 
@@ -59,6 +60,9 @@ def _print_summary(scores: dict[str, Any], episodes: int) -> None:
         f"Mean return {scores['mean_return']:.1f} ± {scores['std_return']:.1f} over {episodes} episodes{details}, "
         f"after {scores['env_steps']:,} steps of training"
     )
+    for key, cost in scores.get("constraints", {}).items():
+        verdict = {"unknown": "too close to tell in so few episodes"}.get(cost["verdict"], cost["verdict"])
+        print(f"Constraint on {key}: {Cost(cost['limit'], cost['mean'], cost['error'])}, {verdict}")
     for kind in ("policy", "team"):
         if means := scores.get(f"{kind}_returns"):
             print(f"By {kind}: {', '.join(f'{name} {mean:.3g}' for name, mean in means.items())}")

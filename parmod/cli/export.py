@@ -7,19 +7,35 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from parmod.cli import tables
 from parmod.cli.job_arguments import folder_of, open_trained
 from parmod.cli.parser import assignments
-from parmod.runtime.checkpoints.folder import EXPORT, JobFolder
+from parmod.runtime.checkpoints.folder import EXPORT, EXPORTED, JobFolder
 from parmod.runtime.config.spec import JobSpec
-from parmod.runtime.trained.export import Export, checked_export, require_place, write_exports
+from parmod.runtime.trained.export.formats import LITERT, ONNX, SAVED_MODEL
+from parmod.runtime.trained.export.writing import (
+    Export,
+    Options,
+    checked_models,
+    measured_export,
+    require_place,
+    write_exports,
+)
 from parmod.runtime.trained.trained_job import Trained
 from parmod.state.live_settings import settings_read_by
+from parmod.utils import limits
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.settings import convert, fields_of
 
+_CONSTRAINTS = "constraints."
+
 
 def export(arguments: Namespace) -> None:
-    trained, settings = _open_job(arguments), assignments(arguments.set)
+    options, trained, settings = _options(arguments), _open_job(arguments), assignments(arguments.set)
+    new_limits = {
+        key.removeprefix(_CONSTRAINTS): settings.pop(key) for key in [*settings] if key.startswith(_CONSTRAINTS)
+    }
+    trained = _with_limits(trained, new_limits)
     folder, team = Path(arguments.out or Path(folder_of(arguments), EXPORT)), trained.resolved.team
     has_subfolders = team and len(team.scopes) > 1 and not (arguments.out and arguments.policy)
     policies = {
@@ -29,13 +45,65 @@ def export(arguments: Namespace) -> None:
     for name, policy in policies.items():
         require_place(folder / name)
         try:
-            exports[name] = _with_settings(policy, settings)
+            exports[name] = _with_settings(policy, settings, options)
         except UsageError as error:
             if len(policies) == 1:
                 raise
             raise UsageError(f"{name}: {error} For the others, give --policy NAME.") from None
-    for path in write_exports(folder, exports):
-        print(f"Wrote {path}")
+    write_exports(folder, exports)
+    for name, written in exports.items():
+        _print_report(folder / name, written)
+
+
+def _options(arguments: Namespace) -> Options:
+    given = [name.lower() for text in arguments.format or () for name in convert("--format", text, tuple[str, ...])]
+    for name in given:
+        if name not in EXPORTED:
+            raise UsageError(unknown("--format", name, EXPORTED) + " A .tflite file is litert." * ("lite" in name))
+    formats = [name for name in EXPORTED if name in given] or ([LITERT] if arguments.int8 else [ONNX, SAVED_MODEL])
+    if arguments.int8 and LITERT not in formats:
+        raise UsageError("--int8 is for LiteRT. Add litert to --format.")
+    episodes = convert("--episodes", arguments.episodes, int | None)
+    if episodes is not None and (episodes == 1 or not 0 <= episodes <= limits.EPISODES):
+        raise UsageError(f"--episodes must be 0, or from 2 to {limits.EPISODES:,}, not {episodes}.")
+    return Options(formats, arguments.int8, episodes)
+
+
+def _with_limits(trained: Trained, changes: Mapping[str, Any]) -> Trained:
+    config = trained.resolved.config
+    for key in changes:
+        if key not in config.constraints:
+            raise UsageError(unknown("constraint of this job:", key, config.constraints))
+    changed = config.constraints | {
+        key: convert(_CONSTRAINTS + key, text, float | None) for key, text in changes.items()
+    }
+    config = replace(config, constraints={key: limit for key, limit in changed.items() if limit is not None})
+    return replace(trained, resolved=replace(trained.resolved, config=config))
+
+
+def _print_report(folder: Path, written: Export) -> None:
+    predict, formats = written.description["predict"], written.description["formats"]
+    for model in written.models:
+        size = f" ({len(model.data):,} bytes)" if model.data else ""
+        print(f"Wrote {folder / EXPORTED[model.format]}{size}")
+    if not predict["observations"]:
+        return
+    played = f" and {predict['episodes']:,} episodes" if "episodes" in predict else ""
+    print(f"\nMeasured on {predict['observations']:,} observations from the job's {predict['source']}{played}:")
+    rows = {"predict": predict} | {model.title: formats[model.format] for model in written.models}
+    cells = {title: _cells(measured) for title, measured in rows.items()}
+    header = list(dict.fromkeys(name for row in reversed(cells.values()) for name in row))
+    tables.print_table([["", *header], *([title, *map(row.get, header)] for title, row in cells.items())])
+
+
+def _cells(measured: Mapping[str, Any]) -> dict[str, Any]:
+    cells = {"agreement": f"{measured['agreement']:.2%}"} if "agreement" in measured else {}
+    cells |= {"return": measured["mean_return"]} if "mean_return" in measured else {}
+    cells |= {"return kept": f"{measured['return_kept']:.1%}"} if "return_kept" in measured else {}
+    costs = measured.get("constraints", {})
+    return cells | {
+        f"{key} ≤ {cost['limit']:g}": f"{cost['mean']:.4g} ± {cost['error']:.2g}" for key, cost in costs.items()
+    }
 
 
 def _open_job(arguments: Namespace) -> Trained:
@@ -45,10 +113,10 @@ def _open_job(arguments: Namespace) -> Trained:
     return open_trained(Namespace(**vars(arguments) | {"job": None}) if is_other_job else arguments)
 
 
-def _with_settings(policy: Trained, settings: Mapping[str, Any]) -> Export:
+def _with_settings(policy: Trained, settings: Mapping[str, Any], options: Options) -> Export:
     """The policy's export with other values for settings that the agent reads while it acts."""
     if not settings:
-        return checked_export(policy)
+        return measured_export(policy, *checked_models(policy, options), options)
     agent, scope = policy.agent, policy.resolved.acting_scope
     kinds, known = typing.get_type_hints(type(agent.config)), fields_of(type(agent.config))
     if unknown_names := [name for name in settings if name not in known]:
@@ -58,7 +126,7 @@ def _with_settings(policy: Trained, settings: Mapping[str, Any]) -> Export:
     modules = policy.resolved.modules | {scope: replace(module, config=replace(module.config, **changes))}
     policy = replace(policy, resolved=replace(policy.resolved, modules=modules))
     with settings_read_by(agent) as read:
-        checked = checked_export(policy)
+        checked = checked_models(policy, options)
     if unused := [name for name in settings if name not in read]:
         raise UsageError(f"{unused[0]} has no say in the export: {scope} does not read it while it acts.")
-    return checked
+    return measured_export(policy, *checked, options)

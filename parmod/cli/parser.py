@@ -124,8 +124,13 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.add_argument("--dataset", metavar="LOG", help="play nothing, and estimate the return from this log")
     evaluate.add_argument("--out", metavar="FILE", help="also write .csv, .md or .json, or for a log a figure, as .png")
     evaluate.add_argument("--video", metavar="FILE", help="record the first env's episodes as .mp4 or .gif")
-    export = add("export", "export:export", "write the greedy policy as ONNX and as a SavedModel", "DIR")
+    export = add("export", "export:export", "write the greedy policy as ONNX, a SavedModel or LiteRT", "DIR")
     export.add_argument("--out", metavar="FOLDER", help="default: DIR/export")
+    export.add_argument("--format", action="append", help="of onnx, saved_model and litert; default: the first two")
+    export.add_argument(
+        "--int8", action="store_true", help="quantise the LiteRT model, which is then the default format"
+    )
+    export.add_argument("--episodes", metavar="N", help="how many to play with each format, to measure it; 0 is none")
     export.add_argument("--policy", metavar="NAME", help="export only the policy with this scope or agent")
     export.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as eval_search=false")
     collect = add("collect", "collect:collect", "write a policy's episodes, or its replay buffer, as a dataset", "DIR")

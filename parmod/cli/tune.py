@@ -61,7 +61,8 @@ def tune(arguments: Namespace) -> int:
         if not ranking:
             raise ParmodError("Every trial failed.")
         if (best := ranking[0]).score is None:
-            raise ParmodError(f"No settings have a finite {search.criterion.metric} for each seed, so none are best.")
+            lacking = "kept the constraints" if search.has_constraints else f"a finite {search.criterion.metric}"
+            raise ParmodError(f"No settings have {lacking} for each seed, so none are best.")
         names = {} if arguments.job else {"agent": agent} | ({"env": env} if env else {})
         chosen = given_settings(job.with_settings(**best.values), table, best.values)
         write_settings(folder / "best.toml", names | hidden(chosen))

@@ -5,7 +5,7 @@ import logging
 import math
 import operator
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,13 @@ class InfoTotals:
                 value = look_up(info, key)
                 if value is not None and not math.isnan(number := self._number(key, value)):
                     self._merge(key, row, number, 1)
+
+    def values(self, infos: Iterable[Any], keys: Sequence[str]) -> np.ndarray:
+        """One step's `[envs, keys]`, with NaN where an info lacks a key."""
+        rows = [[(key, look_up(info, key)) for key in keys] for info in infos]
+        return np.array(
+            [[math.nan if value is None else self._number(key, value) for key, value in row] for row in rows]
+        )
 
     def _merge(self, key: str, row: int, value: float, steps: int) -> None:
         """`value` is the reduction of so many steps."""

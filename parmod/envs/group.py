@@ -18,6 +18,7 @@ from parmod.envs.validation import EnvReader
 from parmod.utils import wrappers
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.nest import Nest, concatenate, map_nest, stack
+from parmod.utils.penalty import COSTS
 from parmod.utils.seeding import derive_seed
 from parmod.utils.spaces import Spec, action_splitter
 
@@ -36,6 +37,7 @@ class Reading(NamedTuple):
     log_info: Mapping[str, str] = {}
     is_strict: bool = True
     use: str = "training"  # or "evaluation", or "recording"
+    cost_keys: tuple[str, ...] = ()  # those of log_info whose values at each step make a column
 
 
 DEFAULT_READING = Reading()
@@ -77,7 +79,7 @@ class EnvGroup:
         self._stream = stream
         self._restart = 0  # the job's steps when its envs were last replaced, so that new ones get new seeds
         self.first_row = 0  # offsets the seeds, where this group plays one part of a larger one
-        self.info_keys = info_keys
+        self.info_keys, self._cost_keys = info_keys, reading.cost_keys
         self.reader = EnvReader(reading.name, spec.obs, is_strict=reading.is_strict)
         self._masks = MaskReader(self.reader, spec.action)
         self._info_totals = InfoTotals(reading.log_info, self.count, self.reader)
@@ -211,6 +213,8 @@ class EnvGroup:
             if lacking := [info for info in infos if key not in info]:
                 raise UsageError(unknown(f"entry in {self.reader.name}'s step info:", key, map(str, lacking[0])))
             step[key] = np.array([info[key] for info in infos])
+        if self._cost_keys:
+            step[COSTS] = self._info_totals.values(infos, self._cost_keys)
         if has_ended:
             for row in self.ended.nonzero()[0].tolist():
                 self._info_totals.check_spelling(infos[row])

@@ -19,6 +19,7 @@ from parmod.state.walker import StateTree
 from parmod.system.files import atomic_file
 from parmod.utils import archive, context, findings
 from parmod.utils.errors import StateError, UsageError
+from parmod.utils.penalty import Penalty
 from parmod.utils.seeding import seed_globals
 from parmod.utils.spaces import Spec
 
@@ -62,6 +63,8 @@ class RoundInfo(NamedTuple):
     """The number of rounds that the acting weights had seen."""
     episodes: tuple[Episode, ...] = ()
     """Those that ended in the batch."""
+    penalty: Penalty = Penalty()
+    """What the job's `constraints` take off the rewards in this round."""
 
 
 archive.RECORDS.update(Episode=Episode, RoundInfo=RoundInfo)

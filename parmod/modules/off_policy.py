@@ -21,12 +21,13 @@ from parmod.modules.returns import anneal_steps_setting, annealed_lr, linear_sch
 from parmod.utils import context, findings, limits
 from parmod.utils.errors import NonFiniteError, UsageError, unknown
 from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.penalty import COSTS
 from parmod.utils.seeding import preserved_globals
 from parmod.utils.settings import setting
 from parmod.utils.spaces import Spec
 from parmod.utils.update_rate import per_step_setting, updates_due
 
-_STORED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "next_mask")
+_STORED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "next_mask", COSTS)
 _LEARNED_FROM = ("obs", "action", "reward", "next_obs", "discount", "next_mask", "weight", STEPS)
 
 
@@ -67,7 +68,7 @@ class OffPolicyAgent(Agent):
     """Further columns of the batch to store and to hand to `update`, such as `carry` or one that `act` returns."""
     replays_mask: ClassVar[bool] = False
     """Whether the batches also have `mask` wherever they have `next_mask`."""
-    maximises_return = True
+    maximises_return = applies_penalty = True
     initial_only: ClassVar[tuple[str, ...]] = ("priority_alpha", "hindsight_share")
     transient: ClassVar[tuple[str, ...]] = ("_updates_due", "_goal_env", "_has_checked_rewards", "_has_updated")
 
@@ -120,6 +121,7 @@ class OffPolicyAgent(Agent):
         if self.config.hindsight != "off" and not self._has_checked_rewards:
             self._check_goal_rewards(stored)
         self._buffer.add(stored)
+        self._buffer.penalty = info.penalty
         if lacking := set(self.replayed_columns).difference(self._buffer._ring.layout):
             raise UsageError(f"replayed_columns names {min(lacking)!r}, which the restored buffer lacks. Start afresh.")
         if self._is_normalized and self._takes_statistics(info):

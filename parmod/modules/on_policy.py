@@ -26,6 +26,7 @@ from parmod.utils.spaces import Spec, leaves_like
 
 _LEARNED_FROM = ("obs", "action", "log_prob", "mask")
 _RUN_ON_ROLLOUTS = ("learn_from_rollout", "rollout_rewards", "rollout_values", "next_values", "round_lr", "run_epochs")
+_BEFORE_PENALTY = "reward_before_penalty"
 _ROWS_PER_NEW_OBS = 8  # with more episode ends than that, every next_obs is valued
 # A trace cannot draw the order of minibatches. It gets one, for a rollout of that shape, which it uses up.
 _traced_orders: ContextVar[dict[tuple, tf.Tensor] | None] = ContextVar("orders", default=None)
@@ -48,6 +49,7 @@ class OnPolicyAgent(Agent):
     learns_from_tensors: ClassVar[bool] = False
     """Whether this very class's `learn_from_rollout` may be traced, so that a round on a TensorEnv is one call."""
 
+    applies_penalty = True
     transient: ClassVar[tuple[str, ...]] = ("_waiting_rollout", "_learned")  # which train uses up
     _learned: Metrics | None = None  # of an update that was compiled with the waiting rollout
     _value_scale_class = TargetScale
@@ -79,6 +81,8 @@ class OnPolicyAgent(Agent):
 
     def store_transitions(self, batch: Batch, info: RoundInfo) -> None:
         self._follow_schedules_outside_a_job(info)
+        if info.penalty.multipliers:
+            batch = info.penalty(batch) | {_BEFORE_PENALTY: batch["reward"]}
         self._waiting_rollout = batch, self.round_lr(info, batch["reward"].size)
 
     def train(self) -> Metrics:
@@ -128,8 +132,10 @@ class OnPolicyAgent(Agent):
         return shuffled_order(time * envs, self.rng, config.epochs, config.batch_size)
 
     def rollout_rewards(self, rollout: Batch) -> np.ndarray:
-        """The rollout's, or with `clip_reward` their signs."""
+        """The rollout's, or with `clip_reward` their signs. Any penalty has been taken off, and is not clipped."""
         reward = rollout["reward"]
+        if self.config.clip_reward and _BEFORE_PENALTY in rollout:
+            return np.sign(rollout[_BEFORE_PENALTY]) + reward - rollout[_BEFORE_PENALTY]
         return array_module(reward).sign(reward) if self.config.clip_reward else reward
 
     def run_epochs(self, rollout: Batch, lr: float, **targets: np.ndarray) -> dict[str, Any]:

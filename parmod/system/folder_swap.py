@@ -17,8 +17,8 @@ _WORKING_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 def replacing(folder: Path, entries: Sequence[Path]) -> Iterator[Path]:
     """Yields a folder to write `entries` in, by the same relative paths. Afterwards `folder` has all of them, or none.
 
-    Where the system cannot swap `folder` for another, they move one by one. The last entry is then absent meanwhile,
-    so it should be the one that marks the whole.
+    An entry that is not written is removed from `folder`. Where the system cannot swap `folder` for another, they move
+    one by one. The last entry is then absent meanwhile, so it should be the one that marks the whole.
     """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def _swap(staging: Path, folder: Path, entries: Sequence[Path]) -> bool:
 def _move_each(staging: Path, folder: Path, entries: Sequence[Path]) -> None:
     old = [entry for entry in reversed(entries) if os.path.lexists(folder / entry)]
     moves = [(folder / entry, temporary_name(staging / entry)) for entry in old]
-    moves += [(staging / entry, folder / entry) for entry in entries]
+    moves += [(staging / entry, folder / entry) for entry in entries if (staging / entry).exists()]
     with contextlib.ExitStack() as undoing:
         for source, target in moves:
             target.parent.mkdir(exist_ok=True)

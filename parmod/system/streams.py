@@ -1,9 +1,11 @@
 """The standard streams of a process that parmod owns."""
 
+import contextlib
 import functools
 import io
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -20,6 +22,20 @@ def make_forgiving() -> None:
                 stream.reconfigure(encoding="utf-8", errors="surrogateescape")
             elif stream.errors == "strict":
                 stream.reconfigure(errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def native_errors_dropped() -> Iterator[None]:
+    """For C++ libraries that write progress to standard error, and have no setting for it."""
+    sys.stderr.flush()
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as null:  # noqa: PTH123
+            os.dup2(null.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def _write_or_drop(file: io.FileIO, data: Any) -> int:

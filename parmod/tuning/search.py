@@ -72,6 +72,10 @@ class Search:
         """A stored search keeps its own, so this may change when it is opened."""
         return Criterion.of(self._resolved.config)
 
+    @property
+    def has_constraints(self) -> bool:
+        return bool(self._resolved.config.constraints)
+
     @contextlib.contextmanager
     def opened(self, place: str | Path, options: StartOptions) -> Iterator[None]:
         seconds = self._resolved.config.store_timeout

@@ -97,10 +97,10 @@ class SearchTrial(JobTrial):
         if not self._criterion.needs_evaluation:
             return as_score(training_return)
         trainer.checkpoint()  # which flushes the metrics
-        evaluation = self._criterion.last_evaluation(trainer.folder.read_metrics())
-        if is_decisive and evaluation.get("env_steps") != trainer.progress.env_steps:
-            evaluation = trainer.judge()[0]
-        return as_score(evaluation.get(self._criterion.metric))
+        lines = trainer.folder.read_metrics()
+        if is_decisive and self._criterion.last_evaluation(lines).get("env_steps") != trainer.progress.env_steps:
+            lines.append(trainer.judge()[0])
+        return self._criterion.score(lines)
 
 
 class TrialActor(SearchTrial):

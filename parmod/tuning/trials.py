@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.job_config import KEEPS_LIMITS, JobConfig
 from parmod.runtime.trained.layouts import TRIALS
 from parmod.tuning.space import Point
 
@@ -49,7 +49,7 @@ class Criterion:
     @classmethod
     def of(cls, config: JobConfig) -> "Criterion":
         """The job's `best_by`, with the training return for the evaluation's if the job never evaluates."""
-        if config.best_by.endswith("eval_return") and not (config.eval_every or config.dataset):
+        if config.best_by.endswith("eval_return") and not (config.eval_every or config.dataset or config.constraints):
             return cls(config.best_by.removesuffix("eval_return") + "episode_return", config.best_mode)
         return cls(config.best_by, config.best_mode)
 
@@ -64,6 +64,11 @@ class Criterion:
     def last_evaluation(self, lines: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
         """The last line of metrics that is an evaluation, even if it lacks the metric, as after a NaN."""
         return next((line for line in reversed(lines) if line.keys() & {self.metric, "eval_length"}), {})
+
+    def score(self, lines: Sequence[Mapping[str, Any]]) -> float | None:
+        """That of the last evaluation, or with constraints of the last that confirmed them."""
+        confirmed = [line for line in lines if line.get(KEEPS_LIMITS, True)]
+        return as_score(self.last_evaluation(confirmed).get(self.metric))
 
 
 def as_score(value: Any) -> float | None:

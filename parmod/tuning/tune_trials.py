@@ -75,7 +75,7 @@ class TuneTrials:
             trial.status = "pruned"
         if self._criterion.needs_evaluation:
             lines = list(map(json.loads, (self._storage.read(f"{place}/{METRICS}") or b"").splitlines()))
-            trial.score = as_score(self._criterion.last_evaluation(lines).get(self._criterion.metric))
+            trial.score = self._criterion.score(lines)
         else:
             trial.score = as_score(
                 (result if result.get("env_steps") == trial.env_steps else manifest)["episode_return"]

@@ -14,6 +14,7 @@ from parmod.envs.tensor.traced import TracedEnv
 from parmod.envs.tensor_env import TensorEnv
 from parmod.utils.errors import EnvError, UsageError, unknown
 from parmod.utils.nest import Nest, leaves, map_nest
+from parmod.utils.penalty import COSTS
 from parmod.utils.spaces import Spec
 
 _SUCCESS = ("is_success", "success")
@@ -118,6 +119,9 @@ class TensorEnvGroup(EnvGroup):
         self.mask = steps["next_mask"][-1] if "next_mask" in steps else None
         if any(key in info for key in _SUCCESS):
             self._last_infos = [_success_at(info, -1, row) for row in range(self.count)]
+        if self._cost_keys:
+            values = [info.get(key, np.full(ended.shape, np.nan)).reshape(ended.shape) for key in self._cost_keys]
+            steps[COSTS] = np.stack(values, -1, dtype=np.float64)
         return steps | {key: info[key] for key in self.info_keys}
 
     def _add_to_episodes(self, reward: np.ndarray, terminated: np.ndarray, ended: np.ndarray, info: dict) -> None:

@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 RECORD, LOG, METRICS, TENSORBOARD, LOCK = "job.json", "job.log", "metrics.jsonl", "tensorboard", ".lock"
-TRACKERS, EXPORT, EXPORTED = "trackers", "export", ("policy.onnx", "saved_model", "policy.json")
+TRACKERS, EXPORT, DESCRIPTION = "trackers", "export", "policy.json"
+EXPORTED = {"onnx": "policy.onnx", "saved_model": "saved_model", "litert": "policy.tflite"}  # by format
 REPLACED = ".replaced"
 _OWN = (CHECKPOINTS, SEGMENTS, LOG, METRICS, TENSORBOARD)
 _LOCK_PATIENCE_S = 2.0  # `inspect` holds the lock for an instant, and a killed job needs a moment to die
@@ -126,9 +127,7 @@ class JobFolder:
 
     def job_files(self) -> list[Path]:
         """What the job wrote but its record. Other files are not among them, nor are its trackers' unsent ones."""
-        exported = [
-            place / name for place in self._export_places() for name in EXPORTED if (place / EXPORTED[-1]).exists()
-        ]
+        exported = [place / name for place in self._export_places() for name in exported_in(place)]
         return [path for path in (*(self.path / name for name in (*_OWN, DAMAGED)), *exported) if os.path.lexists(path)]
 
     def _export_places(self) -> list[Path]:
@@ -240,9 +239,28 @@ class JobFolder:
         return summarise(str(self.path), record | ({"status": "stopped"} if was_killed else {}), manifests)
 
 
+def exported_in(place: Path) -> list[str]:
+    """The names that an export has written there. A user's own policy.tflite may lie beside them."""
+    if not (place / DESCRIPTION).exists():
+        return []
+    formats = ["onnx", "saved_model"]
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        formats = list(json.loads((place / DESCRIPTION).read_bytes())["formats"])
+    return [*(name for kind, name in EXPORTED.items() if kind in formats), DESCRIPTION]
+
+
 def has_score(best: dict[str, Any] | None) -> bool:
     """Whether `best` is a real evaluation. Its return is None in a job without an env."""
     return bool(best and (best["mean_return"] is None or math.isfinite(best["mean_return"])))
+
+
+def why_no_best(job: dict[str, Any]) -> str:
+    """`job` has its stored settings."""
+    if job["constraints"] and job["eval_every"]:
+        limits = " and ".join(f"{key} at or under {limit:g}" for key, limit in job["constraints"].items())
+        return f"no evaluation has confirmed that it keeps {limits}"
+    metric = job["best_by"]
+    return "it was never evaluated" + ("" if metric == "eval_return" else f", or never had {metric} there")
 
 
 def summarise(place: str, record: dict[str, Any], manifests: list[dict[str, Any]]) -> Summary:
@@ -273,8 +291,7 @@ def read_whole(folder: JobFolder, *, best: bool) -> tuple[Checkpoint, dict[str, 
         checkpoint, latest = newest, max(latest, newest.round)
         if best and newest.manifest:
             if not has_score(newest.manifest["best"]):
-                metric = newest.manifest["settings"]["job"]["best_by"]
-                cause = "it was never evaluated" + ("" if metric == "eval_return" else f", or never had {metric} there")
+                cause = why_no_best(newest.manifest["settings"]["job"])
                 raise UsageError(f"The job in {folder.path} has no best checkpoint, because {cause}.")
             checkpoint = read_checkpoint(folder.checkpoints.folder(newest.manifest["best"]["round"]))
         states = folder.checkpoints.read_states(checkpoint)

@@ -16,7 +16,7 @@ from parmod.utils import nest
 from parmod.utils.errors import StateError
 
 Data = dict[str, Any]
-FORMAT = 8  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
+FORMAT = 9  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
 
 # A job that was stored without one of these settings had this value, whatever the default is now.
 _JOB_SETTINGS: Data = {
@@ -27,6 +27,10 @@ _JOB_SETTINGS: Data = {
     "self_play": 0.0,
     "pool_size": 10,
     "pool_every": 10_000,
+    "constraints": {},
+    "probe_every": None,
+    "probe_share": 0.5,
+    "confirm_episodes": None,
     "dataset": None,
     "columns": {},
     "holdout": None,
@@ -155,7 +159,7 @@ def job_state(state: Data) -> Data:
     """A checkpoint's _job.npz. Without `spaces`, loading needs the env. Without `seen`, a verdict needs the data."""
     averages = {"reports_success": "episode_success" in state["averages"]["sums"]} | state["averages"]
     lacking: Data = {"spaces": None, "mask_size": None, "module_spaces": {}, "own_steps": {}, "info_seen": []}
-    return lacking | {"seen": None} | state | {"averages": averages}
+    return lacking | {"seen": None, "constraints": None} | state | {"averages": averages}
 
 
 def module_state(saved: Data) -> Data:

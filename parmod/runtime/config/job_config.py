@@ -19,7 +19,7 @@ EVAL_METRICS = {
     "eval_success": "success_rate",
     "eval_cut": "cut_episodes",
 }
-EVAL_INFO = "eval_info/"
+EVAL_INFO, KEEPS_LIMITS = "eval_info/", "eval_keeps_limits"
 HELD_OUT_LOSS, HELD_OUT_ACCURACY, HELD_OUT_RETURN = "heldout_loss", "heldout_accuracy", "heldout_return"
 _HELD_OUT_WITHOUT_ENV = 0.1
 
@@ -57,6 +57,13 @@ class JobConfig:
     )
     pool_size: int = setting(10, "frozen versions that self-play keeps of a policy", low=1, high=limits.POOL)
     pool_every: int = setting(10_000, "env steps between two frozen versions", low=1)
+    constraints: dict[str, Any] = setting(
+        {}, "for keys of log_info, the most that their mean over episodes may be, as in constraints.cost=25"
+    )
+    probe_every: int | None = setting(
+        None, "env steps between the greedy episodes that move the multipliers; none is 1/200 of the job's", low=1
+    )
+    probe_share: float = setting(0.5, "steps of those episodes, at most, for each step of training", above=0)
     dataset: str | None = setting(
         None, "recorded data to learn from, in place of the env; steps then count gradient updates"
     )
@@ -107,6 +114,12 @@ class JobConfig:
     eval_episodes: int = setting(10, "episodes in an evaluation", low=1, high=limits.EPISODES)
     eval_max_steps: int | None = setting(
         None, "steps after which an evaluation episode is cut; none plays it to the env's own end", low=1
+    )
+    confirm_episodes: int | None = setting(
+        None,
+        "most episodes that are played to confirm the constraints; none is 30 to 1,000",
+        low=2,
+        high=limits.EPISODES,
     )
     eval_env: str | None = setting(None, "the env to evaluate on; none is the training env")
     eval_env_kwargs: dict[str, Any] = setting({}, "arguments for the evaluation env, which override env_kwargs")
@@ -193,8 +206,10 @@ def unknown_best_by(config: JobConfig, others: Sequence[str] = ()) -> str:
 
 ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "returns")
 TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
+CONSTRAINT_SETTINGS = ("constraints", "probe_every", "probe_share")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
-AFFECT_LEARNING |= {"precision", "columns", "holdout", *TEAM_SETTINGS}
+AFFECT_LEARNING |= {"precision", "columns", "holdout", *TEAM_SETTINGS, *CONSTRAINT_SETTINGS}
 # And those that change what an evaluation measures, or which one is the best.
 AFFECT_SCORES = {"eval_env", "eval_env_kwargs", "eval_policies", "eval_max_steps", "best_by", "best_mode", "log_info"}
+AFFECT_SCORES |= {"constraints"}

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from parmod.envs.factory import EnvMaker
 from parmod.envs.stored_spaces import spec_from
-from parmod.runtime.config import module_spaces, offline, policy_modules
+from parmod.runtime.config import constraints, module_spaces, offline, policy_modules
 from parmod.runtime.config.code_reader import changes_as_state
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
 from parmod.runtime.config.given_settings import Given
@@ -198,6 +198,8 @@ class ResolvedJob:
             raise UsageError(f"{recipe.name} must build a ParallelModule whose __init__ calls super().__init__(scope).")
         if scope == self.acting_scope and self.has_env and not hasattr(built, "act"):
             raise UsageError(f"{recipe.name} cannot be the acting module: it does not subclass Agent.")
+        if scope == self.acting_scope and self.config.constraints and learns:
+            constraints.require_penalty(type(built))
         if recipe.is_called:
             module_spaces.ready_for_calls(built, arguments[1])
         note_built(built)
@@ -248,6 +250,7 @@ def resolve(
     secrets.note(vars(config))  # before any env is built, whose errors may repeat its arguments
     threads = config.threads or (stored["job"]["threads"] if stored else libraries.default_threads())
     config, num_envs = dataclasses.replace(config, threads=threads), config.workers * config.envs_per_worker
+    config = constraints.completed(config, layers.not_implied(JOB), is_new=stored is None)
     if not spaces:
         offline.check_settings(config, layers.not_implied(JOB), has_env=job.env is not None)
         config = offline.completed(config, layers.not_implied(JOB), stored["job"]["best_by"] if stored else None)
@@ -289,6 +292,7 @@ def resolve(
         offline.require_data(modules.values())
     if not (spaces or job._is_stand_in):
         offline.require_table(config, modules.values())
+        constraints.require_support(config, modules, leads[0])
     modules = {scope: dataclasses.replace(module, copy_of=copies.get(scope)) for scope, module in modules.items()}
     eval_env = None
     if evaluates and not spaces and (config.eval_env or config.eval_env_kwargs):

@@ -1,8 +1,10 @@
 """A job's evaluations: episodes in its env, and losses on the episodes that its dataset holds out."""
 
+from parmod.runtime.config.job_config import KEEPS_LIMITS
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop import scores
 from parmod.runtime.loop.collectors import Collector
+from parmod.runtime.loop.constraints import Constraints
 from parmod.runtime.workers.evaluation import Evaluator
 from parmod.runtime.workers.replicas import Weights
 from parmod.system import devices
@@ -11,8 +13,8 @@ from parmod.system import devices
 class Evaluations:
     """Runs a job's evaluations, which change nothing that training depends on."""
 
-    def __init__(self, resolved: ResolvedJob, collector: Collector) -> None:
-        self._resolved, self._collector = resolved, collector
+    def __init__(self, resolved: ResolvedJob, collector: Collector, constraints: Constraints | None) -> None:
+        self._resolved, self._collector, self._constraints = resolved, collector, constraints
         self._evaluator: Evaluator | None = None
 
     @property
@@ -29,8 +31,15 @@ class Evaluations:
     def _play(self, weights: Weights, env_steps: int) -> tuple[dict[str, float], list[str]]:
         config = self._resolved.config
         self._evaluator = self._evaluator or Evaluator(self._resolved, config.eval_episodes, "evaluation")
-        played = self._evaluator.play(weights, env_steps, self._collector.env_statistics())
+        policy = weights, env_steps, self._collector.env_statistics()
+        played = self._evaluator.play(*policy)
         policy_returns = played.get("policy_returns", {})
         by_policy = policy_returns if len(policy_returns) > 1 or config.eval_policies else {}
-        others = [f"{key} {value:.4g}" for key, value in [*by_policy.items(), *played["mean_info"].items()]]
-        return scores.evaluation_metrics(played), [f"{played['mean_return']:.1f} ± {played['std_return']:.1f}", *others]
+        metrics, others = scores.evaluation_metrics(played), by_policy | played["mean_info"]
+        shown = {key: f"{key} {value:.4g}" for key, value in others.items()}
+        if self._constraints:
+            keeps_limits, costs = self._constraints.confirm(played["info"], *policy)
+            metrics[KEEPS_LIMITS] = float(keeps_limits)
+            shown |= {key: f"{key} {cost}" for key, cost in costs.items()}
+            shown[KEEPS_LIMITS] = "confirmed" if keeps_limits else "not confirmed"
+        return metrics, [f"{played['mean_return']:.1f} ± {played['std_return']:.1f}", *shown.values()]

@@ -13,7 +13,7 @@ from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.backup_targets import record_from, refuse_another_job
 from parmod.runtime.checkpoints.folder import REPLACED, JobFolder
 from parmod.runtime.checkpoints.format import Checkpoint, Manifest
-from parmod.runtime.config import given_settings
+from parmod.runtime.config import constraints, given_settings
 from parmod.runtime.config.given_settings import Given
 from parmod.runtime.config.job_config import AFFECT_SCORES, first_store_timeout
 from parmod.runtime.config.resolved import ResolvedJob, resolve
@@ -107,6 +107,7 @@ def resolve_for_resume(job: JobSpec, stored: Stored, place: str, *, allow_change
     changes = resolved.changes_since(stored)
     if "seed" in changes:
         raise another_job("seed {}, not {}".format(*changes["seed"]))
+    constraints.require_same_costs(stored, resolved.config, place)
     require_allowed(_described(changes), place, allow_changes=allow_changes)
     return resolved
 

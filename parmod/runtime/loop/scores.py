@@ -13,9 +13,11 @@ from parmod.runtime.config.job_config import (
     EVAL_METRICS,
     HELD_OUT_LOSS,
     HELD_OUT_RETURN,
+    KEEPS_LIMITS,
     JobConfig,
 )
 from parmod.runtime.config.team import TEAMS, Team
+from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
 INFO = "info/"
@@ -55,7 +57,9 @@ def in_place_of_a_return(metrics: Mapping[str, float], config: JobConfig) -> flo
 
 
 def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config: JobConfig) -> dict[str, Any] | None:
-    """The scores to record if these match or beat the `best` so far."""
+    """The scores to record if these match or beat the `best` so far, and keep any limits."""
+    if not metrics.get(KEEPS_LIMITS, True):
+        return None
     value = metrics.get(config.best_by, math.nan)
     if not math.isfinite(value):
         logger.warning("This evaluation has no %s, so best_by passes it over.", config.best_by)
@@ -78,7 +82,7 @@ class InfoLog:
     """Adds training episodes' info to the averages, and names the keys that never come."""
 
     def __init__(self, config: JobConfig, env_name: str) -> None:
-        self._reductions, self._env_name = config.log_info, env_name
+        self._reductions, self._env_name, self._constrained = config.log_info, env_name, config.constraints.keys()
         self.seen: set[str] = set()
         self._named: set[str] = set()
         self._episodes = 0
@@ -91,8 +95,18 @@ class InfoLog:
                 if value is not None:
                     averages.add(INFO + key, value)
 
+    @property
+    def has_seen_all_costs(self) -> bool:
+        """A sum of no values is 0, so a misspelt key would seem to keep its limit."""
+        return self._constrained <= self.seen
+
     def name_missing_keys(self, *, is_last_chance: bool) -> None:
         if self._episodes >= (1 if is_last_chance else _PATIENCE):
             for key in sorted(self._reductions.keys() - self.seen - self._named):
+                if key in self._constrained:
+                    raise UsageError(
+                        f"constraints names {key!r}, but no step of {self._env_name} has had it in its info, in "
+                        f"{self._episodes} episodes. Check its spelling, and give it as 0 in steps that cost nothing."
+                    )
                 self._named.add(key)
                 warn_of_missing_key(key, self._env_name, self._episodes)

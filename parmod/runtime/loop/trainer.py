@@ -20,10 +20,12 @@ from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import JobFolder, has_score
 from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Manifest, Piece
 from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
+from parmod.runtime.config.job_config import KEEPS_LIMITS
 from parmod.runtime.config.spec import Callback
 from parmod.runtime.config.stored_settings import without_folders, without_secrets
 from parmod.runtime.loop import code_digests, job_datasets, scores
 from parmod.runtime.loop.collectors import open_collector
+from parmod.runtime.loop.constraints import Constraints
 from parmod.runtime.loop.evaluations import Evaluations
 from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.placements.base import Placement
@@ -104,7 +106,8 @@ class Trainer:
         except BaseException:
             self.hosts.close()
             raise
-        self._evaluations = Evaluations(resolved, self.collector)
+        self._constraints = Constraints(resolved) if resolved.config.constraints else None
+        self._evaluations = Evaluations(resolved, self.collector, self._constraints)
 
     def read_data(self, checkpoint: Checkpoint | None) -> None:
         """Read any dataset or prefill. It comes before `restore`, and writes nothing."""
@@ -128,6 +131,8 @@ class Trainer:
         self._averages, self._log_sizes = Averages(state["averages"]), state["log_sizes"]
         self._mask_size, self._info_log.seen = state["mask_size"], set(state["info_seen"])
         self.add_seen(state["seen"] or ())
+        if self._constraints:
+            self._constraints.set_state(state["constraints"])
         self._forget_outdated_scores(manifest, edited)
         self._warn_of_spent_ramps(manifest["settings"]["job"]["steps"])
         self._restore_envs(checkpoint, state["env_statistics"], changes)
@@ -218,13 +223,16 @@ class Trainer:
         if not progress.round:
             self._prefills.store(self.hosts, self._weights, rollout.batch)
         self._mask_size = self.collector.mask_size(rollout)
+        if self._constraints:
+            rollout = rollout._replace(batch=self._constraints.with_costs(rollout.batch, steps_before))
+            info = info._replace(penalty=self._constraints.penalty)
         metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.by_scope or {})
         self.collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps
         self._averages.add_episodes(episodes)
         scores.add_agent_returns(self.resolved.team, rollout.episodes, self._averages)
         self._info_log.add((episode_info for _, episode_info in ended), self._averages)
-        for name, value in metrics.items():
+        for name, value in (metrics | self._probe(info)).items():
             self._averages.add(name, value)
 
         def is_due(interval: int) -> bool:
@@ -236,11 +244,23 @@ class Trainer:
         if self.is_finished:
             for scope in self.without_a_batch():
                 logger.warning("%s has learned nothing: its steps never filled a batch.", scope)
+            if config.constraints and config.eval_every and not progress.best:
+                logger.warning("No checkpoint has kept the constraints in evaluation, so none is the best.")
         self.is_between_rounds = True
         is_overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
         if is_best or is_overdue or is_due(config.checkpoint_every) or self.is_finished:
             self.checkpoint()
         return rollout
+
+    def _probe(self, info: RoundInfo) -> dict[str, float]:
+        """Returns the metrics of any constraints."""
+        if not self._constraints:
+            return {}
+        names = (f"multiplier/{key}" for key in self.resolved.config.constraints)
+        metrics = dict(zip(names, info.penalty.multipliers, strict=True))
+        if self._constraints.is_probe_due(info.env_steps):
+            metrics |= self._constraints.probe(self._weights, info.env_steps, self.collector.env_statistics())
+        return metrics
 
     def without_a_batch(self) -> list[str]:
         """The modules whose own steps have not yet filled one."""
@@ -253,6 +273,8 @@ class Trainer:
         if "eval_return" in metrics and self._averages.reports_success:
             metrics.setdefault("eval_success", 0.0)
         self._info_log.seen |= self._evaluations.keys_seen
+        if not self._info_log.has_seen_all_costs:
+            metrics[KEEPS_LIMITS] = 0.0
         for name, value in metrics.items():
             self._averages.add(name, value)
         if not metrics:
@@ -311,6 +333,7 @@ class Trainer:
             "seen": list(map(tuple, self._seen)),
             "info_seen": sorted(self._info_log.seen),
             "env_statistics": self.collector.env_statistics(),
+            "constraints": self._constraints and self._constraints.get_state(),
         }
         yield Piece(JOB_FILE, archive.to_bytes(state))
 

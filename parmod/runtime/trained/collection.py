@@ -108,12 +108,12 @@ def _replay_episodes(trained: Trained) -> Generator[Steps, None, None]:
     if len(buffers := read_replay(trained.checkpoint, scope)) != 1:
         raise UsageError(f"{scope} must have one ReplayBuffer with steps in it, and has {len(buffers)}.")
     _require_plain_steps(buffers[0], trained.spec, scope)
-    if cause := _why_steps_differ(trained, next(_episodes_of(buffers[0]))):
+    if cause := _why_steps_differ(trained, next(episodes_of(buffers[0]))):
         raise UsageError(
             f"This job {cause}, so its buffer holds other numbers than the env gave. "
             f"Play new {caller.option('episodes')} instead."
         )
-    return _episodes_of(buffers[0])
+    return episodes_of(buffers[0])
 
 
 def _why_steps_differ(trained: Trained, episode: Steps) -> str | None:
@@ -157,12 +157,15 @@ def _require_plain_steps(buffer: ReplayBuffer, spec: Spec, scope: str) -> None:
             )
 
 
-def _episodes_of(buffer: ReplayBuffer) -> Generator[Steps, None, None]:
-    """The buffer's episodes, in the order in which they began."""
+def episodes_of(buffer: ReplayBuffer, rng: np.random.Generator | None = None) -> Generator[Steps, None, None]:
+    """The buffer's episodes, in the order in which they began, or else shuffled by `rng`."""
     ring = buffer._ring
     ids = np.arange(ring.steps.start, ring.steps.end)
     ids = ids[ring.episode_of(ids).argsort(kind="stable")]
-    for episode_ids in np.split(ids, np.flatnonzero(np.diff(ring.episode_of(ids))) + 1):
+    episodes = np.split(ids, np.flatnonzero(np.diff(ring.episode_of(ids))) + 1)
+    if rng:
+        rng.shuffle(episodes)
+    for episode_ids in episodes:
         steps = {name: ring.read(name, episode_ids) for name in COLUMNS if name in ring.layout}
         if "next_mask" in steps and "mask" not in steps:  # DQN keeps none for an episode's first step
             steps["mask"] = np.ones_like(steps["next_mask"])

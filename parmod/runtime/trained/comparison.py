@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from parmod.runtime.config.job_config import KEEPS_LIMITS
 from parmod.runtime.trained.run_groups import Group, group_runs
 from parmod.runtime.trained.runs import Run, Runs, held_out_metrics, reductions_of, require_metric
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
@@ -26,10 +27,17 @@ def compare(
     better: str | None = None,
     baseline: str | None = None,
 ) -> dict[str, Any]:
-    """A run's score is the mean of its `last` values of the metric, by its end or by `at` steps."""
+    """A run's score is the mean of its `last` values of the metric, by its end or by `at` steps.
+
+    With constraints, only evaluations that confirmed them count. A run without one has no score, and loses to others.
+    """
     runs = _far_enough(found, at)
     metric = metric or _default_metric(runs)
     require_metric(runs, metric)
+    over_limits = {run for run in runs if _has_never_kept_limits(run, metric, at)}
+    runs = _keep(
+        runs, [run for run in runs if run not in over_limits], "no evaluation that confirmed their constraints"
+    )
     values = {run: _last_values(run, metric, at, last) for run in runs}
     where = "their last evaluation" if metric.startswith("eval_") else "their metrics"
     cause = f"no finite {metric} in {where}" + (f" by {at:,} steps" if at else "")
@@ -38,7 +46,9 @@ def compare(
 
     scored = set(runs)
     failed = {run for run in found if run.has_failed or (run in values and _lines_of(run, metric, at))} - scored
-    attempted = group_runs([run for run in found if run in scored or run in failed], _score_settings(metric, at, last))
+    counted = scored | failed | over_limits
+    attempted = group_runs([run for run in found if run in counted], _score_settings(metric, at, last))
+    breaches = {group.label: count for group in attempted if (count := len(over_limits.intersection(group.runs)))}
     failures = _failures(attempted, failed, found)
     groups = [Group(group.label, kept) for group in attempted if (kept := [run for run in group.runs if run in scored])]
     scores = {group: np.array([np.mean([value for _, value in values[run]]) for run in group.runs]) for group in groups}
@@ -47,10 +57,11 @@ def compare(
     chosen = [_find_group(groups, baseline)] if baseline else []
     baselines = {_task(group, metric): group for group in reversed(chosen + groups)}
     rows, sign = [], 1 if better == "max" else -1
+    merits = {group: np.append(sign * scores[group], [-math.inf] * breaches.get(group.label, 0)) for group in groups}
     for group in groups:
         sample, base = scores[group], baselines[_task(group, metric)]
         low, high = iqm_interval(sample).tolist()
-        chances = (None, None, None) if base is group else improvement(sign * sample, sign * scores[base])
+        chances = (None, None, None) if base is group else improvement(merits[group], merits[base])
         rows.append(
             {
                 "label": group.label,
@@ -75,7 +86,21 @@ def compare(
     if (fewest := min(len(group.runs) for group in groups)) < _FEW_RUNS:
         logger.info("With only %d run%s in a group, its interval is too narrow.", fewest, "s" * (fewest > 1))
     counts = {"failed": sum(map(len, failures.values())), "failures": failures}
+    counts |= {"over_limits": breaches} if breaches else {}
     return {"metric": metric, "better": better, "groups": rows} | counts
+
+
+def _needs_limits_kept(run: Run, metric: str) -> bool:
+    """Whether the run has constraints, and the metric is a score and no cost or diagnostic."""
+    keys = [name.removeprefix("constraints.") for name in run.settings if name.startswith("constraints.")]
+    is_score = metric.startswith(("eval_", "episode_")) and metric != KEEPS_LIMITS
+    return bool(keys) and is_score and metric.partition("/")[2] not in keys
+
+
+def _has_never_kept_limits(run: Run, metric: str, at: int | None) -> bool:
+    return _needs_limits_kept(run, metric) and not any(
+        line.get(KEEPS_LIMITS) for line in _lines_of(run, KEEPS_LIMITS, at)
+    )
 
 
 def _default_metric(runs: list[Run]) -> str:
@@ -127,6 +152,8 @@ def _lines_of(run: Run, metric: str, at: int | None) -> list[dict[str, Any]]:
 def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple[int, float]]:
     """`(env_steps, value)` pairs. There are none if the newest line has no value, as after a NaN."""
     lines = _lines_of(run, metric, at)
+    if metric.startswith("eval_") and _needs_limits_kept(run, metric):
+        lines = [line for line in lines if line.get(KEEPS_LIMITS)]
     if not lines or lines[-1].get(metric) is None:
         return []
     return [(line["env_steps"], line[metric]) for line in lines[-last:] if line.get(metric) is not None]

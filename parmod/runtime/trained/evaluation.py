@@ -26,6 +26,7 @@ from parmod.runtime.config.spec import JobSpec, is_live_env
 from parmod.runtime.loop import code_digests
 from parmod.runtime.trained.log_evaluation import evaluate_function, evaluate_job
 from parmod.runtime.trained.trained_job import Missing, Trained, require_as_trained
+from parmod.runtime.workers.limits import costs_in
 from parmod.utils import caller, limits, secrets
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import convert
@@ -125,7 +126,13 @@ class Evaluation:
             scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._plays_in_turn)
         for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
             warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
-        return scores
+        limits = {key: limit for key, limit in self.resolved.config.constraints.items() if self._is_cost(key)}
+        costs = {key: cost.described() for key, cost in costs_in(scores["info"], limits).items()}
+        return scores | ({"constraints": costs} if costs else {})
+
+    def _is_cost(self, key: str) -> bool:
+        """Whether the key is still reduced as its limit means it."""
+        return self.resolved.config.log_info.get(key) == self._trained.resolved.config.log_info[key]
 
     def record(self, noise: float) -> Generator[dict[str, Any], None, None]:
         """Yields each episode's steps. Their seeds differ from any evaluation's, which would else flatter a clone."""
@@ -226,7 +233,7 @@ def evaluate(
 
     `returns` and `lengths` have a value for each episode, and so has each key under `info`. The means are
     `mean_return`, `mean_length` and `mean_info`. With several agents, `agent_returns` has a list for each, and
-    `policy_returns` and `team_returns` have means.
+    `policy_returns` and `team_returns` have means. Any `constraints` have their `limit`, `mean`, `error` and `verdict`.
 
     With a `dataset`, the policy may also be a function from one observation to an action, or to probabilities by
     action. The only setting is then `columns`. The result has `estimates`, the `logged` return, and a `verdict`.

@@ -42,7 +42,8 @@ def iqm_interval(values: np.ndarray, resamples: int = _RESAMPLES) -> np.ndarray:
 
 def improvement(scores: np.ndarray, baseline: np.ndarray) -> tuple[float, float, float]:
     """The probability that a run scores above one of the baseline's, with ties as halves, and its 95% interval."""
-    wins = (np.sign(np.subtract.outer(np.sort(scores), np.sort(baseline))) + 1) / 2
+    ours, theirs = np.sort(scores)[:, None], np.sort(baseline)
+    wins = (ours > theirs) + (ours == theirs) / 2
     weights, baseline_weights = _bootstrap_weights(wins.shape)
     low, high = _interval(((weights @ wins) * baseline_weights).sum(1)).round(12)
     return float(wins.mean()), float(low), float(high)

@@ -32,7 +32,7 @@ class Evaluator:
         resolved = dataclasses.replace(resolved, team=resolved.eval_team)
         self._trained_spec = resolved.spec
         playing, eval_spec = resolved.for_evaluation()
-        self._resolved, self._episodes = dataclasses.replace(playing, spec=eval_spec), episodes
+        self._resolved, self.episodes = dataclasses.replace(playing, spec=eval_spec), episodes
         self.keys_seen: set[str] = set()  # of log_info
         self._cut_episodes = 0
         self._stream = stream
@@ -44,6 +44,12 @@ class Evaluator:
     @property
     def modules(self) -> dict[str, Any]:
         return self._replicas.modules
+
+    def substitute(self, scope: str, agent: Any) -> None:
+        """From now on, `agent` acts in that module's place."""
+        if self._replicas.agent is self.modules[scope]:
+            self._replicas.agent = agent
+        self.modules[scope] = agent
 
     def play(
         self,
@@ -88,7 +94,7 @@ class Evaluator:
         ctx.env_steps, self._cut_episodes = env_steps, 0
         use = "evaluation" if noise is None else "recording"
         # Each env plays a fixed quota: taking the first episodes to end would favour short ones.
-        quotas = [len(quota) for quota in np.array_split(range(self._episodes), min(self._episodes, _MAX_ENVS))]
+        quotas = [len(quota) for quota in np.array_split(range(self.episodes), min(self.episodes, _MAX_ENVS))]
         self._globals.seed(derive_seed(*stream, "globals"))
         self._replicas.seed(*stream, "replica")
         for first_row, remaining in enumerate([[quota] for quota in quotas] if in_turn else [quotas]):

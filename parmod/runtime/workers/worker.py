@@ -85,7 +85,7 @@ def make_group(
     config, for_training = resolved.config, use == "training"
     reading = Reading(
         resolved.env_name, resolved.flags.action_masks, config.returns, config.log_info, resolved.is_strict, use
-    )
+    )._replace(cost_keys=tuple(config.constraints) * for_training)
     info_keys = config.info_keys * for_training
     if clashes := [key for key in info_keys if key in COLUMNS]:
         raise UsageError(f"info_keys names {clashes[0]!r}, which is a column already. Rename it in the env's info.")
@@ -113,7 +113,8 @@ def make_group(
     else:
         envs = [first, *(resolved.make_env(**env_kwargs) for _ in range(count - 1))]
         group = EnvGroup(resolved.spec, envs, stream, max_log, info_keys, reading=reading)
-    shared_instances.claim(group, envs, resolved.env_name, needs_more=for_training and config.eval_every > 0)
+    plays_others = bool(config.eval_every or config.constraints)
+    shared_instances.claim(group, envs, resolved.env_name, needs_more=for_training and plays_others)
     return group
 
 

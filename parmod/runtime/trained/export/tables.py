@@ -9,7 +9,8 @@ import tensorflow as tf
 from onnx import helper, numpy_helper
 
 from parmod.graphs import tracing
-from parmod.runtime.trained.policy_graph import PolicyGraph, tensor_names
+from parmod.graphs.agreement import Arrays
+from parmod.runtime.trained.export.policy_graph import PolicyGraph, tensor_names
 from parmod.utils.table_schema import CATEGORIES, NUMBERS, Categories, TableSchema
 
 _ONNX_ML = "ai.onnx.ml"
@@ -23,6 +24,12 @@ _ONNX_TYPES = {tf.string: onnx.TensorProto.STRING, tf.int64: onnx.TensorProto.IN
 
 def _dtype(categories: Categories | None) -> tf.DType:
     return _KINDS[type(categories[0])][0] if categories else tf.float32
+
+
+def _as_array(categories: Categories) -> np.ndarray:
+    if _dtype(categories) == tf.string:
+        return np.strings.encode(np.array(categories))
+    return np.array(categories, _dtype(categories).as_numpy_dtype)
 
 
 class TableExport:
@@ -67,6 +74,23 @@ class TableExport:
 
         concrete, outputs = tracing.trace(policy, specs + others), [*self._outputs.values(), *inner.outputs[1:]]
         return dataclasses.replace(inner, concrete=concrete, inputs=specs + others, outputs=outputs)
+
+    def columns(self, inputs: Arrays) -> Arrays:
+        """The inputs of `graph`, for those of the inner one."""
+        packed = zip(self._packed, inputs, strict=False)
+        values = {column: part[:, place] for columns, part in packed for place, column in enumerate(columns)}
+        for column, categories in self._schema.categories.items():
+            values[column] = _as_array(categories).take(values[column], mode="clip")
+        return [values[column] for column in self._schema.obs] + inputs[len(self._packed) :]
+
+    def encoded_outputs(self, outputs: Arrays) -> Arrays:
+        """The inner graph's outputs, for those of `graph`."""
+        count = len(self._schema.action)
+        if not self._schema.choices:
+            return [np.stack(outputs[:count], 1), *outputs[count:]]
+        pairs = zip(outputs, self._schema.action.values(), strict=False)
+        matches = np.all([output[:, None] == _as_array(values or []) for output, values in pairs], 0)
+        return [matches.argmax(1).astype(np.int32), *outputs[count:]]
 
     def model(self, data: bytes, inner: PolicyGraph) -> bytes:
         """The same for the ONNX model, whose converter has no text."""

@@ -1,6 +1,6 @@
-"""Checks that an export acts as `predict` does, and that its ONNX model agrees with its TensorFlow graph."""
+"""Checks on random inputs that a policy's graph acts as `predict` does, and that its models agree with it."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from parmod.graphs import agreement
 from parmod.graphs.agreement import USUAL, Arrays, Spread
 from parmod.graphs.direct_call import DirectCall
 from parmod.modules.context import Context
-from parmod.runtime.trained.policy_graph import PolicyGraph
+from parmod.runtime.trained.export.formats import ONNX, SAVED_MODEL, Model
+from parmod.runtime.trained.export.policy_graph import PolicyGraph
 from parmod.runtime.trained.trained_job import Trained
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
@@ -20,42 +21,46 @@ _SPREADS = (USUAL, Spread(3, 0, 0), Spread(30, 0, 0), Spread(1000, 0, 0))
 _STEPS_WITH_A_CARRY = 6
 
 
-def require_same_actions(trained: Trained, graph: PolicyGraph, session: Any) -> None:
-    used = {argument.name for argument in session.get_inputs()}
-
-    def run_onnx(inputs: Arrays) -> Arrays:
-        named = zip((spec.name for spec in graph.inputs), inputs, strict=True)
-        try:
-            return session.run(graph.outputs, {name: array for name, array in named if name in used})
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise _wrong_conversion() from error
-
+def require_same_actions(trained: Trained, graph: PolicyGraph, models: Sequence[Model]) -> None:
+    models = [_refusing_failures(model) for model in models if model.format != SAVED_MODEL]  # which is the graph
     rng, failures = np.random.default_rng(0), []
     for spread in _SPREADS:
-        if failure := _compare_rollouts(trained, graph, run_onnx, rng, spread):
+        if failure := _compare_rollouts(trained, graph, models, rng, spread):
             failures.append(failure)
     if len(failures) == len(_SPREADS):
         raise UsageError(f"The export cannot be checked, as predict fails on random observations: {failures[0]!r}")
     examples = [np.zeros((1, *spec.shape[1:]), spec.dtype.as_numpy_dtype) for spec in graph.inputs]
-    if not agreement.agrees(graph.concrete, examples, run_onnx, agreement.UNUSUAL):
-        raise _wrong_conversion()
+    for model in models:
+        takes_any_code = model.format == ONNX or not trained.spec._table  # a table's LiteRT model takes categories
+        if takes_any_code and not agreement.agrees(graph.concrete, examples, model.run, agreement.UNUSUAL):
+            raise _wrong_conversion(model)
 
 
-def _wrong_conversion() -> UsageError:
+def _refusing_failures(model: Model) -> Model:
+    def run(inputs: Arrays) -> Arrays:
+        try:
+            return model.run(inputs)
+        except Exception as error:  # the runtimes' errors share no base class
+            raise _wrong_conversion(model) from error
+
+    return model._replace(run=run)
+
+
+def _wrong_conversion(model: Model) -> UsageError:
     return UsageError(
-        "The policy's ONNX form gives other results than TensorFlow, so it cannot be exported. An op in its networks "
-        "converts wrongly: write that step with other ops, or use pm.load and predict."
+        f"The policy's {model.title} form gives other results than TensorFlow, so it cannot be exported. An op in its "
+        "networks converts wrongly: write that step with other ops, choose another --format, or use pm.load."
     )
 
 
 def _compare_rollouts(
     trained: Trained,
     graph: PolicyGraph,
-    run_onnx: Callable[[Arrays], Arrays],
+    models: Sequence[Model],
     rng: np.random.Generator,
     spread: Spread,
 ) -> Exception | None:
-    """Compares `predict`, the graph and the ONNX model on random episodes. Returns `predict`'s error, if any."""
+    """Compares `predict`, the graph and the models on random episodes. Returns `predict`'s error, if any."""
     agent, spec, call = trained.agent, trained.spec, DirectCall(graph.concrete)
     rows, arguments = agreement.row_count(graph.inputs), {argument.name: argument for argument in graph.inputs}
     carry = [np.repeat(start[None], rows, 0) for start in graph.initial_carry.values()]
@@ -74,8 +79,9 @@ def _compare_rollouts(
         if "reward" in arguments:
             inputs.append(reward)
         outputs = call(inputs)
-        if agreement.differing_rows(graph.concrete, inputs, outputs, run_onnx(inputs)):
-            raise _wrong_conversion()
+        for model in models:
+            if agreement.differing_rows(graph.concrete, inputs, outputs, model.run(inputs)):
+                raise _wrong_conversion(model)
         predicted = leaves_like(spec.action, spec._table.encoded_actions(action) if spec._table else action)
         actions, carry = outputs[: len(predicted)], outputs[len(predicted) :]
         # A built-in recurrent agent's carry also holds the critic's hidden state, so only actions can be compared.

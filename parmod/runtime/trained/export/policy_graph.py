@@ -57,7 +57,7 @@ def _trace(trained: Trained, initial_carry: dict[str, np.ndarray], mask_size: in
 
     def policy(*tensors: tf.Tensor) -> list[tf.Tensor]:
         given = {argument.name: tensor for argument, tensor in zip(specs, tensors, strict=True)}
-        obs = nest.pack_as(spec.obs, [given[name] - _offset(space) for name, space in inputs.items()])
+        obs = nest.pack_as(spec.obs, [given[name] - start_of_choices(space) for name, space in inputs.items()])
         obs = _normalised(obs, normalization) if normalization else obs
         mask = given.get("mask") if mask_order is None else _flat_mask(obs[MASK], mask_order)
         if initial_carry:
@@ -68,7 +68,7 @@ def _trace(trained: Trained, initial_carry: dict[str, np.ndarray], mask_size: in
         else:
             action, next_carry = agent.greedy_action(obs, mask), []
         actions = zip(outputs.values(), leaves_like(spec.action, action), strict=True)
-        return [_to_env_action(space, part) for space, part in actions] + next_carry
+        return [to_env_action(space, part) for space, part in actions] + next_carry
 
     concrete = tracing.trace(policy, specs)
     if has_reward and not concrete.inputs[len(specs) - 1].consumers():  # the policy ignores the reward
@@ -85,14 +85,14 @@ def tensor_names(spaces: nest.Nest, root: str) -> dict[str, Any]:
     return {f"{root}_{index}": space for index, space in enumerate(nest.leaves(spaces))}
 
 
-def _offset(space: Space) -> Any:
+def start_of_choices(space: Space) -> Any:
     """The `start` of a Gymnasium space. Agents count choices from 0."""
     return np.asarray(getattr(space.source, "start", 0), space.dtype)
 
 
-def _to_env_action(space: Space, action: tf.Tensor) -> tf.Tensor:
+def to_env_action(space: Space, action: tf.Tensor) -> tf.Tensor:
     if space.kind != "box":
-        return tf.cast(action, tf.int32) + _offset(space)
+        return tf.cast(action, tf.int32) + start_of_choices(space)
     is_integer = space.source.dtype.kind != "f"
     return tf.minimum(tf.maximum(tf.round(action) if is_integer else action, space.low), space.high)
 

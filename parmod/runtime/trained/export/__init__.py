@@ -1,0 +1,1 @@
+"""Exports a trained agent's greedy policy, checks it and measures it."""

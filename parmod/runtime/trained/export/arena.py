@@ -1,0 +1,48 @@
+"""Plays a trained policy and its stand-ins on the same episodes of the job's evaluation env."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from parmod.modules.agent import Agent
+from parmod.runtime.loop import code_digests
+from parmod.runtime.trained.evaluation import Evaluation
+from parmod.runtime.trained.trained_job import Trained
+from parmod.runtime.workers.limits import Cost, costs_in
+from parmod.utils.seeding import derive_seed
+
+_LONGEST_EPISODE = 30_000  # so that an env which never ends does not hold up an export
+_MOST_EPISODES = 1_000
+
+
+class Outcome(NamedTuple):
+    returns: np.ndarray  # of each episode
+    costs: dict[str, Cost]
+    mean_length: float
+
+
+class Arena:
+    def __init__(self, trained: Trained) -> None:
+        resolved = Evaluation(trained, 1, None, {}).resolved
+        config = dataclasses.replace(resolved.config, eval_max_steps=resolved.config.eval_max_steps or _LONGEST_EPISODE)
+        self._trained, self._resolved = trained, dataclasses.replace(resolved, config=config)
+        self._evaluator = trained.evaluator(self._resolved, 1, "export")
+
+    def episodes_for(self, steps: int, mean_length: float) -> int:
+        return max(min(int(steps / mean_length), _MOST_EPISODES), self._resolved.config.eval_episodes)
+
+    def play(self, player: Agent, episodes: int, purpose: str) -> Outcome:
+        """Each `purpose` has episodes of its own."""
+        trained, scope = self._trained, self._trained.resolved.acting_scope
+        self._evaluator.episodes = episodes
+        self._evaluator.substitute(scope, player)
+        with code_digests.running(self._resolved):
+            scores = trained.play(self._evaluator, seed=derive_seed(self._resolved.config.seed, purpose))
+        returns = scores["returns"]
+        if team := self._resolved.team:
+            of_agents = np.array([scores["agent_returns"][agent] for agent in team.agents_of(scope)], float)
+            returns = np.nan_to_num(of_agents).mean(0)
+        return Outcome(
+            np.array(returns), costs_in(scores["info"], trained.resolved.config.constraints), scores["mean_length"]
+        )
