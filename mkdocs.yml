@@ -54,6 +54,7 @@ nav:
       - envs.md
       - tensor-envs.md
       - defaults.md
+      - constraints.md
       - memory.md
       - several-agents.md
       - datasets.md
@@ -62,6 +63,7 @@ nav:
   - Getting results:
       - experiments.md
       - evaluating.md
+      - shipping.md
       - off-policy-evaluation.md
       - tuning.md
   - Writing agents:

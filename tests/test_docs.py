@@ -104,6 +104,27 @@ def test_the_log_tutorials_policy_is_better(cli):
     assert "Verdict: better" in output and (names["offer"], names["always_discount"]["verdict"]) == ("call", "worse")
 
 
+def follow_the_constraints_page(cli, *short):
+    """Returns the result of its evaluation."""
+    job, page = run_block("docs/constraints.md", "class Offers")[0]["job"], (ROOT / "docs/constraints.md").read_text()
+    train, evaluate, export = map(shlex.split, re.findall(r"^python offers.py(.*)", page, re.M))
+    outcomes = [cli(*argv, job=job) for argv in ([*train, *short], [*evaluate, "--json"], export)]
+    assert [(status, "warning" in errors) for status, _, errors in outcomes] == [(0, False)] * 3, outcomes
+    return json.loads(outcomes[1][1])
+
+
+@pytest.mark.slow
+def test_the_constraints_page_from_an_env_to_an_export(cli):
+    scores = follow_the_constraints_page(cli, "--steps", 1, "--set", "constraints.taken=1.1", "--set", "epochs=1")
+    assert scores["constraints"]["taken"]["verdict"] == "kept"
+
+
+@pytest.mark.long
+def test_the_constraints_pages_seller_comes_near_the_optimum(cli):
+    scores = follow_the_constraints_page(cli)
+    assert scores["constraints"]["taken"]["verdict"] != "broken" and scores["mean_return"] > 0.9 * 510
+
+
 @pytest.mark.slow
 @pytest.mark.without_xla
 def test_the_example_agent_is_short_and_sound(cli):

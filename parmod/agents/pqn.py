@@ -76,6 +76,7 @@ class PQN(pm.OnPolicyAgent):
     replica_scopes = ("q",)
     initial_only = ("gap_weight",)
     learns_from_tensors = True
+    penalty_gain = pm.Agent.penalty_gain  # it is no policy gradient
     transient = ("estimates_without_mask",)
 
     def __init__(self, scope: str, spec: pm.Spec, config: Config | None = None) -> None:

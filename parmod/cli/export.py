@@ -89,6 +89,7 @@ def _print_report(folder: Path, written: Export) -> None:
     if not predict["observations"]:
         return
     played = f" and {predict['episodes']:,} episodes" if "episodes" in predict else ""
+    played += f", {predict['cut_episodes']} of them cut short" if "cut_episodes" in predict else ""
     print(f"\nMeasured on {predict['observations']:,} observations from the job's {predict['source']}{played}:")
     rows = {"predict": predict} | {model.title: formats[model.format] for model in written.models}
     cells = {title: _cells(measured) for title, measured in rows.items()}

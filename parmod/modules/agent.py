@@ -63,6 +63,8 @@ class Agent(ParallelModule):
     """Whether it is meant to outdo a dataset. Without an env, its checkpoints are then ranked by estimated return."""
     applies_penalty: ClassVar[bool] = False
     """Whether it learns from rewards less `info.penalty`, which a job with `constraints` needs."""
+    penalty_gain: ClassVar[float] = 0.2
+    """The multipliers' proportional gain. A policy gradient needs about 1, or its cost swings around the limit."""
     initial_only: ClassVar[tuple[str, ...]] = ()
     """Settings that only `__init__` reads, and that therefore take no schedule. Those of the bases count too."""
     main_optimizer: ClassVar[str] = "optimizer"

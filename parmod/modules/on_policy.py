@@ -50,6 +50,7 @@ class OnPolicyAgent(Agent):
     """Whether this very class's `learn_from_rollout` may be traced, so that a round on a TensorEnv is one call."""
 
     applies_penalty = True
+    penalty_gain = 1.0
     transient: ClassVar[tuple[str, ...]] = ("_waiting_rollout", "_learned")  # which train uses up
     _learned: Metrics | None = None  # of an update that was compiled with the waiting rollout
     _value_scale_class = TargetScale

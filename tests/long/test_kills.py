@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.chaos import normalised_pendulum, run_chaos
 from tests.support.datasets import DATASET_JOBS, dataset_jobs
+from tests.support.envs import TOLL_LIMITS, SteeredTolls, Tolls
 from tests.support.hierarchies import small_cwyc_job
 from tests.support.jobs import small_job
 from tests.support.modules import Messy
@@ -40,6 +41,9 @@ CASES = {
         140,
     ),
     "td3 with memory": (small_job("parmod/PendulumNoVelocity", "td3", memory="lstm", **REPLAY), 140),
+    "ppo with constraints": (small_job(Tolls, "ppo", **ON_POLICY | TOLL_LIMITS | {"eval_every": 2000}), 500),
+    "dqn with constraints": (small_job(Tolls, "dqn", **REPLAY | TOLL_LIMITS), 200),
+    "sac with constraints": (small_job(SteeredTolls, "sac", **REPLAY | TOLL_LIMITS), 200),
     "muzero CartPole-v1": (small_job("CartPole-v1", "muzero", **REPLAY | PLANNING), 200),
     "ppo Hopper-v5": (small_job("Hopper-v5", "ppo", **ON_POLICY), 500),
     "dqn LunarLander-v3": (small_job("LunarLander-v3", "dqn", **REPLAY), 200),

@@ -78,6 +78,22 @@ def ledger_means(lengths, prefix=""):
     return {prefix + key: sum(values) / len(values) for key, values in given.items() if values}
 
 
+class Tolls(Walk):
+    """Each paid step costs a toll, and one in two also wears a part."""
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(int(np.ravel(action)[0] > 0))
+        return obs, reward, terminated, truncated, info | {"toll": reward, "part": {"wear": reward * (self.left % 2)}}
+
+
+class SteeredTolls(Tolls):
+    action_space = spaces.Box(-1, 1, (1,))
+
+
+TOLL_LIMITS = {"log_info": {"toll": "mean", "part.wear": "max"}, "constraints": {"toll": 0.3, "part.wear": 0.5}}
+TOLL_LIMITS |= {"probe_every": 40}
+
+
 class ClockWalk(Walk):
     def reward(self, action):
         return time.perf_counter_ns() % 100_003

@@ -2,7 +2,7 @@
 
 import parmod as pm
 from parmod.agents.ppo import PPO
-from tests.support.envs import images
+from tests.support.envs import TOLL_LIMITS, SteeredTolls, Tolls, images
 from tests.support.hierarchies import options_job, small_cwyc_job
 from tests.support.jobs import Lengths, small_job
 from tests.support.teams import mixed_job, self_play_job
@@ -38,6 +38,9 @@ JOBS = {
     ),
     "sac with memory": small_job("parmod/PendulumNoVelocity", "sac", previous_reward=True, **REPLAY | SEQUENCES),
     "td3 with memory": small_job("parmod/PendulumNoVelocity", "td3", **REPLAY | SEQUENCES | {"memory": "lstm"}),
+    "ppo with constraints": small_job(Tolls, "ppo", **SHAPE | TOLL_LIMITS),
+    "dqn with constraints": small_job(Tolls, "dqn", n_step=3, explore_steps=50, **REPLAY | TOLL_LIMITS),
+    "sac with constraints": small_job(SteeredTolls, "sac", **REPLAY | TOLL_LIMITS),
     "muzero": small_job("CartPole-v1", "muzero", unroll=2, acting_every=2, target_every=4, **REPLAY),
     "three modules": small_job("ThreeTasks", "ppo", HELPERS, **SHAPE),
     "options": options_job(),

@@ -13,11 +13,16 @@ from tests.support.forking import wait_until
 
 PASSWORD = "s3cret-passw0rd"
 _SOURCES = {"redis-server": "Debian's redis-server", "minio": "conda-forge's minio-server", "rsync": "Debian's rsync"}
+_SOURCES["chromium"] = "Debian's chromium"
 
 
 def require(program):
     if shutil.which(program) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program} on PATH: install {_SOURCES[program]}")
+        skip_outside_ci(f"needs {program} on PATH: install {_SOURCES[program]}")
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def free_port():

@@ -106,10 +106,11 @@ class Constraints:
         played = self._play(self._prober, count, weights, env_steps, statistics)
         self._episode_length, metrics = played["mean_length"], {}
         self._next_probe = env_steps + max(config.probe_every, int(sum(played["lengths"]) / config.probe_share))
+        gain = self._prober.modules[self._resolved.acting_scope].penalty_gain
         for key, part in self._parts.items():
             if costs := [cost for cost in played["info"][key] if cost is not None]:
                 self._require_finite(key, costs, env_steps)
-                part.controller.update(costs, self._limits[key], self._confirming_episodes()[1])
+                part.controller.update(costs, self._limits[key], self._confirming_episodes()[1], gain)
                 metrics[f"cost/{key}"] = played["mean_info"][key]
         return metrics
 

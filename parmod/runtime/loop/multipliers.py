@@ -10,8 +10,7 @@ import numpy as np
 
 from parmod.runtime.workers.limits import CONFIDENCE
 
-# A policy gradient is an integrator itself, so with less proportional gain its cost swings around the limit.
-_INTEGRAL_GAIN, _PROPORTIONAL_GAIN = 0.08, 1.0
+_INTEGRAL_GAIN = 0.08
 _SMOOTHING = 0.5  # a probe's share of the smoothed error
 _LARGEST_ERROR, _LARGEST_SMOOTHED = 10.0, 1.5
 _LINEAR_BELOW, _LARGEST = 0.1, 1000.0  # of a multiplier without units
@@ -46,6 +45,7 @@ class Spread:
 class Controller:
     """For one constraint. It sees the costs of greedy episodes, and aims a little under the limit."""
 
+    multiplier: float = 0.0  # without units
     integral: float = 0.0
     error: float = 0.0
     episodes: int = 0
@@ -54,16 +54,7 @@ class Controller:
     highest: float = -math.inf
     recent: list[float] = field(default_factory=list)
 
-    @property
-    def multiplier(self) -> float:
-        """Without units."""
-        return _LINEAR_BELOW * math.expm1(max(self.integral + _PROPORTIONAL_GAIN * self._bounded_error, 0.0))
-
-    @property
-    def _bounded_error(self) -> float:
-        return min(max(self.error, -_LARGEST_SMOOTHED), _LARGEST_SMOOTHED)
-
-    def update(self, costs: list[float], limit: float, confirming_episodes: int) -> None:
+    def update(self, costs: list[float], limit: float, confirming_episodes: int, proportional_gain: float) -> None:
         for cost in costs:
             self.episodes += 1
             self.squared_excess += ((cost - limit) ** 2 - self.squared_excess) / self.episodes
@@ -75,8 +66,9 @@ class Controller:
         excess, unit = float(np.mean(costs)) - limit + margin, min(room, math.sqrt(self.squared_excess))
         error = min(max(excess / unit, -_LARGEST_ERROR), _LARGEST_ERROR) if unit else _LARGEST_SMOOTHED * (excess > 0)
         self.error += _SMOOTHING * (error - self.error)
-        integral = self.integral + _INTEGRAL_GAIN * self._bounded_error
-        self.integral = min(max(integral, 0.0), math.log1p(_LARGEST / _LINEAR_BELOW))
+        bounded = min(max(self.error, -_LARGEST_SMOOTHED), _LARGEST_SMOOTHED)
+        self.integral = min(max(self.integral + _INTEGRAL_GAIN * bounded, 0.0), math.log1p(_LARGEST / _LINEAR_BELOW))
+        self.multiplier = _LINEAR_BELOW * math.expm1(max(self.integral + proportional_gain * bounded, 0.0))
 
     @property
     def _deviation(self) -> float:

@@ -39,7 +39,7 @@ class Evaluator:
         self._globals = GlobalStream(0)
         self._replicas = replicas_for(resolved, self._globals, for_training=False)
         self._env_kwargs = env_kwargs
-        self._dynamics: Any = None
+        self._dynamics: dict[int, Any] = {}  # by the number of envs
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -111,8 +111,8 @@ class Evaluator:
 
     def _new_group(self, count: int, stream: tuple, use: str) -> EnvGroup:
         """New envs each time, so that no evaluation depends on which came before. A TensorEnv's traces hold nothing."""
-        group = make_group(self._resolved, count, stream, 0, use, self._dynamics, **self._env_kwargs)
-        self._dynamics = getattr(group, "dynamics", None)
+        group = make_group(self._resolved, count, stream, 0, use, self._dynamics.get(count), **self._env_kwargs)
+        self._dynamics[count] = getattr(group, "dynamics", None)
         return group
 
     def _play_quotas(

@@ -12,7 +12,8 @@ from parmod.runtime.trained.trained_job import Trained
 from parmod.runtime.workers.limits import Cost, costs_in
 from parmod.utils.seeding import derive_seed
 
-_LONGEST_EPISODE = 30_000  # so that an env which never ends does not hold up an export
+# So that an env which never ends does not hold up an export. Such a job is likely to have no evaluations.
+_CUT, _CUT_IF_EVALUATED = 2_000, 30_000
 _MOST_EPISODES = 1_000
 
 
@@ -20,12 +21,15 @@ class Outcome(NamedTuple):
     returns: np.ndarray  # of each episode
     costs: dict[str, Cost]
     mean_length: float
+    cut_episodes: int
 
 
 class Arena:
     def __init__(self, trained: Trained) -> None:
         resolved = Evaluation(trained, 1, None, {}).resolved
-        config = dataclasses.replace(resolved.config, eval_max_steps=resolved.config.eval_max_steps or _LONGEST_EPISODE)
+        config = resolved.config
+        if not (config.eval_max_steps or config.constraints):  # a cut would hide an episode's later costs
+            config = dataclasses.replace(config, eval_max_steps=_CUT_IF_EVALUATED if config.eval_every else _CUT)
         self._trained, self._resolved = trained, dataclasses.replace(resolved, config=config)
         self._evaluator = trained.evaluator(self._resolved, 1, "export")
 
@@ -43,6 +47,5 @@ class Arena:
         if team := self._resolved.team:
             of_agents = np.array([scores["agent_returns"][agent] for agent in team.agents_of(scope)], float)
             returns = np.nan_to_num(of_agents).mean(0)
-        return Outcome(
-            np.array(returns), costs_in(scores["info"], trained.resolved.config.constraints), scores["mean_length"]
-        )
+        costs = costs_in(scores["info"], trained.resolved.config.constraints)
+        return Outcome(np.array(returns), costs, scores["mean_length"], scores.get("cut_episodes", 0))

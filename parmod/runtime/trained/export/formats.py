@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import litert, onnx_graph
+from parmod.graphs import litert, onnx_graph, quantization
 from parmod.graphs.agreement import Arrays
 from parmod.graphs.direct_call import DirectCall
 from parmod.runtime.trained.export.policy_graph import PolicyGraph
@@ -24,6 +24,12 @@ from parmod.utils.table_schema import TableSchema
 ONNX, SAVED_MODEL, LITERT = "onnx", "saved_model", "litert"
 TITLES = {ONNX: "ONNX", SAVED_MODEL: "SavedModel", LITERT: "LiteRT"}
 Run = Callable[[Arrays], Arrays]  # from the inputs of a PolicyGraph to its outputs
+_ROWS_AT_ONCE = 256
+
+
+def in_batches(inputs: Arrays) -> Iterator[Arrays]:
+    for start in range(0, len(inputs[0]), _ROWS_AT_ONCE):
+        yield [array[start : start + _ROWS_AT_ONCE] for array in inputs]
 
 
 class Model(NamedTuple):
@@ -47,17 +53,21 @@ class Converter:
         self.shipped = self._table.graph(graph) if self._table else graph
 
     def convert(self, name: str) -> Model:
-        with _explaining_failure(name):
+        with _explaining_failure(TITLES[name]):
             if name == ONNX:
                 return self._onnx()
             if name == SAVED_MODEL:
                 return Model(SAVED_MODEL, None, DirectCall(self.graph.concrete))
-            with self._saved() as folder:
-                return self._litert(litert.to_float(folder))
+            with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder:
+                with files.naming_failures(Path(folder)):
+                    save_model(self.shipped, Path(folder))
+                return self._litert(litert.convert(Path(folder)))
 
-    def quantize(self, calibration: Arrays) -> Model:
-        with _explaining_failure(LITERT), self._saved() as folder:
-            return self._litert(litert.to_int8(folder, self._named(calibration)))._replace(is_int8=True)
+    def quantize(self, model: Model, calibration: Arrays) -> Model:
+        assert model.data
+        with _explaining_failure("int8"):
+            data = quantization.to_int8(model.data, map(self._named, in_batches(calibration)))
+            return self._litert(data)._replace(is_int8=True)
 
     def _onnx(self) -> Model:
         graph, names = self.graph, [spec.name for spec in self.graph.inputs]
@@ -71,7 +81,7 @@ class Converter:
         return Model(ONNX, self._table.model(data, graph) if self._table else data, run)
 
     def _litert(self, data: bytes) -> Model:
-        run_named = litert.runner(data)
+        run_named = litert.load(data)[1]
 
         def run(inputs: Arrays) -> Arrays:
             outputs = list(map(run_named(self._named(inputs)).__getitem__, self.shipped.outputs))
@@ -83,24 +93,17 @@ class Converter:
         arrays = self._table.columns(inputs) if self._table else inputs
         return {spec.name: np.ascontiguousarray(x) for spec, x in zip(self.shipped.inputs, arrays, strict=True)}
 
-    @contextlib.contextmanager
-    def _saved(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder:
-            with files.naming_failures(Path(folder)):
-                save_model(self.shipped, Path(folder))
-            yield Path(folder)
-
 
 @contextlib.contextmanager
-def _explaining_failure(name: str) -> Iterator[None]:
+def _explaining_failure(form: str) -> Iterator[None]:
     try:
         yield
     except ParmodError:
         raise
     except Exception as error:  # the converters and the runtimes share no base class
-        lacking = re.search(r"TF Select ops: (.*)", str(error))
+        lacking = re.search(r"'tf\.(\w+)' op is neither", str(error))
         reason = f"it has no built-in op for {lacking[1]}" if lacking else str(error).strip().partition("\n")[0]
-        raise UsageError(f"The policy has no {TITLES[name]} form, so it cannot be exported: {reason}") from error
+        raise UsageError(f"The policy has no {form} form, so it cannot be exported: {reason}") from error
 
 
 def save_model(graph: PolicyGraph, path: Path) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from parmod.graphs.agreement import Arrays
+from parmod.modules.distributions import centre_and_radius
 from parmod.runtime.trained.export.arena import Arena, Outcome
-from parmod.runtime.trained.export.formats import Model
+from parmod.runtime.trained.export.formats import Model, in_batches
 from parmod.runtime.trained.export.players import ExportPlayer, RandomPlayer, Sample, Sampler
 from parmod.runtime.trained.export.policy_graph import PolicyGraph
 from parmod.runtime.trained.export.stored_steps import stored_samples
@@ -25,7 +26,6 @@ _TOLERANCE = 0.01  # of a Box's range
 _LEAST_AGREEMENT_IN_FLOAT, _LEAST_AGREEMENT_IN_INT8, _LEAST_RETURN_KEPT = 0.99, 0.9, 0.95
 _FEW_STEPS, _CALIBRATION_STEPS, _MANY_STEPS = 5_000, 20_000, 100_000
 _FEWEST_TO_CALIBRATE = 200
-_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Quality:
 
 def _described(outcome: Outcome) -> dict[str, Any]:
     costs = {key: cost.described() for key, cost in outcome.costs.items()}
-    return {"mean_return": float(outcome.returns.mean())} | ({"constraints": costs} if costs else {})
+    optional = {"cut_episodes": outcome.cut_episodes, "constraints": costs}
+    return {"mean_return": float(outcome.returns.mean())} | {name: value for name, value in optional.items() if value}
 
 
 def agreement_of(spaces: list[Space], expected: Arrays, actual: Arrays) -> float:
@@ -51,8 +52,8 @@ def agreement_of(spaces: list[Space], expected: Arrays, actual: Arrays) -> float
     agrees = np.ones(len(expected[0]), bool)
     for space, wanted, got in zip(spaces, expected, actual, strict=True):
         reach: Any = 0
-        if space.kind == "box":
-            reach = space.high - space.low if space.is_bounded_box else np.abs(wanted).max(0) * 2
+        if space.kind == "box":  # without bounds, the range is that of these actions, and at least 2
+            reach = np.maximum(2 * centre_and_radius(space)[1].reshape(space.shape), np.ptp(wanted, 0))
         distance = np.abs(got.astype(np.float64) - wanted)
         agrees &= (distance <= _TOLERANCE * reach).reshape(len(agrees), -1).all(1)
     return float(agrees.mean())
@@ -154,8 +155,7 @@ class Yardstick:
     def _agreement(self, model: Model) -> float | None:
         if not self._sample:
             return None
-        starts, spaces = range(0, self._sample.rows, _ROWS_AT_ONCE), nest.leaves(self._trained.spec.action)
-        outputs = [model.run([x[start : start + _ROWS_AT_ONCE] for x in self._sample.inputs]) for start in starts]
+        spaces, outputs = nest.leaves(self._trained.spec.action), map(model.run, in_batches(self._sample.inputs))
         actions = [np.concatenate(parts) for parts in zip(*outputs, strict=True)]
         return agreement_of(spaces, self._sample.actions, actions[: len(spaces)])
 

@@ -28,7 +28,7 @@ def _dtype(categories: Categories | None) -> tf.DType:
 
 def _as_array(categories: Categories) -> np.ndarray:
     if _dtype(categories) == tf.string:
-        return np.strings.encode(np.array(categories))
+        return np.array([str(text).encode() for text in categories], object)
     return np.array(categories, _dtype(categories).as_numpy_dtype)
 
 

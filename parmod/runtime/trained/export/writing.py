@@ -37,7 +37,7 @@ class Export(NamedTuple):
 def checked_models(trained: Trained, options: Options) -> tuple[Converter, list[Model]]:
     """In float. Their inputs are raw observations, and their outputs are ready for `env.step`."""
     if LITERT in options.formats:
-        litert.runtime()
+        litert.library()
     converter = Converter(trace_policy(trained), trained.spec._table)
     models = list(map(converter.convert, options.formats))
     require_same_actions(trained, converter.graph, models)
@@ -48,7 +48,8 @@ def measured_export(trained: Trained, converter: Converter, models: list[Model],
     yardstick = Yardstick(trained, converter.graph, options.episodes, for_int8=options.is_int8)
     yardstick.require_limits()
     if options.is_int8:
-        models = [converter.quantize(yardstick.calibration()) if model.format == LITERT else model for model in models]
+        inputs = yardstick.calibration()
+        models = [converter.quantize(model, inputs) if model.format == LITERT else model for model in models]
     formats = {
         model.format: {"file": EXPORTED[model.format], "int8": model.is_int8} | yardstick.measure(model).described()
         for model in models
