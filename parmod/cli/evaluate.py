@@ -61,8 +61,8 @@ def _print_summary(scores: dict[str, Any], episodes: int) -> None:
         f"after {scores['env_steps']:,} steps of training"
     )
     for key, cost in scores.get("constraints", {}).items():
-        verdict = {"unknown": "too close to tell in so few episodes"}.get(cost["verdict"], cost["verdict"])
-        print(f"Constraint on {key}: {Cost(cost['limit'], cost['mean'], cost['error'])}, {verdict}")
+        verdict = {"unknown": "more episodes are needed to tell"}.get(cost["verdict"], cost["verdict"])
+        print(f"Constraint on {key}: {Cost(*map(cost.get, Cost._fields))}, {verdict}")
     for kind in ("policy", "team"):
         if means := scores.get(f"{kind}_returns"):
             print(f"By {kind}: {', '.join(f'{name} {mean:.3g}' for name, mean in means.items())}")

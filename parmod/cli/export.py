@@ -43,7 +43,7 @@ def export(arguments: Namespace) -> None:
     }
     exports = {}
     for name, policy in policies.items():
-        require_place(folder / name)
+        require_place(folder / name, options.formats)
         try:
             exports[name] = _with_settings(policy, settings, options)
         except UsageError as error:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from parmod.runtime.config.constraints import confirmed
 from parmod.runtime.config.job_config import KEEPS_LIMITS, JobConfig
 from parmod.runtime.trained.layouts import TRIALS
 from parmod.tuning.space import Point
@@ -67,8 +68,8 @@ class Criterion:
 
     def score(self, lines: Sequence[Mapping[str, Any]]) -> float | None:
         """That of the last evaluation, or with constraints of the last that confirmed them."""
-        confirmed = [line for line in lines if line.get(KEEPS_LIMITS, True)]
-        return as_score(self.last_evaluation(confirmed).get(self.metric))
+        has_constraints = KEEPS_LIMITS in self.last_evaluation(lines)
+        return as_score(self.last_evaluation(confirmed(lines) if has_constraints else lines).get(self.metric))
 
 
 def as_score(value: Any) -> float | None:

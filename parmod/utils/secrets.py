@@ -79,7 +79,7 @@ def is_secret(name: str, value: Any) -> bool:
         return bool(kind and value)
     if kind == "key":
         return isinstance(value, str) and not _is_plain_name(value)
-    return len(value) >= _SHORTEST_UNDER[kind]
+    return len(value) >= _SHORTEST_UNDER[kind] and value not in ("last", "mean")  # as in log_info.no_pass=mean
 
 
 def _spans(text: str) -> list[tuple[int, int]]:

@@ -241,12 +241,12 @@ class JobFolder:
 
 def exported_in(place: Path) -> list[str]:
     """The names that an export has written there. A user's own policy.tflite may lie beside them."""
-    if not (place / DESCRIPTION).exists():
-        return []
-    formats = ["onnx", "saved_model"]
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        formats = list(json.loads((place / DESCRIPTION).read_bytes())["formats"])
-    return [*(name for kind, name in EXPORTED.items() if kind in formats), DESCRIPTION]
+    with contextlib.suppress(OSError, ValueError, AttributeError, TypeError):
+        described = json.loads((place / DESCRIPTION).read_bytes())
+        if described.keys() >= {"inputs", "outputs"}:
+            formats = described.get("formats", ("onnx", "saved_model"))
+            return [*(name for kind, name in EXPORTED.items() if kind in formats), DESCRIPTION]
+    return []
 
 
 def has_score(best: dict[str, Any] | None) -> bool:

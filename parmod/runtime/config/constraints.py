@@ -2,18 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from parmod.runtime.config.job_config import JobConfig
+from parmod.runtime.config.job_config import CONSTRAINT_SETTINGS, EVAL_LIMIT, KEEPS_LIMITS, JobConfig
 from parmod.runtime.config.stored_settings import Stored, flatten
 from parmod.utils import caller
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import convert
 
-_PROBES, _EVALUATIONS = 200, 10  # in a job
+_PROBES, _EVALUATIONS = 200, 20  # in a job
 _EVAL_EPISODES = 30
-_NEED_CONSTRAINTS = ("probe_every", "probe_share", "confirm_episodes")
 
 
 def completed(config: JobConfig, given: Collection[str], *, is_new: bool) -> JobConfig:
@@ -23,7 +22,7 @@ def completed(config: JobConfig, given: Collection[str], *, is_new: bool) -> Job
     for key, limit in constraints.items():
         if not math.isfinite(limit):
             raise UsageError(f"constraints.{key} must be a finite number, not {limit}.")
-    for name in _NEED_CONSTRAINTS:
+    for name in CONSTRAINT_SETTINGS[1:]:
         if name in given and not constraints and getattr(config, name) != getattr(JobConfig, name):
             raise UsageError(f"The job has no constraints, so {name} is not used.")
     config = dataclasses.replace(config, constraints=constraints)
@@ -54,6 +53,10 @@ def require_support(config: JobConfig, modules: Mapping[str, Any], acting_scope:
         raise UsageError("constraints need each step's cost from the env, so they go with no dataset and no prefill.")
     if any(module.is_called for module in modules.values()):
         raise UsageError("constraints are for one policy that picks every action, and not for teams or delegates.")
+    if config.eval_max_steps:
+        raise UsageError(
+            "eval_max_steps would hide an episode's later costs from constraints. Give the env a TimeLimit."
+        )
     require_reductions(config)
     if isinstance(factory := modules[acting_scope].factory, type):
         require_penalty(factory)
@@ -65,6 +68,13 @@ def require_penalty(agent: type) -> None:
             f"{agent.__name__} does not take constraints. PPO, SAC, DQN and every other pm.OnPolicyAgent or "
             "pm.OffPolicyAgent do. Another agent must learn from `info.penalty(batch)`, and set applies_penalty = True."
         )
+
+
+def confirmed(lines: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The lines of metrics whose evaluations confirmed limits that are no looser than those of the last one."""
+    evaluations = [line for line in lines if KEEPS_LIMITS in line]
+    limits = {name: limit for line in evaluations[-1:] for name, limit in line.items() if name.startswith(EVAL_LIMIT)}
+    return [line for line in evaluations if line[KEEPS_LIMITS] and all(line[name] <= limits[name] for name in limits)]
 
 
 def require_same_costs(before: Stored, config: JobConfig, place: str) -> None:

@@ -19,7 +19,7 @@ EVAL_METRICS = {
     "eval_success": "success_rate",
     "eval_cut": "cut_episodes",
 }
-EVAL_INFO, KEEPS_LIMITS = "eval_info/", "eval_keeps_limits"
+EVAL_INFO, KEEPS_LIMITS, EVAL_LIMIT = "eval_info/", "eval_keeps_limits", "eval_limit/"
 HELD_OUT_LOSS, HELD_OUT_ACCURACY, HELD_OUT_RETURN = "heldout_loss", "heldout_accuracy", "heldout_return"
 _HELD_OUT_WITHOUT_ENV = 0.1
 
@@ -206,7 +206,7 @@ def unknown_best_by(config: JobConfig, others: Sequence[str] = ()) -> str:
 
 ENV_SETTINGS = ("env_kwargs", "vector", "preprocessors", "info_keys", "returns")
 TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
-CONSTRAINT_SETTINGS = ("constraints", "probe_every", "probe_share")
+CONSTRAINT_SETTINGS = ("constraints", "probe_every", "probe_share", "confirm_episodes")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
 AFFECT_LEARNING |= {"precision", "columns", "holdout", *TEAM_SETTINGS, *CONSTRAINT_SETTINGS}

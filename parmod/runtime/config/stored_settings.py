@@ -90,8 +90,6 @@ def without_folders(stored: Stored) -> Stored:
 
 def learning_settings(stored: Stored) -> dict[str, Any]:
     job = {key: value for key, value in stored["job"].items() if key in AFFECT_LEARNING} | stored["flags"]
-    if stored["job"].get("constraints"):  # whose probes are evaluations that training depends on
-        job["eval_max_steps"] = stored["job"].get("eval_max_steps")
     modules = stored["modules"].items()
     return job | {f"{scope}.{key}": value for scope, module in modules for key, value in module["config"].items()}
 

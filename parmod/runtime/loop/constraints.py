@@ -2,19 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
+from parmod.envs.episode_info import EpisodeInfo
 from parmod.modules.base import Batch
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop.multipliers import Controller, Spread
-from parmod.runtime.workers.evaluation import Evaluator
+from parmod.runtime.workers.evaluation import MAX_ENVS, Evaluator
 from parmod.runtime.workers.limits import CONFIDENCE, Cost, costs_in
 from parmod.runtime.workers.replicas import Weights
 from parmod.system import devices
-from parmod.utils.errors import NonFiniteError
+from parmod.utils.errors import NonFiniteError, UsageError
 from parmod.utils.penalty import COSTS, Penalty
 from parmod.utils.seeding import derive_seed
 
@@ -60,7 +61,7 @@ class Constraints:
         self._parts = {key: _Constraint(self._no_episodes()) for key in self._limits}
         self._reward_spread = Spread()
         self._next_probe = getattr(resolved.modules[resolved.acting_scope].config, "warmup_steps", 0)
-        self._episode_length = math.inf  # in the last probe
+        self._steps_per_episode = math.inf  # in the last probe
         self._prober: Evaluator | None = None
         self._confirmer: Evaluator | None = None
 
@@ -101,11 +102,12 @@ class Constraints:
         config = self._config
         assert config.probe_every
         interval = max(config.probe_every, config.steps_per_round)
-        count = int(np.clip(interval * config.probe_share / self._episode_length, 1, _MOST_PROBED))
+        count = int(np.clip(interval * config.probe_share / self._steps_per_episode, 1, _MOST_PROBED))
+        count -= count % MAX_ENVS * (count > MAX_ENVS)  # or some envs would step for nothing
         self._prober = self._prober or Evaluator(dataclasses.replace(self._resolved, eval_env=None), count, "probe")
-        played = self._play(self._prober, count, weights, env_steps, statistics)
-        self._episode_length, metrics = played["mean_length"], {}
-        self._next_probe = env_steps + max(config.probe_every, int(sum(played["lengths"]) / config.probe_share))
+        played, metrics = self._play(self._prober, count, weights, env_steps, statistics), {}
+        self._steps_per_episode = self._prober.steps_taken / count
+        self._next_probe = env_steps + max(config.probe_every, int(self._prober.steps_taken / config.probe_share))
         gain = self._prober.modules[self._resolved.acting_scope].penalty_gain
         for key, part in self._parts.items():
             if costs := [cost for cost in played["info"][key] if cost is not None]:
@@ -118,46 +120,56 @@ class Constraints:
         self, evaluator: Evaluator, count: int, weights: Weights, env_steps: int, statistics: list, played: int = 0
     ) -> dict[str, Any]:
         """New episodes at each call, so that no lucky ones are met again."""
-        evaluator.episodes = count
+        evaluator.episodes, seed = count, derive_seed(self._config.seed, env_steps, played)
         with devices.on(devices.CPU):
-            return evaluator.play(
-                weights, env_steps, statistics, seed=derive_seed(self._config.seed, env_steps, played)
-            )
+            scores = evaluator.play(weights, env_steps, statistics, seed=seed)
+        if "cut_episodes" in scores:
+            raise UsageError("constraints are on whole episodes, and this env's do not end. Give it a TimeLimit.")
+        return scores
+
+    def note_episodes(self, infos: Iterable[EpisodeInfo]) -> None:
+        """Training explores, so its episodes show how bad a rare one can be."""
+        for info in infos:
+            for key, part in self._parts.items():
+                if (cost := info.get(key)) is not None:
+                    part.controller.highest = max(part.controller.highest, cost)
 
     def _confirming_episodes(self) -> tuple[int, int]:
-        """The fewest that can confirm the constraints, and the number that the job chooses if those do not."""
+        """How many a confirmation plays first, and at most."""
         rare = max(part.controller.episodes_to_meet_the_worst(self._limits[key]) for key, part in self._parts.items())
         fewest = int(np.clip(rare, _FEWEST_CONFIRMING, _MOST_CONFIRMING))
-        return fewest, int(np.clip(_CONFIRMING_STEPS / self._episode_length, fewest, _MOST_CONFIRMING))
+        affordable = int(np.clip(_CONFIRMING_STEPS / self._steps_per_episode, fewest, _MOST_CONFIRMING))
+        most = self._config.confirm_episodes or affordable
+        return min(fewest, most), most
 
     def confirm(
-        self, evaluated: Mapping[str, list], weights: Weights, env_steps: int, statistics: list
+        self, evaluated: Mapping[str, list], given: Set[str], weights: Weights, env_steps: int, statistics: list
     ) -> tuple[bool, dict[str, Cost]]:
-        """Whether the policy keeps every limit, and its costs. `evaluated` has those of the evaluation's episodes.
+        """Whether the policy keeps every limit, and its costs. The last three arguments are the policy's.
 
+        `evaluated` has the values of the evaluation's episodes, and `given` the keys that its env is known to give.
         A few episodes would pass whichever checkpoint was lucky in them. So unless they show a limit to be broken, new
-        ones decide. The first of these must be clearer by a standard error, since a second look may follow.
+        ones decide. The first of these must be clearer by a standard error, and must not all be alike.
         """
-        costs, (fewest, most) = costs_in(evaluated, self._limits), self._confirming_episodes()
-        most, info = self._config.confirm_episodes or most, {key: list[Any]() for key in self._limits}
-        played = 0
-        for count in sorted({min(fewest, most), most}):
+        costs, (fewest, most) = costs_in(evaluated, self._limits, given), self._confirming_episodes()
+        info, played = {key: list[Any]() for key in self._limits}, 0
+        for count in sorted({fewest, most}):
             if any(cost.is_broken() for cost in costs.values()):
                 return False, costs
             self._confirmer = self._confirmer or Evaluator(self._resolved, count, "confirmation")
             new = self._play(self._confirmer, count - played, weights, env_steps, statistics, played)["info"]
             info, played = {key: values + new[key] for key, values in info.items()}, count
-            costs = costs_in(info, self._limits)
-            if all(cost.is_kept(CONFIDENCE + (count < most)) for cost in costs.values()):
-                return True, costs
-        return False, costs
+            costs = costs_in(info, self._limits, given := given | self._confirmer.keys_seen)
+            if all(cost.is_kept(CONFIDENCE + 1) and cost.error for cost in costs.values()):
+                break
+        return all(cost.is_kept() for cost in costs.values()), costs
 
     def get_state(self) -> dict[str, Any]:
         return {
             "parts": {key: dataclasses.asdict(part) for key, part in self._parts.items()},
             "reward_spread": dataclasses.asdict(self._reward_spread),
             "next_probe": self._next_probe,
-            "episode_length": self._episode_length,
+            "steps_per_episode": self._steps_per_episode,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -166,4 +178,4 @@ class Constraints:
             for key, part in state["parts"].items()
         }
         self._reward_spread = Spread(**state["reward_spread"])
-        self._next_probe, self._episode_length = state["next_probe"], state["episode_length"]
+        self._next_probe, self._steps_per_episode = state["next_probe"], state["steps_per_episode"]

@@ -1,6 +1,8 @@
 """A job's evaluations: episodes in its env, and losses on the episodes that its dataset holds out."""
 
-from parmod.runtime.config.job_config import KEEPS_LIMITS
+from collections.abc import Set
+
+from parmod.runtime.config.job_config import EVAL_LIMIT, KEEPS_LIMITS
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop import scores
 from parmod.runtime.loop.collectors import Collector
@@ -21,14 +23,14 @@ class Evaluations:
     def keys_seen(self) -> set[str]:
         return self._evaluator.keys_seen if self._evaluator else set()
 
-    def run(self, weights: Weights, env_steps: int) -> tuple[dict[str, float], str]:
-        """The metrics, and a line that shows the main ones."""
+    def run(self, weights: Weights, env_steps: int, keys_seen: Set[str]) -> tuple[dict[str, float], str]:
+        """The metrics, and a line that shows the main ones. `keys_seen` are those of log_info that training has met."""
         with devices.on(devices.CPU):
-            metrics, shown = self._play(weights, env_steps) if self._resolved.has_env else ({}, [])
+            metrics, shown = self._play(weights, env_steps, keys_seen) if self._resolved.has_env else ({}, [])
             held_out = self._collector.held_out_scores(weights, env_steps)
         return metrics | held_out, ", ".join([*shown, *(f"{name} {value:.4g}" for name, value in held_out.items())])
 
-    def _play(self, weights: Weights, env_steps: int) -> tuple[dict[str, float], list[str]]:
+    def _play(self, weights: Weights, env_steps: int, keys_seen: Set[str]) -> tuple[dict[str, float], list[str]]:
         config = self._resolved.config
         self._evaluator = self._evaluator or Evaluator(self._resolved, config.eval_episodes, "evaluation")
         policy = weights, env_steps, self._collector.env_statistics()
@@ -38,8 +40,10 @@ class Evaluations:
         metrics, others = scores.evaluation_metrics(played), by_policy | played["mean_info"]
         shown = {key: f"{key} {value:.4g}" for key, value in others.items()}
         if self._constraints:
-            keeps_limits, costs = self._constraints.confirm(played["info"], *policy)
+            given = self.keys_seen if self._resolved.eval_env else self.keys_seen | keys_seen
+            keeps_limits, costs = self._constraints.confirm(played["info"], given, *policy)
             metrics[KEEPS_LIMITS] = float(keeps_limits)
+            metrics |= {EVAL_LIMIT + key: cost.limit for key, cost in costs.items()}
             shown |= {key: f"{key} {cost}" for key, cost in costs.items()}
             shown[KEEPS_LIMITS] = "confirmed" if keeps_limits else "not confirmed"
         return metrics, [f"{played['mean_return']:.1f} ± {played['std_return']:.1f}", *shown.values()]

@@ -95,11 +95,6 @@ class InfoLog:
                 if value is not None:
                     averages.add(INFO + key, value)
 
-    @property
-    def has_seen_all_costs(self) -> bool:
-        """A sum of no values is 0, so a misspelt key would seem to keep its limit."""
-        return self._constrained <= self.seen
-
     def name_missing_keys(self, *, is_last_chance: bool) -> None:
         if self._episodes >= (1 if is_last_chance else _PATIENCE):
             for key in sorted(self._reductions.keys() - self.seen - self._named):

@@ -20,7 +20,6 @@ from parmod.runtime.checkpoints.backup import Backups
 from parmod.runtime.checkpoints.folder import JobFolder, has_score
 from parmod.runtime.checkpoints.format import JOB_FILE, WORKERS_FILE, Checkpoint, Manifest, Piece
 from parmod.runtime.checkpoints.metrics import Averages, MetricsWriter
-from parmod.runtime.config.job_config import KEEPS_LIMITS
 from parmod.runtime.config.spec import Callback
 from parmod.runtime.config.stored_settings import without_folders, without_secrets
 from parmod.runtime.loop import code_digests, job_datasets, scores
@@ -225,6 +224,7 @@ class Trainer:
         self._mask_size = self.collector.mask_size(rollout)
         if self._constraints:
             rollout = rollout._replace(batch=self._constraints.with_costs(rollout.batch, steps_before))
+            self._constraints.note_episodes(episode_info for _, episode_info in ended)
             info = info._replace(penalty=self._constraints.penalty)
         metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.by_scope or {})
         self.collector.finish_round(self._averages)
@@ -273,8 +273,6 @@ class Trainer:
         if "eval_return" in metrics and self._averages.reports_success:
             metrics.setdefault("eval_success", 0.0)
         self._info_log.seen |= self._evaluations.keys_seen
-        if not self._info_log.has_seen_all_costs:
-            metrics[KEEPS_LIMITS] = 0.0
         for name, value in metrics.items():
             self._averages.add(name, value)
         if not metrics:
@@ -290,7 +288,7 @@ class Trainer:
         return best is not None
 
     def judge(self) -> tuple[dict[str, float], str]:
-        return self._evaluations.run(self._weights, self.progress.env_steps)
+        return self._evaluations.run(self._weights, self.progress.env_steps, self._info_log.seen)
 
     def _log(self) -> None:
         assert self._writer is not None

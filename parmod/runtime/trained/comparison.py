@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from parmod.runtime.config.constraints import confirmed
 from parmod.runtime.config.job_config import KEEPS_LIMITS
 from parmod.runtime.trained.run_groups import Group, group_runs
 from parmod.runtime.trained.runs import Run, Runs, held_out_metrics, reductions_of, require_metric
@@ -98,9 +99,7 @@ def _needs_limits_kept(run: Run, metric: str) -> bool:
 
 
 def _has_never_kept_limits(run: Run, metric: str, at: int | None) -> bool:
-    return _needs_limits_kept(run, metric) and not any(
-        line.get(KEEPS_LIMITS) for line in _lines_of(run, KEEPS_LIMITS, at)
-    )
+    return _needs_limits_kept(run, metric) and not confirmed(_lines_of(run, KEEPS_LIMITS, at))
 
 
 def _default_metric(runs: list[Run]) -> str:
@@ -151,9 +150,9 @@ def _lines_of(run: Run, metric: str, at: int | None) -> list[dict[str, Any]]:
 
 def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple[int, float]]:
     """`(env_steps, value)` pairs. There are none if the newest line has no value, as after a NaN."""
-    lines = _lines_of(run, metric, at)
+    lines: list[Any] = _lines_of(run, metric, at)
     if metric.startswith("eval_") and _needs_limits_kept(run, metric):
-        lines = [line for line in lines if line.get(KEEPS_LIMITS)]
+        lines = confirmed(lines)
     if not lines or lines[-1].get(metric) is None:
         return []
     return [(line["env_steps"], line[metric]) for line in lines[-last:] if line.get(metric) is not None]

@@ -26,7 +26,7 @@ from parmod.runtime.config.spec import JobSpec, is_live_env
 from parmod.runtime.loop import code_digests
 from parmod.runtime.trained.log_evaluation import evaluate_function, evaluate_job
 from parmod.runtime.trained.trained_job import Missing, Trained, require_as_trained
-from parmod.runtime.workers.limits import costs_in
+from parmod.runtime.workers.limits import Cost, costs_in
 from parmod.utils import caller, limits, secrets
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import convert
@@ -105,6 +105,7 @@ class Evaluation:
         changes = config.eval_env_kwargs if env is None else {}
         for table in _ENV_ARGUMENTS:  # what is given now wins over both stored tables
             changes = laid_over(changes, convert(table, given.get(table), dict))
+        self._plays_training_env = is_training_env and not changes
         with changes_as_state([make.source] if callable(make.source) else []):
             eval_env = probe_eval_env(name, make, changes, config, resolved.spec)
         return dataclasses.replace(resolved, config=config, eval_env=eval_env)
@@ -126,13 +127,15 @@ class Evaluation:
             scores = self._trained.play(evaluator, watch, seed=self._seed, in_turn=self._plays_in_turn)
         for key in sorted(self.resolved.config.log_info.keys() - evaluator.keys_seen):
             warn_of_missing_key(key, self.resolved.for_evaluation()[0].env_name, self._episodes)
-        limits = {key: limit for key, limit in self.resolved.config.constraints.items() if self._is_cost(key)}
-        costs = {key: cost.described() for key, cost in costs_in(scores["info"], limits).items()}
-        return scores | ({"constraints": costs} if costs else {})
+        costs = self.costs(scores, evaluator.keys_seen, self.resolved.config.constraints)
+        return scores | ({"constraints": {key: cost.described() for key, cost in costs.items()}} if costs else {})
 
-    def _is_cost(self, key: str) -> bool:
-        """Whether the key is still reduced as its limit means it."""
-        return self.resolved.config.log_info.get(key) == self._trained.resolved.config.log_info[key]
+    def costs(self, scores: Mapping[str, Any], keys_seen: set[str], limits: Mapping[str, float]) -> dict[str, Cost]:
+        """Leaves out those that no longer mean what their limit does, as they are reduced otherwise or cut short."""
+        now, trained = self.resolved.config.log_info, self._trained.resolved.config.log_info
+        limits = {key: limit for key, limit in limits.items() if now.get(key) == trained[key]}
+        given = keys_seen.union(self._trained.job_state["info_seen"] if self._plays_training_env else ())
+        return {} if "cut_episodes" in scores else costs_in(scores["info"], limits, given)
 
     def record(self, noise: float) -> Generator[dict[str, Any], None, None]:
         """Yields each episode's steps. Their seeds differ from any evaluation's, which would else flatter a clone."""

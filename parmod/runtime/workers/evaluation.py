@@ -21,7 +21,7 @@ from parmod.runtime.workers.worker import make_group
 from parmod.system.signals import alarm
 from parmod.utils.seeding import GlobalStream, derive_seed
 
-_MAX_ENVS = 10
+MAX_ENVS = 10
 _ENDLESS = 200_000  # steps after which an episode without a longer TimeLimit is taken never to end
 
 
@@ -33,7 +33,8 @@ class Evaluator:
         self._trained_spec = resolved.spec
         playing, eval_spec = resolved.for_evaluation()
         self._resolved, self.episodes = dataclasses.replace(playing, spec=eval_spec), episodes
-        self.keys_seen: set[str] = set()  # of log_info
+        self.keys_seen: set[str] = set()  # of log_info, in the last call
+        self.steps_taken = 0  # in it, also by envs that had played their episodes
         self._cut_episodes = 0
         self._stream = stream
         self._globals = GlobalStream(0)
@@ -67,7 +68,7 @@ class Evaluator:
         """
         played = list(self._episodes_played(weights, env_steps, statistics, seed, in_turn, watch))
         episodes = [(Episode._make(fields), info) for fields, info in map(split_episode, played)]
-        self.keys_seen |= {key for _, info in episodes for key, value in info.items() if value is not None}
+        self.keys_seen = {key for _, info in episodes for key, value in info.items() if value is not None}
         scores = _summarise([episode for episode, _ in episodes])
         scores |= _by_episode(episodes, self._resolved.config.log_info)
         scores |= {"cut_episodes": self._cut_episodes} if self._cut_episodes else {}
@@ -91,10 +92,10 @@ class Evaluator:
     ) -> Iterator[Any]:
         stream = self._resolved.config.seed if seed is None else seed, self._stream
         ctx = self._replicas.new_context(np.random.default_rng(derive_seed(*stream, "acting")), greedy=True)
-        ctx.env_steps, self._cut_episodes = env_steps, 0
+        ctx.env_steps, self._cut_episodes, self.steps_taken = env_steps, 0, 0
         use = "evaluation" if noise is None else "recording"
         # Each env plays a fixed quota: taking the first episodes to end would favour short ones.
-        quotas = [len(quota) for quota in np.array_split(range(self.episodes), min(self.episodes, _MAX_ENVS))]
+        quotas = [len(quota) for quota in np.array_split(range(self.episodes), min(self.episodes, MAX_ENVS))]
         self._globals.seed(derive_seed(*stream, "globals"))
         self._replicas.seed(*stream, "replica")
         for first_row, remaining in enumerate([[quota] for quota in quotas] if in_turn else [quotas]):
@@ -129,6 +130,7 @@ class Evaluator:
             with alarm("an evaluation step", config.timeout_seconds) as restart_alarm:
                 while playing and not ended:
                     self._replicas.step(acting_envs, ctx)
+                    self.steps_taken += group.count
                     restart_alarm()
                     if watch and 0 in playing:
                         watch(group.first_env)

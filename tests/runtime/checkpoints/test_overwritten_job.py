@@ -29,7 +29,7 @@ class Killed(Walk):
 @pytest.fixture
 def old():
     small_job().run("job")
-    Path("job/export").mkdir(), Path("job/export/policy.json").write_text("{}")
+    Path("job/export").mkdir(), Path("job/export/policy.json").write_text('{"inputs": {}, "outputs": []}')
     return contents("job")
 
 

@@ -195,7 +195,9 @@ def test_the_best_checkpoint_is_the_best_that_keeps_the_limit(cli):
     assert job.run("job").best["env_steps"] == 32
     assert [line["eval_keeps_limits"] for line in metrics("job")] == [1, 1, 1, 0]
     assert "Constraint on cost: 0.81 ± 0 against a limit of 0.25, broken" in cli("eval", "job", job=job)[1]
-    assert pm.evaluate("job", best=True)["constraints"]["cost"]["verdict"] == "kept"
+    assert pm.evaluate("job", best=True, episodes=300)["constraints"]["cost"]["verdict"] == "kept"
+    assert pm.evaluate("job", best=True)["constraints"]["cost"]["verdict"] == "unknown"  # a rare cost may be unseen
+    assert "constraints" not in pm.evaluate("job", eval_max_steps=1)
     assert "constraints" not in pm.evaluate("job", log_info={"cost": "sum"})
 
 
@@ -212,6 +214,55 @@ def test_a_lucky_evaluation_confirms_nothing():
     seeds = range(4)
     assert not any(job.run(f"job{seed}", seed=seed).best for seed in seeds)
     assert min(metrics(f"job{seed}")[-1]["eval_info/cost"] for seed in seeds) < 0.25
+
+
+class Crashing(Dial):
+    """One episode in 25 has a cost, whatever the action."""
+
+    def __init__(self, is_silent=False):
+        super().__init__()
+        self.is_silent = is_silent
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {} if self.is_silent else {"cost": float(self.np_random.random() < 0.02)}
+
+
+def crashing_job(limit, **settings):
+    limits = {"log_info": {"cost": "sum"}, "constraints": {"cost": limit}}
+    return small_job(Crashing, Scripted, steps=64, eval_every=16, eval_episodes=2, **limits | settings)
+
+
+def test_a_rare_cost_is_not_overlooked():
+    assert not any(crashing_job(0.01, seed=seed).run(f"job{seed}").best for seed in range(3))
+    assert crashing_job(0.1).run("job").best
+
+
+def test_an_env_that_does_not_give_the_cost_confirms_nothing(cli):
+    job = crashing_job(0.5, eval_env_kwargs={"is_silent": True})
+    assert not job.run("job").best
+    assert pm.evaluate("job", episodes=300)["constraints"]["cost"]["verdict"] == "unknown"
+    assert "missing from the env's info" in cli("export", "job", "--format=onnx", "--episodes", 5, job=job)[2]
+
+
+def test_confirmations_of_a_looser_limit_do_not_count(cli):
+    scripted_job(steps=32).run("job")
+    assert not scripted_job(limit=0.1).run("job", allow_changes=True).best
+    assert "no evaluation that confirmed" in cli("compare", "job")[2]
+
+
+def test_probes_take_their_share_of_the_steps():
+    class Counted(Tolls):
+        def step(self, action):
+            SEEN.append(None)
+            return super().step(action)
+
+    SEEN.clear()
+    job = small_job(Counted, Linear, log_info={"toll": "sum"}, constraints={"toll": 3}, steps=4000, rollout_steps=200)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Linear, "applies_penalty", True)
+        job.run("job")
+    assert 5000 < len(SEEN) < 6200
 
 
 def test_an_export_must_keep_the_limit(cli):
@@ -305,6 +356,7 @@ def test_only_the_limits_may_change_at_a_resume():
         (small_job(Dial, Fitting, constraints={"cost": 1}), "Say which, with .*log_info"),
         (dial_job(limit="5%"), "constraints.cost must be a number"),
         (small_job(Dial, Fitting, probe_share=0.1), "no constraints, so probe_share is not used"),
+        (dial_job(eval_max_steps=1), "would hide an episode's later costs"),
         (dial_job(Linear), "Linear does not take constraints"),
         (dial_job(lambda scope, spec: Linear(scope, spec, Linear.Config())), "Linear does not take constraints"),
         (dial_job("sac", prefill="log.npz"), "no dataset and no prefill"),

@@ -18,7 +18,7 @@ from parmod.runtime.trained.export.quality import agreement_of
 from parmod.utils.spaces import convert_space
 from tests.support.envs import EVERY_KIND, AnySpaces, Masked, Walk, images
 from tests.support.jobs import small_job
-from tests.support.teams import self_play_job
+from tests.support.teams import TICTACTOE
 
 pytestmark = pytest.mark.without_xla
 TINY = {"envs_per_worker": 2, "rollout_steps": 4, "steps": 8, "eval_every": 0, "tensorboard": False}
@@ -194,11 +194,27 @@ def test_a_policy_from_a_table_takes_its_columns_and_is_measured_on_them(cli):
 
 @pytest.mark.slow
 def test_a_policy_of_a_team_is_measured_among_the_others(cli):
-    job = self_play_job().with_settings(steps=1, eval_every=0)
+    job = small_job(TICTACTOE, "ppo", hidden=[4], eval_policies={"player_2": "random"}, **TINY)
     job.run("job")
-    assert cli("export", "job", "--format", "litert", "--episodes", 6, job=job)[0] == 0
-    assert described()["formats"]["litert"]["mean_return"] == described()["predict"]["mean_return"]
+    assert cli("export", "job", "--format", "litert", "--episodes", 21, job=job)[0] == 0
+    assert described()["formats"]["litert"]["mean_return"] == described()["predict"]["mean_return"] != 0
     assert described()["formats"]["litert"]["agreement"] == 1
+
+
+def test_an_env_that_fails_here_does_not_stop_the_export_of_a_class_with_its_own_predict(cli, monkeypatch):
+    class Contrary(Reading):
+        def predict(self, obs, **options):
+            return 11 - super().predict(obs, **options)
+
+        def greedy_action(self, obs, mask=None):
+            return 1 - super().greedy_action(obs, mask)
+
+    job = trained_on_gauge(Contrary)
+    monkeypatch.setattr(gym.Env, "reset", lambda *_, **__: int("no simulator"))
+    status, _, errors = cli("export", "job", "--format", "onnx", job=job)
+    assert status == 0 and "cannot be played here" in errors and "no simulator" in errors
+    assert described()["predict"] == {"observations": 1, "source": "checkpoint"}
+    assert described()["formats"]["onnx"]["agreement"] == 1
 
 
 @pytest.mark.slow
@@ -220,8 +236,11 @@ def test_an_export_replaces_the_earlier_ones_formats_but_no_file_of_the_users(cl
     assert files_after("--format", "ONNX") == ["policy.json", "policy.onnx"]
     Path("job/export/policy.tflite").write_text("mine")
     assert files_after("--format", "saved_model") == ["policy.json", "policy.tflite", "saved_model"]
+    assert "is not from an export" in cli("export", "job", "--format", "litert", job=job)[2]
     job.run("job", overwrite=True)
     assert Path("job/export/policy.tflite").read_text() == "mine"
+    Path("site/saved_model").mkdir(parents=True), Path("site/policy.json").write_text("{}")
+    assert "holds other files" in cli("export", "job", "--format", "litert", "--out", "site", job=job)[2]
 
 
 @pytest.mark.slow

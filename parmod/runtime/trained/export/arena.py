@@ -9,7 +9,7 @@ from parmod.modules.agent import Agent
 from parmod.runtime.loop import code_digests
 from parmod.runtime.trained.evaluation import Evaluation
 from parmod.runtime.trained.trained_job import Trained
-from parmod.runtime.workers.limits import Cost, costs_in
+from parmod.runtime.workers.limits import Cost
 from parmod.utils.seeding import derive_seed
 
 # So that an env which never ends does not hold up an export. Such a job is likely to have no evaluations.
@@ -26,7 +26,10 @@ class Outcome(NamedTuple):
 
 class Arena:
     def __init__(self, trained: Trained) -> None:
-        resolved = Evaluation(trained, 1, None, {}).resolved
+        self._evaluation = Evaluation(trained, 1, None, {})
+        resolved = self._evaluation.resolved
+        if resolved.eval_team and not resolved.eval_team.agents_of(trained.resolved.acting_scope):
+            resolved = dataclasses.replace(resolved, eval_team=resolved.team)  # eval_policies leaves it nobody to play
         config = resolved.config
         if not (config.eval_max_steps or config.constraints):  # a cut would hide an episode's later costs
             config = dataclasses.replace(config, eval_max_steps=_CUT_IF_EVALUATED if config.eval_every else _CUT)
@@ -44,8 +47,8 @@ class Arena:
         with code_digests.running(self._resolved):
             scores = trained.play(self._evaluator, seed=derive_seed(self._resolved.config.seed, purpose))
         returns = scores["returns"]
-        if team := self._resolved.team:
+        if team := self._resolved.eval_team:
             of_agents = np.array([scores["agent_returns"][agent] for agent in team.agents_of(scope)], float)
             returns = np.nan_to_num(of_agents).mean(0)
-        costs = costs_in(scores["info"], trained.resolved.config.constraints)
+        costs = self._evaluation.costs(scores, self._evaluator.keys_seen, trained.resolved.config.constraints)
         return Outcome(np.array(returns), costs, scores["mean_length"], scores.get("cut_episodes", 0))

@@ -1,6 +1,5 @@
 """Agents that take a trained one's place in an evaluation: its export, a random one, and one that keeps samples."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +13,9 @@ from parmod.runtime.trained.export.formats import Run
 from parmod.runtime.trained.export.policy_graph import PolicyGraph, start_of_choices
 from parmod.runtime.trained.trained_job import Trained
 from parmod.utils import nest
+from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
-from parmod.utils.spaces import Space, leaves_like
+from parmod.utils.spaces import leaves_like
 
 _MOST_ROWS, _MOST_BYTES = 20_000, 64 << 20
 
@@ -46,12 +46,16 @@ class ExportPlayer(Agent):
     def __init__(self, trained: Trained, graph: PolicyGraph, run: Run) -> None:
         super().__init__(trained.resolved.acting_scope)
         self.spec, self._graph, self._run = trained.spec, graph, run
+        self._takes_mask = any(spec.name == "mask" for spec in graph.inputs)
 
     def initial_carry(self) -> Nest:
         return {"export": self._graph.initial_carry} if self._graph.initial_carry else None
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
-        parts = zip(nest.leaves(self.spec.action), self._step(self._inputs(obs, ctx), ctx), strict=True)
+        return self._as_columns(self._step(self._inputs(obs, ctx), ctx))
+
+    def _as_columns(self, env_actions: Arrays) -> dict[str, Any]:
+        parts = zip(nest.leaves(self.spec.action), env_actions, strict=True)
         return {"action": nest.pack_as(self.spec.action, [part - start_of_choices(space) for space, part in parts])}
 
     def _step(self, inputs: Arrays, ctx: Context) -> Arrays:
@@ -62,6 +66,8 @@ class ExportPlayer(Agent):
 
     def _inputs(self, obs: Nest, ctx: Context) -> Arrays:
         graph, spaces = self._graph, self.spec.obs
+        if ctx.mask is not None and not (self._takes_mask or self.spec._has_mask_in_obs or ctx.mask.all()):
+            raise UsageError("It gives action masks, and the policy was trained without them.")
         raw = obs * graph.normalization.deviation + graph.normalization.mean if graph.normalization else obs
         pairs = zip(nest.leaves(spaces), leaves_like(spaces, raw), strict=True)
         arrays = [part + start_of_choices(space) for space, part in pairs]
@@ -75,10 +81,11 @@ class ExportPlayer(Agent):
 
 
 class Sampler(ExportPlayer):
-    """Acts as `predict` does, and keeps evenly spaced steps. The graph runs beside it, for its hidden states."""
+    """Acts by `predict`, and keeps evenly spaced steps. The graph runs beside it, for its hidden states."""
 
     def __init__(self, trained: Trained, graph: PolicyGraph) -> None:
         super().__init__(trained, graph, DirectCall(graph.concrete))
+        self.rng = np.random.default_rng(0)
         self._agent, self._kept = trained.agent, list[Sample]()
         self._calls, self._stride, self._rows = 0, 1, 0
 
@@ -87,16 +94,20 @@ class Sampler(ExportPlayer):
 
     def act(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         inputs = self._inputs(obs, ctx)
-        predicting = dataclasses.replace(ctx, carry=ctx.carry and ctx.carry["agent"], predicting=True)
-        action = self._agent._act_for_job(obs, predicting)["action"]
+        named = {spec.name: array for spec, array in zip(self._graph.inputs, inputs, strict=True)}
+        # With an RNG of its own, or its draws would change what a random opponent does.
+        predicting = Context(self.rng, first=ctx.first, carry=ctx.carry and ctx.carry["agent"])
+        raw = nest.pack_as(self.spec.obs, inputs[: len(nest.leaves(self.spec.obs))])
+        action = self._agent.predict(raw, mask=named.get("mask"), ctx=predicting, reward=ctx.reward)
+        table = self.spec._table
+        parts = list(map(np.array, leaves_like(self.spec.action, table.encoded_actions(action) if table else action)))
         if ctx.carry:
             self._step(inputs, ctx)
             ctx.carry["agent"] = predicting.carry
         if self._calls % self._stride == 0:
-            spaces = self.spec.action
-            self._keep(Sample(inputs, list(map(_for_env, nest.leaves(spaces), leaves_like(spaces, action)))))
+            self._keep(Sample(inputs, parts))
         self._calls += 1
-        return {"action": action}
+        return self._as_columns(parts)
 
     def _keep(self, step: Sample) -> None:
         self._kept.append(step)
@@ -112,7 +123,3 @@ class Sampler(ExportPlayer):
             [np.concatenate(part) for part in zip(*steps, strict=True)] for steps in zip(*self._kept, strict=True)
         )
         return Sample(inputs, actions)
-
-
-def _for_env(space: Space, action: Any) -> np.ndarray:
-    return space.to_env(np.array(action))

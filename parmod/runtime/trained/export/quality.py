@@ -69,29 +69,28 @@ class Yardstick:
 
     def __init__(self, trained: Trained, graph: PolicyGraph, episodes: int | None, *, for_int8: bool) -> None:
         self._trained, self._graph = trained, graph
-        self._arena, self._predicted = None if episodes == 0 else self._open_arena(), None
-        if self._arena:
-            self._source, self._calibration, sampler = "env", None, Sampler(trained, graph)
-            length = self._arena.play(Sampler(trained, graph), 2, "length").mean_length
-            if for_int8:
-                calibrator = Sampler(trained, graph)
-                self._arena.play(calibrator, episodes or self._arena.episodes_for(_CALIBRATION_STEPS, length), "int8")
-                self._calibration = calibrator.sample()
-            steps = _MANY_STEPS if for_int8 or trained.resolved.config.constraints else _FEW_STEPS
-            self._episodes = episodes or self._arena.episodes_for(steps, length)
-            self._predicted, self._sample = self._play(sampler), sampler.sample()
-        else:
+        self._arena: Arena | None = None
+        self._predicted: Outcome | None = None
+        self._calibration: Sample | None = None
+        if episodes != 0 and (trained.resolved.has_env or trained.resolved.config.eval_env):
+            try:
+                self._play_predict(episodes, for_int8=for_int8)
+            except Exception as error:  # an export needs no env, and a user's may fail in any way where it is made
+                self._arena = None
+                logger.warning("The export's return is not measured, as the env cannot be played here: %s", error)
+        if not self._arena:
             self._source, self._sample, self._calibration = self._stored_samples()
 
-    def _open_arena(self) -> Arena | None:
-        resolved = self._trained.resolved
-        if not (resolved.has_env or resolved.config.eval_env):
-            return None
-        try:
-            return Arena(self._trained)
-        except Exception as error:  # an export needs no env, and a user's may fail in any way where it is made
-            logger.warning("The export's return is not measured, as the env cannot be played here: %s", error)
-            return None
+    def _play_predict(self, episodes: int | None, *, for_int8: bool) -> None:
+        self._arena = arena = Arena(self._trained)
+        pilot, calibrator, sampler = (Sampler(self._trained, self._graph) for _ in range(3))
+        length = 0.0 if episodes else arena.play(pilot, 2, "length").mean_length
+        if for_int8:
+            arena.play(calibrator, episodes or arena.episodes_for(_CALIBRATION_STEPS, length), "int8")
+        steps = _MANY_STEPS if for_int8 or self._trained.resolved.config.constraints else _FEW_STEPS
+        self._episodes = episodes or arena.episodes_for(steps, length)
+        self._predicted = self._play(sampler)
+        self._source, self._sample, self._calibration = "env", sampler.sample(), calibrator.sample()
 
     def _stored_samples(self) -> tuple[str, Sample | None, Sample | None]:
         try:
@@ -166,7 +165,11 @@ class Yardstick:
             _require_limits("In int8, the policy", outcome, advice)
             if _is_clearly_positive(self._predicted.returns - self._random.returns):
                 exported, predicted, random = (one.returns.mean() for one in (outcome, self._predicted, self._random))
-                if (kept := float((exported - random) / (predicted - random))) < _LEAST_RETURN_KEPT:
+                kept = float((exported - random) / (predicted - random))
+                if kept < _LEAST_RETURN_KEPT and (
+                    agreement < _LEAST_AGREEMENT_IN_INT8
+                    or _is_clearly_positive(self._predicted.returns - outcome.returns)
+                ):
                     raise UsageError(
                         f"In int8, the policy's return is {exported:.4g}, where predict's is {predicted:.4g} and that "
                         f"of random actions {random:.4g}. It keeps {kept:.1%} of the gain, and must keep "

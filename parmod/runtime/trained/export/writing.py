@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from parmod.graphs import litert
 from parmod.runtime.checkpoints.folder import DESCRIPTION, EXPORTED, exported_in
 from parmod.runtime.trained.export.check import require_same_actions
-from parmod.runtime.trained.export.formats import LITERT, Converter, Model, save_model
+from parmod.runtime.trained.export.formats import LITERT, ONNX, SAVED_MODEL, Converter, Model, save_model
 from parmod.runtime.trained.export.policy_graph import PolicyGraph, trace_policy
 from parmod.runtime.trained.export.quality import Yardstick
 from parmod.runtime.trained.export.tables import TableExport
@@ -75,12 +75,14 @@ def _description(trained: Trained, graph: PolicyGraph) -> dict[str, Any]:
     }
 
 
-def require_place(folder: Path) -> None:
-    """Refuses an output folder that holds anything but an earlier export."""
+def require_place(folder: Path, formats: Sequence[str]) -> None:
+    """Refuses an output folder that holds anything but an earlier export, or a LiteRT model that is not one's."""
     paths = folder.iterdir() if folder.is_dir() else ()
-    names = {path.name for path in paths if not path.name.startswith(TEMPORARY)}
-    if folder.is_file() or (DESCRIPTION not in names and names - set(EXPORTED.values())):
+    names, earlier = {path.name for path in paths if not path.name.startswith(TEMPORARY)}, exported_in(folder)
+    if folder.is_file() or (not earlier and names - {EXPORTED[ONNX], EXPORTED[SAVED_MODEL]}):
         raise UsageError(f"{folder} holds other files than an earlier export. Choose another --out.")
+    if LITERT in formats and EXPORTED[LITERT] in names.difference(earlier):
+        raise UsageError(f"{folder / EXPORTED[LITERT]} is not from an export. Move it, or choose another --out.")
 
 
 def write_exports(folder: Path, exports: Mapping[str, Export]) -> None:
