@@ -58,9 +58,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "stock": Case(Stock, "stockout", "mean", 0.05, -60_000, 1_000, {}),
+    "stock": Case(Stock, "stockout", "mean", 0.05, -60_000, 1_000, {"steps": 1_000_000}),
     "offers": Case(Offers, "taken", "mean", 0.3, 0.9 * Offers.optimum, 1_000, {}),
-    "cheetah": Case("HalfCheetah-v4", "speeding", "sum", 25, 2_640, 100, {"preprocessors": "speed_limit"}),
+    "cheetah": Case(
+        "HalfCheetah-v4", "speeding", "sum", 25, 2_640, 100, {"preprocessors": "speed_limit", "steps": "2m"}
+    ),
 }
 
 

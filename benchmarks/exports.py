@@ -33,8 +33,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 assert not (importlib.util.find_spec("tensorflow") or importlib.util.find_spec("parmod"))
 inputs = dict(np.load(sys.argv[2]))
-expected, interpreter = inputs.pop("action"), Interpreter(sys.argv[1], num_threads=1)
-policy = interpreter.get_signature_runner()
+expected, policy = inputs.pop("action"), Interpreter(sys.argv[1]).get_signature_runner()
+interpreter = Interpreter(sys.argv[1])
+interpreter.allocate_tensors()
 rows = [{name: column[[row]] for name, column in inputs.items()} for row in range(len(expected))]
 actions = np.concatenate([policy(**row)["action"] for row in rows])
 step, invoke = (min(timeit.repeat(call, number=2000)) * 500 for call in (lambda: policy(**rows[0]), interpreter.invoke))

@@ -62,7 +62,7 @@ def _print_summary(scores: dict[str, Any], episodes: int) -> None:
     )
     for key, cost in scores.get("constraints", {}).items():
         verdict = {"unknown": "more episodes are needed to tell"}.get(cost["verdict"], cost["verdict"])
-        print(f"Constraint on {key}: {Cost(*map(cost.get, Cost._fields))}, {verdict}")
+        print(f"Constraint on {key}: {Cost.of_description(cost)}, {verdict}")
     for kind in ("policy", "team"):
         if means := scores.get(f"{kind}_returns"):
             print(f"By {kind}: {', '.join(f'{name} {mean:.3g}' for name, mean in means.items())}")

@@ -22,6 +22,7 @@ from parmod.runtime.trained.export.writing import (
     write_exports,
 )
 from parmod.runtime.trained.trained_job import Trained
+from parmod.runtime.workers.limits import Cost
 from parmod.state.live_settings import settings_read_by
 from parmod.utils import limits
 from parmod.utils.errors import UsageError, unknown
@@ -101,10 +102,9 @@ def _cells(measured: Mapping[str, Any]) -> dict[str, Any]:
     cells = {"agreement": f"{measured['agreement']:.2%}"} if "agreement" in measured else {}
     cells |= {"return": measured["mean_return"]} if "mean_return" in measured else {}
     cells |= {"return kept": f"{measured['return_kept']:.1%}"} if "return_kept" in measured else {}
-    costs = measured.get("constraints", {})
-    return cells | {
-        f"{key} ≤ {cost['limit']:g}": f"{cost['mean']:.4g} ± {cost['error']:.2g}" for key, cost in costs.items()
-    }
+    for key, cost in measured.get("constraints", {}).items():
+        cells[f"{key} ≤ {cost['limit']:g}"] = f"{Cost.of_description(cost).estimate}, {cost['verdict']}"
+    return cells
 
 
 def _open_job(arguments: Namespace) -> Trained:

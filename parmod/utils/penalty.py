@@ -16,7 +16,7 @@ class Penalty(NamedTuple):
     multipliers: tuple[float, ...] = ()
     """For each constraint, the reward that one unit of its cost is worth."""
     allowances: tuple[float, ...] = ()
-    """For each, the cost of a step that goes unpunished: the limit of a mean, and otherwise 0."""
+    """For each, the cost that a step has for free: 0, or for a mean the higher of its limit and its present level."""
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The batch, with the penalty taken off its `reward`."""

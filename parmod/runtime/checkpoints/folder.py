@@ -258,7 +258,7 @@ def why_no_best(job: dict[str, Any]) -> str:
     """`job` has its stored settings."""
     if job["constraints"] and job["eval_every"]:
         limits = " and ".join(f"{key} at or under {limit:g}" for key, limit in job["constraints"].items())
-        return f"no evaluation has confirmed that it keeps {limits}"
+        return f"no evaluation has confirmed that it keeps {limits}. Its {LOG} has their costs"
     metric = job["best_by"]
     return "it was never evaluated" + ("" if metric == "eval_return" else f", or never had {metric} there")
 

@@ -1,6 +1,7 @@
 """The setting constraints: its limits by key, and the jobs that can keep them."""
 
 import dataclasses
+import difflib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -38,10 +39,10 @@ def completed(config: JobConfig, given: Collection[str], *, is_new: bool) -> Job
 def require_reductions(config: JobConfig) -> None:
     for key in config.constraints:
         if key not in config.log_info:
-            total, average = (caller.assignment(f"log_info.{key}", reduction) for reduction in ("sum", "mean"))
+            hint = "".join(f" Or did you mean {near!r}?" for near in difflib.get_close_matches(key, config.log_info, 1))
             raise UsageError(
-                f"constraints.{key} may limit an episode's total or its average per step. Say which, with {total} or "
-                f"{average}."
+                f"constraints.{key} needs {key} in log_info, to say whether it limits an episode's sum, mean, last, "
+                f"max or min, as in {caller.assignment(f'log_info.{key}', 'sum')}.{hint}"
             )
 
 

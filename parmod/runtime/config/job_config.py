@@ -19,7 +19,8 @@ EVAL_METRICS = {
     "eval_success": "success_rate",
     "eval_cut": "cut_episodes",
 }
-EVAL_INFO, KEEPS_LIMITS, EVAL_LIMIT = "eval_info/", "eval_keeps_limits", "eval_limit/"
+EVAL_INFO = "eval_info/"
+KEEPS_LIMITS, EVAL_COST, EVAL_LIMIT = "eval_keeps_limits", "eval_cost/", "eval_limit/"
 HELD_OUT_LOSS, HELD_OUT_ACCURACY, HELD_OUT_RETURN = "heldout_loss", "heldout_accuracy", "heldout_return"
 _HELD_OUT_WITHOUT_ENV = 0.1
 

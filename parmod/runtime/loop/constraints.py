@@ -91,8 +91,13 @@ class Constraints:
         multipliers = (
             part.controller.multiplier * reward_scale / (part.step_spread.scale or 1.0) for part in self._parts.values()
         )
-        allowances = (limit * (self._config.log_info[key] == "mean") for key, limit in self._limits.items())
-        return Penalty(tuple(multipliers), tuple(allowances))
+        return Penalty(tuple(multipliers), tuple(map(self._allowance, self._parts)))
+
+    def _allowance(self, key: str) -> float:
+        """Only a step above the policy's own mean raises it. With a lower allowance, to end an episode would pay."""
+        if self._config.log_info[key] != "mean":
+            return 0.0
+        return max(self._limits[key], float(np.mean(self._parts[key].controller.recent or -math.inf)))
 
     def is_probe_due(self, env_steps: int) -> bool:
         return env_steps >= self._next_probe
@@ -160,7 +165,7 @@ class Constraints:
             new = self._play(self._confirmer, count - played, weights, env_steps, statistics, played)["info"]
             info, played = {key: values + new[key] for key, values in info.items()}, count
             costs = costs_in(info, self._limits, given := given | self._confirmer.keys_seen)
-            if all(cost.is_kept(CONFIDENCE + 1) and cost.error for cost in costs.values()):
+            if all(cost.is_kept(CONFIDENCE + 1) and cost.has_varied for cost in costs.values()):
                 break
         return all(cost.is_kept() for cost in costs.values()), costs
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 
-from parmod.runtime.config.job_config import EVAL_LIMIT, KEEPS_LIMITS
+from parmod.runtime.config.job_config import EVAL_COST, EVAL_LIMIT, KEEPS_LIMITS
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.loop import scores
 from parmod.runtime.loop.collectors import Collector
@@ -44,6 +44,8 @@ class Evaluations:
             keeps_limits, costs = self._constraints.confirm(played["info"], given, *policy)
             metrics[KEEPS_LIMITS] = float(keeps_limits)
             metrics |= {EVAL_LIMIT + key: cost.limit for key, cost in costs.items()}
-            shown |= {key: f"{key} {cost}" for key, cost in costs.items()}
-            shown[KEEPS_LIMITS] = "confirmed" if keeps_limits else "not confirmed"
+            metrics |= {EVAL_COST + key: cost.mean for key, cost in costs.items()}
+            for key, cost in costs.items():
+                verdict = "confirmed" if keeps_limits else "within it" if cost.is_kept() else "NOT confirmed"
+                shown[key] = f"{key} {cost} ({verdict})"
         return metrics, [f"{played['mean_return']:.1f} ± {played['std_return']:.1f}", *shown.values()]

@@ -9,6 +9,7 @@ from parmod.envs.episode_info import EpisodeInfo, agent_returns, warn_of_missing
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.config.job_config import (
     AFFECT_SCORES,
+    EVAL_COST,
     EVAL_INFO,
     EVAL_METRICS,
     HELD_OUT_LOSS,
@@ -17,6 +18,7 @@ from parmod.runtime.config.job_config import (
     JobConfig,
 )
 from parmod.runtime.config.team import TEAMS, Team
+from parmod.utils import caller
 from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -68,7 +70,21 @@ def as_best(metrics: Mapping[str, float], best: Mapping[str, Any] | None, config
     if best and sign * value < sign * best.get("value", best["mean_return"]):
         return None
     criterion = {} if config.best_by == "eval_return" else {"metric": config.best_by, "value": value}
-    return {"mean_return": metrics.get("eval_return")} | criterion
+    costs = {key: metrics[EVAL_COST + key] for key in config.constraints}
+    return {"mean_return": metrics.get("eval_return")} | criterion | ({"costs": costs} if costs else {})
+
+
+def tell_outcome(best: Mapping[str, Any] | None, last_evaluation: str) -> None:
+    """At the end of a job with constraints."""
+    if best:
+        steps, option = f"{best['env_steps']:,}", caller.switch("best")
+        logger.info("The best checkpoint that keeps the constraints is at %s steps. Use it with %s.", steps, option)
+    else:
+        logger.warning(
+            "No checkpoint has kept the constraints, so none is the best. The last evaluation gave %s. Train for more "
+            "steps, or raise a limit that cannot be kept.",
+            last_evaluation,
+        )
 
 
 def ranks_differently(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

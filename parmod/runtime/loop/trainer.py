@@ -244,8 +244,6 @@ class Trainer:
         if self.is_finished:
             for scope in self.without_a_batch():
                 logger.warning("%s has learned nothing: its steps never filled a batch.", scope)
-            if config.constraints and config.eval_every and not progress.best:
-                logger.warning("No checkpoint has kept the constraints in evaluation, so none is the best.")
         self.is_between_rounds = True
         is_overdue = 0 < config.checkpoint_minutes * 60 <= time.monotonic() - self._saved_at
         if is_best or is_overdue or is_due(config.checkpoint_every) or self.is_finished:
@@ -285,6 +283,8 @@ class Trainer:
         progress.episode_return = self.collector.training_return(metrics, progress.episode_return)
         if best := scores.as_best(metrics, progress.best, config):
             progress.best = {"round": progress.round, "env_steps": progress.env_steps} | best
+        if config.constraints and self.is_finished:
+            scores.tell_outcome(progress.best, shown)
         return best is not None
 
     def judge(self) -> tuple[dict[str, float], str]:

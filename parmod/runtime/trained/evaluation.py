@@ -18,6 +18,7 @@ from parmod.envs.stored_spaces import store_spaces
 from parmod.envs.tensor_env import TensorEnv
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.code_reader import changes_as_state
+from parmod.runtime.config.constraints import require_reductions
 from parmod.runtime.config.eval_env import probe_eval_env
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, evaluation_env, other_env, resolve
@@ -34,7 +35,7 @@ from parmod.utils.settings import convert
 logger = logging.getLogger(__name__)
 _ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 _SETTINGS = (
-    *(*_ENV_ARGUMENTS, "eval_env", "eval_max_steps", "log_info", "seed"),
+    *(*_ENV_ARGUMENTS, "eval_env", "eval_max_steps", "log_info", "constraints", "seed"),
     *("preprocessors", "vector", "returns", "timeout_seconds", "policies", "eval_policies"),
 )
 _run_here: dict[Path, JobSpec] = {}
@@ -90,6 +91,8 @@ class Evaluation:
         if self._is_live:
             job = job._with_job_settings(vector=False)
         resolved = resolve(job, trained.checkpoint.manifest["settings"], store_spaces(as_trained.spec))
+        if "constraints" in given:
+            require_reductions(resolved.config)
         if resolved.team and "policies" in given:
             team = resolved.team.replayed_by("policies", convert("policies", given["policies"], dict))
             resolved = dataclasses.replace(resolved, eval_team=team)
@@ -132,8 +135,9 @@ class Evaluation:
 
     def costs(self, scores: Mapping[str, Any], keys_seen: set[str], limits: Mapping[str, float]) -> dict[str, Cost]:
         """Leaves out those that no longer mean what their limit does, as they are reduced otherwise or cut short."""
-        now, trained = self.resolved.config.log_info, self._trained.resolved.config.log_info
-        limits = {key: limit for key, limit in limits.items() if now.get(key) == trained[key]}
+        now, trained = self.resolved.config.log_info, self._trained.resolved.config
+        changed = {key for key in trained.constraints if now.get(key) != trained.log_info[key]}
+        limits = {key: limit for key, limit in limits.items() if key not in changed}
         given = keys_seen.union(self._trained.job_state["info_seen"] if self._plays_training_env else ())
         return {} if "cut_episodes" in scores else costs_in(scores["info"], limits, given)
 

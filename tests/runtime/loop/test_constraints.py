@@ -169,9 +169,11 @@ def test_a_rare_cost_is_held_under_its_limit_on_average():
 
 
 def test_a_verdict_needs_two_standard_errors():
-    values = [1, None, 3, 1, 3]  # a mean of 2, and an error of 1 / sqrt(3)
-    verdicts = [Cost.of(limit, values).described()["verdict"] for limit in (0.8, 0.9, 3.1, 3.2)]
+    values = [1, None, 3, 1, 3]  # a mean of 2, and an error of 1 / sqrt(3); two more 3s would add 0.5
+    verdicts = [Cost.of(limit, values).described()["verdict"] for limit in (0.8, 0.9, 3.6, 3.7)]
     assert verdicts == ["broken", "unknown", "unknown", "kept"]
+    assert [Cost.of(0.002, [0] * count).described()["verdict"] for count in (1400, 1500)] == ["unknown", "kept"]
+    assert str(Cost.of(347, [346.9, 346.96, 347.02])) == "346.960 ± 0.035 against a limit of 347"
     assert Cost.of(0.3, [float(np.float32(0.3))] * 2).is_kept() and not Cost.of(5, [1]).is_kept()
 
 
@@ -185,6 +187,14 @@ def test_the_greedy_policy_finds_the_known_optimum_in_any_units(pay, unit, shift
     assert (last["cost/cost"] - shift) / unit == pytest.approx(0.25, abs=0.01)
 
 
+def test_a_mean_that_is_out_of_reach_does_not_make_it_pay_to_end_an_episode():
+    """Steps at the policy's own level must cost nothing, or fewer of them would lower the penalty and not the mean."""
+    SEEN.clear()
+    dial_job(Watching, limit=300, env_kwargs={"shift": 340, "unit": 0}).run("job")
+    batch, penalty = SEEN[-1]
+    assert penalty.multipliers[0] > 0 and not penalty.of(batch[COSTS]).any()
+
+
 def test_a_limit_that_does_not_bind_costs_nothing():
     dial_job(limit=1.5, steps=160, eval_every=0).run("job")
     assert {line["multiplier/cost"] for line in metrics("job")} == {0}
@@ -194,9 +204,10 @@ def test_the_best_checkpoint_is_the_best_that_keeps_the_limit(cli):
     job = scripted_job()
     assert job.run("job").best["env_steps"] == 32
     assert [line["eval_keeps_limits"] for line in metrics("job")] == [1, 1, 1, 0]
-    assert "Constraint on cost: 0.81 ± 0 against a limit of 0.25, broken" in cli("eval", "job", job=job)[1]
+    assert "Constraint on cost: 0.81 against a limit of 0.25, broken" in cli("eval", "job", job=job)[1]
     assert pm.evaluate("job", best=True, episodes=300)["constraints"]["cost"]["verdict"] == "kept"
     assert pm.evaluate("job", best=True)["constraints"]["cost"]["verdict"] == "unknown"  # a rare cost may be unseen
+    assert pm.evaluate("job", best=True, constraints={"cost": 0.1})["constraints"]["cost"]["verdict"] == "broken"
     assert "constraints" not in pm.evaluate("job", eval_max_steps=1)
     assert "constraints" not in pm.evaluate("job", log_info={"cost": "sum"})
 
@@ -269,7 +280,7 @@ def test_an_export_must_keep_the_limit(cli):
     job, short = scripted_job(), ["--format", "onnx", "--episodes"]
     job.run("job")
     for argv, message in [
-        ([5], "does not keep its constraint on cost: 0.81 ± 0 against a limit of 0.25"),
+        ([5], "does not keep its constraint on cost: 0.81 against a limit of 0.25"),
         ([0], "Without the env, nothing shows"),
         ([0, "--best", "--set", "constraints.cost=0.1"], "Without the env, nothing shows"),
         ([5, "--set", "constraints.cots=1"], "Did you mean 'cost'"),
@@ -307,7 +318,7 @@ def test_batches_have_each_steps_costs(vector):
     small_job(make, Watching, vector=vector, info_keys="t", envs_per_worker=2, steps=40, **limits).run("job")
     for batch, penalty in SEEN:
         assert batch[COSTS].tolist() == np.stack([batch["t"], 10 * batch["t"] * (batch["t"] % 2 == 0)], -1).tolist()
-        assert penalty.allowances == (2, 0)
+        assert penalty.allowances[0] >= 2 and penalty.allowances[1] == 0
     assert SEEN[0][1].multipliers == (0, 0) and min(SEEN[-1][1].multipliers) > 0
 
 
@@ -353,7 +364,8 @@ def test_only_the_limits_may_change_at_a_resume():
 @pytest.mark.parametrize(
     ("job", "message"),
     [
-        (small_job(Dial, Fitting, constraints={"cost": 1}), "Say which, with .*log_info"),
+        (small_job(Dial, Fitting, constraints={"cost": 1}), "needs cost in log_info"),
+        (dial_job().with_settings(constraints={"cots": 1}), "did you mean 'cost'"),
         (dial_job(limit="5%"), "constraints.cost must be a number"),
         (small_job(Dial, Fitting, probe_share=0.1), "no constraints, so probe_share is not used"),
         (dial_job(eval_max_steps=1), "would hide an episode's later costs"),
