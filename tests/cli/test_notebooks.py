@@ -77,7 +77,7 @@ def test_overwrite_replaces_the_job_and_leaves_other_files(cli):
     Path("job/notes.txt").write_text("mine")
     Path("job/export").mkdir()
     for name in ("policy.json", "serve.py"):
-        Path("job/export", name).touch()
+        Path("job/export", name).write_text('{"inputs": {}, "outputs": []}')
     assert small_job(Ledger, seed=3).run("job", overwrite="false").checkpoints == [60, 80, 100]
     assert cli("--jobdir", "job", "--steps", 30, "--overwrite", job=small_job())[0] == 0
     fresh, own = (small_job().run(folder, steps=30) for folder in ("fresh", "job"))

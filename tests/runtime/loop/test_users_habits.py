@@ -175,7 +175,7 @@ def test_a_damaged_format_number_is_damage():
     job = small_job(checkpoint_every=20)
     job.run("job", steps=40)
     path = Path("job/checkpoints/000000000008/manifest.json")
-    path.write_text(path.read_text().replace(f'"format": {FORMAT}', '"format": 9'))
+    path.write_text(path.read_text().replace(f'"format": {FORMAT}', f'"format": {FORMAT + 1}'))
     assert job.run("job", steps=60).resumed_from == [20] and JobFolder("job").summary().exact
 
 
