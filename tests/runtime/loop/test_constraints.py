@@ -293,6 +293,14 @@ def test_an_export_must_keep_the_limit(cli):
     assert "cost ≤ 0.25" in output and "0.2025" in output
 
 
+def test_episodes_that_do_not_end_vouch_for_no_export(cli, monkeypatch):
+    job = scripted_job()
+    job.run("job")
+    monkeypatch.setattr("parmod.runtime.workers.evaluation._ENDLESS", 1)
+    status, _, errors = cli("export", "job", "--format", "onnx", "--episodes", 5, job=job)
+    assert status == 2 and "did not end" in errors and "nothing shows that this checkpoint keeps" in errors
+
+
 def test_compare_and_tune_go_by_the_last_confirmed_evaluation(cli):
     for seed, (careful, bold) in enumerate([([0.2, 0.4], [0.45, 0.9]), ([0.2, 0.3], [0.9, 0.9])]):
         for name, settings in {"careful": careful, "bold": bold}.items():

@@ -10,6 +10,7 @@ from parmod.runtime.loop import code_digests
 from parmod.runtime.trained.evaluation import Evaluation
 from parmod.runtime.trained.trained_job import Trained
 from parmod.runtime.workers.limits import Cost
+from parmod.utils.errors import UsageError
 from parmod.utils.seeding import derive_seed
 
 # So that an env which never ends does not hold up an export. Such a job is likely to have no evaluations.
@@ -46,6 +47,8 @@ class Arena:
         self._evaluator.substitute(scope, player)
         with code_digests.running(self._resolved):
             scores = trained.play(self._evaluator, seed=derive_seed(self._resolved.config.seed, purpose))
+        if "cut_episodes" in scores and trained.resolved.config.constraints:
+            raise UsageError("Some episodes did not end, so they cannot show the constraints to be kept.")
         returns = scores["returns"]
         if team := self._resolved.eval_team:
             of_agents = np.array([scores["agent_returns"][agent] for agent in team.agents_of(scope)], float)
