@@ -48,7 +48,7 @@ def step_costs(
 
 @dataclasses.dataclass
 class _Constraint:
-    so_far: np.ndarray
+    so_far: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))  # it takes the batches' width
     step_spread: Spread = dataclasses.field(default_factory=Spread)
     controller: Controller = dataclasses.field(default_factory=Controller)
 
@@ -58,15 +58,12 @@ class Constraints:
 
     def __init__(self, resolved: ResolvedJob) -> None:
         self._resolved, self._config, self._limits = resolved, resolved.config, resolved.config.constraints
-        self._parts = {key: _Constraint(self._no_episodes()) for key in self._limits}
+        self._parts = {key: _Constraint() for key in self._limits}
         self._reward_spread = Spread()
         self._next_probe = getattr(resolved.modules[resolved.acting_scope].config, "warmup_steps", 0)
         self._steps_per_episode = math.inf  # in the last probe
         self._prober: Evaluator | None = None
         self._confirmer: Evaluator | None = None
-
-    def _no_episodes(self) -> np.ndarray:
-        return np.full(self._resolved.spec.num_envs, np.nan)
 
     def with_costs(self, batch: Batch, env_steps: int) -> Batch:
         """The workers' batch, with costs in place of the infos' values."""
