@@ -14,6 +14,7 @@ from parmod.agents.pqn import PQN
 from parmod.agents.sac import SAC
 from parmod.agents.task_selector import TaskSelector
 from parmod.agents.td3 import TD3
+from parmod.agents.tdmpc2.agent import TDMPC2
 from parmod.agents.tqc import TQC
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "SAC",
     "TD3",
     "TD3BC",
+    "TDMPC2",
     "TQC",
     "CrossQ",
     "ForwardModel",

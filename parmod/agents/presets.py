@@ -5,7 +5,7 @@ Every pattern that matches applies, in order, so "*" holds for all envs.
 
 from typing import Any
 
-__all__ = ["CROSSQ", "DQN", "LEAN_CROSSQ", "MUZERO", "OFFLINE", "PPO", "PQN", "SAC", "TD3", "TQC"]
+__all__ = ["CROSSQ", "DQN", "LEAN_CROSSQ", "MUZERO", "OFFLINE", "PPO", "PQN", "SAC", "TD3", "TDMPC2", "TQC"]
 
 Presets = dict[str, dict[str, Any]]
 
@@ -181,6 +181,9 @@ LEAN_CROSSQ: Presets = {
     "ProbeEnv": PROBE | {"critic_hidden": [32, 32]},
 }
 """The presets of LeanCrossQ."""
+
+TDMPC2: Presets = CONTINUOUS | {"*": {"rollout_steps": 16, "updates_per_step": 1, "steps": 50_000, "eval_every": 5_000}}
+"""The presets of TD-MPC2."""
 
 MUZERO: Presets = {
     "*": {"envs_per_worker": 16, "rollout_steps": 16, "updates_per_step": 1 / 8},

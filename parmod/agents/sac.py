@@ -190,5 +190,8 @@ class SAC(pm.OffPolicyAgent):
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
         return self.distribution.estimates(self.actor(obs), self.critic, obs, mask)
 
+    def action_values(self, obs: pm.Nest, action: tf.Tensor) -> tf.Tensor:
+        return self.critic.policy_value(obs, self.distribution.for_critic(action))
+
     def features_of(self, obs: pm.Nest) -> tf.Tensor:
         return self.critic.features(obs)

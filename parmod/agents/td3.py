@@ -117,5 +117,8 @@ class TD3(pm.OffPolicyAgent):
     def estimates(self, obs: pm.Nest, mask: None) -> dict[str, tf.Tensor]:
         return {"values": self.critic.policy_value(obs, tf.tanh(self.actor(obs)))}
 
+    def action_values(self, obs: pm.Nest, action: tf.Tensor) -> tf.Tensor:
+        return self.critic.policy_value(obs, self.scale.to_unit(action))
+
     def features_of(self, obs: pm.Nest) -> tf.Tensor:
         return self.critic.features(obs)

@@ -40,7 +40,11 @@ def known_job(arguments: Namespace, stored: dict[str, Any]) -> JobSpec | None:
     """The script's own job, or the one in an imported module that matches the folder."""
     if arguments.job:
         return arguments.job
-    return next((job for job in arguments.imported_jobs if job.identity == JobSpec.identity_of(stored)), None)
+    from parmod.runtime.trained.trained_job import as_in_folder
+
+    identity, folder = JobSpec.identity_of(stored), getattr(arguments, "folder", None) or ""
+    fitting = [job for job in arguments.imported_jobs if as_in_folder(job, stored, folder).identity == identity]
+    return min(fitting, key=lambda job: job.identity != identity, default=None)
 
 
 def open_trained(arguments: Namespace) -> "Trained":

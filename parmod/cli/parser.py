@@ -43,6 +43,14 @@ def assignments(texts: list[str], flag: str = "--set", example: str = "lr=3e-4")
     return given
 
 
+def added_modules(arguments: argparse.Namespace) -> dict[str, str]:
+    """The names that --module gives, by scope."""
+    added = assignments(arguments.module, "--module", "model=forward_model")
+    if len(added) < len(arguments.module):
+        raise UsageError("--module names a scope twice. Give each module its own.")
+    return {scope: str(name).strip() for scope, name in added.items()}
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -113,7 +121,9 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     train.add_argument("--overwrite", action="store_true", help="replace the job in the folder with a new one")
     study = train.add_argument_group("a study", "Runs every combination, each in a folder under --jobdir.")
     study.add_argument("--seeds", action="append", default=[], metavar="LIST", help="such as 0,1,2 or 0-4")
-    study.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="values of a setting; repeatable")
+    study.add_argument(
+        "--vary", action="append", default=[], metavar="KEY=A,B", help="values of a setting, of agent or of env"
+    )
     study.add_argument("--parallel", metavar="N", help="runs at a time (default: as many as fill the cores)")
     _add_start_flags(add("resume", "train:resume", "resume a job with its stored settings", "DIR|URL"))
 
@@ -151,22 +161,38 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
     inspect = add("inspect", "inspect:inspect", "show a job's status, steps and digest", "DIR|URL")
     inspect.add_argument("--verify", action="store_true", help="check every file of every checkpoint")
 
-    plot = add("plot", "plot:plot", "draw learning curves, with runs grouped by their settings")
+    plot = add("plot", "plot:plot", "draw learning curves, with a panel for each env and a colour for each method")
     compare = add("compare", "compare:compare", "tabulate the scores of groups of runs, with their uncertainty")
     for verb in (plot, compare):
         verb.add_argument("folders", metavar="DIR", nargs="*" if is_script else "+", help="jobs, or folders of jobs")
+        verb.add_argument("--label", action="append", default=[], metavar="OLD=NEW", help="rename a method or an env")
     plot.add_argument("--out", default="curves.png", metavar="FILE", help=".png, .svg or .pdf (default: curves.png)")
     plot.add_argument("--x", default="steps", choices=("steps", "time"), help="default: steps")
     plot.add_argument(
-        "--metric", action="append", default=[], metavar="NAME", help="repeatable; default: episode_return"
+        "--metric", action="append", default=[], metavar="NAME", help="repeatable; default: the one that compare scores"
     )
     plot.add_argument("--smooth", default="1", metavar="N", help="average each run over its last N logged values")
+    plot.add_argument("--size", metavar="WxH", help="of the figure, in inches, as in 6.75x2.5")
+    plot.add_argument("--font-size", default="10", metavar="POINTS", help="default: 10")
+    for flag, what in (
+        ("--title", "the note on top"),
+        ("--xlabel", "the x axes' label"),
+        ("--ylabel", "the y axes' label"),
+    ):
+        plot.add_argument(flag, metavar="TEXT", help=f"in place of {what}")
     compare.add_argument("--metric", action="append", default=[], metavar="NAME", help="default: eval_return")
     compare.add_argument("--last", default="1", metavar="N", help="a run's score is the mean of its last N values")
     compare.add_argument("--at", metavar="STEPS", help="take the scores there, and not at the end of each run")
     compare.add_argument("--better", choices=("max", "min"), help="default: max, or best_mode for the metric best_by")
     compare.add_argument("--baseline", metavar="GROUP", help="a label, a part of one or a folder; default: the first")
-    compare.add_argument("--out", metavar="FILE", help="also write the table as .csv, .md or .json")
+    compare.add_argument(
+        "--range",
+        action="append",
+        default=[],
+        metavar="[ENV=]WORST,BEST",
+        help="the scores that count as 0 and 1 when envs are pooled; default: the worst and best run's",
+    )
+    compare.add_argument("--out", metavar="FILE", help="also write the table as .csv, .md, .tex or .json")
     for verb in (evaluate, inspect, compare):
         verb.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
@@ -180,6 +206,14 @@ def _build(is_script: bool) -> tuple[_Parser, dict[str, _Parser]]:
         )
     check.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of the tiny job")
     check.add_argument("--no-probes", action="store_true", help="skip the probe envs, which test learning")
+    for verb in (train, check):
+        verb.add_argument(
+            "--module",
+            action="append",
+            default=[],
+            metavar="SCOPE=NAME",
+            help="add a module, as in model=forward_model",
+        )
     check.set_defaults(quiet=True)  # the progress of its scratch jobs is no finding
 
     tune = add("tune", "tune:tune", "search for the best settings on Ray, or resume the same search")

@@ -1,23 +1,28 @@
-"""The verb plot: learning curves, with runs grouped by their settings."""
+"""The verb plot: learning curves, with a panel for each env and metric, and a colour for each method."""
 
 import logging
+import re
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from parmod.cli.job_arguments import runs_of
-from parmod.runtime.trained.run_groups import Group, group_runs
-from parmod.runtime.trained.runs import held_out_metrics, reductions_of, require_metric
+from parmod.cli.labels import renamer
+from parmod.runtime.trained.comparison import default_metric
+from parmod.runtime.trained.run_groups import Group, function_groups, group_runs
+from parmod.runtime.trained.runs import Runs, reductions_of, require_metric
 from parmod.runtime.trained.statistics import interquartile_mean, iqm_interval
 from parmod.system.files import atomic_file
 from parmod.utils.errors import UsageError
 from parmod.utils.settings import convert
 
 logger = logging.getLogger(__name__)
-_POINTS, _RESAMPLES, _MOST_METRICS = 100, 1000, 24
+_POINTS, _RESAMPLES, _MOST_METRICS, _MOST_PANELS = 100, 1000, 24, 120
+_INCHES, _FONT_SIZES = (1, 50), (4, 40)
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _AXES = {"steps": ("env_steps", "env steps"), "time": ("wall_s", "seconds")}
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "pdf.fonttype": 42}  # journals refuse Type 3 fonts
@@ -27,7 +32,9 @@ Curve = tuple[np.ndarray, np.ndarray]
 def aggregate(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A grid over the range that all runs cover, their interquartile mean there, and its 95% bootstrap interval."""
     last = min(x[-1] for x, _ in curves)
-    grid = np.unique(np.linspace(min(max(x[0] for x, _ in curves), last), last, _POINTS))
+    first, logged = min(max(x[0] for x, _ in curves), last), np.unique(np.concatenate([x for x, _ in curves]))
+    grid = logged[(first <= logged) & (logged <= last)]
+    grid = grid if len(grid) <= _POINTS else np.linspace(first, last, _POINTS)
     values = np.array([np.interp(grid, *_downsampled(x, y, last)) for x, y in curves])
     return grid, interquartile_mean(values), iqm_interval(values, _RESAMPLES)
 
@@ -53,49 +60,92 @@ def _curves(group: Group, metric: str, axis: str, window: int) -> list[Curve]:
 
 
 def plot(arguments: Namespace) -> None:
-    out, (axis, axis_label) = Path(arguments.out), _AXES[arguments.x]
+    out = Path(arguments.out).expanduser()
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--out must end in .png, .svg or .pdf, not {out.name!r}.")
     if (window := convert("--smooth, a count of logged values,", arguments.smooth, int)) < 1:
         raise UsageError(f"--smooth must be at least 1, not {window}.")
+    size, font_size = _size(arguments.size), _within("--font-size", arguments.font_size, *_FONT_SIZES)
     runs = runs_of(arguments)
-    logged = {name for run in runs for line in run.lines for name in line}
-    typed = [name.strip() for text in arguments.metric for name in ([text] if text in logged else text.split(","))]
-    default = ["episode_return"]
-    if any(run.settings.get("dataset") for run in runs):  # they play no training episodes
-        default = ["eval_return" if "eval_return" in logged else held_out_metrics(runs)[0]]
-    metrics = list(dict.fromkeys(typed or default))
-    if len(metrics) > _MOST_METRICS:
-        raise UsageError(f"A figure has room for {_MOST_METRICS} metrics, not {len(metrics)}.")
-    for metric in metrics:
-        require_metric(runs, metric)
+    metrics = _metrics(arguments.metric, runs)
     groups = group_runs(runs, reductions_of(metrics))
+    functions = {metric: function_groups(runs.baselines, groups, metric) for metric in metrics}
+    everyone = [*groups, *(group for of_metric in functions.values() for group in of_metric)]
+    methods, tasks = (list(dict.fromkeys(getattr(group, part) for group in everyone)) for part in ("method", "task"))
+    if (count := len(metrics) * len(tasks)) > _MOST_PANELS:
+        raise UsageError(f"A figure has room for {_MOST_PANELS} panels, not {count}. Plot fewer envs or metrics.")
+    rename = renamer(arguments.label, methods + tasks)
 
     import matplotlib
     from matplotlib.figure import Figure
 
-    columns = min(len(metrics), 2 if len(metrics) == 4 else 3)
-    rows = -(-len(metrics) // columns)
-    with matplotlib.rc_context(_STYLE):
-        size = (7, 4) if len(metrics) == 1 else (4.5 * columns, 3.2 * rows)
-        figure, lines = Figure((size[0], size[1] + 0.2 * len(groups)), dpi=120, layout="constrained"), {}
-        drawn = defaultdict[int, set[int]](set)  # how many runs of each group the panels show
-        for place, metric in enumerate(metrics, 1):
+    rows, columns = _layout(len(metrics), len(tasks))
+    with matplotlib.rc_context(_STYLE | {"font.size": font_size}):
+        width, height = (7, 4) if count == 1 else (4.5 * columns, 3.2 * rows)
+        figure = Figure(size or (width, height + 0.2 * len(methods)), dpi=200, layout="constrained")
+        lines, drawn = dict[str, Any](), defaultdict[str, set[int]](set)  # by method; how many runs the panels show
+        for place, (metric, task) in enumerate(((metric, task) for metric in metrics for task in tasks), 1):
             axes = figure.add_subplot(rows, columns, place)
-            for index, group in enumerate(groups):
-                if curves := _curves(group, metric, axis, window):
-                    lines[index] = _draw(axes, curves, index)
-                    drawn[index].add(len(curves))
-            _label(axes, axis_label, metric)
-        labels = [f"{groups[index].label} ({_runs_in_words(drawn[index])})" for index in sorted(lines)]
-        figure.legend([lines[index] for index in sorted(lines)], labels, loc="outside lower center", frameon=False)
+            for group in groups:
+                if group.task == task and (curves := _curves(group, metric, _AXES[arguments.x][0], window)):
+                    lines[group.method] = _draw(axes, curves, methods.index(group.method))
+                    drawn[group.method].add(len(curves))
+            for group, score in functions[metric].items():
+                if group.task == task:
+                    colour = _COLOURS[methods.index(group.method) % len(_COLOURS)]
+                    lines[group.method] = axes.axhline(score, color=colour, linestyle="-.", linewidth=1)
+            _label(axes, arguments, metric, rename(task))
+        _add_legend(figure, {method: lines[method] for method in methods if method in lines}, drawn, rename)
         notes = ["Interquartile mean over seeds, with a 95% bootstrap interval"] * (max(map(max, drawn.values())) > 1)
         notes += [f"Each run is smoothed over {window} values"] * (window > 1)
-        if notes:
-            figure.suptitle(". ".join(notes), fontsize="medium", wrap=True)
+        if title := ". ".join(notes) if arguments.title is None else arguments.title:
+            figure.suptitle(title, fontsize="medium", wrap=True)
         with atomic_file(out) as file:
             figure.savefig(file, format=out.suffix.lower()[1:])
     print(f"Wrote {out}")
+
+
+def _within(flag: str, text: str, low: float, high: float) -> float:
+    if not low <= (number := convert(flag, text, float)) <= high:
+        raise UsageError(f"{flag} must be from {low} to {high}, not {text}.")
+    return number
+
+
+def _size(text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    if len(sides := re.split(r"[xX,]", text)) != 2:
+        raise UsageError(f"--size takes a width and a height in inches, as in 6.75x2.5, not {text!r}.")
+    width, height = (_within("Each side of --size, in inches,", side.strip(), *_INCHES) for side in sides)
+    return width, height
+
+
+def _metrics(texts: list[str], runs: Runs) -> list[str]:
+    logged = {name for run in runs for line in run.lines for name in line}
+    typed = [name.strip() for text in texts for name in ([text] if text in logged else text.split(","))]
+    metrics = list(dict.fromkeys(typed or [default_metric(runs)]))
+    if len(metrics) > _MOST_METRICS:
+        raise UsageError(f"A figure has room for {_MOST_METRICS} metrics, not {len(metrics)}.")
+    for metric in metrics:
+        require_metric(runs, metric)
+    return metrics
+
+
+def _layout(metrics: int, tasks: int) -> tuple[int, int]:
+    """Rows and columns. A few tasks share a row for each metric."""
+    count = metrics * tasks
+    columns = tasks if metrics > 1 and 1 < tasks <= 4 else min(count, 2 if count == 4 else 3 if count <= 12 else 5)
+    return -(-count // columns), columns
+
+
+def _add_legend(figure: Any, lines: dict[str, Any], drawn: dict[str, set[int]], rename: Callable[[str], str]) -> None:
+    """In as many columns as fit the figure's width."""
+    labels = [rename(method) + (f" ({_runs_in_words(drawn[method])})" if method in drawn else "") for method in lines]
+    for columns in range(min(len(labels), 6), 0, -1):
+        legend = figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=columns, frameon=False)
+        if columns == 1 or legend.get_window_extent().width <= figure.bbox.width:
+            return
+        legend.remove()
 
 
 def _runs_in_words(counts: set[int]) -> str:
@@ -110,10 +160,13 @@ def _draw(axes: Any, curves: list[Curve], index: int) -> Any:
     return axes.plot(grid, mean, style, color=colour, marker="o" if len(grid) == 1 else None)[0]
 
 
-def _label(axes: Any, axis_label: str, metric: str) -> None:
+def _label(axes: Any, arguments: Namespace, metric: str, title: str) -> None:
     from matplotlib.ticker import EngFormatter
 
-    axes.set(xlabel=axis_label, ylabel=metric if "/" in metric else metric.replace("_", " "), xlim=(0, None))
+    of_metric = metric if "/" in metric else metric.replace("_", " ")
+    xlabel = _AXES[arguments.x][1] if arguments.xlabel is None else arguments.xlabel
+    axes.set(xlabel=xlabel, ylabel=of_metric if arguments.ylabel is None else arguments.ylabel, xlim=(0, None))
+    axes.set_title(title, fontsize="medium")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -1,4 +1,4 @@
-"""Tables on the terminal, as CSV and as Markdown. Text is escaped, so that it is never a formula or markup."""
+"""Tables on the terminal, and as CSV, Markdown and LaTeX. Text is escaped, so that it is never a formula or markup."""
 
 import csv
 import io
@@ -12,16 +12,20 @@ from parmod.system.files import atomic_file, json_text
 from parmod.utils.errors import UsageError
 
 Rows = Sequence[Sequence[Any]]  # the first is the header
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}", "†": r"$^\dagger$"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 
 
 def check_suffix(path: str | None) -> None:
-    if path is not None and Path(path).suffix.lower() not in (".csv", ".md", ".json"):
-        raise UsageError(f"--out must end in .csv, .md or .json, not {Path(path).name!r}.")
+    if path is not None and Path(path).suffix.lower() not in (".csv", ".md", ".tex", ".json"):
+        raise UsageError(f"--out must end in .csv, .md, .tex or .json, not {Path(path).name!r}.")
 
 
-def write_table(path: str, *, numbers: Rows, shown: Rows, data: Any) -> None:
-    """CSV gets the `numbers` in full, Markdown the table as it is `shown`, and JSON the `data`."""
-    writers = {".csv": lambda: _csv(numbers), ".md": lambda: _markdown(shown), ".json": lambda: json_text(data) + "\n"}
+def write_table(path: str, *, numbers: Rows, shown: Rows, data: Any, notes: Sequence[str] = ()) -> None:
+    """CSV gets the `numbers` in full, Markdown and LaTeX the table as it is `shown`, and JSON the `data`."""
+    writers = {".csv": lambda: _csv(numbers), ".json": lambda: json_text(data) + "\n"}
+    writers |= {".md": lambda: _markdown(shown, notes), ".tex": lambda: _latex(shown, notes)}
     with atomic_file(Path(path).expanduser()) as file:
         file.write(writers[Path(path).suffix.lower()]().encode(errors="backslashreplace"))
     print(f"Wrote {path}", file=sys.stderr)
@@ -37,14 +41,14 @@ def _csv(rows: Rows) -> str:
     return text.getvalue()
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
     return "" if value is None else "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
 
 
 def interval(low: float | None, high: float | None) -> str:
-    return "" if low is None else f"{_cell(low)} to {_cell(high)}"
+    return "" if low is None else f"{cell(low)} to {cell(high)}"
 
 
 def _aligned(cells: list[list[str]]) -> list[list[str]]:
@@ -52,13 +56,31 @@ def _aligned(cells: list[list[str]]) -> list[list[str]]:
     return [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells]
 
 
-def _markdown(rows: Rows) -> str:
-    special = r"[\\`*|<>\[\]~$&]|(?<![^\W_])_|_(?![^\W_])"
-    header, *body = _aligned([[re.sub(special, r"\\\g<0>", _cell(value)) for value in row] for row in rows])
+def _markdown(rows: Rows, notes: Sequence[str]) -> str:
+    def escaped(value: Any) -> str:
+        return re.sub(r"[\\`*|<>\[\]~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell(value))
+
+    header, *body = _aligned([list(map(escaped, row)) for row in rows])
     rule = ["-" * len(header[0]), *("-" * (len(title) - 1) + ":" for title in header[1:])]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *body])
+    table = "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *body])
+    return table + "".join(f"\n{escaped(note)}\n" for note in notes)
 
 
-def print_table(rows: Rows) -> None:
-    for row in _aligned([list(map(_cell, row)) for row in rows]):
+def _latex(rows: Rows, notes: Sequence[str]) -> str:
+    """A tabular for the package booktabs."""
+
+    def escaped(value: Any) -> str:
+        text = cell(value).translate(str.maketrans(_LATEX))
+        return re.sub(r"(?<![^\s(])-(?=\d)", "$-$", text).replace("--", "-{}-")
+
+    header, *body = (" & ".join(row) + r" \\" for row in _aligned([list(map(escaped, row)) for row in rows]))
+    lines = [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\toprule", header, r"\midrule", *body]
+    lines += [r"\bottomrule", r"\end{tabular}", *(rf"\par{{\footnotesize {escaped(note)}}}" for note in notes)]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def print_table(rows: Rows, notes: Sequence[str] = ()) -> None:
+    for row in _aligned([list(map(cell, row)) for row in rows]):
         print("  ".join(row).rstrip())
+    if notes:
+        print("", *map(cell, notes), sep="\n")

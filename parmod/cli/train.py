@@ -9,7 +9,7 @@ from typing import Any
 from parmod.cli import studies
 from parmod.cli.imported_classes import refuse_unregistered
 from parmod.cli.job_arguments import folder_of, known_job, store_at
-from parmod.cli.parser import FLAGS, assignments
+from parmod.cli.parser import FLAGS, added_modules, assignments
 from parmod.cli.progress import progress_display
 from parmod.datasets import tables
 from parmod.envs.factory import canonical_env_name
@@ -76,14 +76,12 @@ def train(arguments: Namespace) -> int:
             raise UsageError(f"{env} is not an env. To learn from that file, write --dataset {env}.")
         refuse_unregistered(arguments, agent, env)
         job = JobSpec(env or None, {"agent": agent})
-    elif varied.keys() & {"agent", "env"}:
-        raise UsageError(
-            "A job script fixes its agent and its env, so --vary cannot change them. Run a study from each script, "
-            "and give `parmod compare` both folders. Or register the env, and use `parmod train --import FILE`."
-        )
     else:
         refuse_other_names(job, agent, env, arguments.config)
-    job = job.with_settings(**table).with_settings(**flags)
+    added = added_modules(arguments)
+    for name in added.values():
+        refuse_unregistered(arguments, name, None)
+    job = job._with_modules(added).with_settings(**table).with_settings(**flags)
     if varied:
         return studies.train_study(job, varied, _start_options(job, arguments), arguments)
     return _run(job, arguments)

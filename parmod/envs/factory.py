@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 
 from parmod.envs import entry_points, shared_instances
+from parmod.envs.builtin import deepmind_control
 from parmod.envs.builtin.atari_reset import avoid_rom_reloads
 from parmod.envs.masks import has_mask_in_obs
 from parmod.envs.multi_agent.joint_vector_env import SubEnv, is_batched
@@ -24,6 +25,7 @@ from parmod.utils.spaces import Encoding, Spec
 
 _ATARI_NAME = re.compile(r"(?i)^ALE/|NoFrameskip-v\d$")
 _MINATAR_NAME = re.compile(r"(?i)^MinAtar/")
+_DMC_NAME = re.compile(r"(?i)^dmc/")
 _GYMNAX_NAME = re.compile(GYMNAX + r"([\w-]+)")
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "pettingzoo": "multiagent"}
 
@@ -32,7 +34,7 @@ def is_registered(name: str) -> bool:
     """Whether a stored name finds an env. Such a name must never cause an import of its choosing."""
     if ":" in name:
         return entry_points.is_trusted(name)
-    if _ATARI_NAME.search(name) or _MINATAR_NAME.search(name) or _GYMNAX_NAME.fullmatch(name):
+    if any(family.search(name) for family in (_ATARI_NAME, _MINATAR_NAME, _DMC_NAME)) or _GYMNAX_NAME.fullmatch(name):
         return True
     with contextlib.suppress(UsageError):
         return canonical_env_name(name) == name
@@ -58,6 +60,8 @@ def canonical_env_name(name: str) -> str:
         import_extra("ale_py", "atari", name)
     elif _MINATAR_NAME.search(name) and not any(map(_MINATAR_NAME.search, [*registry.names("env"), *gym.registry])):
         import_extra("minatar.gym", "minatar", name).register_envs()  # importing it registers nothing
+    elif _DMC_NAME.search(name):
+        deepmind_control.register_tasks()
     elif re.fullmatch(r"[A-Z]\w+-v[04]", name) and name not in gym.registry:
         with contextlib.suppress(ImportError):
             importlib.import_module("ale_py")  # it may be a classic id, such as Pong-v4

@@ -245,6 +245,10 @@ class Agent(ParallelModule):
         """Whichever of `values`, `q_values` and `probabilities` the agent has, as TensorFlow code."""
         return {}
 
+    def action_values(self, obs: Nest, action: tf.Tensor) -> tf.Tensor | None:
+        """The critic's value of each row's Box action, as TensorFlow code, if the agent has such a critic."""
+        return None
+
     def estimate(self, obs: Nest, ctx: Context) -> dict[str, Any]:
         """The same in NumPy, for `[envs, ...]` observations. A forbidden action has the Q-value -inf."""
         if not self._overrides("estimates", Agent):
@@ -259,6 +263,14 @@ class Agent(ParallelModule):
         found = self.estimates(self._agent_memory.history(obs, *memory_inputs) if self._agent_memory else obs, mask)
         scaled = ("values", "q_values") if self._is_normalized else ()
         return found | {name: self.value_scale.to_env(found[name]) for name in scaled if name in found}
+
+    @fast
+    def _run_action_values(self, obs: Nest, action: tf.Tensor, *memory_inputs: Any) -> tf.Tensor:
+        history = self._agent_memory.history(obs, *memory_inputs) if self._agent_memory else obs
+        values = self.action_values(history, action)
+        if values is None:
+            raise UsageError(f"{type(self).__name__} has no critic of actions, so it has no q_values.")
+        return self.value_scale.to_env(values) if self._is_normalized else values
 
     def predict(
         self,
@@ -285,9 +297,16 @@ class Agent(ParallelModule):
         """
         return queries.estimate(self, "values", obs, mask, ctx, **step)
 
-    def q_values(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
-        """The same for each discrete action."""
-        return queries.estimate(self, "q_values", obs, mask, ctx, **step)
+    def q_values(
+        self, obs: Any, action: Any = None, *, mask: Any = None, ctx: Context | None = None, **step: Any
+    ) -> Any:
+        """The same for each discrete action, or for the given `action` of the env's, which a Box needs.
+
+        A batch of observations takes as many actions, and one observation takes one action or a batch.
+        """
+        if action is None:
+            return queries.estimate(self, "q_values", obs, mask, ctx, **step)
+        return queries.action_values(self, obs, action, mask, ctx, **step)
 
     def probabilities(self, obs: Any, *, mask: Any = None, ctx: Context | None = None, **step: Any) -> Any:
         """How likely the policy is to take each discrete action, laid out like a flat mask."""
@@ -367,7 +386,7 @@ class Agent(ParallelModule):
             self._agent_optimizers.end_round()
         return {name: InForce(getattr(self.config, name)) for name in self._parsed_schedules}
 
-    def _replicated(self) -> tuple[str, ...] | None:
+    def _needed_by_replicas(self) -> tuple[str, ...] | None:
         """`replica_scopes` does not hold for a subclass that changes what replicas run, which may read anything."""
         for members in map(vars, (self, *type(self).__mro__)):
             if "replica_scopes" in members:

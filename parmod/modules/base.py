@@ -70,6 +70,15 @@ class RoundInfo(NamedTuple):
 archive.RECORDS.update(Episode=Episode, RoundInfo=RoundInfo)
 
 
+class _ReadModules:
+    """A property that a subclass may assign over."""
+
+    def __get__(self, module: Any, _owner: type | None = None) -> Any:
+        if module is not None and module._read_modules is None:
+            raise AttributeError(f"{type(module).__name__} has self.modules only in a job, for the scopes in `reads`.")
+        return self if module is None else module._read_modules
+
+
 class ParallelModule:
     """The base class of anything that learns from a job's batches.
 
@@ -81,6 +90,10 @@ class ParallelModule:
     """A frozen dataclass of `pm.setting` fields. A job builds it, and passes it as `config`."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """Settings by env name pattern. Later matches win."""
+    reads: ClassVar[tuple[str, ...]] = ()
+    """The scopes, or patterns such as `expert_*`, of the job's modules that this one uses through `modules`."""
+    modules = _ReadModules()
+    """By scope, a replica of each module in `reads`, as it was at the end of the last round. Only read them."""
     transient: ClassVar[tuple[str, ...]] = ()
     """Attributes that are not state."""
     replica_scopes: ClassVar[tuple[str, ...] | None] = None
@@ -94,11 +107,16 @@ class ParallelModule:
     ignored_settings: ClassVar[tuple[str, ...]] = ()
     """Inherited settings that this very class has no use for. A job that gives one is refused."""
 
+    _read_modules: Mapping[str, Any] | None = None
+    _is_read = False  # by another module
+
     def __init__(self, scope: str, spec: Spec | None = None, config: Any = None) -> None:
         seed = context.take_seed()
         self._scope = scope
         self._logger = logging.getLogger(f"parmod.module.{scope}")
         self._jobdir = context.get_jobdir()
+        if (read_modules := context.get_read_modules()) is not None:
+            self._read_modules = read_modules
         self._seed = random.getrandbits(31) if seed is None else seed
         self.rng = np.random.default_rng(self._seed)
         if spec is not None:
@@ -218,6 +236,10 @@ class ParallelModule:
         return {}
 
     def _replicated(self) -> tuple[str, ...] | None:
+        """A reader may use any part."""
+        return None if self._is_read else self._needed_by_replicas()
+
+    def _needed_by_replicas(self) -> tuple[str, ...] | None:
         return self.replica_scopes
 
     def _with_carry(self, batch: Batch, previous: Batch | None) -> Batch:

@@ -19,7 +19,9 @@ from parmod.utils import nest
 from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, Spec, leaves_like, split_actions
+from parmod.utils.table_schema import UNKNOWN
 
+_ROUNDING = 1e-6  # by which a float64 action may pass a float32 bound
 _answering: ContextVar[Any] = ContextVar("answering", default=None)
 
 
@@ -49,10 +51,35 @@ def estimate(
         estimates = agent.estimate(query.obs, ctx)
     if name == "values" and name not in estimates and query.spec.state is not None:
         raise UsageError(f"With central_critic, {type(agent).__name__} has no values for an observation alone.")
+    if name == "q_values" and name not in estimates and _is_box(query.spec.action):
+        raise UsageError(f"{query.spec.action_space} has no list of actions. Write q_values(obs, action).")
     if name not in estimates:
         others = f"only {' and '.join(estimates)}" if estimates else "and no other estimates"
         raise UsageError(f"{type(agent).__name__} has no {name} on {query.spec.action_space}, {others}.")
     return query.numbers(estimates[name])
+
+
+def action_values(
+    agent: Any, obs: Any, action: Any, mask: Any, given: Context | None, *, first: Any = None, reward: Any = None
+) -> Any:
+    given = dataclasses.replace(given) if isinstance(given, Context) else given
+    query, ctx = _prepare(agent, obs, mask, given, first, reward, needs_mask=False)
+    actions, is_single = query.given_actions(action)
+    if len(actions) != query.rows and not query.is_single:
+        raise UsageError(f"There are {len(actions)} actions for {query.rows} observations.")
+    rows = np.broadcast_to(np.arange(query.rows), len(actions))
+    if _is_box(query.spec.action):
+        inputs = query.obs, agent._agent_memory.inputs(query.obs, ctx) if agent._agent_memory else ()
+        seen, memory_inputs = nest.map_nest(lambda column: None if column is None else column[rows], inputs)
+        values = agent._run_action_values(seen, actions, *memory_inputs)
+    else:
+        of_all = estimate(agent, "q_values", obs, mask, ctx)
+        values = np.reshape(of_all, (query.rows, -1))[rows, actions]
+    return float(values[0]) if is_single and query.is_single else values
+
+
+def _is_box(actions: Nest) -> bool:
+    return isinstance(actions, Space) and actions.kind == "box"
 
 
 @contextmanager
@@ -168,6 +195,32 @@ class Query(NamedTuple):
         if self.is_single:
             return split_actions(spaces, actions)[0]
         return nest.map_nest(lambda space, rows: space.to_env(np.asarray(rows)), spaces, actions)
+
+    def given_actions(self, action: Any) -> tuple[np.ndarray, bool]:
+        """The env's own actions as a batch of the module's, and whether a single one was given."""
+        space, table = self.spec.action, self.spec._table
+        if not (isinstance(space, Space) and space.kind in ("box", "discrete")):
+            raise UsageError(f"q_values takes an action of a Box or a Discrete space, not of {self.spec.action_space}.")
+        if table:
+            return self._actions_of_table(action)
+        array = _arrays(space, action, "action")
+        count = _count("action", space, array)
+        margin = _ROUNDING * np.maximum(np.abs(space.low), np.abs(space.high))
+        if space.kind == "box" and ((array < space.low - margin) | (array > space.high + margin)).any():
+            raise UsageError(f"action must lie in {space.source}, outside of which the critic has learned nothing.")
+        return space.from_env(array.reshape(-1, *space.shape)), count is None
+
+    def _actions_of_table(self, action: Any) -> tuple[np.ndarray, bool]:
+        table = self.spec._table
+        assert table
+        if len(table.action) > 1 and not (isinstance(action, Mapping) and action.keys() >= table.action.keys()):
+            raise UsageError(f"action must be a dict with {list(table.action)}, not {_described(action)}.")
+        columns = {name: action[name] if len(table.action) > 1 else action for name in table.action}
+        named = {name: np.atleast_1d(column) for name, column in columns.items()}
+        actions = table.encoded_actions(named if len(named) > 1 else next(iter(named.values())))
+        if table.choices and (actions == UNKNOWN).any():
+            raise UsageError(f"The table never had the action {action!r:.200}, so it has no value.")
+        return actions, not any(map(np.ndim, columns.values()))
 
     def numbers(self, rows: Any) -> Any:
         rows = np.asarray(rows)

@@ -37,6 +37,10 @@ class ReplicaLink:
         settings = live_settings.changed(self.module)
         return {"vector": self._vector.read(), "others": read_leaves(others), "own": params, "settings": settings}
 
+    def vector(self) -> np.ndarray:
+        """The float32 variables, as of the last `read` or `write`'s walk."""
+        return self._vector.read()
+
     def vector_parts(self) -> dict[str, np.ndarray]:
         """The flat pieces of the vector that `read` gives, in order, by attribute path."""
         paths = {id(leaf.value): path for path, leaf in reversed(self._walk()[2].items())}

@@ -40,6 +40,8 @@ _NOT_STATE = {
     "_seed",
     "_config_as_built",
     "_loaded_from",
+    "_read_modules",
+    "_is_read",
     FROZEN,
 }
 _TF_MODULE_INTERNALS = ("_self_", "_tf_api_", "_name_scope", "_scope_name")
@@ -167,6 +169,8 @@ class StateTree:
             self.leaves[path] = VariableLeaf(Kind.RNG, value.state)
         elif isinstance(value, _STATELESS):
             self.traced += [value] if isinstance(value, Traced) else []
+        elif getattr(value, "_is_read", False) is True:
+            pass  # another module's replica, whose state is that module's
         elif hasattr(value, "store_transitions"):
             self._visit_attributes(value, path, tolerant)
         elif is_buffer(value):

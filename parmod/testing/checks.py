@@ -157,10 +157,13 @@ def _on_a_probe_env(attempt: Callable[[Any, Path], Result], scratch: Path, *, bo
     return next((error for error in refusals if not isinstance(error, UsageError)), refusals[0])
 
 
-def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any) -> list[Finding]:
+def check(
+    subject: Any, env: Any = None, *, probes: bool = True, beside: Mapping[str, Any] | None = None, **settings: Any
+) -> list[Finding]:
     """Returns what is wrong with a module, given as a name, a class, a factory or a `pm.module(...)`.
 
     Without `env` it runs on the probe env. `settings` apply to the stand-in job. The probes assume a gamma over 0.5.
+    `beside` has modules by scope that run with it, such as those that it reads.
     """
     probe_settings = {key: value for key, value in settings.items() if not key.startswith(ENV_SETTINGS)}
     recipe = subject if isinstance(subject, ModuleRecipe) else module(subject)
@@ -168,19 +171,19 @@ def check(subject: Any, env: Any = None, *, probes: bool = True, **settings: Any
     box_first = isinstance(factory, type) and issubclass(factory, SAC)  # most of its subclasses know only a Box
 
     def taken(probe_env: Any, folder: Path) -> Any:
-        with running(stand_in(JobSpec, subject, probe_env, **probe_settings), folder) as trainer:
+        with running(stand_in(JobSpec, subject, probe_env, beside, **probe_settings), folder) as trainer:
             trainer.advance()
         return probe_env
 
     def probed(probe_env: Any, folder: Path) -> list[Finding]:
-        return list(_check_probes(stand_in(JobSpec, subject, probe_env, **probe_settings), folder))
+        return list(_check_probes(stand_in(JobSpec, subject, probe_env, beside, **probe_settings), folder))
 
     with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder, collected() as reported:
         scratch = Path(folder)
         try:
             if isinstance(env := env or _on_a_probe_env(taken, scratch / "trial", box_first=box_first), Exception):
                 raise env
-            job = stand_in(JobSpec, subject, env, **settings)
+            job = stand_in(JobSpec, subject, env, beside, **settings)
             scope = "module" if "module" in job.modules else "agent"
             resolved = resolve(job)
             findings = list(

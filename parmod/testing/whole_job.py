@@ -1,4 +1,4 @@
-"""Checks the modules of a job together, for those that call each other or read each other's columns."""
+"""Checks the modules of a job together, since they may call or read each other, or need each other's columns."""
 
 import shutil
 import tempfile

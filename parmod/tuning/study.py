@@ -1,7 +1,6 @@
 """A study: every combination of some settings' values, each an ordinary job in a folder named after them."""
 
 import contextlib
-import copy
 import dataclasses
 import hashlib
 import itertools
@@ -19,7 +18,7 @@ import gymnasium as gym
 from parmod.runtime.checkpoints.folder import RECORD, JobFolder
 from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, resolve
-from parmod.runtime.config.spec import JobSpec, module
+from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import IMPLIED, learning_settings
 from parmod.runtime.loop.code_digests import Digests, code_digests
 from parmod.runtime.loop.resume_checks import (
@@ -107,7 +106,7 @@ class Study:
         if not options.allow_changes:
             _pass_on_settings(self.runs, records)
         ForkServer.shared()  # it imports TensorFlow while this process does
-        self.bundle = _pack(job)  # before any env is built here, which may change the script's globals
+        self.bundle = _pack(job, self.runs)  # before any env is built here, which may change the script's globals
         self._resolved: dict[str, tuple[ResolvedJob, Digests] | None] = {}  # building an env may be slow
         for run, record in zip(self.runs, records, strict=True):
             self._check(run, record)
@@ -221,9 +220,8 @@ def _pass_on_settings(runs: list[StudyRun], records: list[Any]) -> None:
 
 
 def job_of(study: JobSpec, name: str, combination: Mapping[str, Any]) -> JobSpec:
-    values, job = dict(combination), copy.copy(study)
-    job.env = str(values.pop("env")) if "env" in values else job.env
-    job.modules = {"agent": module(str(values.pop("agent")))} if "agent" in values else job.modules
+    values = dict(combination)
+    job = study._with_others(**{key: str(values.pop(key)) for key in ("agent", "env") if key in values})
     of_job = {"seed": values.pop("seed")}
     for key in ("store", "policy_store"):
         if url := job.given(key, str | None, None):
@@ -232,9 +230,10 @@ def job_of(study: JobSpec, name: str, combination: Mapping[str, Any]) -> JobSpec
     return job.with_settings(**values)._with_job_settings(jobdir=study.folder / name, **of_job)
 
 
-def _pack(job: JobSpec) -> CodeBundle:
-    """The job's code and its env's Gymnasium id, which may replace one that comes with Gymnasium."""
-    env_ids = {job.env_name: gym.registry[job.env_name]} if job.env_name in gym.registry else {}
+def _pack(job: JobSpec, runs: list[StudyRun]) -> CodeBundle:
+    """The job's code and its envs' Gymnasium ids, which may replace those that come with Gymnasium."""
+    names = [one.env_name for one in {id(run.job.env): run.job for run in runs}.values()]
+    env_ids = {name: gym.registry[name] for name in names if name in gym.registry}
     return CodeBundle.pack((job, env_ids, sys.modules.get("ale_py")))  # which registers its ids when it is imported
 
 

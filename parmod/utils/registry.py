@@ -28,6 +28,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "task_selector": "parmod.agents.task_selector:TaskSelector",
         "td3": "parmod.agents.td3:TD3",
         "td3bc": "parmod.agents.offline.td3bc:TD3BC",
+        "tdmpc2": "parmod.agents.tdmpc2.agent:TDMPC2",
         "tqc": "parmod.agents.tqc:TQC",
     },
     "env": {

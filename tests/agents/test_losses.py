@@ -374,8 +374,8 @@ def test_ppos_update():
     assert_close(metrics, {"policy_loss": -np.mean(gains), "value_loss": np.mean(errors**2) / 2, "entropy": entropy})
 
 
-def test_the_forward_models_loss_is_the_squared_error_of_the_change():
-    twin = Twin("forward_model", BOX)
-    obs, action, next_obs = transition = [twin.batch[name] for name in ("obs", "action", "next_obs")]
+def test_the_loss_of_random_features_is_the_squared_error_of_their_change():
+    twin = Twin("forward_model", BOX, random_features=True)
+    obs, action, next_obs = [twin.batch[name] for name in ("obs", "action", "next_obs")]
     expected = ((obs + twin.net("net", obs, action) - next_obs) ** 2).sum(1).mean()
-    assert_close(twin.agent._step([column[None] for column in transition], 1e-12), expected)
+    assert_close(twin.agent._step(map_nest(lambda column: column[None], twin.batch), 1e-12)["loss"], expected)

@@ -5,6 +5,6 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["ppo", "pqn", "dqn", "tqc", "td3", "crossq", "muzero"])
+@pytest.mark.parametrize("name", ["ppo", "pqn", "dqn", "tqc", "td3", "crossq", "muzero", "tdmpc2"])
 def test_resumes_exactly(trained, name):
     trained(name).assert_resumes_exactly()

@@ -20,7 +20,7 @@ REPLAY = QUIET | {"steps": 1000, "warmup_steps": 200, "hidden": [32], "batch_siz
 ROLLOUTS = QUIET | {"steps": 4000, "envs_per_worker": 8, "rollout_steps": 16, "batch_size": 64, "gamma": 0.5}
 REPLAY |= {"anneal_steps": 1000}
 ROLLOUTS |= {"hidden": [32], "lr": 5e-3, "anneal_steps": 4000}
-SETTINGS = dict.fromkeys(("sac", "td3"), REPLAY) | dict.fromkeys(("ppo", "pqn"), ROLLOUTS)
+SETTINGS = dict.fromkeys(("sac", "td3", "tdmpc2"), REPLAY) | dict.fromkeys(("ppo", "pqn"), ROLLOUTS)
 SETTINGS |= {"dqn": REPLAY | {"updates_per_step": 1, "explore_steps": 100}, "tqc": REPLAY | {"atoms": 5}}
 SETTINGS |= {"crossq": REPLAY | {"critic_hidden": [32]}}
 SETTINGS |= {"muzero": QUIET | {"steps": 6000, "gamma": 0.5, "simulations": 8, "unroll": 2, "n_step": 2}}
@@ -73,7 +73,7 @@ def assert_has_learned(agent, env, value_error=0.15):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", *long("pqn", "td3", "tqc", "crossq", "muzero")])
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", *long("pqn", "td3", "tqc", "crossq", "muzero", "tdmpc2")])
 def test_an_agent_learns_in_random_units_and_answers_in_them(name):
     units = random_units(name) | {"discrete": name in ("dqn", "pqn", "muzero")}
     job = small_job(Valve, name, env_kwargs=units, **SETTINGS[name])

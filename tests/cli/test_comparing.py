@@ -7,31 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import parmod as pm
 from parmod.cli.plot import smoothed
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
+from tests.support.comparing import fake, mann_whitney, scipys_interval, trimmed
 from tests.support.envs import Ledger
 from tests.support.jobs import metrics, small_job
 from tests.support.modules import Linear
 
 LOSS = "--metric", "agent/loss"
-
-
-def trimmed(values, axis=0):
-    return stats.trim_mean(values, 0.25, axis)
-
-
-def mann_whitney(ours, theirs, axis=-1):
-    return (
-        stats.mannwhitneyu(ours, theirs, axis=axis, method="asymptotic").statistic / ours.shape[-1] / theirs.shape[-1]
-    )
-
-
-def scipys_interval(samples, statistic):
-    options = {"n_resamples": 20_000, "method": "percentile", "rng": np.random.default_rng(1)}
-    return tuple(stats.bootstrap(samples, statistic, **options).confidence_interval)
 
 
 @pytest.mark.parametrize("count", [2, 5, 8, 11, 30])
@@ -43,18 +28,6 @@ def test_the_statistics_agree_with_scipys(count):
     chance, *interval = improvement(ours, theirs)
     assert chance == pytest.approx(mann_whitney(ours, theirs))
     assert interval == pytest.approx(scipys_interval([ours, theirs], mann_whitney), abs=0.03)
-
-
-def fake(folder, scores, **settings):
-    """Finished jobs, one for each seed, whose evaluations were 0 and then that score."""
-    template = Path(small_job(**{"env": Ledger, "steps": 10} | settings).run("template", overwrite=True))
-    record = json.loads((template / "job.json").read_text())
-    for seed, score in enumerate(scores):
-        copy = shutil.copytree(template, Path(folder, str(seed)))
-        record["settings"]["job"]["seed"] = seed
-        (copy / "job.json").write_text(json.dumps(record))
-        lines = [{"env_steps": steps, "wall_s": 1, "eval_return": value} for steps, value in [(5, 0), (10, score)]]
-        (copy / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def groups(cli, *argv):

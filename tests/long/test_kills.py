@@ -8,8 +8,10 @@ from tests.support.envs import TOLL_LIMITS, SteeredTolls, Tolls
 from tests.support.hierarchies import small_cwyc_job
 from tests.support.jobs import small_job
 from tests.support.modules import Messy
+from tests.support.readers import mbpo_job
 from tests.support.streams import COMBINATIONS, job_with
 from tests.support.teams import mixed_job, self_play_job
+from tests.support.trained import SMALL_PLANNER
 
 pytestmark = pytest.mark.long
 KILLS = 40
@@ -45,6 +47,8 @@ CASES = {
     "dqn with constraints": (small_job(Tolls, "dqn", **REPLAY | TOLL_LIMITS), 200),
     "sac with constraints": (small_job(SteeredTolls, "sac", **REPLAY | TOLL_LIMITS), 200),
     "muzero CartPole-v1": (small_job("CartPole-v1", "muzero", **REPLAY | PLANNING), 200),
+    "tdmpc2 dmc/finger-spin": (small_job("dmc/finger-spin", "tdmpc2", **REPLAY | SMALL_PLANNER), 200),
+    "mbpo Pendulum-v1": (mbpo_job(**REPLAY), 200),
     "ppo Hopper-v5": (small_job("Hopper-v5", "ppo", **ON_POLICY), 500),
     "dqn LunarLander-v3": (small_job("LunarLander-v3", "dqn", **REPLAY), 200),
     "dqn ALE/Pong-v5": (

@@ -5,8 +5,10 @@ from parmod.agents.ppo import PPO
 from tests.support.envs import TOLL_LIMITS, SteeredTolls, Tolls, images
 from tests.support.hierarchies import options_job, small_cwyc_job
 from tests.support.jobs import Lengths, small_job
+from tests.support.readers import mbpo_job
 from tests.support.teams import mixed_job, self_play_job
 from tests.support.tensor_envs import Corridor, Homing
+from tests.support.trained import SMALL_PLANNER
 
 
 class FallbackPPO(PPO):
@@ -42,6 +44,8 @@ JOBS = {
     "dqn with constraints": small_job(Tolls, "dqn", n_step=3, explore_steps=50, **REPLAY | TOLL_LIMITS),
     "sac with constraints": small_job(SteeredTolls, "sac", **REPLAY | TOLL_LIMITS),
     "muzero": small_job("CartPole-v1", "muzero", unroll=2, acting_every=2, target_every=4, **REPLAY),
+    "tdmpc2": small_job("Pendulum-v1", "tdmpc2", prioritized=True, **REPLAY | SMALL_PLANNER),
+    "mbpo": mbpo_job(**REPLAY),
     "three modules": small_job("ThreeTasks", "ppo", HELPERS, **SHAPE),
     "options": options_job(),
     "cwyc": small_cwyc_job(),

@@ -11,12 +11,13 @@ import parmod as pm
 from parmod.runtime.checkpoints.folder import JobFolder
 from tests.support.envs import Masked
 from tests.support.jobs import assert_updates_on_both_sides, gradient_steps, metrics, small_job
-from tests.support.open_agents import AGENTS, TINY, tiny_job
+from tests.support.open_agents import AGENTS, TINY, steered_walk, tiny_job
 
 MEMORY = {"memory": "gru", "memory_size": 3, "previous_reward": True}
 SEQUENCES = {"sequence_length": 5, "burn_in": 2}
 _PLANNING = {"latent_size": 4, "simulations": 2, "unroll": 2, "warmup_steps": 0, "updates_per_round": 2}
 _PLANNING |= {"consistency_weight": 1, "acting_every": 2, "target_every": 4}
+SMALL_PLANNER = {"latent_size": 8, "bins": 11, "horizon": 2, "samples": 8, "elites": 3, "iterations": 2}
 
 JOBS = {name: functools.partial(tiny_job, name) for name in AGENTS} | {
     "crossq": lambda: tiny_job("crossq", renorm_after=9),
@@ -24,6 +25,7 @@ JOBS = {name: functools.partial(tiny_job, name) for name in AGENTS} | {
     "ppo with memory": lambda: tiny_job("ppo", **MEMORY),
     "sac with memory": lambda: tiny_job("sac", **MEMORY | SEQUENCES),
     "muzero": lambda: small_job(agent="muzero", **TINY | _PLANNING),
+    "tdmpc2": lambda: small_job(steered_walk, "tdmpc2", **TINY | SMALL_PLANNER, warmup_steps=0, updates_per_round=2),
     # The commands need no script for these, since their envs have names.
     "ppo on CartPole": lambda: tiny_job("ppo", env="CartPole-v1"),
     "dqn on CartPole": lambda: tiny_job("dqn", env="CartPole-v1"),

@@ -39,9 +39,12 @@ class Surprise(ForwardModel):
     @dataclass(frozen=True)
     class Config(ForwardModel.Config):
         hidden: tuple[int, ...] = setting((64, 64), "layer sizes", low=1, high=limits.WIDTH)
+        random_features: bool = setting(True, "one network predicts the positions as they are")
         updates_per_round: int = setting(100, "gradient steps in a round", low=1, high=limits.UPDATES)
         deviations: float = setting(5.0, "standard deviations above the mean error at which it surprises", above=0)
         warmup_steps: int = setting(10_000, "env steps in which nothing counts as surprising", low=0)
+
+    ignored_settings = ("random_features", "ensemble")
 
     def __init__(self, scope: str, spec: Spec, config: Any = None) -> None:
         super().__init__(scope, spec, config)
@@ -63,7 +66,7 @@ class Surprise(ForwardModel):
         return tf.reduce_sum(tf.abs(self._misprediction(obs, action, next_obs)), -1)
 
     def annotate(self, batch: Batch) -> Batch:
-        errors = self.errors(*self._rows_of(batch))[:, : self.threshold.size]
+        errors = self.errors(*self._rows_of(batch).values())[:, : self.threshold.size]
         errors = errors.reshape(*batch["reward"].shape, *self.threshold.shape)
         return {"position_error": errors, "surprised": (errors >= self.threshold).any(-1)}
 

@@ -103,6 +103,9 @@ class IQL(OfflineAgent):
         loss = critic_loss(self.critic(batch["obs"], action), q_target, batch)["critic_loss"]
         return {"critic_loss": loss} | self._value_and_actor_losses(batch, value_target)
 
+    def action_values(self, obs: pm.Nest, action: tf.Tensor) -> tf.Tensor:
+        return self.critic.policy_value(obs, self.scale.to_unit(action))
+
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
         q_values = {"q_values": tf.minimum(*self.critic(obs))} if isinstance(self.critic, DiscreteCritic) else {}
         return super().estimates(obs, mask) | {"values": self.value(obs)[:, 0]} | q_values

@@ -73,5 +73,8 @@ class TD3BC(OfflineAgent):
         q_values = self.critic(batch["obs"], self.scale.to_unit(batch["action"]))
         return critic_loss(q_values, td_target(self.actor_target, self.critic_target, batch, 0.0), batch)["critic_loss"]
 
+    def action_values(self, obs: pm.Nest, action: tf.Tensor) -> tf.Tensor:
+        return self.critic.policy_value(obs, self.scale.to_unit(action))
+
     def estimates(self, obs: pm.Nest, mask: Any) -> dict[str, tf.Tensor]:
         return {"values": self.critic.policy_value(obs, tf.tanh(self.actor(obs)))}

@@ -16,7 +16,7 @@ from parmod.utils import nest
 from parmod.utils.errors import StateError
 
 Data = dict[str, Any]
-FORMAT = 9  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
+FORMAT = 10  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
 
 # A job that was stored without one of these settings had this value, whatever the default is now.
 _JOB_SETTINGS: Data = {
@@ -78,7 +78,7 @@ _MODULE_SETTINGS: dict[str, Data] = {
     "IQL.Config": {"normalize_reward": True},  # which now holds the scale that it had
     "CrossQ.Config": {"beta1": 0.5, "entropy_share": 0.7},
     "MuZero.Config": {"updates_per_step": None, "prioritized": True, "beta_steps": 0, "priority_floor": 1e-3},
-    "ForwardModel.Config": {"updates_per_step": None, "model_kwargs": {}},
+    "ForwardModel.Config": {"updates_per_step": None, "model_kwargs": {}, "random_features": True, "ensemble": 5},
 }
 # The same for the flags that a job's policies need. The second release stored the first two among its settings.
 _FLAGS: Data = {"obs_encoding": "bytes", "action_masks": "info"}
@@ -132,7 +132,8 @@ def search_settings(flat: Mapping[str, Any], scopes: Iterable[str]) -> Stored:
 def record(stored: Data) -> Data:
     """A job.json. Without a list of what was given, any setting but `env_kwargs` may be from a retuned preset."""
     given = {"": [path for path, _ in flatten(stored["settings"]["job"]["env_kwargs"], "env_kwargs.")]}
-    lacking = {"given": given, "onednn": "default", "init_from": None, "asks_for_init_from": False, "error": None}
+    lacking: Data = {"given": given, "onednn": "default", "init_from": None, "asks_for_init_from": False, "error": None}
+    lacking["preset"] = None  # unknown
     upgraded = {"format": FORMAT, "settings": settings(stored["settings"], stored.get("format", 1))}
     return _filled(stored, lacking) | upgraded
 

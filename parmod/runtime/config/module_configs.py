@@ -40,6 +40,7 @@ def add_presets(layers: SettingLayers, factory: Any, env_name: str, owners: tupl
         if any(fnmatch.fnmatchcase(name, pattern) for name in names):
             preset = {JOB_PREFIX + key if key in borrowed else key: value for key, value in preset.items()}
             skipped = [key.removeprefix(JOB_PREFIX) for key in layers.add(preset, owners, skip_unknown=True)]
+            layers.env_preset_layers |= set() if pattern in ("*", _TABLE) else {layers.count}
             if unused := [key for key in skipped if key not in job_names and not _is_borrowed(key)]:
                 raise UsageError(f"The preset {pattern!r} of {owners[-1]} names {unused}, which it has no setting for.")
 

@@ -11,13 +11,13 @@ from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Spec
 
 
-def patterns_of(factory: Any) -> tuple[str, ...]:
+def patterns_of(factory: Any, attribute: str = "delegates_to") -> tuple[str, ...]:
     cls = getattr(factory, "func", factory)  # a partial
-    patterns = getattr(cls, "delegates_to", ())
+    patterns = getattr(cls, attribute, ())
     if isinstance(patterns, str):
-        raise UsageError(f"delegates_to must be a tuple of scopes: write ({patterns!r},).")
+        raise UsageError(f"{attribute} must be a tuple of scopes: write ({patterns!r},).")
     if not isinstance(patterns, (tuple, list)):
-        raise UsageError(f"{cls.__name__}.delegates_to must be a tuple in the class, since no module is built yet.")
+        raise UsageError(f"{cls.__name__}.{attribute} must be a tuple in the class, since no module is built yet.")
     return tuple(patterns)
 
 

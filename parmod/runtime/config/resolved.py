@@ -4,14 +4,14 @@ import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from parmod.envs.factory import EnvMaker
 from parmod.envs.stored_spaces import spec_from
-from parmod.runtime.config import constraints, module_spaces, offline, policy_modules
+from parmod.runtime.config import constraints, module_spaces, offline, policy_modules, reads
 from parmod.runtime.config.code_reader import changes_as_state
 from parmod.runtime.config.eval_env import EvalEnv, eval_source, inherited, probe_eval_env
 from parmod.runtime.config.given_settings import Given
@@ -26,7 +26,7 @@ from parmod.system import devices, libraries
 from parmod.system.ram import require_memory
 from parmod.utils import caller, findings, missing_secrets, nest, registry, secrets, settings
 from parmod.utils.arithmetic import Arithmetic
-from parmod.utils.context import job_context
+from parmod.utils.context import job_context, reading
 from parmod.utils.errors import UsageError
 from parmod.utils.seeding import derive_seed, seed_globals
 from parmod.utils.spaces import Spec
@@ -48,6 +48,7 @@ class ResolvedModule:
     copy_of: str | None = None  # the scope of the job's module that stands for all policies
     callers: tuple[str, ...] = ()  # in such an env, the policies whose `act` may reach it
     has_own_spec: bool = False  # from `pm.module(..., spec=...)`
+    reads: tuple[str, ...] = ()  # scopes
 
     @property
     def has_memory(self) -> bool:
@@ -81,6 +82,7 @@ class ResolvedJob:
     eval_team: Team | None = None
     is_strict: bool = True  # false for a job that began when what does not act only brought a warning
     given: Given = dataclasses.field(default_factory=dict)  # the author's settings, by owner
+    preset: tuple[str, ...] = ()  # of a new job, the settings of learning that a preset for its env has given
     flags: Flags = dataclasses.field(default_factory=Flags)
     frame: Any = dataclasses.field(default=None, compare=False, repr=False)  # a DataFrame that is the dataset
 
@@ -172,8 +174,22 @@ class ResolvedJob:
             what = f"Running {config.all_workers:,} workers in processes of their own"
             require_memory(config.all_workers * _PROCESS_BYTES, what, "Raise envs_per_worker in their place.")
 
-    def build_module(self, scope: str, *, learns: bool = False) -> Any:
-        """Seeds the global RNGs first, because initializers draw from them. Call it inside a GlobalStream."""
+    def with_all_read(self, scopes: Collection[str]) -> list[str]:
+        """Those scopes and all that they read, in the order in which to build them."""
+        return reads.reached_from(scopes, {scope: module.reads for scope, module in self.modules.items()})
+
+    def build_replicas(self, scopes: Collection[str]) -> dict[str, Any]:
+        """Of those modules and of all that they read. They read each other."""
+        replicas: dict[str, Any] = {}
+        for scope in self.with_all_read(scopes):
+            replicas[scope] = self.build_module(scope, replicas=replicas)
+        return replicas
+
+    def build_module(self, scope: str, *, learns: bool = False, replicas: Mapping[str, Any] | None = None) -> Any:
+        """Seeds the global RNGs first, because initializers draw from them. Call it inside a GlobalStream.
+
+        `replicas` has those that the module reads.
+        """
         from parmod.graphs import layer_names
         from parmod.modules.base import ParallelModule
         from parmod.modules.networks import refuse_scaling_twice
@@ -186,10 +202,11 @@ class ResolvedJob:
         seed_globals(seed)
         in_job = job_context(self.jobdir, seed, replica=not learns)
         determinism = contextlib.nullcontext() if learns else devices.OpDeterminism()  # which __init__ may turn on
+        view = reads.ReadView(scope, recipe.reads, {} if replicas is None else replicas) if recipe.reads else None
         with in_job, determinism, self.arithmetic(), building(recipe.config, is_strict=self.is_strict) as note_built:
             arguments = scope, recipe.spec or self.spec, copy.copy(recipe.config)
             try:
-                with layer_names.numbered_from(layer_names.BUILDING):
+                with layer_names.numbered_from(layer_names.BUILDING), reading(view):
                     built = recipe.factory(*_accepted(recipe.factory, arguments))
             except UsageError as error:
                 error.args = (f"{scope}, the policy of {recipe.agents[0]}: {error}",) if recipe.agents else error.args
@@ -202,9 +219,11 @@ class ResolvedJob:
             constraints.require_penalty(type(built))
         if recipe.is_called:
             module_spaces.ready_for_calls(built, arguments[1])
+        built._is_read = any(scope in module.reads for module in self.modules.values())
         note_built(built)
         with job_context(self.jobdir, replica=not learns):
             secret_values.remember(built, tree := StateTree(built), recipe.config)
+            reads.check_reader(built, tree, view)
             refuse_scaling_twice(built, list(tree.owners.values()))
             for part in [part for part in tree.owners.values() if isinstance(part, ParallelModule)]:
                 part._finish_building()
@@ -303,7 +322,8 @@ def resolve(
     eval_team = team and team.replayed_by("eval_policies", config.eval_policies)
     resolved = ResolvedJob(env_name, make_env, modules, leads[0], config, spec, job.folder, eval_env, team, eval_team)
     resolved.note_secrets()
-    return dataclasses.replace(resolved, is_strict=is_strict, given=layers.given_paths(), flags=flags, frame=job._frame)
+    resolved = dataclasses.replace(resolved, given=layers.given_paths(), preset=layers.left_to_env_presets())
+    return dataclasses.replace(resolved, is_strict=is_strict, flags=flags, frame=job._frame)
 
 
 def _modules(
@@ -346,6 +366,7 @@ def _modules(
             agents,
             callers=callers,
             has_own_spec=bool(recipe.spec),
+            reads=reads.scopes_read(scope, recipe.factory, recipes),
         )
     return modules
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from parmod.runtime.config.foreign_names import COUNTERPARTS, foreign_hint
-from parmod.runtime.config.job_config import JOB_PREFIX
+from parmod.runtime.config.job_config import AFFECT_LEARNING, JOB_PREFIX
 from parmod.runtime.config.log_info import with_log_info
 from parmod.runtime.config.stored_settings import flatten
 from parmod.system import devices
@@ -47,6 +47,7 @@ class SettingLayers:
         self.implied_layers = 0  # and how many hold those or presets
         self._set_in: dict[tuple[str, str], int] = {}
         self._entries_set: list[tuple[int, str, str, Any]] = []  # layer, owner, dotted path and value
+        self.env_preset_layers: set[int] = set()  # those of presets that hold only for some envs
 
     def add(self, layer: Mapping[str, Any], owners: tuple[str, ...], *, skip_unknown: bool = False) -> list[str]:
         """Returns the keys that were skipped."""
@@ -174,6 +175,13 @@ class SettingLayers:
                 if not any(secrets.lacking(secrets.hidden(leaf, path), path)):
                     paths.setdefault(owner, set()).add(path)
         return {owner: sorted(found) for owner, found in paths.items()}
+
+    def left_to_env_presets(self) -> tuple[str, ...]:
+        """The settings of learning that such a preset has given, and the author has not."""
+        entries = (entry for entry in self._entries_set if entry[0] in self.env_preset_layers)
+        names = {(owner, path.partition(".")[0]) for _, owner, path, _ in entries}
+        names = {(owner, name) for owner, name in names if self._set_in[owner, name] <= self.implied_layers}
+        return tuple(sorted({name for owner, name in names if owner != JOB or name in AFFECT_LEARNING}))
 
     def job_config(self) -> Any:
         return settings.build(self._classes[JOB], self._values[JOB])

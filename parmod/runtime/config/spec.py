@@ -70,6 +70,11 @@ class ModuleRecipe:
             raise UsageError(unknown("agent or module", self.source, registry.names("module")))
         return known
 
+    def is_named(self, name: str) -> bool:
+        """A class that is not registered goes by its own name, in any case that no registered one has."""
+        registered = registry.canonical_name("module", name)
+        return self.name in (name, registered) or (registered is None and self.name.lower() == name.lower())
+
     @property
     def factory(self) -> Any:
         return registry.lookup("module", self.name) if isinstance(self.source, str) else self.source
@@ -88,6 +93,13 @@ def module(source: str | Callable[..., Any], /, **settings: Any) -> ModuleRecipe
     # A setting cannot be a function, so a module may still have settings of these names.
     functions = {name: settings.pop(name) for name in ("spec", "view") if callable(settings.get(name))}
     return ModuleRecipe(source, settings, **functions)
+
+
+def _recipes(modules: Mapping[str, Any]) -> dict[str, ModuleRecipe]:
+    for scope in modules:
+        if not re.fullmatch(r"[A-Za-z][\w-]*", str(scope)):
+            raise UsageError(f"The scope {scope!r} must be a letter followed by letters, digits, _ or -.")
+    return {scope: given if isinstance(given, ModuleRecipe) else module(given) for scope, given in modules.items()}
 
 
 def as_given(stored_modules: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,12 +130,9 @@ class JobSpec:
             raise UsageError(f"env is a name or a function that builds the env, so that each worker can: {env!r}")
         if not (isinstance(modules, Mapping) and modules):
             raise UsageError('modules maps scopes to modules, as in {"agent": pm.module("ppo")}.')
-        for scope in modules:
-            if not re.fullmatch(r"[A-Za-z][\w-]*", str(scope)):
-                raise UsageError(f"The scope {scope!r} must be a letter followed by letters, digits, _ or -.")
         sources.pin_main_script()
         self.env = env
-        self.modules = {scope: m if isinstance(m, ModuleRecipe) else module(m) for scope, m in modules.items()}
+        self.modules = _recipes(modules)
         self.jobdir = jobdir
         self.callbacks = tuple(callbacks)
         self.mirror = mirror  # never stored, because what a job folder holds must not make parmod run commands
@@ -135,6 +144,24 @@ class JobSpec:
         job = copy.copy(self)
         job.jobdir = settings.pop("jobdir", self.jobdir)
         job._layers = [*self._layers, job._with_names(settings)]
+        return job
+
+    def _with_modules(self, added: Mapping[str, Any]) -> Self:
+        if taken := [scope for scope in added if scope in self.modules]:
+            raise UsageError(f"The job has a module {taken[0]} already. Give the new one another scope.")
+        job = copy.copy(self)
+        job.modules = self.modules | _recipes(added)
+        return job
+
+    def _with_others(self, *, agent: str | None = None, env: str | None = None) -> Self:
+        """A copy with that agent or env. The name of its own keeps it, with its class and its settings."""
+        job = copy.copy(self)
+        if env is not None and not (callable(self.env) and env == self.env_name):
+            job.env = env
+        if agent is not None and "agent" not in self.modules:
+            raise UsageError(f'To vary the agent, give it the scope "agent". The scopes are {", ".join(self.modules)}.')
+        if agent is not None and not self.modules["agent"].is_named(agent):
+            job.modules = self.modules | {"agent": module(agent)}
         return job
 
     def _with_job_settings(self, **settings: Any) -> Self:

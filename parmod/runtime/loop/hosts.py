@@ -41,6 +41,7 @@ class HostGroup:
         self.learners: dict[str, Host] = {}  # by scope, so a host may be there several times
         self._groups: dict[Host, list[str]] = {}
         self._wanted: dict[Host, set[str]] = {}  # the keys of a rollout's `by_scope` that its modules read
+        self._read_on: dict[Host, list[str]] = {}  # the scopes of which its modules have replicas
         self.workers: list[Host] = []
 
     def start(self, worker_class: Any, worker_count: int) -> None:
@@ -53,6 +54,8 @@ class HostGroup:
         for host, scopes in self._groups.items():
             pairs = [(caller, scope) for scope in scopes for caller in self._resolved.modules[scope].callers]
             self._wanted[host] = {*scopes, *(caller for caller, _ in pairs), *map("/".join, pairs)}
+            if read := [read for scope in scopes for read in self._resolved.modules[scope].reads]:
+                self._read_on[host] = self._resolved.with_all_read(read)
         self.learners = self._by_scope([dict.fromkeys(scopes, host) for host, scopes in self._groups.items()])
         self.placement.gather([*self._groups, *self.workers], max(self._patience, _START_SECONDS))
 
@@ -97,7 +100,18 @@ class HostGroup:
             host.send("learn", batch, info, {key: by_scope[key] for key in self._wanted[host] if key in by_scope})
         replies = self._by_scope(self.placement.gather(list(self._groups)))
         metrics = {name: value for of_module, _ in replies.values() for name, value in of_module.items()}
-        return metrics, {scope: weights for scope, (_, weights) in replies.items()}
+        return metrics, self._passed_to_readers({scope: weights for scope, (_, weights) in replies.items()})
+
+    def first_weights(self) -> Weights:
+        """Those with which this start's first round begins."""
+        return self._passed_to_readers(self.call_learners("weights"))
+
+    def _passed_to_readers(self, weights: Weights) -> Weights:
+        for host, scopes in self._read_on.items():
+            host.send("call_each", "read_weights", {scope: weights[scope] for scope in scopes})
+        if self._read_on:
+            self.placement.gather(list(self._read_on))
+        return weights
 
     def save_learners(self, known_segments: set[str], env_steps: int) -> Iterator[Piece]:
         self.call_learners("begin_save", known_segments, env_steps)

@@ -158,7 +158,8 @@ class Session:
 
     def _new_record(self, old: dict[str, Any] | None) -> dict[str, Any]:
         """The job.json of this start."""
-        record = old or {"format": FORMAT, "id": token_hex(8), "exact": True, "resumed_from": []}
+        new = {"format": FORMAT, "id": token_hex(8), "exact": True, "resumed_from": []}
+        record = old or new | {"preset": list(self.resolved.preset)}
         asked_before = bool(old and old["asks_for_init_from"])
         return record | {
             "status": "running",

@@ -192,7 +192,7 @@ class Trainer:
         config = self.resolved.config
         if not config.eval_every and (config.best_by, config.best_mode) != ("eval_return", "max"):
             logger.warning("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
-        self._weights = self.hosts.call_learners("weights")
+        self._weights = self.hosts.first_weights()
         self._saved_at = time.monotonic()
         self._zero_time = self._saved_at - self.progress.wall_s
         self.is_between_rounds = True

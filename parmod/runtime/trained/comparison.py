@@ -1,8 +1,10 @@
 """One score for each run, and one row of statistics for each group of runs."""
 
+import dataclasses
 import logging
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ import numpy as np
 
 from parmod.runtime.config.constraints import confirmed
 from parmod.runtime.config.job_config import KEEPS_LIMITS
-from parmod.runtime.trained.run_groups import Group, group_runs
+from parmod.runtime.trained.baselines import played_env
+from parmod.runtime.trained.run_groups import Group, function_groups, given_by_env, group_runs
 from parmod.runtime.trained.runs import Run, Runs, held_out_metrics, reductions_of, require_metric
+from parmod.runtime.trained.score_grid import CHANCES, Range, pooled_rows, score_ranges
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
 from parmod.utils.errors import UsageError, unknown
 
@@ -27,13 +31,15 @@ def compare(
     last: int = 1,
     better: str | None = None,
     baseline: str | None = None,
+    ranges: Mapping[str, Range] | None = None,
 ) -> dict[str, Any]:
     """A run's score is the mean of its `last` values of the metric, by its end or by `at` steps.
 
     With constraints, only evaluations that confirmed them count. A run without one has no score, and loses to others.
+    With several envs there is also a `grid`, whose scores are normalised by their `ranges`.
     """
     runs = _far_enough(found, at)
-    metric = metric or _default_metric(runs)
+    metric = metric or default_metric(runs)
     require_metric(runs, metric)
     over_limits = {run for run in runs if _has_never_kept_limits(run, metric, at)}
     runs = _keep(
@@ -51,44 +57,64 @@ def compare(
     attempted = group_runs([run for run in found if run in counted], _score_settings(metric, at, last))
     breaches = {group.label: count for group in attempted if (count := len(over_limits.intersection(group.runs)))}
     failures = _failures(attempted, failed, found)
-    groups = [Group(group.label, kept) for group in attempted if (kept := [run for run in group.runs if run in scored])]
-    scores = {group: np.array([np.mean([value for _, value in values[run]]) for run in group.runs]) for group in groups}
+    kept = (dataclasses.replace(group, runs=[run for run in group.runs if run in scored]) for group in attempted)
+    trained = [group for group in kept if group.runs]
+    scores = {
+        group: np.array([np.mean([value for _, value in values[run]]) for run in group.runs]) for group in trained
+    }
+    scores |= {group: np.array([score]) for group, score in function_groups(found.baselines, trained, metric).items()}
+    sign = 1 if better == "max" else -1
+    merits = {group: np.append(sign * scores[group], [-math.inf] * breaches.get(group.label, 0)) for group in scores}
 
-    # A task's baseline is the chosen group, or else its first.
-    chosen = [_find_group(groups, baseline)] if baseline else []
-    baselines = {_task(group, metric): group for group in reversed(chosen + groups)}
-    rows, sign = [], 1 if better == "max" else -1
-    merits = {group: np.append(sign * scores[group], [-math.inf] * breaches.get(group.label, 0)) for group in groups}
-    for group in groups:
-        sample, base = scores[group], baselines[_task(group, metric)]
-        low, high = iqm_interval(sample).tolist()
+    is_grid = len({group.task for group in trained}) > 1
+    chosen = _chosen_baselines(list(scores), baseline, is_grid=is_grid)
+    rows = []
+    for group, sample in scores.items():
+        base = next(other for other in [*chosen, *trained, group] if _is_rival(group, other, metric))
         chances = (None, None, None) if base is group else improvement(merits[group], merits[base])
-        rows.append(
-            {
-                "label": group.label,
-                "runs": len(sample),
-                "failed": len(failures.get(group.label, ())),
-                "iqm": float(interquartile_mean(sample)),
-                "low": low,
-                "high": high,
-                **dict(zip(("improvement", "improvement_low", "improvement_high"), chances, strict=True)),
-                "baseline": base.label,
-                "scores": sample.tolist(),
-                "folders": [str(run.place) for run in group.runs],
-                "env_steps": [values[run][-1][0] for run in group.runs],
-            }
-        )
+        row = _names(group) | {"runs": len(group.runs), "failed": len(failures.get(group.label, ()))}
+        row |= zip(("iqm", "low", "high"), map(float, (interquartile_mean(sample), *iqm_interval(sample))), strict=True)
+        row |= dict(zip(CHANCES, chances, strict=True)) | {"baseline": base.label, "preset": group.had_preset}
+        row |= {"scores": sample.tolist(), "folders": [str(run.place) for run in group.runs]}
+        row |= {"env_steps": [values[run][-1][0] for run in group.runs]}
+        rows.append(row | ({"episodes": group.function.scores.get("episodes")} if group.function else {}))
+    _warn_of_weak_scores(trained, {run: values[run][-1][0] for run in runs}, at)
 
-    steps = [values[run][-1][0] for run in runs]
-    if (at or len({run.settings["steps"] for run in runs}) == 1) and min(steps) < _ALIKE_STEPS * max(steps):
-        logger.warning(
-            "The scores are from unequal steps, %s to %s, where the runs logged them.", min(steps), max(steps)
-        )
-    if (fewest := min(len(group.runs) for group in groups)) < _FEW_RUNS:
-        logger.info("With only %d run%s in a group, its interval is too narrow.", fewest, "s" * (fewest > 1))
-    counts = {"failed": sum(map(len, failures.values())), "failures": failures}
-    counts |= {"over_limits": breaches} if breaches else {}
-    return {"metric": metric, "better": better, "groups": rows} | counts
+    names = {group.label: _names(group) for group in attempted}
+    lacking = [label for label in {**failures, **breaches} if all(label != group.label for group in trained)]
+    result = {"metric": metric, "better": better, "groups": rows, "failed": sum(map(len, failures.values()))}
+    result |= {"failures": failures} | ({"over_limits": breaches} if breaches else {})
+    result["unscored"] = [names.get(label, {"label": label, "method": label, "env": ""}) for label in lacking]
+    if is_grid:
+        return result | {
+            "grid": _grid(scores, merits, score_ranges(scores, sign, ranges or {}), [*chosen, *trained][0])
+        }
+    if ranges:
+        raise UsageError("--range is for pooling several envs, and these runs have one.")
+    return result
+
+
+def _names(group: Group) -> dict[str, Any]:
+    return {"label": group.label, "method": group.method, "env": group.task}
+
+
+def _grid(
+    scores: dict[Group, np.ndarray], merits: dict[Group, np.ndarray], ranges: dict[str, Range], baseline: Group
+) -> dict[str, Any]:
+    methods = pooled_rows(scores, merits, ranges, baseline.method)
+    for row in methods:
+        row["given_by_env"] = given_by_env([group for group in scores if group.method == row["method"]])
+    return {"ranges": ranges, "baseline": baseline.method, "methods": methods}
+
+
+def _warn_of_weak_scores(groups: list[Group], reached: dict[Run, int], at: int | None) -> None:
+    for task in dict.fromkeys(group.task for group in groups):
+        runs = [run for group in groups if group.task == task for run in group.runs]
+        fewest, most = min(map(reached.__getitem__, runs)), max(map(reached.__getitem__, runs))
+        if (at or len({run.settings["steps"] for run in runs}) == 1) and fewest < _ALIKE_STEPS * most:
+            logger.warning("The scores are from unequal steps, %s to %s, where the runs logged them.", fewest, most)
+    if (count := min(len(group.runs) for group in groups)) < _FEW_RUNS:
+        logger.info("With only %d run%s in a group, its interval is too narrow.", count, "s" * (count > 1))
 
 
 def _needs_limits_kept(run: Run, metric: str) -> bool:
@@ -102,7 +128,7 @@ def _has_never_kept_limits(run: Run, metric: str, at: int | None) -> bool:
     return _needs_limits_kept(run, metric) and not confirmed(_lines_of(run, KEEPS_LIMITS, at))
 
 
-def _default_metric(runs: list[Run]) -> str:
+def default_metric(runs: list[Run]) -> str:
     for name in ("eval_return", *held_out_metrics(runs)):
         if all(run.curve(name) for run in runs):
             return name
@@ -158,9 +184,21 @@ def _last_values(run: Run, metric: str, at: int | None, last: int) -> list[tuple
     return [(line["env_steps"], line[metric]) for line in lines[-last:] if line.get(metric) is not None]
 
 
-def _task(group: Group, metric: str) -> str:
-    """The dataset or env of a group's scores. Only scores on one task are compared."""
-    return group.runs[0].data if "heldout_" in metric else group.runs[0].settings["env"]
+def _chosen_baselines(groups: list[Group], wanted: str | None, *, is_grid: bool) -> list[Group]:
+    """Those that go before a task's first group: the one that is named, or its whole method, and then any functions."""
+    functions = [group for group in groups if group.function]
+    if not wanted:
+        return functions
+    method = _find_method(groups, wanted) if is_grid else None
+    return [*([group for group in groups if group.method == method] or [_find_group(groups, wanted)]), *functions]
+
+
+def _is_rival(group: Group, other: Group, metric: str) -> bool:
+    """Only scores on one task are compared, and held-out ones only on one dataset."""
+    if "heldout_" in metric:
+        return group.runs[0].data == other.runs[0].data
+    played = [one.function.played if one.function else played_env(one.runs[0].settings) for one in (group, other)]
+    return group.task == other.task and (played[0] == played[1] or not (group.function or other.function))
 
 
 def _round_up(run: Run, steps: int) -> int:
@@ -194,16 +232,32 @@ def _keep(runs: list[Run], kept: list[Run], cause: str, advice: str = "") -> lis
     return kept
 
 
+def _find_method(groups: list[Group], wanted: str) -> str:
+    exact = [group for group in groups if group.method == wanted]
+    methods = list(dict.fromkeys(group.method for group in exact or _matching(groups, wanted)))
+    if len(methods) > 1:
+        raise UsageError(f"--baseline {wanted} fits several methods: {'; '.join(methods)}.")
+    return methods[0]
+
+
 def _find_group(groups: list[Group], wanted: str) -> Group:
-    """The group that `wanted` names: by its label, by a folder of its runs, or by some settings in its label."""
+    if len(matches := _matching(groups, wanted)) > 1:
+        raise UsageError(f"--baseline {wanted} fits several groups: {'; '.join(match.label for match in matches)}.")
+    return matches[0]
+
+
+def _matching(groups: list[Group], wanted: str) -> list[Group]:
+    """The groups that `wanted` names: by their label, by a folder of their runs, or by some parts of their label."""
     folder, words = Path(wanted).expanduser().absolute(), {word.strip() for word in wanted.split(", ")}
+
+    def parts_of(group: Group) -> set[str]:
+        return {*group.label.split(", "), *group.method.split(", "), group.label.partition(" on ")[0]}
+
     for matches in (
         [group for group in groups if group.label == wanted],
         [group for group in groups if any(run.place.is_relative_to(folder) for run in group.runs)],
-        [group for group in groups if words <= {*group.label.split(", "), group.label.partition(" on ")[0]}],
+        [group for group in groups if words <= parts_of(group)],
     ):
-        if len(matches) > 1:
-            raise UsageError(f"--baseline {wanted} fits several groups: {'; '.join(match.label for match in matches)}.")
         if matches:
-            return matches[0]
+            return matches
     raise UsageError(unknown("baseline", wanted, [group.label for group in groups]))

@@ -26,7 +26,7 @@ from parmod.runtime.config.setting_layers import JOB, laid_over
 from parmod.runtime.config.spec import JobSpec, is_live_env
 from parmod.runtime.loop import code_digests
 from parmod.runtime.trained.log_evaluation import evaluate_function, evaluate_job
-from parmod.runtime.trained.trained_job import Missing, Trained, require_as_trained
+from parmod.runtime.trained.trained_job import HELD_OUT, Missing, Trained, require_as_trained
 from parmod.runtime.workers.limits import Cost, costs_in
 from parmod.utils import caller, limits, secrets
 from parmod.utils.errors import UsageError
@@ -208,8 +208,7 @@ def _opened(
         )
     if (trained := getattr(policy_or_dir, "_loaded_from", None)) is None:
         raise UsageError(
-            f"evaluate takes a job's folder, or an agent from pm.load, not a {type(policy_or_dir).__name__}. With "
-            "dataset=, it also takes a function."
+            f"evaluate takes a job's folder, an agent from pm.load or a function, not a {type(policy_or_dir).__name__}."
         )
     if best or checkpoint is not None:
         raise UsageError("A loaded agent has its weights already. Pass best or checkpoint to pm.load.")
@@ -218,6 +217,28 @@ def _opened(
     if trained.lacks_parts:
         job = job or _remembered_job(JobFolder(trained.job.folder), trained.checkpoint.manifest["settings"])
     return trained.through(job) if job else trained
+
+
+def _play_function(
+    function: Callable[..., Any], env: Any, episodes: Any, save_to: Any, name: Any, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    from parmod.runtime.trained import function_episodes  # it imports TensorFlow
+
+    if env is None:
+        raise UsageError('A function has no env of its own. Name one, as in pm.evaluate(policy, "Pendulum-v1").')
+    if name is not None and save_to is None:
+        raise UsageError("name is for a result that is saved. Add save_to=FOLDER.")
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__) if name is None else name
+    if save_to is not None and (not isinstance(name, str) or name.strip() in ("", "<lambda>")):
+        raise UsageError('Tables need a name for this function. Add one, as in name="scripted".')
+    if is_live_env(env) and save_to is not None:
+        raise UsageError("A saved result must say what was played. Give the env's name or class, and env_kwargs.")
+    source = (lambda: _Borrowed(env) if isinstance(env, gym.Env) else env) if is_live_env(env) else env
+    resolved = function_episodes.resolved_for(function, source, settings)
+    scores = function_episodes.play(resolved, checked_episodes(episodes), HELD_OUT)
+    if save_to is not None:
+        function_episodes.save(resolved, name, scores, save_to)
+    return scores
 
 
 def evaluate(
@@ -230,6 +251,8 @@ def evaluate(
     checkpoint: int | None = None,
     job: JobSpec | None = None,
     allow_changes: bool = False,
+    save_to: str | os.PathLike | None = None,
+    name: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Play greedy episodes, 10 by default, or estimate their return from a `dataset`, as `parmod eval --json` does.
@@ -242,19 +265,29 @@ def evaluate(
     `mean_return`, `mean_length` and `mean_info`. With several agents, `agent_returns` has a list for each, and
     `policy_returns` and `team_returns` have means. Any `constraints` have their `limit`, `mean`, `error` and `verdict`.
 
-    With a `dataset`, the policy may also be a function from one observation to an action, or to probabilities by
-    action. The only setting is then `columns`. The result has `estimates`, the `logged` return, and a `verdict`.
+    The policy may also be a function from one observation to an action. It needs an `env`, and gets the action mask if
+    it has an argument `mask`. `save_to` is a folder in which `compare` and `plot` then find its result as a baseline,
+    under its `name`.
+
+    With a `dataset`, a function may also return probabilities by action. The only setting is then `columns`. The
+    result has `estimates`, the `logged` return, and a `verdict`.
     """
     options: dict[str, Any] = {"best": best, "checkpoint": checkpoint, "job": job, "allow_changes": allow_changes}
-    if dataset is None:
-        return Evaluation(_opened(policy_or_dir, **options), 10 if episodes is None else episodes, env, settings).play()
-    if env is not None or episodes is not None:
-        raise UsageError("An evaluation on a dataset plays nothing, so it takes no env and no episodes.")
     owner = getattr(policy_or_dir, "__self__", None)
     if getattr(owner, "_loaded_from", None) and policy_or_dir.__name__ == "predict":
         policy_or_dir = owner  # which knows what it was trained on
-    if not callable(policy_or_dir) or hasattr(policy_or_dir, "_loaded_from"):
-        return evaluate_job(_opened(policy_or_dir, **options), dataset, settings)
-    if given := [name for name, value in options.items() if value]:
+    is_function = callable(policy_or_dir) and not hasattr(policy_or_dir, "_loaded_from")
+    if is_function and (given := [option for option, value in options.items() if value]):
         raise UsageError(f"{given[0]} is for a job, and this policy is a function.")
+    if (save_to, name) != (None, None) and not (is_function and dataset is None):
+        raise UsageError("save_to and name are for a function that plays an env.")
+    if dataset is None:
+        episodes = 10 if episodes is None else episodes
+        if is_function:
+            return _play_function(policy_or_dir, env, episodes, save_to, name, settings)
+        return Evaluation(_opened(policy_or_dir, **options), episodes, env, settings).play()
+    if env is not None or episodes is not None:
+        raise UsageError("An evaluation on a dataset plays nothing, so it takes no env and no episodes.")
+    if not is_function:
+        return evaluate_job(_opened(policy_or_dir, **options), dataset, settings)
     return evaluate_function(policy_or_dir, dataset, settings)

@@ -32,7 +32,7 @@ def function_actions(policy: Callable[[Any], Any], observations: Iterator[Any], 
             if spec._table:
                 error.add_note(f"The policy gets a dict of columns.obs: {', '.join(spec._table.obs) or 'none'}.")
             raise
-        parts.append(reader.read(answers) if reader else _as_actions(spec, answers))
+        parts.append(reader.read(answers) if reader else as_actions(spec, answers))
     return (reader.joined(parts), reader.stranger) if reader else (nest.concatenate(parts), "")
 
 
@@ -42,7 +42,7 @@ def env_observations(log: Log) -> Iterator[Any]:
     return (nest.rows_at(nest.read_only(obs), row) for row in range(len(log.reward)))
 
 
-def _as_actions(spec: Spec, answers: list[Any]) -> Nest:
+def as_actions(spec: Spec, answers: list[Any]) -> Nest:
     if spec._table and isinstance(answers[0], Mapping):
         answers = [[answer.get(column) for column in spec._table.action] for answer in answers]
 
@@ -50,6 +50,8 @@ def _as_actions(spec: Spec, answers: list[Any]) -> Nest:
         array = np.array(values, np.float64).reshape(len(values), *space.shape)
         if not np.isfinite(array).all():
             raise ValueError("It is not finite")
+        if space.kind != "box" and (array % 1).any():
+            raise ValueError(f"It is no whole number: {array[array % 1 != 0][0]:g}")
         return array.astype(np.float32) if space.kind == "box" else space.from_env(array)
 
     try:

@@ -14,6 +14,7 @@ from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.job_config import AFFECT_LEARNING, JobConfig
 from parmod.runtime.loop import code_digests
 from parmod.runtime.loop.teachers import teacher_digest
+from parmod.runtime.trained.baselines import ENDLESS, Baseline, played_env
 from parmod.runtime.trained.runs import Run, differing
 from parmod.stores.parameters import is_url
 from parmod.system.files import sha256_of_bytes
@@ -23,15 +24,27 @@ from parmod.utils.settings import fields_of
 logger = logging.getLogger(__name__)
 _DEFINE_EVALUATION = {"eval_env", "eval_env_kwargs", "eval_max_steps", "eval_episodes", "eval_policies"}
 _IGNORED_SETTINGS = fields_of(JobConfig).keys() - (AFFECT_LEARNING - {"seed", "threads"}) - _DEFINE_EVALUATION
-_ENDLESS = 30_000  # no evaluation episode is cut before this with eval_max_steps=none. It was that setting's default.
+_DEFINE_TASK = {"env_kwargs", "dataset", *_DEFINE_EVALUATION} - {"eval_episodes"}  # where there are several envs
 Traits = dict[str, Any]  # the settings that a group's runs share, and whatever else sets it apart
 Part = tuple[Traits, list[Run]]
 
 
 @dataclass(eq=False)
 class Group:
+    """A `task` is the env, and among several envs also its arguments. Groups of one `method` differ only by task."""
+
     label: str
     runs: list[Run]
+    method: str
+    task: str
+    traits: Traits
+    function: Baseline | None = None  # which stands here in place of runs
+
+    @property
+    def had_preset(self) -> bool | None:
+        """None if that is not known."""
+        presets = [run.preset for run in self.runs]
+        return any(presets) or (None if None in presets else False)
 
 
 def group_runs(runs: list[Run], also: Collection[str] = ()) -> list[Group]:
@@ -41,7 +54,7 @@ def group_runs(runs: list[Run], also: Collection[str] = ()) -> list[Group]:
     data_names = _unique_names({run.data: Path(run.settings["dataset"]).name for run in runs if run.data})
 
     limits = {run.settings["eval_max_steps"] for run in runs}
-    are_limits_alike = limits == {None, _ENDLESS} and not any(map(_may_be_endless, runs))
+    are_limits_alike = limits == {None, ENDLESS} and not any(map(_may_be_endless, runs))
 
     def traits_of(run: Run) -> Traits:
         traits = {
@@ -56,21 +69,68 @@ def group_runs(runs: list[Run], also: Collection[str] = ()) -> list[Group]:
     parts = _partition((traits_of(run), run) for run in runs)
     for split in (_split_by_code, _split_repeats):
         parts = [smaller for part in parts for smaller in split(*part)]
-    by_identity = defaultdict[str, list[Traits]](list)
-    for traits, members in parts:
-        by_identity[members[0].identity].append(traits)
-    varied = {identity: set(differing(tables)) for identity, tables in by_identity.items()}
-    groups = []
-    for traits, members in parts:
-        identity = members[0].identity
-        shown = [f"{key}={_format(value)}" for key, value in traits.items() if key in varied[identity]]
-        groups.append(Group(", ".join([identity, *shown]), members))
-    return groups
+    return _named(parts)
+
+
+def _named(parts: list[Part]) -> list[Group]:
+    traits, identities = [part[0] for part in parts], [part[1][0].identity for part in parts]
+    envs = [its_traits["env"] for its_traits in traits]
+    modules = [identity.removesuffix(f" on {env}") for identity, env in zip(identities, envs, strict=True)]
+    task_keys = _DEFINE_TASK if len(set(envs)) > 1 else set()
+    of_task = [{key: value for key, value in one.items() if key.partition(".")[0] in task_keys} for one in traits]
+    of_method = [{key: value for key, value in one.items() if key.partition(".")[0] not in task_keys} for one in traits]
+    tasks = _told_apart(envs, of_task)
+    names = zip(_told_apart(identities, traits), _told_apart(modules, of_method, tasks), tasks, strict=True)
+    return [
+        Group(label, runs, method, task, shared)
+        for (label, method, task), (shared, runs) in zip(names, parts, strict=True)
+    ]
+
+
+def _told_apart(names: list[str], tables: list[Traits], places: list[str] | None = None) -> list[str]:
+    """Each name with the traits that differ among those of that name, within any one of the `places`."""
+    rivals = defaultdict[tuple[str, str], list[Traits]](list)
+    for name, place, table in zip(names, places or names, tables, strict=True):
+        rivals[name, place].append(table)
+    varied = defaultdict[str, set[str]](set)
+    for (name, _), of_rivals in rivals.items():
+        varied[name].update(differing(of_rivals))
+    return [
+        ", ".join([name, *(f"{key}={_format(value)}" for key, value in table.items() if key in varied[name])])
+        for name, table in zip(names, tables, strict=True)
+    ]
+
+
+def function_groups(baselines: list[Baseline], groups: list[Group], metric: str) -> dict[Group, float]:
+    """The score of each saved function on each task whose runs are evaluated on what it has played."""
+    found, taken = dict[tuple[str, str, str], tuple[Baseline, float]](), {group.method for group in groups}
+    for baseline in baselines:
+        alike = [group for group in groups if played_env(group.runs[0].settings) == baseline.played]
+        if not alike:
+            played = ", ".join(f"{key}={_format(value)}" for key, value in baseline.played.items())
+            logger.warning("Left out %s, since no run is evaluated on what it played: %s.", baseline.name, played)
+        for group in alike:
+            if (score := baseline.score(metric, group.runs[0].settings)) is not None:
+                name = f"{baseline.name} (function)" if baseline.name in taken else baseline.name
+                found[name, group.task, repr(sorted(baseline.played.items()))] = baseline, score
+    names, tasks = [key[0] for key in found], [key[1] for key in found]
+    methods = _told_apart(names, [baseline.played for baseline, _ in found.values()], tasks)
+    return {
+        Group(f"{method} on {task}", [], method, task, {}, baseline): score
+        for method, task, (baseline, score) in zip(methods, tasks, found.values(), strict=True)
+    }
+
+
+def given_by_env(groups: list[Group]) -> list[str]:
+    """Of one method's groups: the settings that its author gave, and that are not the same on all tasks."""
+    given = {key for group in groups for run in group.runs for key in run.given} - {"steps"}
+    differences = differing([group.traits for group in groups])
+    return [key for key in differences if key in given and key.partition(".")[0] not in _DEFINE_TASK]
 
 
 def _may_be_endless(run: Run) -> bool:
-    """Whether one of the run's evaluations took enough steps for an episode to have reached `_ENDLESS`."""
-    return any(length * run.settings["eval_episodes"] >= _ENDLESS for _, length in run.curve("eval_length"))
+    """Whether one of the run's evaluations took enough steps for an episode to have reached `ENDLESS`."""
+    return any(length * run.settings["eval_episodes"] >= ENDLESS for _, length in run.curve("eval_length"))
 
 
 def _short_digest(value: Any) -> str:

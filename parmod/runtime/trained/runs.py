@@ -13,6 +13,7 @@ from parmod.runtime.checkpoints.folder import RECORD, JobFolder, Summary
 from parmod.runtime.config.job_config import HELD_OUT_LOSS, HELD_OUT_RETURN
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import IMPLIED, flat_settings
+from parmod.runtime.trained.baselines import SUFFIX, Baseline
 from parmod.runtime.trained.layouts import SEARCH, TRIAL, TRIALS, StudyRecord, is_trial_of, read_object
 from parmod.utils.errors import UsageError, unknown
 from parmod.utils.secrets import hidden
@@ -39,10 +40,14 @@ class Run:
         self.identity = JobSpec.identity_of(self.summary.settings)
         self.settings = flat_settings(hidden(self.summary.settings))
         self.data: str = (self.summary.dataset or {}).get("sha256", "")
+        self._record = folder.require_record()
+        self.preset: list[str] | None = self._record["preset"]  # the settings that it gave, if that is known
+        paths = self._record["given"].items()
+        self.given = {path if owner in ("", "agent") else f"{owner}.{path}" for owner, own in paths for path in own}
 
     def complete_settings(self, of_others: Iterable[tuple[str, Any]]) -> None:
         """An old run lacks the settings that came later. It does not differ from a run that has their old values."""
-        implied = self.folder.require_record()["settings"].get(IMPLIED, {}).values()
+        implied = self._record["settings"].get(IMPLIED, {}).values()
         for key, value in of_others:
             if key not in self.settings and any((key.rpartition(".")[2], value) in old.items() for old in implied):
                 self.settings[key] = value
@@ -64,17 +69,18 @@ class Run:
 class Runs(list[Run]):
     """The runs that have a job. `unstarted` has those that failed before they had one."""
 
-    def __init__(self, found: Collection[Run | Attempt]) -> None:
+    def __init__(self, found: Collection[Run | Attempt | Path]) -> None:
         super().__init__(run for run in found if isinstance(run, Run))
         values = {repr(item): item for run in self for item in run.settings.items()}
         for run in self:
             run.complete_settings(values.values())
         self.unstarted = [attempt for attempt in found if isinstance(attempt, Attempt)]
+        self.baselines = [Baseline.read(path) for path in found if isinstance(path, Path)]
 
 
 def find_runs(places: Iterable[str | os.PathLike]) -> Runs:
     """The runs in `places`, each of which is a job, a trial, or a folder that holds some at any depth."""
-    found: dict[Path, Run | Attempt] = {}
+    found: dict[Path, Run | Attempt | Path] = {}
     studies = functools.cache(_failed_and_outdated)
     for place in places:
         path = JobFolder(place).path
@@ -82,9 +88,12 @@ def find_runs(places: Iterable[str | os.PathLike]) -> Runs:
         if not runs:
             raise UsageError(f"There is no job in {os.fspath(place)}, or under it.")
         for run in runs:
-            found.setdefault((run.folder.path if isinstance(run, Run) else run.place).resolve(), run)
+            its_path = run if isinstance(run, Path) else run.folder.path if isinstance(run, Run) else run.place
+            found.setdefault(its_path.resolve(), run)
     if not (result := Runs(found.values())):
-        raise UsageError(f"There is no job there: all {len(found)} runs failed before they had one.")
+        failed = len(result.unstarted)
+        cause = f": all {failed} runs failed before they had one" if failed else ", only a function's scores"
+        raise UsageError(f"There is no job there{cause}.")
     return result
 
 
@@ -102,11 +111,13 @@ def _attempt(place: Path, failed: Collection[str]) -> Attempt:
 
 def _runs_in(
     attempt: Attempt, visited: set[Path], studies: Callable[[Path], tuple[set[str], set[str]]]
-) -> Iterator[Run | Attempt]:
+) -> Iterator[Run | Attempt | Path]:
+    """A path is that of a baseline's file."""
     place = attempt.place
     if (real := place.resolve()) in visited:
         return
     visited.add(real)
+    yield from [place] if place.name.endswith(SUFFIX) and place.is_file() else sorted(place.glob(f"[!.]*{SUFFIX}"))
     if ((folder := JobFolder.to_read(place)).path / RECORD).is_file() and folder.read_record():
         yield Run(attempt, folder)
     elif attempt.has_failed:

@@ -1,6 +1,7 @@
-"""The statistics of Agarwal et al. (2021), "Deep RL at the edge of the statistical precipice", for one task."""
+"""The statistics of Agarwal et al. (2021), "Deep RL at the edge of the statistical precipice"."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -40,10 +41,32 @@ def iqm_interval(values: np.ndarray, resamples: int = _RESAMPLES) -> np.ndarray:
     return _interval(interquartile_mean(np.sort(values, 0)[draws] if values.ndim == 1 else values[draws]))
 
 
+def pooled_iqm(by_task: Sequence[np.ndarray]) -> tuple[float, float, float]:
+    """The interquartile mean of all tasks' scores, and its 95% interval from resampling the runs within each task.
+
+    Each task counts alike, however many runs it has.
+    """
+    scores, counts = np.concatenate(by_task), tuple(map(len, by_task))
+    order, cut = np.argsort(scores, kind="stable"), len(scores) // 4 / len(scores)
+
+    def trimmed_mean(weights: np.ndarray) -> np.ndarray:
+        mass_below = np.clip(np.cumsum(weights[..., order] / len(counts), -1), cut, 1 - cut)
+        return np.diff(mass_below, prepend=cut) @ scores[order] / (1 - 2 * cut)
+
+    low, high = _interval(trimmed_mean(np.concatenate(_bootstrap_weights(counts), 1)))
+    return float(trimmed_mean(1 / np.repeat(counts, counts))), float(low), float(high)
+
+
 def improvement(scores: np.ndarray, baseline: np.ndarray) -> tuple[float, float, float]:
     """The probability that a run scores above one of the baseline's, with ties as halves, and its 95% interval."""
-    ours, theirs = np.sort(scores)[:, None], np.sort(baseline)
-    wins = (ours > theirs) + (ours == theirs) / 2
-    weights, baseline_weights = _bootstrap_weights(wins.shape)
-    low, high = _interval(((weights @ wins) * baseline_weights).sum(1)).round(12)
-    return float(wins.mean()), float(low), float(high)
+    return pooled_improvement([(scores, baseline)])
+
+
+def pooled_improvement(by_task: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[float, float, float]:
+    """The mean of that over tasks, each with its scores and its baseline's."""
+    pairs = [(np.sort(scores)[:, None], np.sort(baseline)) for scores, baseline in by_task]
+    wins = [(ours > theirs) + (ours == theirs) / 2 for ours, theirs in pairs]
+    weights = _bootstrap_weights(tuple(count for table in wins for count in table.shape))
+    resampled = zip(weights[::2], wins, weights[1::2], strict=True)
+    low, high = _interval(np.mean([((ours @ table) * theirs).sum(1) for ours, table, theirs in resampled], 0)).round(12)
+    return float(np.mean([table.mean() for table in wins])), float(low), float(high)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,10 +20,12 @@ from parmod.runtime.config.stored_settings import Stored
 from parmod.runtime.loop import code_digests
 from parmod.system import devices, libraries
 from parmod.utils import archive, caller, registry
-from parmod.utils.errors import UsageError
+from parmod.utils.errors import UsageError, unknown
 from parmod.utils.seeding import GlobalStream
 from parmod.utils.settings import convert
 from parmod.utils.spaces import Spec
+
+HELD_OUT = "held-out evaluation"  # the stream of the episodes' seeds
 
 
 class Missing:
@@ -49,6 +52,7 @@ def job_for(
     *,
     needs_env: bool = True,
     needs_helpers: bool = True,
+    needs_agent: bool = True,
 ) -> JobSpec:
     """The job that `stored` describes, from `known` or from registered names. Nothing stored is ever imported."""
     if known is not None:
@@ -60,7 +64,7 @@ def job_for(
         scope: Missing("module", name, given[scope].get("delegates_to", ()), is_policy="agents" in given[scope])
         for scope, name in lacking.items()
     }
-    missing = list(lacking.values()) if needs_helpers or not _has_agent(names, stand_ins) else []
+    missing = list(lacking.values()) if needs_helpers or (needs_agent and not _has_agent(names, stand_ins)) else []
     env = stored["env"]
     if env == NO_ENV:
         env = None
@@ -93,8 +97,18 @@ def _has_agent(names: Mapping[str, str], lacking: Mapping[str, Missing]) -> bool
     )
 
 
+def as_in_folder(known: JobSpec, stored: Stored, folder: Path | str) -> JobSpec:
+    """A script's job, with what --module added for the folder's, and with the env or agent that a study varied."""
+    names = {scope: module["name"] for scope, module in as_given(stored["modules"]).items()}
+    names = {scope: name for scope, name in names.items() if registry.canonical_name("module", name) == name}
+    varied = set(re.findall(r"(?:^|,)(agent|env)=", Path(folder).absolute().name)) & {"env", *known.modules}
+    env = stored["env"] if "env" in varied and is_registered(stored["env"]) else None
+    job = known._with_others(agent=names.get("agent") if "agent" in varied else None, env=env)
+    return job._with_modules({scope: name for scope, name in names.items() if scope not in job.modules})
+
+
 def _without_settings(known: JobSpec, stored: Stored, folder: Path | str) -> JobSpec:
-    if known.identity != JobSpec.identity_of(stored):
+    if (known := as_in_folder(known, stored, folder)).identity != JobSpec.identity_of(stored):
         raise UsageError(f"{folder} belongs to another job: {JobSpec.identity_of(stored)}, not {known.identity}.")
     modules = {scope: dataclasses.replace(recipe, settings={}) for scope, recipe in known.modules.items()}
     job = JobSpec(known.env, modules, jobdir=folder, callbacks=known.callbacks, mirror=known.mirror)
@@ -155,6 +169,7 @@ class Trained:
         checkpoint: int | str | None = None,
         job: JobSpec | None = None,
         needs_env: bool = True,
+        needs_agent: bool = True,
         allow_changes: bool = False,
     ) -> "Trained":
         """Without `needs_env`, the spaces come from the checkpoint if it has them."""
@@ -162,9 +177,9 @@ class Trained:
         if best and steps is not None:
             raise UsageError(f"Give {caller.switch('best')} or {caller.option('checkpoint')}, not both.")
         found, states = read_whole(folder, best=best) if steps is None else read_at(folder, steps)
-        trained = cls._of(found, states, job, needs_env=needs_env, allow_changes=allow_changes)
+        trained = cls._of(found, states, job, needs_env=needs_env, needs_agent=needs_agent, allow_changes=allow_changes)
         trained = dataclasses.replace(trained, was_picked=best or steps is not None)
-        if not trained.resolved.team:
+        if needs_agent and not trained.resolved.team:
             trained.agent._loaded_from = trained
         return trained
 
@@ -185,6 +200,16 @@ class Trained:
             policy.agent._loaded_from = policy
         return policies
 
+    def module_named(self, scope: str) -> Any:
+        if scope not in self.resolved.modules:
+            raise UsageError(unknown("scope", scope, self.resolved.modules))
+        is_policy = scope == self.resolved.acting_scope or self.resolved.modules[scope].agents
+        if is_policy and self.resolved.team:
+            return self.policies(scope)[0].agent
+        if is_policy:
+            self.agent._loaded_from = self
+        return self.modules[scope]
+
     @classmethod
     def _of(
         cls,
@@ -193,11 +218,13 @@ class Trained:
         known: JobSpec | None,
         *,
         needs_env: bool,
+        needs_agent: bool = True,
         allow_changes: bool,
     ) -> "Trained":
         stored, job_state = checkpoint.manifest["settings"], migrate.job_state(archive.from_bytes(states[JOB_FILE]))
         spaces = None if needs_env else job_state["spaces"]
-        job = job_for(stored, checkpoint.folder.parent.parent, known, needs_env=spaces is None, needs_helpers=False)
+        needs = {"needs_env": spaces is None, "needs_helpers": False, "needs_agent": needs_agent}
+        job = job_for(stored, checkpoint.folder.parent.parent, known, **needs)
         for scope, its_spaces in job_state["module_spaces"].items():
             job.modules[scope] = dataclasses.replace(job.modules[scope], spec=module_spaces.from_stored(its_spaces))
         resolved = resolve(job, stored, spaces, evaluates=needs_env)
@@ -205,17 +232,27 @@ class Trained:
         from parmod.state import module_state
 
         def build(scope: str) -> Any:
-            if not (allow_changes or isinstance(resolved.modules[scope].factory, Missing)):
+            for each in resolved.with_all_read([scope]):
+                if each not in modules.built and (each == scope or not is_missing(each)):
+                    modules.built[each] = restored(each)
+            return modules.built[scope]
+
+        def is_missing(scope: str) -> bool:
+            return isinstance(resolved.modules[scope].factory, Missing)
+
+        def restored(scope: str) -> Any:
+            if not (allow_changes or is_missing(scope)):
                 require_as_trained(checkpoint, code_digests.digests_of(code_digests.module_parts(resolved, scope)))
             with GlobalStream(0), devices.on(devices.CPU):
-                module = resolved.build_module(scope)
+                module = resolved.build_module(scope, replicas=modules.built)
                 module_state.restore(module, migrate.module_state(archive.from_bytes(states[f"{scope}.npz"])))
+            if view := module._read_modules:
+                view.why_absent = f"Its class is not registered. {how_to_open()}"
             return module
 
         libraries.start_for_loading()
-        return cls(
-            resolved, checkpoint, LazyModules(list(resolved.modules), build), job_state, job, states, allow_changes
-        )
+        modules = LazyModules(list(resolved.modules), build)
+        return cls(resolved, checkpoint, modules, job_state, job, states, allow_changes)
 
     def __reduce__(self) -> tuple:
         """A pickled or copied agent leaves its job behind."""
@@ -271,9 +308,7 @@ class Trained:
             if isinstance(module.factory, Missing):  # it may set the task, or the agent may read it
                 module.factory()  # which says that it is needed
 
-    def evaluator(
-        self, resolved: ResolvedJob, episodes: int, stream: str = "held-out evaluation", /, **env_kwargs: Any
-    ) -> Any:
+    def evaluator(self, resolved: ResolvedJob, episodes: int, stream: str = HELD_OUT, /, **env_kwargs: Any) -> Any:
         """It plays other starts than the evaluations that chose the best checkpoint, which would flatter it."""
         from parmod.runtime.workers.evaluation import Evaluator
 
@@ -304,17 +339,21 @@ def load(
     checkpoint: int | None = None,
     job: JobSpec | None = None,
     policy: str | None = None,
+    scope: str | None = None,
     allow_changes: bool = False,
 ) -> Any:
     """The acting module of a job's newest checkpoint, its `best`, or the one at `checkpoint` steps.
 
-    It needs neither the env nor the job's other modules. Pass `job` if the agent's class is not registered. Where
-    an env's agents have several policies, `policy` names one by its scope or by one of its agents. Code that
-    differs from what was trained is refused, unless you `allow_changes`.
+    It needs neither the env nor the job's other modules. Pass `job` if the agent's class is not registered. `scope`
+    names another module to load in its place. Where an env's agents have several policies, `policy` names one by its
+    scope or by one of its agents. Code that differs from what was trained is refused, unless you `allow_changes`.
     """
-    trained = Trained.open(
-        jobdir, best=best, checkpoint=checkpoint, job=job, needs_env=False, allow_changes=allow_changes
-    )
+    if scope is not None and policy is not None:
+        raise UsageError("Give scope or policy, not both.")
+    options: dict[str, Any] = {"best": best, "checkpoint": checkpoint, "job": job, "allow_changes": allow_changes}
+    trained = Trained.open(jobdir, needs_env=False, needs_agent=scope is None, **options)
+    if scope is not None:
+        return trained.module_named(scope)
     if policy is None and (team := trained.resolved.team) and len(team.scopes) > 1:
         raise UsageError(
             f"This job has the policies {', '.join(team.scopes)}. Pass policy={team.scopes[0]!r}, or another."

@@ -117,7 +117,9 @@ class AsyncWorker:
 
     def _link(self, scope: str) -> ReplicaLink:
         if scope not in self._links:
-            module = self._resolved.build_module(scope)
+            module = self._resolved.build_replicas([scope])[scope]
+            if view := module._read_modules:  # whose weights never reach a helper
+                view.replicas, view.why_absent = {}, "A side task on a helper has only its task and target_scopes."
             self._links[scope] = ReplicaLink(module, module.target_scopes)
         return self._links[scope]
 

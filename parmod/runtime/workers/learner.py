@@ -21,6 +21,7 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.dataset_buffers import DatasetBuffers
 from parmod.runtime.workers.feeds import Delivery, feed_for, naming_lacking_columns
 from parmod.runtime.workers.opponent_pool import Pool
+from parmod.runtime.workers.read_modules import ReadModules
 from parmod.state import live_settings, module_state
 from parmod.state.parts import require_same_standardising
 from parmod.state.replica import ReplicaLink
@@ -42,7 +43,8 @@ class Learner:
         self._stream = GlobalStream(0)  # build_module seeds it
         self.device = devices.claim(resolved.config.device_of(scope), scope)
         with self._stream, devices.on(self.device):
-            self.module = resolved.build_module(scope, learns=True)
+            self._read = ReadModules(resolved, scope)
+            self.module = resolved.build_module(scope, learns=True, replicas=self._read.modules)
         tree = StateTree(self.module)
         if tree.unbuilt:
             raise StateError(
@@ -76,15 +78,21 @@ class Learner:
     def _current_weights(self) -> dict[str, Any]:
         return self._link.read() | self._feed.progress()
 
+    def read_weights(self, weights: Mapping[str, Any]) -> None:
+        """Takes the weights of the modules that this one reads."""
+        self._read.load(weights)
+
     def learn(
         self, batch: Batch, info: RoundInfo, by_scope: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """One round. Returns the metrics by their names in the job, and the new weights for the replicas."""
         self._pool.add_if_due(info.env_steps - batch["reward"].size, self._current_weights)
+        self._read.begin_round(info.round)
         with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module._begin_round(info.env_steps)  # also without a batch, as its replicas go on acting
             deliveries = self._feed.deliveries(batch, info, by_scope)
             reports = [self._train_on(delivery, info.env_steps) for delivery in deliveries]
+        self._read.require_unchanged()
         if reports:
             self._check_after_training(any(reports))
             reports.append(self.module._round_report())

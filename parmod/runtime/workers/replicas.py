@@ -37,7 +37,8 @@ class Replicas:
     def __init__(self, resolved: ResolvedJob, stream: GlobalStream, *, records_episodes: bool = False) -> None:
         """`stream` is the one that they will run in. Building reseeds it."""
         with tf.device("/CPU:0"), stream:
-            self.modules = {scope: resolved.build_module(scope) for scope in resolved.modules}
+            built = resolved.build_replicas(resolved.modules)
+        self.modules = {scope: built[scope] for scope in resolved.modules}
         self.agent = self.modules[resolved.acting_scope]
         self._actions = resolved.spec.action
         self._records_episodes = records_episodes and not self.agent._has_memory  # whose act returns both columns

@@ -72,7 +72,7 @@ class TeamReplicas(Replicas):
         size = resolved.config.pool_size if self._self_play_rate else 0
         with tf.device("/CPU:0"), stream:
             self._pools = {
-                scope: [_FrozenOpponent(resolved.build_module(scope)) for _ in range(size)]
+                scope: [_FrozenOpponent(resolved.build_module(scope, replicas=self.modules)) for _ in range(size)]
                 for scope in self._team.scopes
             }
         self._pool_fill = 0  # how many versions each pool holds

@@ -1,0 +1,24 @@
+"""--label OLD=NEW, which renames methods and envs in a table or a figure."""
+
+from collections.abc import Callable, Iterable
+
+from parmod.utils.errors import UsageError
+
+_JOINT = ", "
+
+
+def renamer(texts: list[str], names: Iterable[str]) -> Callable[[str], str]:
+    """OLD is one of the `names`, or one of a name's parts between commas. Both sides may hold a = themselves."""
+    known = dict.fromkeys(part for name in names for part in (name, *name.split(_JOINT)))
+    new_names = {}
+    for text in texts:
+        if not (fitting := [old for old in known if text.startswith(f"{old}=")]):
+            raise UsageError(f"--label takes OLD=NEW, not {text!r}. OLD is one of: {'; '.join(known)}.")
+        old = max(fitting, key=len)
+        new_names[old] = text.removeprefix(f"{old}=")
+
+    def rename(name: str) -> str:
+        parts = (new_names.get(part, part) for part in name.split(_JOINT))
+        return new_names[name] if name in new_names else _JOINT.join(filter(None, parts))
+
+    return rename
