@@ -70,6 +70,7 @@ nav:
       - changing-an-agent.md
       - recipes.md
       - writing-a-module.md
+      - model-based.md
       - hierarchies.md
   - Long and large jobs:
       - checkpoints.md
@@ -86,6 +87,7 @@ nav:
       - agents/td3.md
       - agents/crossq.md
       - agents/muzero.md
+      - agents/tdmpc2.md
       - agents/offline.md
       - agents/cwyc.md
       - buffers.md

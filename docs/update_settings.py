@@ -17,6 +17,7 @@ from parmod.tuning.space import SearchConfig
 ROOT = Path(__file__).parent.parent
 SHARED_CONFIG, MEMORY_CONFIG = pm.Agent.Config, ReplayMemoryConfig
 REPLAY_AGENTS = {"dqn": "DQN", "sac": "SAC", "tqc": "TQC", "td3": "TD3", "crossq": "CrossQ", "muzero": "MuZero"}
+REPLAY_AGENTS |= {"tdmpc2": "TD-MPC2"}
 AGENTS = {"ppo": "PPO", "pqn": "PQN"} | REPLAY_AGENTS
 NETWORK_SETTINGS = {"lr", "anneal_steps", "gamma", "hidden"}
 SHARED = {name: text for name, _, text in [*describe_settings(SHARED_CONFIG), *describe_settings(MEMORY_CONFIG)]}
@@ -64,8 +65,8 @@ def offline_table():
     return table(["Setting", "BC", "TD3+BC", "IQL", "CQL", "Meaning"], cells)
 
 
-def recipe(name):
-    return f"```python\n{(ROOT / f'jobs/recipe_{name}.py').read_text()}```\n"
+def script(name):
+    return f"```python\n{(ROOT / f'jobs/{name}.py').read_text()}```\n"
 
 
 def replay_table():
@@ -152,7 +153,8 @@ TABLES = {
     "memory": lambda: config_table(MEMORY_CONFIG),
     "cwyc": cwyc_table,
     "offline": offline_table,
-    "recipe": recipe,
+    "recipe": lambda name: script(f"recipe_{name}"),
+    "script": script,
     "replay": replay_table,
     "rounds": rounds_table,
     "presets": presets_table,

@@ -260,7 +260,7 @@ def test_the_api_reference_describes_every_public_name():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "td3", "crossq", "muzero", "tqc", "pqn"])
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "td3", "crossq", "muzero", "tqc", "pqn", "tdmpc2"])
 def test_each_metric_is_explained(name, trained):
     logged = {key for line in metrics(trained(name)) for key in line}
     agents_metrics = {key.removeprefix("agent/") for key in logged if key.startswith("agent/")}

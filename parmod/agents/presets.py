@@ -182,7 +182,15 @@ LEAN_CROSSQ: Presets = {
 }
 """The presets of LeanCrossQ."""
 
-TDMPC2: Presets = CONTINUOUS | {"*": {"rollout_steps": 16, "updates_per_step": 1, "steps": 50_000, "eval_every": 5_000}}
+TDMPC2: Presets = {
+    "*": CONTINUOUS["*"] | {"steps": 50_000, "eval_every": 5_000},
+    # It solves the task in a few episodes.
+    "Pendulum-v*": {"steps": 4_000, "eval_every": 200, "warmup_steps": 200, "updates_per_step": 4, "batch_size": 64}
+    | {"hidden": [64, 64], "latent_size": 32, "lr": 2e-3, "gamma": 0.98, "tau": 0.05, "consistency_weight": 5}
+    | {"entropy_weight": 0.003, "horizon": 5, "samples": 32, "iterations": 2},
+    "ProbeEnv": PROBE | {"tau": 0.1},
+    **for_each("*Maze_* Fetch*", GOALS),
+}
 """The presets of TD-MPC2."""
 
 MUZERO: Presets = {

@@ -26,6 +26,7 @@ from parmod.runtime.workers.limits import Cost
 from parmod.state.live_settings import settings_read_by
 from parmod.utils import limits
 from parmod.utils.errors import UsageError, unknown
+from parmod.utils.secrets import hidden
 from parmod.utils.settings import convert, fields_of
 
 _CONSTRAINTS = "constraints."
@@ -130,4 +131,5 @@ def _with_settings(policy: Trained, settings: Mapping[str, Any], options: Option
         checked = checked_models(policy, options)
     if unused := [name for name in settings if name not in read]:
         raise UsageError(f"{unused[0]} has no say in the export: {scope} does not read it while it acts.")
-    return measured_export(policy, *checked, options)
+    export = measured_export(policy, *checked, options)
+    return export._replace(description=export.description | {"settings": hidden(changes)})
