@@ -185,7 +185,7 @@ LEAN_CROSSQ: Presets = {
 TDMPC2: Presets = {
     "*": CONTINUOUS["*"] | {"steps": 50_000, "eval_every": 5_000},
     # It solves the task in a few episodes.
-    "Pendulum-v*": {"steps": 4_000, "eval_every": 200, "warmup_steps": 200, "updates_per_step": 4, "batch_size": 64}
+    "Pendulum-v*": {"steps": 3_000, "eval_every": 200, "warmup_steps": 200, "updates_per_step": 4, "batch_size": 64}
     | {"hidden": [64, 64], "latent_size": 32, "lr": 2e-3, "gamma": 0.98, "tau": 0.05, "consistency_weight": 5}
     | {"entropy_weight": 0.003, "horizon": 5, "samples": 32, "iterations": 2},
     "ProbeEnv": PROBE | {"tau": 0.1},

@@ -51,10 +51,15 @@ def _check_together(job: JobSpec, resolved: ResolvedJob, settings: dict[str, Any
     findings, scopes = testing.check_job(job, **settings), list(resolved.modules)
     passed = f"The {len(scopes)} modules pass" if len(scopes) > 1 else f"{scopes[0]} passes"
     passed += " every check as a job."
-    if not findings:
-        of_agent = None if _has_other_spaces(resolved) else _check_agent_apart(job, resolved, settings, probes=probes)
-        passed += " The probes are for an agent that can run alone." * (of_agent is None)
-        findings = of_agent or []
+    if _has_other_spaces(resolved):
+        passed += " The probes are for an agent alone."
+    elif not findings:
+        try:
+            findings = _check_agent_apart(job, resolved, settings, probes=probes)
+        except Exception as error:  # as when it needs another module's column. The job as a whole has run.
+            passed += (
+                f" The agent's carry and the probes were not checked, since without the others it raises {error!r}."
+            )
     print("\n".join(f"{finding.check}: {finding.message}" for finding in findings) or passed)
     return int(bool(findings))
 
@@ -63,18 +68,14 @@ def _has_other_spaces(resolved: ResolvedJob) -> bool:
     return any(part.is_called or part.view or part.spec for part in resolved.modules.values())
 
 
-def _check_agent_apart(job: JobSpec, resolved: ResolvedJob, given: dict[str, Any], *, probes: bool) -> list | None:
-    """None if it cannot run so, as when it needs another module's column. The job as a whole has run."""
+def _check_agent_apart(job: JobSpec, resolved: ResolvedJob, given: dict[str, Any], *, probes: bool) -> list:
     from parmod import testing
 
     scopes = resolved.with_all_read([resolved.acting_scope])
     recipes = {scope: _with_job_settings(job.modules[scope], resolved.modules[scope]) for scope in scopes}
     agent, absent = recipes.pop(resolved.acting_scope), resolved.modules.keys() - set(scopes)
     settings = _env_settings(resolved) | {key: value for key, value in given.items() if key.split(".")[0] not in absent}
-    try:
-        findings = testing.check(agent, job.env, probes=probes, beside=recipes, **settings)
-    except Exception:
-        return None
+    findings = testing.check(agent, job.env, probes=probes, beside=recipes, **settings)
     return [testing.Finding(found.check, f"{resolved.acting_scope}: {found.message}") for found in findings]
 
 

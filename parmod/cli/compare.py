@@ -140,6 +140,8 @@ def _grid(result: Row, rename: Rename) -> Table:
     scales = "; ".join(f"{rename(env)} {tables.interval(*ends)}" for env, ends in grid["ranges"].items())
     notes = [f"Interquartile means of {result['metric']} over {runs}, with 95% bootstrap intervals."]
     notes += [f"The pooled score maps these ranges to 0 and 1: {scales}."]
+    if lacking := [rename(pooled["method"]) for pooled in grid["methods"] if pooled["iqm"] is None]:
+        notes += [f"Without a score on every env, these are neither pooled nor a baseline: {'; '.join(lacking)}."]
     for pooled in grid["methods"]:
         if pooled["given_by_env"]:
             notes += [f"{rename(pooled['method'])} was given other values by env: {', '.join(pooled['given_by_env'])}."]

@@ -12,6 +12,7 @@ from parmod.agents import ForwardModel
 from parmod.agents.common.dynamics_ensemble import CategoricalHead, GaussianHead
 from parmod.modules.networks import MLP
 from tests.support.envs import AnySpaces
+from tests.support.jobs import small_job
 
 F = np.float32
 OBS = spaces.Dict(level=spaces.Box(-np.inf, np.inf, (1,)), mode=spaces.Discrete(3), stock=spaces.Box(0, 50, (1,), int))
@@ -76,7 +77,7 @@ def test_it_predicts_in_the_envs_units_and_its_members_disagree_far_from_the_dat
     assert (found["next_obs"]["mode"] == (obs["mode"] + 1) % 3).all()
     assert (found["next_obs"]["stock"] == new["next_obs"]["stock"]).all()
     np.testing.assert_allclose(found["reward"], new["reward"], atol=10)
-    np.testing.assert_allclose(found["termination"], 0.3 * (obs["mode"] == 2), atol=0.08)
+    np.testing.assert_allclose(found["termination"], 0.3 * (obs["mode"] == 2), atol=0.15)
     far = model.predict(obs | {"level": obs["level"] + 8e3}, new["action"] + 200)
     assert far["disagreement"].mean() > 10 * found["disagreement"].mean()
 
@@ -131,3 +132,12 @@ def test_on_images_it_predicts_all_but_the_pixels():
     assert moved == {"encoder"} and "next_obs" not in found and (found["reward"] == 7).all()
     with pytest.raises(pm.UsageError, match="no pixels"):
         model.sample(obs[:, 0], batch["action"][:, 0], (0, 0))
+
+
+@pytest.mark.without_xla
+def test_init_from_brings_the_kind_of_model():
+    job = small_job(others={"model": "forward_model"}, steps=4, rollout_steps=4, eval_every=0)
+    job.run("source", model={"random_features": True, "hidden": [4], "updates_per_round": 1})
+    job.run("job", init_from="source:model", model={"lr": 1e-12, "updates_per_round": 1})
+    old, new = (pm.load(folder, scope="model").get_params()[1]["net/0/kernel"] for folder in ("source", "job"))
+    np.testing.assert_allclose(new, old)

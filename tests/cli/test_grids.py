@@ -1,6 +1,7 @@
 """Several methods on several envs, and functions as their baselines."""
 
 import csv
+import functools
 import json
 import re
 from pathlib import Path
@@ -23,7 +24,7 @@ class Tuned(Linear):
 
 def test_the_pooled_statistics_agree_with_scipys():
     rng = np.random.default_rng(0)
-    ours, theirs = rng.normal([[0], [1], [3]], 1, (3, 7)).round(1), rng.normal([[1], [0], [2]], 1, (3, 5)).round(1)
+    ours, theirs = rng.normal([[0], [1], [3]], 1, (3, 8)).round(1), rng.normal([[1], [0], [2]], 1, (3, 5)).round(1)
 
     def iqm(*tasks, axis=-1):
         return trimmed(np.concatenate(tasks, -1), -1)
@@ -40,6 +41,8 @@ def test_the_pooled_statistics_agree_with_scipys():
 
 def test_each_env_counts_alike_however_many_runs_it_has():
     assert pooled_iqm([np.zeros(2), np.ones(18)]) == pytest.approx((0.5, 0.5, 0.5))
+    for runs in (1, 2, 5):
+        assert pooled_iqm([np.full(runs, score) for score in (0, 0, 1)])[0] == pytest.approx(1 / 6)
 
 
 @pytest.fixture
@@ -147,12 +150,11 @@ def push(obs):
     return [np.clip(-obs[2], -2, 2)]
 
 
-def test_a_function_plays_the_episodes_that_a_job_is_judged_on():
-    job = small_job(
-        "CartPole-v1", "ppo", hidden=[4], steps=8, envs_per_worker=1, rollout_steps=8, batch_size=8, epochs=1
-    )
+@pytest.mark.parametrize("env", ["CartPole-v1", pytest.param("parmod/TensorCartPole", marks=pytest.mark.slow)])
+def test_a_function_plays_the_episodes_that_a_job_is_judged_on(env):
+    job = small_job(env, "ppo", hidden=[4], steps=8, envs_per_worker=1, rollout_steps=8, batch_size=8, epochs=1)
     agent = pm.load(job.run("job", eval_every=0))
-    played, of_job = pm.evaluate(lambda obs: agent.predict(obs), "CartPole-v1", 12), pm.evaluate("job", episodes=12)
+    played, of_job = pm.evaluate(lambda obs: agent.predict(obs), env, 12), pm.evaluate("job", episodes=12)
     assert played["returns"] == of_job["returns"] and len(set(played["returns"])) > 1
 
 
@@ -193,12 +195,28 @@ def test_a_saved_function_is_the_baseline_of_tables_and_plots(study, cli, figure
     )
     assert found["grid"]["baseline"] == "idle"
     assert found["groups"][0]["improvement"] == mann_whitney(np.array([0, 10, 20]), np.array(scores[:1]))
-    assert (
-        "Left out idle, since no run is evaluated on what it played: env=Ledger, env_kwargs.pay=5"
-        in cli("plot", "runs")[2]
-    )
+    assert "it played env=Ledger, env_kwargs.pay=5, and they env=Ledger." in cli("plot", "runs")[2]
     assert [axes.lines[-1].get_ydata()[0] for axes in figures[0].axes] == scores
     assert len(pm.results("runs")) == 24
+
+
+def test_a_function_on_one_env_leaves_the_others_their_baseline(study, cli):
+    pm.evaluate(lambda obs: 0, Walk, 1, save_to="runs", name="idle")
+    assert result(cli)["grid"]["baseline"] == "Linear" and "nor a baseline: idle." in cli("compare", "runs")[1]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "cause"),
+    [
+        (functools.partial(Ledger, pay=100), {}, "partial's arguments"),
+        (Ledger, {"returns": "wrapped"}, "returns=wrapped"),
+    ],
+)
+def test_a_function_that_was_paid_otherwise_is_left_out(cli, env, settings, cause):
+    fake("runs", [1, 2])
+    pm.evaluate(lambda obs: 0, env, 1, save_to="runs", name="idle", **settings)
+    _, output, errors = cli("compare", "runs")
+    assert "idle" not in output and cause in errors
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ Departures from the paper, which make a small planner do: it starts from the pol
 plan, so acting needs no hidden state; and it acts with the elites' mean, not with one of them.
 """
 
+import zlib
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -95,11 +96,12 @@ class TDMPC2(pm.OffPolicyAgent):
             return super().act(obs, ctx)  # the policy alone, or the warm-up
         # Planning for one env at a time is as quick, and compiles once for batches of any size.
         rows = (tf.nest.map_structure(itemgetter([row]), obs) for row in range(len(tf.nest.flatten(obs)[0])))
-        return {"action": np.concatenate([self.plan(row, self._planning_noise(ctx)) for row in rows])}
+        return {"action": np.concatenate([self.plan(row, self._planning_noise(row, ctx)) for row in rows])}
 
-    def _planning_noise(self, ctx: pm.Context) -> dict[str, np.ndarray]:
-        """A greedy plan always gets the same, so that an observation has one greedy action."""
-        config, size, rng = self.config, self.scale.space.size, np.random.default_rng(0) if ctx.greedy else ctx.rng
+    def _planning_noise(self, obs: pm.Nest, ctx: pm.Context) -> dict[str, np.ndarray]:
+        """The observation seeds a greedy plan, so it has one action. With fixed noise, episodes get stuck."""
+        seed = [zlib.crc32(part.tobytes()) for part in tf.nest.flatten(obs)]
+        config, size, rng = self.config, self.scale.space.size, np.random.default_rng(seed) if ctx.greedy else ctx.rng
         of_samples = rng.standard_normal((config.iterations, config.samples, config.horizon, size), np.float32)
         of_samples[:, 0] = 0  # the mean itself is always tried
         return {"samples": of_samples, "action": rng.standard_normal((1, size), np.float32) * (not ctx.greedy)}

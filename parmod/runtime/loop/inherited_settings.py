@@ -17,6 +17,7 @@ from parmod.utils.errors import UsageError, unknown
 from parmod.utils.spaces import Encoding
 
 _OF_POLICIES = ("hidden", "activation")
+_OF_MODELS = ("random_features", "ensemble", "latent_size", "bins")
 _OF_CRITICS = ("normalize_reward", "critic_hidden", "layer_norm", "gap_weight")
 
 
@@ -63,7 +64,7 @@ class Source:
         bases = [implied.get(base.__qualname__, {}) for base in type(module.config).__mro__]
         stored = ChainMap(self.config(scope), *bases)
         state = self.saved(scope)["state"]
-        names = _OF_POLICIES + _OF_CRITICS * _brings_critics(state, module.factory)
+        names = _OF_POLICIES + _OF_MODELS + _OF_CRITICS * _brings_critics(state, module.factory)
         needed = {name: stored[name] for name in names if name in stored and not self.parts}
         if any(space.kind == "box" for space in nest.leaves((module.spec or resolved.spec).obs)):
             has_statistics = any(path.startswith("normalizer/") for path in state)

@@ -14,6 +14,7 @@ from parmod.utils.settings import from_stored
 
 SUFFIX = ".baseline.json"
 ENDLESS = 30_000  # no evaluation episode is cut before this with eval_max_steps=none. It was that setting's default.
+_USUAL = {"eval_max_steps": (None, ENDLESS), "preprocessors": ((),), "returns": ("task",)}
 # A function does not learn, so its episodes in training would be like those in evaluation.
 _SCORES = EVAL_METRICS | {"episode_return": "mean_return", "episode_length": "mean_length"}
 _SCORES |= {"episode_success": "success_rate"}
@@ -24,8 +25,7 @@ def played_env(settings: Mapping[str, Any]) -> dict[str, Any]:
     played = {"env": settings["eval_env"] or settings["env"]}
     for table in ("env_kwargs.", "eval_env_kwargs."):
         played |= {key.removeprefix("eval_"): value for key, value in settings.items() if key.startswith(table)}
-    limit = settings["eval_max_steps"]
-    return played | ({} if limit in (None, ENDLESS) else {"eval_max_steps": limit})
+    return played | {name: settings[name] for name, usual in _USUAL.items() if settings[name] not in usual}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,7 @@ class Baseline:
     played: dict[str, Any]
     scores: dict[str, Any]  # what `evaluate` returned
     log_info: dict[str, str]
+    code: dict[str, Any]  # digests of the env's
 
     def write(self, folder: Path) -> Path:
         """It replaces only an earlier result of the same name on the same env."""
@@ -46,11 +47,11 @@ class Baseline:
     @classmethod
     def read(cls, path: Path) -> "Baseline":
         stored = read_object(path)
-        kinds = {"name": str, "played": dict, "scores": dict, "log_info": dict}
+        kinds = {"name": str, "played": dict, "scores": dict, "log_info": dict, "code": dict}
         if not all(isinstance(stored.get(key), kind) for key, kind in kinds.items()) or "env" not in stored["played"]:
             raise UsageError(f"{path} is damaged: it is not what pm.evaluate saves.")
         played = {key: from_stored(value) for key, value in stored["played"].items()}
-        return cls(stored["name"], played, stored["scores"], stored["log_info"])
+        return cls(stored["name"], played, stored["scores"], stored["log_info"], stored["code"])
 
     def score(self, metric: str, settings: Mapping[str, Any]) -> float | None:
         """None if it has no such metric, or one that means something else than in a run with these settings."""

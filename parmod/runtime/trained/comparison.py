@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,7 @@ import numpy as np
 
 from parmod.runtime.config.constraints import confirmed
 from parmod.runtime.config.job_config import KEEPS_LIMITS
-from parmod.runtime.trained.baselines import played_env
-from parmod.runtime.trained.run_groups import Group, function_groups, given_by_env, group_runs
+from parmod.runtime.trained.run_groups import Group, function_groups, given_by_env, group_runs, has_played_alike
 from parmod.runtime.trained.runs import Run, Runs, held_out_metrics, reductions_of, require_metric
 from parmod.runtime.trained.score_grid import CHANCES, Range, pooled_rows, score_ranges
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
@@ -86,9 +85,10 @@ def compare(
     result |= {"failures": failures} | ({"over_limits": breaches} if breaches else {})
     result["unscored"] = [names.get(label, {"label": label, "method": label, "env": ""}) for label in lacking]
     if is_grid:
-        return result | {
-            "grid": _grid(scores, merits, score_ranges(scores, sign, ranges or {}), [*chosen, *trained][0])
-        }
+        of_tasks, candidates = score_ranges(scores, sign, ranges or {}), [*chosen, *trained]
+        counts = Counter(group.method for group in scores)
+        first = next((group for group in candidates if baseline or counts[group.method] == len(of_tasks)), trained[0])
+        return result | {"grid": _grid(scores, merits, of_tasks, first)}
     if ranges:
         raise UsageError("--range is for pooling several envs, and these runs have one.")
     return result
@@ -197,8 +197,10 @@ def _is_rival(group: Group, other: Group, metric: str) -> bool:
     """Only scores on one task are compared, and held-out ones only on one dataset."""
     if "heldout_" in metric:
         return group.runs[0].data == other.runs[0].data
-    played = [one.function.played if one.function else played_env(one.runs[0].settings) for one in (group, other)]
-    return group.task == other.task and (played[0] == played[1] or not (group.function or other.function))
+    pairs = [
+        (one.function, rival.runs[0]) for one, rival in ((group, other), (other, group)) if one.function and rival.runs
+    ]
+    return group.task == other.task and all(has_played_alike(*pair) for pair in pairs)
 
 
 def _round_up(run: Run, steps: int) -> int:

@@ -105,10 +105,9 @@ def function_groups(baselines: list[Baseline], groups: list[Group], metric: str)
     """The score of each saved function on each task whose runs are evaluated on what it has played."""
     found, taken = dict[tuple[str, str, str], tuple[Baseline, float]](), {group.method for group in groups}
     for baseline in baselines:
-        alike = [group for group in groups if played_env(group.runs[0].settings) == baseline.played]
+        alike = [group for group in groups if has_played_alike(baseline, group.runs[0])]
         if not alike:
-            played = ", ".join(f"{key}={_format(value)}" for key, value in baseline.played.items())
-            logger.warning("Left out %s, since no run is evaluated on what it played: %s.", baseline.name, played)
+            _warn_of_other_env(baseline, groups)
         for group in alike:
             if (score := baseline.score(metric, group.runs[0].settings)) is not None:
                 name = f"{baseline.name} (function)" if baseline.name in taken else baseline.name
@@ -121,9 +120,24 @@ def function_groups(baselines: list[Baseline], groups: list[Group], metric: str)
     }
 
 
+def has_played_alike(baseline: Baseline, run: Run) -> bool:
+    has_other_code = not run.settings["eval_env"] and code_digests.edited(run.code, baseline.code)
+    return played_env(run.settings) == baseline.played and not has_other_code
+
+
+def _warn_of_other_env(baseline: Baseline, groups: list[Group]) -> None:
+    of_runs = [played_env(group.runs[0].settings) for group in groups]
+    nearest = min(of_runs, key=lambda played: (played["env"] != baseline.played["env"], played != baseline.played))
+    its, theirs = (
+        ", ".join(f"{key}={_format(value)}" for key, value in one.items()) for one in (baseline.played, nearest)
+    )
+    cause = "the env's code or a partial's arguments differ" if its == theirs else f"it played {its}, and they {theirs}"
+    logger.warning("Left out %s, which was not evaluated as the runs were: %s.", baseline.name, cause)
+
+
 def given_by_env(groups: list[Group]) -> list[str]:
     """Of one method's groups: the settings that its author gave, and that are not the same on all tasks."""
-    given = {key for group in groups for run in group.runs for key in run.given} - {"steps"}
+    given = {key for group in groups for run in group.runs for key in run.given} - {"steps"} | {"init_from"}
     differences = differing([group.traits for group in groups])
     return [key for key in differences if key in given and key.partition(".")[0] not in _DEFINE_TASK]
 

@@ -44,10 +44,10 @@ def iqm_interval(values: np.ndarray, resamples: int = _RESAMPLES) -> np.ndarray:
 def pooled_iqm(by_task: Sequence[np.ndarray]) -> tuple[float, float, float]:
     """The interquartile mean of all tasks' scores, and its 95% interval from resampling the runs within each task.
 
-    Each task counts alike, however many runs it has.
+    Each task counts alike, and exactly a quarter is cut at each end, so the numbers of runs do not bias it.
     """
     scores, counts = np.concatenate(by_task), tuple(map(len, by_task))
-    order, cut = np.argsort(scores, kind="stable"), len(scores) // 4 / len(scores)
+    order, cut = np.argsort(scores, kind="stable"), 0.25
 
     def trimmed_mean(weights: np.ndarray) -> np.ndarray:
         mass_below = np.clip(np.cumsum(weights[..., order] / len(counts), -1), cut, 1 - cut)

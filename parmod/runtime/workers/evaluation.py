@@ -35,6 +35,7 @@ class Evaluator:
         self._resolved, self.episodes = dataclasses.replace(playing, spec=eval_spec), episodes
         self.keys_seen: set[str] = set()  # of log_info, in the last call
         self.steps_taken = 0  # in it, also by envs that had played their episodes
+        self.row_in_turn = 0  # of the batch that is being acted on: the env whose episodes count, with `in_turn`
         self._cut_episodes = 0
         self._stream = stream
         self._globals = GlobalStream(0)
@@ -98,7 +99,8 @@ class Evaluator:
         quotas = [len(quota) for quota in np.array_split(range(self.episodes), min(self.episodes, MAX_ENVS))]
         self._globals.seed(derive_seed(*stream, "globals"))
         self._replicas.seed(*stream, "replica")
-        for first_row, remaining in enumerate([[quota] for quota in quotas] if in_turn else [quotas]):
+        for first_row, remaining in self._turns(quotas) if in_turn else [(0, quotas)]:
+            self.row_in_turn = int(np.flatnonzero(remaining)[0])
             with self._globals, closing(self._new_group(len(remaining), stream, use)) as group:
                 group.first_row = first_row
                 normalize, spec = None, self._trained_spec
@@ -109,6 +111,12 @@ class Evaluator:
                 while any(remaining):
                     envs = group if noise is None else RecordedEnvs(group, self._resolved.spec.action, noise, ctx.rng)
                     yield from self._play_quotas(group, envs, normalize, remaining, acting, watch)
+
+    def _turns(self, quotas: list[int]) -> list[tuple[int, list[int]]]:
+        """Each turn's first row, and the quotas of its envs. Envs that are seeded as one batch cannot play apart."""
+        if self._resolved.config.vector or self._resolved.spec._is_tensor_env:
+            return [(0, turn) for turn in np.diag(quotas).tolist()]
+        return [(row, [quota]) for row, quota in enumerate(quotas)]
 
     def _new_group(self, count: int, stream: tuple, use: str) -> EnvGroup:
         """New envs each time, so that no evaluation depends on which came before. A TensorEnv's traces hold nothing."""

@@ -45,6 +45,7 @@ class Learner:
         with self._stream, devices.on(self.device):
             self._read = ReadModules(resolved, scope)
             self.module = resolved.build_module(scope, learns=True, replicas=self._read.modules)
+        self._read.withhold_from(self.module)
         tree = StateTree(self.module)
         if tree.unbuilt:
             raise StateError(
@@ -87,7 +88,7 @@ class Learner:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """One round. Returns the metrics by their names in the job, and the new weights for the replicas."""
         self._pool.add_if_due(info.env_steps - batch["reward"].size, self._current_weights)
-        self._read.begin_round(info.round)
+        self._read.begin_round(info.env_steps)
         with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module._begin_round(info.env_steps)  # also without a batch, as its replicas go on acting
             deliveries = self._feed.deliveries(batch, info, by_scope)
@@ -103,6 +104,7 @@ class Learner:
 
     def within_round(self, job_steps: int, work: Callable[[], Any]) -> Any:
         """For an update that comes before `learn`, as part of the rollout's call."""
+        self._read.begin_round(job_steps)
         with job_context(self._jobdir), self._arithmetic:  # a trace may not draw from the global stream
             self.module._begin_round(job_steps)
             return work()

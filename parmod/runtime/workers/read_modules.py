@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from parmod.runtime.config.reads import ReadView
 from parmod.runtime.config.resolved import ResolvedJob
+from parmod.state.leaves import Kind
 from parmod.state.replica import ReplicaLink
+from parmod.state.walker import StateTree
 from parmod.utils.errors import UsageError
 from parmod.utils.seeding import derive_seed
 
@@ -19,17 +22,30 @@ class ReadModules:
         self.modules = resolved.build_replicas(resolved.modules[reader].reads)
         self._links = {scope: ReplicaLink(module, None) for scope, module in self.modules.items()}
         self._vectors: dict[str, np.ndarray] = {}
+        self._view: ReadView | None = None
+        self._generators = {
+            f"{scope}/{path}": leaf.value
+            for scope, module in self.modules.items()
+            for path, leaf in StateTree(module).select(Kind.RNG).items()
+        }
+
+    def withhold_from(self, reader: Any) -> None:
+        """Until the first weights come, the replicas know nothing of `init_from` or of a checkpoint."""
+        if view := reader._read_modules:
+            self._view, view.replicas = view, {}
+            view.why_absent = "A dataset is stored, and state restored, before the others have weights. Read in train."
 
     def load(self, weights: Mapping[str, Any]) -> None:
         for scope, link in self._links.items():
             link.write(weights[scope])
             self._vectors[scope] = np.asarray(weights[scope]["vector"])
+        if self._view:
+            self._view.replicas = self.modules
 
-    def begin_round(self, round_number: int) -> None:
+    def begin_round(self, env_steps: int) -> None:
         """No checkpoint holds the replicas' RNGs, so each round seeds them."""
-        for scope, module in self.modules.items():
-            seed = derive_seed(self._seed, "reads", self._reader, scope, round_number)
-            module.rng.bit_generator.state = type(module.rng.bit_generator)(seed).state
+        for path, generator in self._generators.items():
+            _reseed(generator, derive_seed(self._seed, "reads", self._reader, path, env_steps))
 
     def require_unchanged(self) -> None:
         for scope, vector in self._vectors.items():
@@ -38,3 +54,12 @@ class ReadModules:
                     f"{self._reader} has changed the weights of self.modules[{scope!r}]. That is a replica, which each "
                     f"round overwrites: only {scope}'s own train() can train it."
                 )
+
+
+def _reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif hasattr(generator, "seed"):
+        generator.seed(seed)
+    else:  # the variable of a generator of TensorFlow's or Keras's
+        generator.assign(np.random.default_rng(seed).integers(2**30, size=generator.shape).astype(generator.dtype.name))

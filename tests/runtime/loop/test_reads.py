@@ -2,7 +2,9 @@
 
 import copy
 import json
+import random
 
+import keras
 import numpy as np
 import onnxruntime
 import pytest
@@ -37,6 +39,38 @@ def test_a_reader_sees_all_of_the_round_before_in_any_order(order):
 
 def test_a_reader_resumes_exactly():
     assert_resumes_exactly(job_of(clock=Clock, reader=Reader), [5, 10], 20)
+
+
+def test_all_of_a_replicas_generators_resume_exactly():
+    class Noisy(Clock):
+        def __init__(self, scope):
+            super().__init__(scope)
+            self.dropout, self.generator = keras.layers.Dropout(0.5), tf.random.Generator.from_seed(0)
+            self.others = np.random.RandomState(0), random.Random(0)
+            self.dropout(tf.ones(1))
+
+    class Drawing(Reader):
+        def train(self):
+            noisy = self.modules["clock"]
+            self.drawn += float(
+                tf.reduce_sum(noisy.dropout(tf.range(99.0), training=True)) + noisy.generator.normal(())
+            )
+            self.drawn += sum(other.random() for other in noisy.others)
+
+    assert_resumes_exactly(job_of(clock=Noisy, reader=Drawing), [10], 20)
+
+
+def test_a_dataset_is_not_stored_by_replicas_that_have_no_weights_yet():
+    class Relabelling(pm.lookup("module", "dqn")):
+        reads = ("clock",)
+
+        def store_transitions(self, batch, info):
+            super().store_transitions(batch | {"reward": batch["reward"] + self.modules["clock"].rounds}, info)
+
+    steps = {"observations": np.ones((4, 4)), "next_observations": np.ones((4, 4)), "actions": np.arange(4) % 2}
+    np.savez("data.npz", **steps, rewards=np.ones(4), terminals=np.ones(4, bool), timeouts=np.zeros(4, bool))
+    with pytest.raises(pm.UsageError, match="before the others have weights"):
+        small_job("CartPole-v1", Relabelling, {"clock": Clock}, dataset="data.npz", hidden=[4]).run("job")
 
 
 def test_modules_may_read_each_other_and_through_each_other():
@@ -179,7 +213,7 @@ class NeedingMarks(Linear):
 @pytest.mark.slow
 def test_check_runs_a_jobs_modules_together(cli):
     status, output, _ = cli("check", job=small_job(agent=NeedingMarks, others={"clock": Marking, "reader": Reader}))
-    assert status == 0 and "The 3 modules pass" in output, output
+    assert status == 0 and "The 3 modules pass" in output and "KeyError('mark')" in output, output
     assert testing.check(Reader, steered_walk, beside={"clock": Clock}) == []
 
 
@@ -193,7 +227,7 @@ def test_mbpo_replaces_rows_with_steps_of_the_model_and_resumes_exactly():
     draws = {
         "noise": np.zeros((1, 1, 8, 1), np.float32),
         "seeds": np.array([[[1, 2]]]),
-        "depth": np.arange(8)[None] % 2 - 1,
+        "length": np.arange(8)[None] % 2,
     }
     mixed = agent.imagine(draws | {"real": real})
     action = agent.predict(real["obs"][0])
