@@ -18,9 +18,9 @@ from parmod.modules.normalizer import Normalizer
 from parmod.modules.training import TrainingPass, encode
 from parmod.utils import findings, limits
 from parmod.utils.errors import UsageError
-from parmod.utils.nest import Nest, map_nest, named_leaves
+from parmod.utils.nest import Nest, leaves, map_nest, named_leaves
 from parmod.utils.settings import setting
-from parmod.utils.spaces import Spec, leaves_like
+from parmod.utils.spaces import Space, Spec
 from parmod.utils.update_rate import per_step_setting, updates_due
 
 _TRANSITION = ("obs", "action", "next_obs")
@@ -74,21 +74,30 @@ class ForwardModel(ParallelModule):
         self._updates_due = config.updates_per_round
         require_room_for_samples(self._updates_due * config.batch_size, spec.zero_obs())
 
-    @fast
     def predict(self, obs: Nest, action: Nest) -> dict[str, Any]:
         """The members' mean `next_obs` and `reward`, the probability of `termination`, and their `disagreement`.
 
         A choice in `next_obs` is the likeliest. With images there is no `next_obs`.
         """
-        return self._ensemble().predict(self._features(obs, action), obs)
+        return self._predict(*self._checked_inputs(obs, action))
 
-    @fast(onnx=False)
     def sample(self, obs: Nest, action: Nest, seed: Any) -> dict[str, Any]:
         """A `next_obs`, `reward` and `terminated` for each row, from a random member. `seed` is two whole numbers."""
-        if self._ensemble().has_images:
+        obs, action = self._checked_inputs(obs, action)
+        if self.net.has_images:
             raise UsageError(f"{self._scope} predicts features of images and no pixels, so it cannot sample next_obs.")
-        seed = tf.ensure_shape(tf.cast(seed, tf.int64), [2])
-        return self.net.sample(self._features(obs, action), obs, seed)
+        seed = np.asarray(seed) if tf.executing_eagerly() else tf.convert_to_tensor(seed)
+        if seed.shape != (2,) or not tf.as_dtype(seed.dtype).is_integer:
+            raise UsageError(f"seed must be two whole numbers, as from rng.integers(2**31, size=2), not {seed!r}.")
+        return self._sample(obs, action, seed)
+
+    @fast
+    def _predict(self, obs: Nest, action: Nest) -> dict[str, Any]:
+        return self.net.predict(self._features(obs, action), obs)
+
+    @fast(onnx=False)
+    def _sample(self, obs: Nest, action: Nest, seed: tf.Tensor) -> dict[str, Any]:
+        return self.net.sample(self._features(obs, action), obs, tf.ensure_shape(tf.cast(seed, tf.int64), [2]))
 
     @fast
     def surprise(self, obs: Nest, action: Nest, next_obs: Nest) -> tf.Tensor:
@@ -97,14 +106,15 @@ class ForwardModel(ParallelModule):
             return tf.reduce_sum(tf.square(self._misprediction(obs, action, next_obs)), -1)
         return self.net.surprise(self._features(obs, action), obs, next_obs)
 
-    def _ensemble(self) -> DynamicsEnsemble:
+    def _checked_inputs(self, obs: Nest, action: Nest) -> tuple[Nest, Nest]:
         if self.config.random_features:
             raise UsageError(f"With random_features, {self._scope} gives only the surprise, and predicts no steps.")
-        return self.net
+        inputs = _as_batch("obs", self.spec.obs, obs), _as_batch("action", self.spec.action, action)
+        if len(rows := {part.shape[0] for part in leaves(inputs)} - {None}) > 1:
+            raise UsageError(f"obs and action must have as many rows, not {min(rows)} and {max(rows)}.")
+        return inputs
 
     def _features(self, obs: Nest, action: Nest) -> tf.Tensor:
-        _require_batch("obs", self.spec.obs, obs)
-        _require_batch("action", self.spec.action, action)
         obs_features = encode(self.encoder, self.normalizer(obs))
         return tf.concat([obs_features, self.action_encoder(self.action_normalizer(action))], -1)
 
@@ -155,8 +165,18 @@ class ForwardModel(ParallelModule):
         return self.net.losses(self._features(steps["obs"], steps["action"]), steps)
 
 
-def _require_batch(name: str, spaces: Nest, values: Nest) -> None:
-    for (path, space), array in zip(named_leaves(spaces, name), leaves_like(spaces, values), strict=True):
-        shape = tuple(np.shape(array) if isinstance(array, list) else getattr(array, "shape", ()))
-        if not shape or shape[1:] != space.shape:
-            raise UsageError(f"{path} must be a batch of arrays with the shape {space.shape}: add a leading axis.")
+def _as_batch(name: str, spaces: Nest, values: Nest) -> Nest:
+    paths = {id(space): path for path, space in named_leaves(spaces, name)}
+
+    def checked(space: Space, given: Any) -> Any:
+        part, path = given if tf.is_symbolic_tensor(given) else np.asarray(given), paths[id(space)]
+        if not len(part.shape) or tuple(part.shape[1:]) != space.shape:
+            shape = ", ".join(["rows", *map(str, space.shape)])
+            raise UsageError(f"{path} must be a batch, shaped [{shape}], not {list(part.shape)}.")
+        if not isinstance(part, np.ndarray):
+            return part
+        if space.kind != "box" and (is_wrong := (part < 0) | (part > space.high) | (part % 1 != 0)).any():
+            raise UsageError(f"{path} holds {part[is_wrong][0]}, but choices count from 0 to {space.high} here.")
+        return part.astype(space.dtype, copy=False)
+
+    return map_nest(checked, spaces, values)

@@ -56,6 +56,7 @@ def _check_together(job: JobSpec, resolved: ResolvedJob, settings: dict[str, Any
     elif not findings:
         try:
             findings = _check_agent_apart(job, resolved, settings, probes=probes)
+            passed += " The agent also passes the probes." * probes
         except Exception as error:  # as when it needs another module's column. The job as a whole has run.
             passed += (
                 f" The agent's carry and the probes were not checked, since without the others it raises {error!r}."

@@ -139,7 +139,7 @@ def _grid(result: Row, rename: Rename) -> Table:
     runs = f"{min(counts)} to " * (min(counts) < max(counts)) + f"{max(counts)} run{'s' * (max(counts) > 1)}"
     scales = "; ".join(f"{rename(env)} {tables.interval(*ends)}" for env, ends in grid["ranges"].items())
     notes = [f"Interquartile means of {result['metric']} over {runs}, with 95% bootstrap intervals."]
-    notes += [f"The pooled score maps these ranges to 0 and 1: {scales}."]
+    notes += [f"Pooled is that of all envs' runs together, with these ranges as 0 to 1: {scales}."]
     if lacking := [rename(pooled["method"]) for pooled in grid["methods"] if pooled["iqm"] is None]:
         notes += [f"Without a score on every env, these are neither pooled nor a baseline: {'; '.join(lacking)}."]
     for pooled in grid["methods"]:
@@ -155,6 +155,10 @@ def _grid(result: Row, rename: Rename) -> Table:
 def _shared_notes(result: Row, rename: Rename) -> list[str]:
     groups = result["groups"]
     notes = [note for kind, note in _PRESET_NOTES.items() if any(group["preset"] is kind for group in groups)]
+    for method, episodes in dict.fromkeys(
+        (group["method"], group["episodes"]) for group in groups if not group["runs"]
+    ):
+        notes += [f"{rename(method)} is a function, scored by its mean over {episodes} episodes of its own."]
     for env in dict.fromkeys(group["env"] for group in groups):
         steps = [max(group["env_steps"]) for group in groups if group["env"] == env and group["runs"]]
         if min(steps) < _ALIKE_STEPS * max(steps):

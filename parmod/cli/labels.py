@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from parmod.utils.errors import UsageError
+from parmod.utils.errors import UsageError, unknown
 
 _JOINT = ", "
 
@@ -13,7 +13,7 @@ def renamer(texts: list[str], names: Iterable[str]) -> Callable[[str], str]:
     new_names = {}
     for text in texts:
         if not (fitting := [old for old in known if text.startswith(f"{old}=")]):
-            raise UsageError(f"--label takes OLD=NEW, not {text!r}. OLD is one of: {'; '.join(known)}.")
+            raise UsageError(unknown("method or env in --label OLD=NEW:", text.partition("=")[0], known))
         old = max(fitting, key=len)
         new_names[old] = text.removeprefix(f"{old}=")
 

@@ -245,6 +245,9 @@ def parse(argv: Sequence[str], *, is_script: bool) -> argparse.Namespace:
     if argv[0] not in verbs:
         raise UsageError(unknown("verb", argv[0], verbs))
     verb = verbs[argv[0]]
+    while "--range" in argv[:-1]:  # or argparse would take -300,-100 for a flag
+        place = argv.index("--range")
+        argv[place : place + 2] = ["=".join(argv[place : place + 2])]
     arguments, extra = verb.parse_known_intermixed_args(argv[1:])
     if extra and extra[0].startswith("-"):
         flags = re.findall(r"--[a-z-]+", verb.format_usage())

@@ -95,6 +95,8 @@ def plot(arguments: Namespace) -> None:
                     colour = _COLOURS[methods.index(group.method) % len(_COLOURS)]
                     lines[group.method] = axes.axhline(score, color=colour, linestyle="-.", linewidth=1)
             _label(axes, arguments, metric, rename(task))
+            if (place - 1) % columns and task != tasks[0]:  # the panel to its left has the same
+                axes.set_ylabel("")
         _add_legend(figure, {method: lines[method] for method in methods if method in lines}, drawn, rename)
         notes = ["Interquartile mean over seeds, with a 95% bootstrap interval"] * (max(map(max, drawn.values())) > 1)
         notes += [f"Each run is smoothed over {window} values"] * (window > 1)

@@ -75,7 +75,8 @@ class _ReadModules:
 
     def __get__(self, module: Any, _owner: type | None = None) -> Any:
         if module is not None and module._read_modules is None:
-            raise AttributeError(f"{type(module).__name__} has self.modules only in a job, for the scopes in `reads`.")
+            advice = 'A job gives it to a class that names what it reads, as in reads = ("model",).'
+            raise AttributeError(f"{type(module).__name__} has no self.modules. {advice}")
         return self if module is None else module._read_modules
 
 

@@ -21,7 +21,6 @@ from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, Spec, leaves_like, split_actions
 from parmod.utils.table_schema import UNKNOWN
 
-_ROUNDING = 1e-6  # by which a float64 action may pass a float32 bound
 _answering: ContextVar[Any] = ContextVar("answering", default=None)
 
 
@@ -205,8 +204,7 @@ class Query(NamedTuple):
             return self._actions_of_table(action)
         array = _arrays(space, action, "action")
         count = _count("action", space, array)
-        margin = _ROUNDING * np.maximum(np.abs(space.low), np.abs(space.high))
-        if space.kind == "box" and ((array < space.low - margin) | (array > space.high + margin)).any():
+        if space.kind == "box" and not space.holds(array):
             raise UsageError(f"action must lie in {space.source}, outside of which the critic has learned nothing.")
         return space.from_env(array.reshape(-1, *space.shape)), count is None
 

@@ -66,7 +66,7 @@ def linear_schedule(start: float, end: float, length: int | None, step: int) -> 
 
 
 def anneal_steps_setting(default: int | None) -> int | None:
-    summary = "env steps over which lr decays linearly to 2%; none is the job's steps, and 0 keeps it constant"
+    summary = "env steps over which lr decays linearly to 2%; none is the job's, 20k or more; 0 keeps it constant"
     return setting(default, summary, low=0)
 
 

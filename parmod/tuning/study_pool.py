@@ -123,7 +123,8 @@ class Pool:
             logger.warning("%s: %s", run.name, note.content)
 
     def _report(self, run: StudyRun) -> None:
-        logger.info("%s %s at %s steps.", run.name, run.status, f"{run.env_steps:,}")
+        cause = run.error.strip().rpartition("\n")[2] if run.status == "failed" else ""
+        logger.info("%s %s at %s steps.%s", run.name, run.status, f"{run.env_steps:,}", cause and f" {cause}")
 
     def _retire(self, slot: _Slot) -> None:
         self._slots.remove(slot)

@@ -83,6 +83,11 @@ class Space:
         is_plain = np.all(low == 0) and np.all(high == (255 if self.dtype == np.uint8 else 1))
         return not is_plain or (self.is_image and len(self.shape) == 4)
 
+    def holds(self, batch: np.ndarray) -> bool:
+        """Whether a module's values lie within the bounds. A float64 may pass a Box's by its rounding."""
+        margin = 1e-6 * np.maximum(np.abs(self.low), np.abs(self.high)) if self.kind == "box" else 0
+        return bool(((self.low - margin <= batch) & (batch <= self.high + margin)).all())
+
     def from_env(self, values: Sequence[Any] | np.ndarray, *, copy: bool | None = True) -> np.ndarray:
         """Join one value per env into a fresh `[envs, ...]` array. With `copy=None` it may reuse the one given."""
         array = np.array(values, self.dtype, copy=copy)

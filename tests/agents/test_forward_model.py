@@ -93,8 +93,16 @@ def test_its_samples_have_the_envs_distribution_and_follow_from_their_seed(model
     assert drawn["terminated"].mean() == pytest.approx(0.3, abs=0.05)
     assert (model.sample(obs, action, (1, 2))["next_obs"]["level"] == level).all()
     assert (model.sample(obs, action, np.array([1, 3]))["next_obs"]["level"] != level).mean() > 0.99
-    with pytest.raises(pm.UsageError, match="action must be a batch"):
-        model.predict(obs, F([50]))
+    one = {"level": [[5e3]], "mode": [2], "stock": [[20]]}
+    assert model.predict(one, [[50]])["next_obs"]["stock"] == 18
+    for arguments, cause in [
+        ((one, [50], (1, 2)), r"action must be a batch, shaped \[rows, 1\]"),
+        ((one, action, (1, 2)), "as many rows, not 1 and 4000"),
+        ((one | {"mode": [3]}, [[50]], (1, 2)), "choices count from 0 to 2"),
+        ((one, [[50]], 0), "two whole numbers"),
+    ]:
+        with pytest.raises(pm.UsageError, match=cause):
+            model.sample(*arguments)
 
 
 @pytest.mark.without_xla

@@ -71,7 +71,7 @@ def test_a_grid_of_methods_by_envs_with_their_pooled_scores(study, cli):
     assert [row["improvement"] for row in grid["methods"]] == [None, pytest.approx((8.5 + 7.5) / 18)]
     assert result(cli, "--baseline", "Tuned")["grid"]["methods"][0]["improvement"] == pytest.approx(2 / 18)
     assert result(cli, "--better", "min")["grid"]["methods"][0]["iqm"] == pytest.approx(0.75)
-    ranged = result(cli, "--range", "0,20", "--range", "Led*=-300,-200")["grid"]
+    ranged = result(cli, "--range", "-300,-200", "--range", "Wa*=0,20")["grid"]
     assert ranged["methods"][0]["iqm"] == pytest.approx(0.5)
     output = cli("compare", "runs")[1]
     header, linear, tuned = cells(output)
@@ -115,7 +115,7 @@ def test_the_grid_as_csv_markdown_and_latex_keeps_text_as_text(study, cli):
         (["compare", "--range", "Wlk=0,1"], "Did you mean 'Walk'"),
         (["compare", "--range", "5,1"], "the worse score and then the better"),
         (["compare", "--range", "5"], "takes two scores"),
-        (["compare", "--label", "Tund=x"], "OLD is one of: Linear; Tuned; Walk; Ledger"),
+        (["compare", "--label", "Tund=x"], "Choices: Ledger, Linear, Tuned, Walk"),
         (["plot", "--size", "600x400"], "in inches"),
     ],
 )
@@ -137,7 +137,7 @@ def test_the_plot_ends_at_the_tables_scores_with_a_panel_for_each_env(study, cli
     flags = "--size", "6x2.5", "--ylabel", "return", "--title", "", "--label", "Tuned=Ours"
     assert cli("plot", "runs", *flags)[0] == 0
     [figure] = figures
-    assert [(axes.get_title(), axes.get_ylabel()) for axes in figure.axes] == [("Walk", "return"), ("Ledger", "return")]
+    assert [(axes.get_title(), axes.get_ylabel()) for axes in figure.axes] == [("Walk", "return"), ("Ledger", "")]
     ends = [[line.get_ydata()[-1] for line in axes.lines] for axes in figure.axes]
     assert ends == [[10, 30], [-250, pytest.approx(-500 / 3)]]
     first, second = ([line.get_color() for line in axes.lines] for axes in figure.axes)
@@ -177,6 +177,8 @@ def test_a_function_gets_one_episode_after_the_other_in_the_envs_own_terms():
         ([push], {}, "Name one"),
         ([lambda obs: 0, Walk], {"save_to": "runs"}, "need a name"),
         ([lambda obs: 0.5, Walk], {}, "no whole number"),
+        ([lambda obs: 2, Walk], {}, r"returned 2, which is not in Discrete\(2\)"),
+        ([lambda obs: [2.1], "Pendulum-v1"], {}, "not in Box"),
         ([push, "Pendulum-v1"], {"steps": 5}, "steps has no say"),
         (["job"], {"save_to": "runs"}, "for a function"),
     ],

@@ -76,7 +76,8 @@ def compare(
         row |= dict(zip(CHANCES, chances, strict=True)) | {"baseline": base.label, "preset": group.had_preset}
         row |= {"scores": sample.tolist(), "folders": [str(run.place) for run in group.runs]}
         row |= {"env_steps": [values[run][-1][0] for run in group.runs]}
-        rows.append(row | ({"episodes": group.function.scores.get("episodes")} if group.function else {}))
+        of_function = group.function and {"low": None, "high": None, "episodes": group.function.scores.get("episodes")}
+        rows.append(row | (of_function or {}))
     _warn_of_weak_scores(trained, {run: values[run][-1][0] for run in runs}, at)
 
     names = {group.label: _names(group) for group in attempted}

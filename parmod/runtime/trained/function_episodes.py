@@ -46,6 +46,8 @@ class FunctionAgent(Agent):
         mask = {"mask": None if ctx.mask is None else ctx.mask[row].copy()} if self._takes_mask else {}
         answer = self._choose(nest.rows_at(nest.map_nest(_as_the_env_gave, self.spec.obs, obs), row), **mask)
         action = as_actions(self.spec, [answer])
+        if not all(nest.leaves(nest.map_nest(Space.holds, self.spec.action, action))):
+            raise UsageError(f"The policy returned {answer!r:.200}, which is not in {self.spec.action_space}.")
         actions = nest.map_nest(lambda part: np.repeat(part, len(ctx.first), 0), action)
         if ctx.mask is not None and len(ctx.first) > 1:  # what is allowed there may not be in the others
             actions = uniform_actions(self.spec.action, ctx.rng, len(ctx.first), ctx.mask)
