@@ -179,6 +179,15 @@ def test_the_shop_in_tensorflow_runs_as_a_study():
 
 
 @pytest.mark.slow
+@pytest.mark.without_xla
+def test_the_module_that_reads_the_forward_model():
+    job = run_block("docs/model-based.md", "class ModelCheck")[0]["job"]
+    job.run("job", steps=32, log_every=1, eval_every=0, model={"hidden": [4], "updates_per_round": 1})
+    first, second = (line["check/reward_error"] for line in metrics("job"))
+    assert 0 < second < first  # by then the model knows the rewards' mean
+
+
+@pytest.mark.slow
 def test_the_shop_in_tensorflow_is_the_tutorials():
     names = run_block("docs/tensor-envs.md", "class Inventory")[0]
 

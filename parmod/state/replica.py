@@ -38,7 +38,7 @@ class ReplicaLink:
         return {"vector": self._vector.read(), "others": read_leaves(others), "own": params, "settings": settings}
 
     def vector(self) -> np.ndarray:
-        """The float32 variables, as of the last `read` or `write`'s walk."""
+        """The float32 variables that were last read or written, as they are now."""
         return self._vector.read()
 
     def vector_parts(self) -> dict[str, np.ndarray]:

@@ -168,7 +168,7 @@ def unlike_the_learner(learner: Any, of_replica: dict[str, str], verb: str) -> F
 
 def slow_acting(replica: Any) -> Iterator[Finding]:
     tree = StateTree(replica)
-    fast = [traced for traced in tree.traced if isinstance(traced, Fast)]
+    fast = [traced for traced in tree.traced if isinstance(traced, Fast) or traced.trace_count()]
     has_variables = any(isinstance(leaf, VariableLeaf) for leaf in tree.select(Kind.WEIGHT).values())
     if has_variables and not fast:
         yield Finding(

@@ -1,7 +1,7 @@
 """TD-MPC2's losses against numbers worked out on paper, its update against a twin in NumPy, and its planner."""
 
 import json
-from math import e, exp, log
+from math import exp, log
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +25,15 @@ def assert_close(actual, expected, **tolerance):
     np.testing.assert_allclose(actual, expected, **{"rtol": 1e-4, "atol": 1e-6} | tolerance)
 
 
-def test_two_hot_splits_the_symlog_between_its_bins_and_the_expectation_undoes_it():
-    """The five bins lie at -10, -5, 0, 5 and 10."""
-    values = F([0, e - 1, 1 - exp(7.5), 1e9])
+def test_two_hot_splits_a_value_between_its_bins_so_that_the_mean_is_kept():
+    """The five bins have the symlogs -10, -5, 0, 5 and 10."""
+    near, far = exp(5) - 1, exp(10) - 1
+    values = F([0, near / 5, -(near + far) / 2, 1e9])
     expected = [[0, 0, 1, 0, 0], [0, 0, 0.8, 0.2, 0], [0.5, 0.5, 0, 0, 0], [0, 0, 0, 0, 1]]
     assert_close(two_hot(values, 5), expected)
-    assert_close(expectation(np.log(F(expected) + 1e-20)), [*values[:3], exp(10) - 1])
+    assert_close(expectation(np.log(F(expected) + 1e-20)), [*values[:3], far])
+    lottery = np.mean(two_hot(F([0] * 19 + [100]), 51), 0)
+    assert_close(expectation(np.log(lottery + 1e-20)), 5)
 
 
 def test_later_steps_count_less_and_those_past_the_end_not_at_all():
@@ -41,9 +44,9 @@ def test_later_steps_count_less_and_those_past_the_end_not_at_all():
 def test_each_loss():
     weights = F([0.5, 0.25])
     assert_close(losses.consistency_loss(F([[1, 0], [0, 0]]), F([[0, 0], [2, 2]]), weights), 0.5 * 0.5 + 0.25 * 4)
-    logits = np.log(F([[0.1, 0.6, 0.3]] * 2))  # the symlogs 1 and -10 are (0, 0.9, 0.1) and (1, 0, 0)
+    logits = np.log(F([[0.1, 0.6, 0.3]] * 2))  # the targets are (0, 0.9, 0.1) and (1, 0, 0)
     expected = -0.5 * (0.9 * log(0.6) + 0.1 * log(0.3)) - 0.25 * log(0.1)
-    assert_close(losses.two_hot_loss(logits, F([e - 1, -1e6]), weights), expected)
+    assert_close(losses.two_hot_loss(logits, F([(exp(10) - 1) / 10, -1e6]), weights), expected)
     ends = losses.termination_loss(np.log(F([3, 3])), np.array([True, False]), weights)
     assert_close(ends, -0.5 * log(0.75) - 0.25 * log(0.25))
     assert_close(losses.policy_loss(F([8, 4]), F([1, -2]), 4, 0.1, weights), 0.5 * (0.1 - 2) + 0.25 * (-0.2 - 1))
@@ -82,8 +85,7 @@ class Twin:
         return softmax(logits.reshape(-1, 2, 8), -1).reshape(-1, 16)
 
     def values(self, path, *inputs):
-        symlogs = np.array([softmax(self.net(f"{path}/heads/{i}", *inputs), -1) @ BINS for i in range(2)])
-        return np.sign(symlogs) * np.expm1(np.abs(symlogs))
+        return np.array([softmax(self.net(f"{path}/heads/{i}", *inputs), -1) @ BINS for i in range(2)])
 
     def sample(self, latent, noise):
         mean, raw = np.split(self.net("actor", latent), 2, -1)
@@ -92,12 +94,11 @@ class Twin:
         return np.tanh(raw), (-(noise**2) / 2 - log_std - log(2 * np.pi) / 2 + 2 * np.log(np.cosh(raw))).sum(-1)
 
 
-BINS = np.linspace(-10, 10, 7)
+BINS = np.array([1 - exp(k * 10 / 3) for k in (3, 2, 1)] + [exp(k * 10 / 3) - 1 for k in range(4)])
 
 
 def cross_entropy(logits, targets):
-    symlogs = np.sign(targets) * np.log1p(np.abs(targets))
-    return -np.array([np.interp(x, BINS, row) for x, row in zip(symlogs, log_softmax(logits, -1), strict=True)])
+    return -np.array([np.interp(x, BINS, row) for x, row in zip(targets, log_softmax(logits, -1), strict=True)])
 
 
 @pytest.mark.without_xla

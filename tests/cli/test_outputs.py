@@ -32,7 +32,7 @@ def test_plot_groups_seeds_and_labels_what_differs(cli):
         small_job(seed=seed, lr=lr).run(f"my $runs é/{seed}-{lr}")
     assert cli("plot", "my $runs é", "--out", "a.svg", "--x", "time")[0] == 0
     assert all(
-        label in Path("a.svg").read_text() for label in ("Walk, lr=0.1 (2 runs)", "Walk, lr=0.2 (1 run)", "seconds")
+        label in Path("a.svg").read_text() for label in ("Walk", "Linear, lr=0.1 (2 runs)", "lr=0.2 (1 run)", "seconds")
     )
     assert cli("plot", "my $runs é/0-0.1")[0] == 0 and imageio.imread("curves.png").std() > 0
     status, _, errors = cli("plot", "my $runs é", "--metric", "agent/los")

@@ -182,7 +182,7 @@ def test_envs_and_agents_vary_a_store_is_shared_out_and_globals_start_afresh(cli
         ("--seeds 0-9999 --vary lr=1,2", "not 20,000"),
         ("--parallel 2", "is for a study"),
         ("--seeds 0 --parallel 0", "at least 1"),
-        ("--vary agent=ppo", "fixes its agent"),
+        ("--vary agent=pop --jobdir runs", "Unknown agent"),
     ],
 )
 def test_bad_input_starts_nothing(cli, flags, message):

@@ -27,6 +27,7 @@ from parmod.modules.torso import Makers
 
 _MOST_ITERATIONS, _MOST_HORIZON = 16, 32  # both are unrolled into one graph
 _RANGE_RATE = 0.01
+_SEQUENCES = ("action", "reward", "discount", "terminated", "next_obs")
 
 
 class TDMPC2(pm.OffPolicyAgent):
@@ -94,7 +95,7 @@ class TDMPC2(pm.OffPolicyAgent):
         config = self.config
         if not (config.eval_planning if ctx.greedy else ctx.env_steps >= config.warmup_steps):
             return super().act(obs, ctx)  # the policy alone, or the warm-up
-        # Planning for one env at a time is as quick, and compiles once for batches of any size.
+        # Planning for one env at a time compiles once for batches of any size.
         rows = (tf.nest.map_structure(itemgetter([row]), obs) for row in range(len(tf.nest.flatten(obs)[0])))
         return {"action": np.concatenate([self.plan(row, self._planning_noise(row, ctx)) for row in rows])}
 
@@ -201,9 +202,6 @@ class TDMPC2(pm.OffPolicyAgent):
             loss.add(actor_loss)
         self.q_range.assign(q_range)
         return {"actor_loss": actor_loss, "entropy": -tf.reduce_mean(log_prob)}
-
-
-_SEQUENCES = ("action", "reward", "discount", "terminated", "next_obs")
 
 
 def _as_rows(sequences: tf.Tensor) -> tf.Tensor:

@@ -13,18 +13,26 @@ SIMPLEX = 8  # entries of the latent state that share a softmax
 _REACH = 10.0  # of the bins, on the symlog scale
 
 
+def bin_values(bins: int) -> np.ndarray:
+    """They are evenly spaced on the symlog scale."""
+    symlog = np.linspace(-_REACH, _REACH, bins)
+    return (np.sign(symlog) * np.expm1(np.abs(symlog))).astype(np.float32)
+
+
 def two_hot(value: tf.Tensor, bins: int) -> tf.Tensor:
-    """Splits the symlog of each value between its two nearest bins."""
-    symlog = tf.sign(value) * tf.math.log1p(tf.abs(value))
-    position = (tf.clip_by_value(symlog, -_REACH, _REACH) + _REACH) * ((bins - 1) / (2 * _REACH))
-    return tf.nn.relu(1 - tf.abs(position[..., None] - np.arange(bins, dtype=np.float32)))
+    """Splits each value between its two nearest bins, so that their mean is that value.
+
+    The paper splits and averages symlogs, by which a rare large reward counts for less than it is worth.
+    """
+    centres = bin_values(bins)
+    gaps = np.diff(centres)
+    offset = tf.clip_by_value(value, centres[0], centres[-1])[..., None] - centres
+    return tf.nn.relu(1 - tf.maximum(-offset / np.r_[gaps[:1], gaps], offset / np.r_[gaps, gaps[-1:]]))
 
 
 def expectation(logits: tf.Tensor) -> tf.Tensor:
-    """The value that logits over the bins stand for: the symexp of the mean bin."""
-    centres = np.linspace(-_REACH, _REACH, logits.shape[-1], dtype=np.float32)
-    symlog = tf.reduce_sum(tf.nn.softmax(logits) * centres, -1)
-    return tf.exp(tf.nn.relu(symlog)) - tf.exp(tf.nn.relu(-symlog))
+    """Far bins that were never a target keep equal logits, and so cancel their mirror images."""
+    return tf.reduce_sum(tf.nn.softmax(logits) * bin_values(logits.shape[-1]), -1)
 
 
 class SimNorm(tf.Module):

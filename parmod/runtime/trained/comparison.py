@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ import numpy as np
 
 from parmod.runtime.config.constraints import confirmed
 from parmod.runtime.config.job_config import KEEPS_LIMITS
-from parmod.runtime.trained.run_groups import Group, function_groups, given_by_env, group_runs, has_played_alike
+from parmod.runtime.trained.run_groups import Group, function_groups, group_runs, has_played_alike
 from parmod.runtime.trained.runs import Run, Runs, held_out_metrics, reductions_of, require_metric
-from parmod.runtime.trained.score_grid import CHANCES, Range, pooled_rows, score_ranges
+from parmod.runtime.trained.score_grid import CHANCES, Range, grid, score_ranges
 from parmod.runtime.trained.statistics import improvement, interquartile_mean, iqm_interval
 from parmod.utils.errors import UsageError, unknown
 
@@ -66,19 +66,16 @@ def compare(
     merits = {group: np.append(sign * scores[group], [-math.inf] * breaches.get(group.label, 0)) for group in scores}
 
     is_grid = len({group.task for group in trained}) > 1
-    chosen = _chosen_baselines(list(scores), baseline, is_grid=is_grid)
-    rows = []
+    if ranges and not is_grid:
+        raise UsageError("--range is for pooling several envs, and these runs have one.")
+    candidates = [*_chosen_baselines(list(scores), baseline, is_grid=is_grid), *trained]
+    reached, rows = {run: values[run][-1][0] for run in runs}, []
     for group, sample in scores.items():
-        base = next(other for other in [*chosen, *trained, group] if _is_rival(group, other, metric))
+        base = next(other for other in [*candidates, group] if _is_rival(group, other, metric))
         chances = (None, None, None) if base is group else improvement(merits[group], merits[base])
-        row = _names(group) | {"runs": len(group.runs), "failed": len(failures.get(group.label, ()))}
-        row |= zip(("iqm", "low", "high"), map(float, (interquartile_mean(sample), *iqm_interval(sample))), strict=True)
-        row |= dict(zip(CHANCES, chances, strict=True)) | {"baseline": base.label, "preset": group.had_preset}
-        row |= {"scores": sample.tolist(), "folders": [str(run.place) for run in group.runs]}
-        row |= {"env_steps": [values[run][-1][0] for run in group.runs]}
-        of_function = group.function and {"low": None, "high": None, "episodes": group.function.scores.get("episodes")}
-        rows.append(row | (of_function or {}))
-    _warn_of_weak_scores(trained, {run: values[run][-1][0] for run in runs}, at)
+        row = _row(group, sample, reached) | {"failed": len(failures.get(group.label, ())), "baseline": base.label}
+        rows.append(row | dict(zip(CHANCES, chances, strict=True)))
+    _warn_of_weak_scores(trained, reached, at)
 
     names = {group.label: _names(group) for group in attempted}
     lacking = [label for label in {**failures, **breaches} if all(label != group.label for group in trained)]
@@ -86,12 +83,9 @@ def compare(
     result |= {"failures": failures} | ({"over_limits": breaches} if breaches else {})
     result["unscored"] = [names.get(label, {"label": label, "method": label, "env": ""}) for label in lacking]
     if is_grid:
-        of_tasks, candidates = score_ranges(scores, sign, ranges or {}), [*chosen, *trained]
-        counts = Counter(group.method for group in scores)
-        first = next((group for group in candidates if baseline or counts[group.method] == len(of_tasks)), trained[0])
-        return result | {"grid": _grid(scores, merits, of_tasks, first)}
-    if ranges:
-        raise UsageError("--range is for pooling several envs, and these runs have one.")
+        result["grid"] = grid(
+            scores, merits, score_ranges(scores, sign, ranges or {}), candidates[: 1 if baseline else None]
+        )
     return result
 
 
@@ -99,13 +93,12 @@ def _names(group: Group) -> dict[str, Any]:
     return {"label": group.label, "method": group.method, "env": group.task}
 
 
-def _grid(
-    scores: dict[Group, np.ndarray], merits: dict[Group, np.ndarray], ranges: dict[str, Range], baseline: Group
-) -> dict[str, Any]:
-    methods = pooled_rows(scores, merits, ranges, baseline.method)
-    for row in methods:
-        row["given_by_env"] = given_by_env([group for group in scores if group.method == row["method"]])
-    return {"ranges": ranges, "baseline": baseline.method, "methods": methods}
+def _row(group: Group, scores: np.ndarray, reached: Mapping[Run, int]) -> dict[str, Any]:
+    low, high = (None, None) if group.function else iqm_interval(scores).tolist()
+    row = _names(group) | {"runs": len(group.runs), "iqm": float(interquartile_mean(scores)), "low": low, "high": high}
+    row |= {"preset": group.had_preset, "scores": scores.tolist(), "folders": [str(run.place) for run in group.runs]}
+    row |= {"env_steps": [reached[run] for run in group.runs]}
+    return row | ({"episodes": group.function.scores.get("episodes")} if group.function else {})
 
 
 def _warn_of_weak_scores(groups: list[Group], reached: dict[Run, int], at: int | None) -> None:

@@ -32,7 +32,7 @@ _SETTINGS += ("preprocessors", "returns", "vector")
 
 
 class FunctionAgent(Agent):
-    """It asks the function about the one row that `row_in_turn` gives. Any other envs only keep that one company."""
+    """It asks the function about the one row that `row_in_turn` gives. The episodes of any other rows do not count."""
 
     row_in_turn: Callable[[], int]
 

@@ -1,12 +1,12 @@
 """Methods by envs: each env's scores on one scale, and pooled over the envs (Agarwal et al., 2021)."""
 
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from parmod.runtime.trained.run_groups import Group
+from parmod.runtime.trained.run_groups import Group, given_by_env
 from parmod.runtime.trained.statistics import pooled_improvement, pooled_iqm
 from parmod.utils.errors import UsageError, unknown
 
@@ -38,16 +38,20 @@ def normalised(scores: np.ndarray, worst: float, best: float) -> np.ndarray:
     return (scores - worst) / (best - worst) if best != worst else np.full(scores.shape, 0.5)
 
 
-def pooled_rows(
-    scores: Mapping[Group, np.ndarray], merits: Mapping[Group, np.ndarray], ranges: Mapping[str, Range], baseline: str
-) -> list[dict[str, Any]]:
-    """One for each method. It has statistics only if the method has a score on every task."""
+def grid(
+    scores: Mapping[Group, np.ndarray],
+    merits: Mapping[Group, np.ndarray],
+    ranges: Mapping[str, Range],
+    candidates: Sequence[Group],
+) -> dict[str, Any]:
+    """A method is pooled only if it has a score on every task. The first such of the `candidates` is the baseline."""
     cells = {(group.method, group.task): group for group in scores}
 
     def on_every_task(method: str) -> list[Group]:
         groups = [cells[method, task] for task in ranges if (method, task) in cells]
         return groups if len(groups) == len(ranges) else []
 
+    baseline = next((group for group in candidates if on_every_task(group.method)), candidates[0]).method
     rows = []
     for method in dict.fromkeys(group.method for group in scores):
         row: dict[str, Any] = {"method": method} | dict.fromkeys(("iqm", "low", "high", *CHANCES))
@@ -57,5 +61,5 @@ def pooled_rows(
         if groups and method != baseline and (others := on_every_task(baseline)):
             pairs = [(merits[group], merits[other]) for group, other in zip(groups, others, strict=True)]
             row |= zip(CHANCES, pooled_improvement(pairs), strict=True)
-        rows.append(row)
-    return rows
+        rows.append(row | {"given_by_env": given_by_env([group for group in scores if group.method == method])})
+    return {"ranges": ranges, "baseline": baseline, "methods": rows}

@@ -21,6 +21,8 @@ from tests.support.readers import Clock, Reader, mbpo_job
 
 ROUNDS = {"rollout_steps": 5, "steps": 20, "log_every": 1, "eval_every": 0, "tensorboard": False}
 
+SHAPES = {"obs": (3,), "next_obs": (3,), "action": (1,), "reward": (), "discount": ()}  # of a step of Pendulum
+
 
 def job_of(**modules):
     return small_job(others=modules, **ROUNDS)
@@ -235,6 +237,3 @@ def test_mbpo_replaces_rows_with_steps_of_the_model_and_resumes_exactly():
     for name, column in {"action": action, "next_obs": step["next_obs"], "reward": step["reward"]}.items():
         np.testing.assert_allclose(mixed[name][0, 1::2], column[1::2], rtol=1e-4, atol=1e-5)
         assert (mixed[name][0, ::2] == 0.5).all()
-
-
-SHAPES = {"obs": (3,), "next_obs": (3,), "action": (1,), "reward": (), "discount": ()}
