@@ -23,12 +23,20 @@ def test_the_squared_error_trains_the_mean_and_the_likelihood_the_deviation():
     head, hidden = GaussianHead(1, 1, 1), tf.zeros((1, 2, 1))
     head.moments.update(target := F([[5], [1]]))
     head.centre.bias.assign([[[0.5]]])
+    head.ceiling.assign([[[20.0]]])
     with tf.GradientTape() as tape:
         loss = head.loss(hidden, target)
     np.testing.assert_allclose(loss, [[0.25, 2.25]], rtol=1e-3)
-    of_mean, of_deviation = tape.gradient(loss, [head.centre.bias, head.spread.bias])
-    np.testing.assert_allclose(np.ravel([of_mean, of_deviation]), [2, 2 - 2.5], rtol=1e-3)
+    gradients = tape.gradient(loss, [head.centre.bias, head.spread.bias, head.ceiling])
+    np.testing.assert_allclose(np.ravel(gradients), [2, 2 - 2.5, 2 * 0.01], rtol=1e-3)
     assert head.mean(hidden)[0, 0, 0] == 4
+
+
+def test_far_from_the_data_the_deviation_stays_under_its_ceiling():
+    head = GaussianHead(1, 1, 1)
+    head.spread.kernel.assign([[[1.0]]])
+    head.ceiling.assign([[[log(0.5)]]])
+    assert np.std(head.sample(tf.fill((1, 4000, 1), 100.0), (0, 0))) == pytest.approx(0.5, rel=0.05)
 
 
 def test_choices_are_learned_by_cross_entropy_among_those_that_exist():

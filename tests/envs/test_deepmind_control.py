@@ -12,6 +12,8 @@ from parmod.envs.factory import canonical_env_name
 from tests.support.jobs import assert_resumes_exactly, small_job
 from tests.support.open_agents import TINY
 
+pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="dm_control's labmaze has no wheels")
+
 
 def test_a_step_is_two_frames_of_the_suite_and_an_episode_is_truncated_after_1000():
     env = gym.make(canonical_env_name("dmc/cartpole-swingup"))

@@ -17,6 +17,7 @@ from parmod.utils.nest import Nest, leaves, pack_as
 from parmod.utils.spaces import Space, leaves_like
 
 _LEAST_LOG_STD = -10.0  # in standard units
+_CEILING_WEIGHT = 0.01  # of the loss that lowers the learned ceiling to what the data needs
 
 
 class StackedDense(tf.Module):
@@ -38,10 +39,13 @@ class GaussianHead(tf.Module):
         super().__init__()
         self.centre, self.spread = StackedDense(members, inputs, size), StackedDense(members, inputs, size)
         self.spread.kernel.assign(0 * self.spread.kernel)
+        self.ceiling = tf.Variable(tf.zeros((members, 1, size)))
         self.moments = RunningMoments((size,))
 
     def _log_std(self, hidden: tf.Tensor) -> tf.Tensor:
-        return _LEAST_LOG_STD + tf.nn.softplus(self.spread(tf.stop_gradient(hidden)) - _LEAST_LOG_STD)
+        """Without a ceiling, the deviation grows without bound away from the data."""
+        capped = self.ceiling - tf.nn.softplus(self.ceiling - self.spread(tf.stop_gradient(hidden)))
+        return _LEAST_LOG_STD + tf.nn.softplus(capped - _LEAST_LOG_STD)
 
     def _in_own_units(self, standard: tf.Tensor) -> tf.Tensor:
         return self.moments.mean + tf.sqrt(self.moments.variance) * standard
@@ -50,7 +54,7 @@ class GaussianHead(tf.Module):
         """The squared error trains the mean, and the likelihood only the deviation (Stirn et al., 2023)."""
         standard = tf.math.divide_no_nan(target - self.moments.mean, tf.sqrt(self.moments.variance))
         squared_error, log_std = tf.square(self.centre(hidden) - standard), self._log_std(hidden)
-        likelihood_loss = tf.stop_gradient(squared_error) * tf.exp(-2 * log_std) / 2 + log_std
+        likelihood_loss = tf.stop_gradient(squared_error) * tf.exp(-2 * log_std) / 2 + log_std + _CEILING_WEIGHT * self.ceiling
         return tf.reduce_sum(squared_error + likelihood_loss - tf.stop_gradient(likelihood_loss), -1)
 
     def mean(self, hidden: tf.Tensor) -> tf.Tensor:
