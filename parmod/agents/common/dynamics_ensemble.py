@@ -54,7 +54,9 @@ class GaussianHead(tf.Module):
         """The squared error trains the mean, and the likelihood only the deviation (Stirn et al., 2023)."""
         standard = tf.math.divide_no_nan(target - self.moments.mean, tf.sqrt(self.moments.variance))
         squared_error, log_std = tf.square(self.centre(hidden) - standard), self._log_std(hidden)
-        likelihood_loss = tf.stop_gradient(squared_error) * tf.exp(-2 * log_std) / 2 + log_std + _CEILING_WEIGHT * self.ceiling
+        likelihood_loss = (
+            tf.stop_gradient(squared_error) * tf.exp(-2 * log_std) / 2 + log_std + _CEILING_WEIGHT * self.ceiling
+        )
         return tf.reduce_sum(squared_error + likelihood_loss - tf.stop_gradient(likelihood_loss), -1)
 
     def mean(self, hidden: tf.Tensor) -> tf.Tensor:
