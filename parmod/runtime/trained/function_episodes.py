@@ -27,8 +27,8 @@ from parmod.utils.errors import UsageError
 from parmod.utils.nest import Nest
 from parmod.utils.spaces import Space, Spec
 
-_SETTINGS = ("env_kwargs", "eval_max_steps", "log_info", "seed", "timeout_seconds")
-_SETTINGS += ("preprocessors", "returns", "vector")
+_SETTINGS = ["env_kwargs", "eval_max_steps", "log_info", "seed", "timeout_seconds"]
+_SETTINGS += ["preprocessors", "returns", "vector"]
 
 
 class FunctionAgent(Agent):
