@@ -121,7 +121,7 @@ def test_the_models_loss_and_threshold():
     moved["positions"][:, 0, 0, 0], moved["positions"][0, 0, 1, 1], moved["touched"][0] = 0.5, -1, 1
     batch = {"obs": obs, "action": np.zeros((100, 1, 2), np.float32), "next_obs": moved, "reward": np.zeros((100, 1))}
     batch |= dict.fromkeys(("terminated", "truncated"), np.zeros((100, 1), bool))
-    assert model.surprise(*model._rows_of(batch))[:2].tolist() == [0.5 + 1 + 4, 0.5]
+    assert model.surprise(*model._rows_of(batch).values())[:2].tolist() == [0.5 + 1 + 4, 0.5]
     assert not model.annotate(batch)["surprised"].any()
     for _ in range(100):
         model.store_transitions(batch | model.annotate(batch), pm.RoundInfo(100))

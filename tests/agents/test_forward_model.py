@@ -11,6 +11,7 @@ import parmod as pm
 from parmod.agents import ForwardModel
 from parmod.agents.common.dynamics_ensemble import CategoricalHead, GaussianHead
 from parmod.modules.networks import MLP
+from parmod.utils.seeding import seed_globals
 from tests.support.envs import AnySpaces
 from tests.support.jobs import small_job
 
@@ -66,10 +67,9 @@ def steps(rng, count):
 
 @pytest.fixture(scope="module")
 def model():
-    np.random.seed(0)
+    seed_globals(0)
     spec = pm.Spec.from_env(AnySpaces(OBS, spaces.Box(0, 100, (1,))))
     model = ForwardModel("model", spec, ForwardModel.Config(hidden=(32,), ensemble=3, updates_per_round=500, lr=1e-2))
-    model.set_seed(0)
     model.store_transitions(tf.nest.map_structure(lambda x: x[:, None], steps(model.rng, 20_000)), pm.RoundInfo())
     for lr in (1e-2, 1e-2, 1e-2, 1e-3):
         model.config = ForwardModel.Config(**vars(model.config) | {"lr": lr})

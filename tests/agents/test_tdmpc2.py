@@ -16,6 +16,7 @@ from parmod.agents import TDMPC2
 from parmod.agents.tdmpc2 import losses
 from parmod.agents.tdmpc2.model import expectation, two_hot
 from parmod.agents.tdmpc2.planner import Planner
+from parmod.utils.seeding import seed_globals
 from tests.support.envs import AnySpaces
 
 F = np.float32
@@ -60,6 +61,7 @@ class Twin:
         spec = pm.Spec.from_env(AnySpaces(spaces.Box(-1, 1, (3,)), spaces.Box(0, 4, (2,))))
         sizes = {"hidden": (5,), "latent_size": 16, "bins": 7, "batch_size": 21, "horizon": 2, "gamma": 0.9}
         config = TDMPC2.Config(**sizes, entropy_weight=0.05, normalize_obs=False, normalize_reward=False)
+        seed_globals(0)
         self.agent, rng = TDMPC2("agent", spec, config), np.random.default_rng(0)
         self.params = self.agent.get_params()[1]
         self.params |= {k: F(rng.normal(0, 0.6, v.shape)) for k, v in self.params.items() if np.ndim(v)}
@@ -182,7 +184,7 @@ def test_an_observation_has_one_plan_and_the_export_says_that_it_holds_only_the_
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"latent_size": 12}, "multiple of 8"), ({"elites": 64}, "fewer than the 64"), ({"n_step": 3}, "no use for it")],
+    [({"latent_size": 12}, "multiple of 8"), ({"elites": 64}, "samples, not 64"), ({"n_step": 3}, "no use for it")],
 )
 def test_settings_that_cannot_act_are_refused(settings, cause):
     with pytest.raises(pm.UsageError, match=cause):
