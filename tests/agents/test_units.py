@@ -20,9 +20,9 @@ REPLAY = QUIET | {"steps": 1000, "warmup_steps": 200, "hidden": [32], "batch_siz
 ROLLOUTS = QUIET | {"steps": 4000, "envs_per_worker": 8, "rollout_steps": 16, "batch_size": 64, "gamma": 0.5}
 REPLAY |= {"anneal_steps": 1000}
 ROLLOUTS |= {"hidden": [32], "lr": 5e-3, "anneal_steps": 4000}
-SETTINGS = dict.fromkeys(("sac", "td3", "tdmpc2"), REPLAY) | dict.fromkeys(("ppo", "pqn"), ROLLOUTS)
+SETTINGS = dict.fromkeys(("sac", "td3"), REPLAY) | dict.fromkeys(("ppo", "pqn"), ROLLOUTS)
 SETTINGS |= {"dqn": REPLAY | {"updates_per_step": 1, "explore_steps": 100}, "tqc": REPLAY | {"atoms": 5}}
-SETTINGS |= {"crossq": REPLAY | {"critic_hidden": [32]}}
+SETTINGS |= {"crossq": REPLAY | {"critic_hidden": [32]}, "tdmpc2": REPLAY | {"steps": 4000, "anneal_steps": 4000}}
 SETTINGS |= {"muzero": QUIET | {"steps": 6000, "gamma": 0.5, "simulations": 8, "unroll": 2, "n_step": 2}}
 LEVELS = np.linspace(-1, 1, 41)
 
