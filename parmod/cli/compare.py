@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from parmod.cli import tables
 from parmod.cli.job_arguments import runs_of
-from parmod.cli.labels import renamer
+from parmod.cli.labels import renamer, runs_in_words
 from parmod.runtime.trained import comparison
 from parmod.runtime.trained.score_grid import CHANCES, Range
 from parmod.system.files import json_text
@@ -22,7 +22,6 @@ _PRESET_NOTES = {
     True: "† had a preset: settings that were tuned for that env.",
     None: "? began before jobs recorded their presets.",
 }
-_ALIKE_STEPS = 0.9
 Row = dict[str, Any]
 Rename = Callable[[str], str]
 
@@ -135,8 +134,7 @@ def _grid(result: Row, rename: Rename) -> Table:
         values = [cell and cell[column] for cell in row for column in _CELL_COLUMNS]
         numbers.append([name, *values, *map(pooled.get, _POOLED_COLUMNS)])
 
-    counts = [group["runs"] for group in groups if group["runs"]]
-    runs = f"{min(counts)} to " * (min(counts) < max(counts)) + f"{max(counts)} run{'s' * (max(counts) > 1)}"
+    runs = runs_in_words([group["runs"] for group in groups if group["runs"]])
     scales = "; ".join(f"{rename(env)} {tables.interval(*ends)}" for env, ends in grid["ranges"].items())
     notes = [f"Interquartile means of {result['metric']} over {runs}, with 95% bootstrap intervals."]
     notes += [f"Pooled is that of all envs' runs together, with these ranges as 0 to 1: {scales}."]
@@ -161,6 +159,6 @@ def _shared_notes(result: Row, rename: Rename) -> list[str]:
         notes += [f"{rename(method)} is a function, scored by its mean over {episodes} episodes of its own."]
     for env in dict.fromkeys(group["env"] for group in groups):
         steps = [max(group["env_steps"]) for group in groups if group["env"] == env and group["runs"]]
-        if min(steps) < _ALIKE_STEPS * max(steps):
+        if min(steps) < comparison.ALIKE_STEPS * max(steps):
             notes += [f"On {rename(env)}, the scores are from {min(steps):,} to {max(steps):,} steps. --at evens that."]
     return notes

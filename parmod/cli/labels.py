@@ -1,10 +1,15 @@
-"""--label OLD=NEW, which renames methods and envs in a table or a figure."""
+"""The names in a table or a figure, which --label OLD=NEW changes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from parmod.utils.errors import UsageError, unknown
 
 _JOINT = ", "
+
+
+def runs_in_words(counts: Collection[int]) -> str:
+    fewest, most = min(counts), max(counts)
+    return f"{fewest} to " * (fewest < most) + f"{most} run{'s' * (most > 1)}"
 
 
 def renamer(texts: list[str], names: Iterable[str]) -> Callable[[str], str]:

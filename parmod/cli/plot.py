@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parmod.cli.job_arguments import runs_of
-from parmod.cli.labels import renamer
+from parmod.cli.labels import renamer, runs_in_words
 from parmod.runtime.trained.comparison import default_metric
 from parmod.runtime.trained.run_groups import Group, function_groups, group_runs
 from parmod.runtime.trained.runs import Runs, reductions_of, require_metric
@@ -142,17 +142,12 @@ def _layout(metrics: int, tasks: int) -> tuple[int, int]:
 
 def _add_legend(figure: Any, lines: dict[str, Any], drawn: dict[str, set[int]], rename: Callable[[str], str]) -> None:
     """In as many columns as fit the figure's width."""
-    labels = [rename(method) + (f" ({_runs_in_words(drawn[method])})" if method in drawn else "") for method in lines]
+    labels = [rename(method) + (f" ({runs_in_words(drawn[method])})" if method in drawn else "") for method in lines]
     for columns in range(min(len(labels), 6), 0, -1):
         legend = figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=columns, frameon=False)
         if columns == 1 or legend.get_window_extent().width <= figure.bbox.width:
             return
         legend.remove()
-
-
-def _runs_in_words(counts: set[int]) -> str:
-    fewest, most = min(counts), max(counts)
-    return f"{fewest} to " * (fewest < most) + f"{most} run{'s' * (most > 1)}"
 
 
 def _draw(axes: Any, curves: list[Curve], index: int) -> Any:

@@ -20,7 +20,7 @@ from parmod.system.files import atomic_file
 from parmod.utils import archive, context, findings
 from parmod.utils.errors import StateError, UsageError
 from parmod.utils.penalty import Penalty
-from parmod.utils.seeding import seed_globals
+from parmod.utils.seeding import reseed, seed_globals
 from parmod.utils.spaces import Spec
 
 Batch = dict[str, Any]
@@ -217,7 +217,7 @@ class ParallelModule:
     def set_seed(self, seed: int) -> None:
         """Seed `self.rng`, and Python's, NumPy's and TensorFlow's global RNGs."""
         self._seed = seed
-        self.rng.bit_generator.state = type(self.rng.bit_generator)(seed).state
+        reseed(self.rng, seed)
         seed_globals(seed)
 
     def _finish_building(self) -> None:

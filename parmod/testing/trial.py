@@ -19,7 +19,7 @@ from parmod.state.leaves import Kind, VariableLeaf
 from parmod.state.walker import StateTree, transient_names
 from parmod.utils import archive, nest
 from parmod.utils.findings import Finding
-from parmod.utils.seeding import GlobalStream
+from parmod.utils.seeding import GlobalStream, reseed
 
 ROUNDS = 4
 
@@ -111,7 +111,7 @@ def _annotations(annotator: Any, batch: dict[str, Any]) -> Any:
     if not annotator._overrides("annotate"):
         return {}
     state = annotator.rng.bit_generator.state
-    annotator.rng.bit_generator.state = type(annotator.rng.bit_generator)(0).state
+    reseed(annotator.rng, 0)
     with GlobalStream(0):
         columns = nest.map_nest(np.array, dict(annotator.annotate(nest.read_only(batch)) or {}))
     annotator.rng.bit_generator.state = state

@@ -17,6 +17,11 @@ def derive_seed(seed: int, *path: int | str) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
 
 
+def reseed(generator: np.random.Generator, seed: int) -> None:
+    """In place, so that whoever holds it draws from the new stream."""
+    generator.bit_generator.state = type(generator.bit_generator)(seed).state
+
+
 def seed_globals(seed: int) -> None:
     """Seed Python, NumPy, and Keras and TensorFlow if they are loaded."""
     if "keras" in sys.modules:

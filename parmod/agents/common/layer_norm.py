@@ -9,6 +9,12 @@ from parmod.modules.networks import MLP
 from parmod.utils import findings
 
 
+def layer_norm(raw: tf.Tensor, scale: tf.Variable, offset: tf.Variable) -> tf.Tensor:
+    centred = raw - tf.reduce_mean(raw, -1, keepdims=True)
+    inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), -1, keepdims=True) + 1e-5)
+    return centred * inverse * scale + offset
+
+
 class NormalisedMLP(tf.Module):
     """An MLP with layer normalisation before each hidden ReLU."""
 
@@ -21,10 +27,7 @@ class NormalisedMLP(tf.Module):
     def __call__(self, features: tf.Tensor) -> tf.Tensor:
         *hidden, last = self.linear.layers
         for layer, scale, offset in zip(hidden, self.scales, self.offsets, strict=True):
-            raw = layer(features)
-            centred = raw - tf.reduce_mean(raw, -1, keepdims=True)
-            inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), -1, keepdims=True) + 1e-5)
-            features = tf.nn.relu(centred * inverse * scale + offset)
+            features = tf.nn.relu(layer_norm(layer(features), scale, offset))
         return last(features)
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.agents.common import NormalisedMLP
+from parmod.agents.common.layer_norm import layer_norm
 from parmod.modules.torso import Makers, Network
 
 SIMPLEX = 8  # entries of the latent state that share a softmax
@@ -43,9 +44,7 @@ class SimNorm(tf.Module):
         self.scale, self.offset = tf.Variable(tf.ones(size)), tf.Variable(tf.zeros(size))
 
     def __call__(self, raw: tf.Tensor) -> tf.Tensor:
-        centred = raw - tf.reduce_mean(raw, -1, keepdims=True)
-        logits = centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), -1, keepdims=True) + 1e-5)
-        simplices = tf.nn.softmax(tf.reshape(logits * self.scale + self.offset, (-1, SIMPLEX)))
+        simplices = tf.nn.softmax(tf.reshape(layer_norm(raw, self.scale, self.offset), (-1, SIMPLEX)))
         return tf.reshape(simplices, (-1, raw.shape[-1]))
 
 

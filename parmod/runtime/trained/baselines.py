@@ -36,13 +36,12 @@ class Baseline:
     log_info: dict[str, str]
     code: dict[str, Any]  # digests of the env's
 
-    def write(self, folder: Path) -> Path:
+    def write(self, folder: Path) -> None:
         """It replaces only an earlier result of the same name on the same env."""
         readable = re.sub(r"[^\w.-]", "_", f"{self.name}-{self.played['env']}", flags=re.ASCII).lstrip(".")[:100]
         digest = sha256_of_bytes(json_text([self.name, sorted(self.played.items())]).encode())[:8]
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(path := folder / f"{readable}-{digest}{SUFFIX}", vars(self))
-        return path
+        write_json(folder / f"{readable}-{digest}{SUFFIX}", vars(self))
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":

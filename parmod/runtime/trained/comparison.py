@@ -19,7 +19,7 @@ from parmod.runtime.trained.statistics import improvement, interquartile_mean, i
 from parmod.utils.errors import UsageError, unknown
 
 logger = logging.getLogger(__name__)
-_FEW_RUNS, _ALIKE_STEPS = 5, 0.9
+_FEW_RUNS, ALIKE_STEPS = 5, 0.9
 
 
 def compare(
@@ -105,7 +105,7 @@ def _warn_of_weak_scores(groups: list[Group], reached: dict[Run, int], at: int |
     for task in dict.fromkeys(group.task for group in groups):
         runs = [run for group in groups if group.task == task for run in group.runs]
         fewest, most = min(map(reached.__getitem__, runs)), max(map(reached.__getitem__, runs))
-        if (at or len({run.settings["steps"] for run in runs}) == 1) and fewest < _ALIKE_STEPS * most:
+        if (at or len({run.settings["steps"] for run in runs}) == 1) and fewest < ALIKE_STEPS * most:
             logger.warning("The scores are from unequal steps, %s to %s, where the runs logged them.", fewest, most)
     if (count := min(len(group.runs) for group in groups)) < _FEW_RUNS:
         logger.info("With only %d run%s in a group, its interval is too narrow.", count, "s" * (count > 1))

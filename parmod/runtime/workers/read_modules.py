@@ -11,7 +11,7 @@ from parmod.state.leaves import Kind
 from parmod.state.replica import ReplicaLink
 from parmod.state.walker import StateTree
 from parmod.utils.errors import UsageError
-from parmod.utils.seeding import derive_seed
+from parmod.utils.seeding import derive_seed, reseed
 
 
 class ReadModules:
@@ -45,7 +45,7 @@ class ReadModules:
     def begin_round(self, env_steps: int) -> None:
         """No checkpoint holds the replicas' RNGs, so each round seeds them."""
         for path, generator in self._generators.items():
-            _reseed(generator, derive_seed(self._seed, "reads", self._reader, path, env_steps))
+            _reseed_any(generator, derive_seed(self._seed, "reads", self._reader, path, env_steps))
 
     def require_unchanged(self) -> None:
         for scope, vector in self._vectors.items():
@@ -56,9 +56,9 @@ class ReadModules:
                 )
 
 
-def _reseed(generator: Any, seed: int) -> None:
+def _reseed_any(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        reseed(generator, seed)
     elif hasattr(generator, "seed"):
         generator.seed(seed)
     else:  # the variable of a generator of TensorFlow's or Keras's

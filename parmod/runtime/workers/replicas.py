@@ -14,7 +14,7 @@ from parmod.runtime.workers.module_view import View, annotated
 from parmod.state.replica import ReplicaLink
 from parmod.utils import nest
 from parmod.utils.errors import UsageError
-from parmod.utils.seeding import GlobalStream, derive_seed
+from parmod.utils.seeding import GlobalStream, derive_seed, reseed
 
 Weights = dict[str, Any]  # by scope, what its ReplicaLink read
 
@@ -61,7 +61,7 @@ class Replicas:
     def seed(self, *stream: Any) -> None:
         """`annotate` has no ctx, so it may draw from its replica's `rng`, which must differ between workers."""
         for name, rng in self.generators().items():
-            rng.bit_generator.state = type(rng.bit_generator)(derive_seed(*stream, name)).state
+            reseed(rng, derive_seed(*stream, name))
 
     def generators(self) -> dict[str, np.random.Generator]:
         return {scope: module.rng for scope, module in self.modules.items()}
