@@ -6,6 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 from parmod.cli.job_arguments import folder_of, store_at
+from parmod.cli.progress import described_time
 from parmod.runtime.checkpoints.backup_targets import summarise_store
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.spec import JobSpec
@@ -34,6 +35,8 @@ def inspect(arguments: Namespace) -> int:
         print(json_text(summary), file=arguments.stdout)
     else:
         shown = {"job": JobSpec.identity_of(summary.pop("settings"))} | summary
+        if seconds := shown.pop("seconds"):
+            shown["time"] = described_time(seconds)
         for name, value in shown.items():
             if value is not None:
                 print(f"{name:13}{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")

@@ -19,6 +19,8 @@ FLAGS = (
     "envs_per_worker",
     "rollout_steps",
     "threads",
+    "shards",
+    "learners",
     "placement",
     "ray_address",
     "lag",

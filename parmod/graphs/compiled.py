@@ -11,7 +11,9 @@ import tensorflow as tf
 
 from parmod.graphs import convolutions, tracing, weights
 from parmod.graphs.direct_call import DirectCall
+from parmod.graphs.sharding.learners import steps_an_optimizer
 from parmod.system import devices
+from parmod.utils import arithmetic
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as, stack
 
 
@@ -24,6 +26,8 @@ class Compiled(tracing.Traced):
             weights.note_use()
         keywords = self._with_scheduled(keywords) if self._scheduled else keywords
         signature = tracing.split_arguments((arguments, keywords), arrays, free_axes=0)
+        if chief := arithmetic.in_force().chief:  # a trace from __init__ is not sharded
+            signature = signature, chief
         return self._trace_for(signature, (arguments, keywords), arrays)(arrays)
 
     def _build(self, arguments: Nest, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], Nest]:
@@ -42,6 +46,11 @@ class Compiled(tracing.Traced):
         pools = devices.is_op_deterministic() and any(op.startswith("MaxPool") and "Grad" in op for op in used)
         if jit and (pools or devices.spans_devices(step) or convolutions.is_quicker_on_onednn(step, jit=True)):
             jit, step = False, self._traced(arguments, step_specs, jit=False)
+        rounding, is_sharded = arithmetic.in_force(), self.options.get("sharded")
+        if rounding.chief and steps_an_optimizer(step):
+            rounding.has_compiled_update, is_sharded = True, is_sharded is not False
+        if rounding.chief and is_sharded:
+            return rounding.chief.sharded(step, self._label, looped, jit=jit, rounds=self.options["jit"])
         call = partial(DirectCall, jit=jit, rounds=self.options["jit"])
         if not looped:
             return call(step)
@@ -112,11 +121,16 @@ def _loop_over(step: Any, looped: int) -> Callable[..., Nest]:
     return loop
 
 
-def compiled(function: Callable[..., Any] | None = None, *, loop: bool = False, jit: bool = True) -> Any:
+def compiled(
+    function: Callable[..., Any] | None = None, *, loop: bool = False, jit: bool = True, sharded: bool | None = None
+) -> Any:
     """Compile a TensorFlow method once for each shape of its arguments. It takes and returns NumPy nests.
 
     With `loop=True` the method is one gradient step. Its first argument gains a leading axis of steps, which one
     call runs in order, and its results come back stacked. `jit=False` leaves out XLA, for ops that it lacks.
+
+    A job's `shards` cut the minibatch of a method that steps an optimizer. `sharded=True` asks the same for another
+    method that `train` calls, such as a large forward pass, and `sharded=False` leaves an update whole.
     """
-    decorate = partial(Compiled, loop=loop, jit=jit)
+    decorate = partial(Compiled, loop=loop, jit=jit, sharded=sharded)
     return decorate if function is None else decorate(function)

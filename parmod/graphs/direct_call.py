@@ -1,7 +1,7 @@
 """Calls a traced function past TensorFlow's Python layers."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,31 @@ from parmod.utils.nest import Nest, leaves, map_nest
 HOST = "/job:localhost/replica:0/task:0/device:CPU:0"  # without a device, making a tensor runs an op to place it
 
 
+def rewrite_for(concrete: Any, *, jit: bool, rounds: bool) -> Callable[[Any], None]:
+    """What edits each FunctionDef of a traced function before it runs."""
+    if jit:
+        on_gpu = devices.is_gpu(devices.of_function(concrete))
+        return partial(matmuls.rewrite, arithmetic=arithmetic.in_force(), on_gpu=on_gpu)
+    if convolutions.is_quicker_on_onednn(concrete, jit=False):
+        rounding = arithmetic.in_force() if rounds else arithmetic.Arithmetic()
+        if rounding.precision != "float32" or not IsMklEnabled():
+            return partial(convolutions.rewrite_for_onednn, arithmetic=rounding)
+    return _no_edit
+
+
+def _no_edit(_function: Any) -> None:
+    pass
+
+
+def output_packer(concrete: Any) -> Callable[[Sequence[tf.Tensor]], Nest]:
+    """What makes the function's result, in NumPy, from its flat outputs."""
+    if not all(out is None or isinstance(out, tf.Tensor) for out in leaves(concrete.structured_outputs)):
+        raise UsageError("A compiled or fast method must return tensors, or dicts, lists and tuples of them.")
+    numbers = itertools.count()  # in TensorFlow's order, which sorts dicts
+    slots = tf.nest.map_structure(lambda x: None if x is None else next(numbers), concrete.structured_outputs)
+    return lambda outputs: map_nest(lambda slot: None if slot is None else np.array(outputs[slot]._numpy()), slots)
+
+
 class DirectCall:
     """Runs a traced function on NumPy arrays.
 
@@ -28,29 +53,18 @@ class DirectCall:
     def __init__(self, concrete: Any, *, jit: bool = False, rounds: bool = False) -> None:
         self._concrete = concrete  # which keeps it registered
         self._device = devices.of_function(concrete)
-        self._edit = partial(matmuls.rewrite, arithmetic=arithmetic.in_force(), on_gpu=devices.is_gpu(self._device))
-        self._name = concrete.name
-        if jit:
-            self._name = canonical.register(concrete, self._edit).encode()
-        elif convolutions.is_quicker_on_onednn(concrete, jit=False):
-            rounding = arithmetic.in_force() if rounds else arithmetic.Arithmetic()
-            if rounding.precision != "float32" or not IsMklEnabled():
-                edit = partial(convolutions.rewrite_for_onednn, arithmetic=rounding)
-                self._name = canonical.register(concrete, edit).encode()
+        self._edit = rewrite_for(concrete, jit=jit, rounds=rounds)
+        self._name = concrete.name if self._edit is _no_edit else canonical.register(concrete, self._edit).encode()
         self._awaits_xla = jit
         self._count = len(concrete.outputs)
         self._captured = concrete.captured_inputs
         self._options = tuple(itertools.chain(*eager_context().function_call_options.as_attrs().items()))
-        numbers = itertools.count()  # in TensorFlow's order, which sorts dicts
-        self._slots = tf.nest.map_structure(lambda x: None if x is None else next(numbers), concrete.structured_outputs)
-        if not all(out is None or isinstance(out, tf.Tensor) for out in leaves(concrete.structured_outputs)):
-            raise UsageError("A compiled or fast method must return tensors, or dicts, lists and tuples of them.")
+        self._pack = output_packer(concrete)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Nest:
         # Copies, because a tensor may share its array's memory and end up in a variable.
         inputs = [EagerTensor(array.copy(), HOST) for array in arrays] + self._captured
-        outputs = self._compile_and_run(inputs) if self._awaits_xla else self._run(inputs)
-        return map_nest(lambda slot: None if slot is None else np.array(outputs[slot]._numpy()), self._slots)
+        return self._pack(self._compile_and_run(inputs) if self._awaits_xla else self._run(inputs))
 
     def _run(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         with devices.on(self._device):

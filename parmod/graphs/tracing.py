@@ -190,11 +190,17 @@ def trace(function: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, jit: 
     raise plain_error  # the same fault, with the type and the notes that AutoGraph drops
 
 
-def operations(concrete: Any) -> Iterator[str]:
-    """The op types in a traced function, those in its branches and loops included."""
+def nodes(concrete: Any) -> Iterator[Any]:
+    """The NodeDefs of a traced function, those in its branches and loops included."""
     graph = concrete.graph.as_graph_def()
-    for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
-        yield from (node.op for node in nodes)
+    yield from graph.node
+    for function in graph.library.function:
+        yield from function.node_def
+
+
+def operations(concrete: Any) -> Iterator[str]:
+    """Their types."""
+    return (node.op for node in nodes(concrete))
 
 
 def refuse_unsaveable_randomness(name: str, concrete: Any, used: set[str]) -> None:

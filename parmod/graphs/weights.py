@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from parmod.graphs import frozen_values
 from parmod.graphs.direct_call import HOST
+from parmod.system.collectives import aligned_bytes
 from parmod.system.tf_internals import EagerTensor, eager_context, quick_execute
 
 _MIRROR = "_parmod_mirror"
-_ALIGNMENT = 64  # TensorFlow copies an array that is not aligned like its own
 _IN_GRAPH = "_parmod_in_graph"
 still_span: ContextVar[object | None] = ContextVar("still_span", default=None)
 last_use = object()  # replaced whenever TensorFlow gets at a tracked variable
@@ -64,6 +64,11 @@ def note_in_graph(variables: Iterable[tf.Variable]) -> None:
     for variable in variables:
         vars(variable)[_IN_GRAPH] = True
     note_use()
+
+
+def is_mirrored(variable: tf.Variable) -> bool:
+    """Whether it is a replica's, whose memory NumPy writes in place."""
+    return _MIRROR in vars(variable)
 
 
 def is_only_moved_by_python(variable: tf.Variable) -> bool:
@@ -137,6 +142,4 @@ class WeightVector(VariableViews):
 
 
 def _aligned_like(array: np.ndarray) -> np.ndarray:
-    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    return room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    return aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)

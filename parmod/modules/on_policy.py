@@ -192,7 +192,7 @@ class OnPolicyAgent(Agent):
             self._next_values(memory.as_histories(rollout, names) if memory else as_rows(rollout, names[1:])), rollout
         )
 
-    @compiled(jit=False)  # one forward pass does not repay XLA's compile time
+    @compiled(jit=False, sharded=True)  # one forward pass does not repay XLA's compile time
     def _next_values(self, rows: Batch) -> tf.Tensor:
         rows = self._agent_memory.with_histories(rows) if self._agent_memory else rows
         return self.next_value(rows["next_obs"], rows.get("next_mask"))
@@ -201,11 +201,11 @@ class OnPolicyAgent(Agent):
     def _state_columns(self) -> tuple[str, ...]:
         return () if self.spec.state is None else ("state", "next_state")
 
-    @compiled(jit=False)  # two forward passes do not repay XLA's compile time
+    @compiled(jit=False, sharded=True)  # two forward passes do not repay XLA's compile time
     def _values_of_each(self, *observations: Nest) -> list[tf.Tensor]:
         return [self.state_value(obs, None) for obs in observations]
 
-    @compiled(jit=False)
+    @compiled(jit=False, sharded=True)
     def _values_of_rows(self, rows: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         obs, next_obs, memory = rows["obs"], rows["next_obs"], self._agent_memory
         if memory:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from parmod.utils.errors import UsageError
@@ -94,6 +95,11 @@ def _number(device: str) -> int:
     return int(device.partition(":")[2])
 
 
+def later_gpu(device: str, count: int) -> str:
+    """The GPU that many after `device`. The CPU stays."""
+    return f"gpu:{_number(device) + count}" if is_gpu(device) else device
+
+
 def on(device: str) -> contextlib.AbstractContextManager:
     """A scope that places variables and ops on `device`. TensorFlow would otherwise choose any GPU."""
     if not _gpus():
@@ -118,6 +124,14 @@ def spans_devices(concrete: Any) -> bool:
 
 def details(gpu: str) -> dict[str, Any]:
     return _gpus()[_number(gpu)]
+
+
+def model_of(device: str) -> str | None:
+    return details(device).get("device_name", "a GPU") if is_gpu(device) else None
+
+
+def models_of(claimed: Iterable[str]) -> str:
+    return ", ".join(sorted(set(filter(None, map(model_of, claimed))))) or "none"
 
 
 class OpDeterminism:

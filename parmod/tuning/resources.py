@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from parmod.runtime.config.job_config import JobConfig
 from parmod.runtime.config.resolved import ResolvedJob, resolve
 from parmod.runtime.config.spec import JobSpec
 from parmod.runtime.config.stored_settings import flatten
@@ -12,22 +13,27 @@ from parmod.system import devices
 from parmod.tuning.space import Space
 
 _DEVICE_SETTINGS = {"device", "devices"}
+_RESOURCE_SETTINGS = {"cpus", "gpus", "workers", "learners", "placement", *_DEVICE_SETTINGS}
 
 
 def trial_resources(resolved: ResolvedJob) -> dict[str, float]:
     """What a trial's own actor needs. Under the ray placement, its modules and workers ask for theirs."""
     config, requests = resolved.config, ray_requests(resolved)
-    counts = {name: (config.all_workers if name == WORKERS else 1) * (config.placement != "ray") for name in requests}
+    counts = {name: _host_count(config, name) * (config.placement != "ray") for name in requests}
     cpus = sum(counts[name] * requests[name]["num_cpus"] for name in config.cpus)
     gpus = sum(counts[name] * requests[name]["num_gpus"] for name in requests)
     return {"cpu": max(config.threads, cpus), "gpu": gpus if gpus <= 1 else math.ceil(gpus)}
+
+
+def _host_count(config: JobConfig, name: str) -> int:
+    return config.all_workers if name == WORKERS else config.placed_learners
 
 
 def search_resources(
     job: JobSpec, space: Space, needs_of: Callable[[ResolvedJob], dict[str, float]] = trial_resources
 ) -> dict[str, float]:
     """The most that any trial needs."""
-    varied = [key for key in space if _names([key]) & {"cpus", "gpus", "workers", "placement", *_DEVICE_SETTINGS}]
+    varied = [key for key in space if _names([key]) & _RESOURCE_SETTINGS]
     jobs = [job, *(job.with_settings(**{key: value}) for key in varied for value in _extremes(space[key]))]
     needs = [needs_of(resolve(variant)) for variant in jobs]
     return {kind: max(need[kind] for need in needs) for kind in needs[0]}
@@ -36,7 +42,7 @@ def search_resources(
 def placed_resources(resolved: ResolvedJob) -> dict[str, float]:
     """The most that a trial's modules and workers ask for beside it, which they do under the ray placement."""
     config, requests = resolved.config, ray_requests(resolved)
-    counts = {name: (config.all_workers if name == WORKERS else 1) * (config.placement == "ray") for name in requests}
+    counts = {name: _host_count(config, name) * (config.placement == "ray") for name in requests}
     return {kind: sum(counts[name] * requests[name][f"num_{kind}s"] for name in requests) for kind in ("cpu", "gpu")}
 
 

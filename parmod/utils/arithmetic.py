@@ -1,12 +1,14 @@
 """The job's settings that decide how compiled updates round, in force while a module is built, and in its learner."""
 
 from contextvars import ContextVar
+from typing import Any
 
 
 class Arithmetic:
-    def __init__(self, precision: str = "float32") -> None:
+    def __init__(self, precision: str = "float32", chief: Any = None) -> None:
         self.precision = precision
-        self.has_compiled = self.has_used_bfloat16 = False
+        self.chief = chief  # which shards a learner's updates, if the job has several shards
+        self.has_compiled = self.has_used_bfloat16 = self.has_compiled_update = False
 
     def __enter__(self) -> None:
         self._token = _in_force.set(self)

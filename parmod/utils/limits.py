@@ -1,6 +1,7 @@
 """The largest sizes that settings may have. They lie far above real use, and turn a slip of the keys into an error."""
 
 WORKERS = 4_096
+SHARDS = 1_024
 ENVS = 1_000_000  # of all workers together
 THREADS = 1_024
 ROLLOUT = 10_000_000

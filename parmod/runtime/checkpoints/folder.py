@@ -47,7 +47,10 @@ class FolderMovedError(ParmodError):
 
 @dataclass(frozen=True)
 class Summary:
-    """A job as of its newest checkpoint. `resumed_from` lists the steps of the checkpoints that were loaded."""
+    """A job as of its newest checkpoint. `resumed_from` lists the steps of the checkpoints that were loaded.
+
+    `seconds` says where the time has gone since the last of those: to envs, acting, update, waiting, evaluation or other.
+    """
 
     jobdir: str
     status: str
@@ -62,6 +65,7 @@ class Summary:
     settings: dict[str, Any] = field(repr=False)
     init_from: dict[str, Any] | None = None
     dataset: dict[str, Any] | None = None
+    seconds: dict[str, float] | None = field(default=None, compare=False)
 
     @property
     def metrics(self) -> "pandas.DataFrame":
@@ -280,6 +284,7 @@ def summarise(place: str, record: dict[str, Any], manifests: list[dict[str, Any]
         settings={key: part for key, part in without_secrets(record["settings"]).items() if key != IMPLIED},
         init_from=secrets.hidden(record["init_from"]),
         dataset=newest.get("dataset"),
+        seconds=newest.get("seconds") if newest.get("round") else None,
     )
 
 

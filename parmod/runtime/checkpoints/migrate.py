@@ -16,12 +16,14 @@ from parmod.utils import nest
 from parmod.utils.errors import StateError
 
 Data = dict[str, Any]
-FORMAT = 10  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
+FORMAT = 11  # both releases wrote 1. Here the second is 2, as the `revision` in its manifests says.
 
 # A job that was stored without one of these settings had this value, whatever the default is now.
 _JOB_SETTINGS: Data = {
     "returns": "wrapped",
     "precision": "float32",
+    "shards": 1,
+    "learners": 1,
     "policies": {},
     "teams": {},
     "self_play": 0.0,
@@ -153,7 +155,8 @@ def manifest(stored: Data) -> Data:
         changes.append(_BEFORE_FORMAT_7)
     upgraded = {"settings": settings(stored["settings"], written_in), "changed_since": changes}
     upgraded["changed_for_images"] = [_BEFORE_FORMAT_6] * (written_in < 6)
-    return _filled(stored, {"init_from": None, "dataset": None, "code": {}, "former_bests": []}) | upgraded
+    lacking: Data = {"init_from": None, "dataset": None, "code": {}, "former_bests": [], "seconds": None}
+    return _filled(stored, lacking) | upgraded
 
 
 def job_state(state: Data) -> Data:

@@ -49,6 +49,9 @@ class JobConfig:
     precision: Literal["float32", "bfloat16"] = setting(
         "float32", "bfloat16 rounds the operands of large matmuls and convolutions in updates"
     )
+    shards: int = setting(
+        1, "parts that each minibatch is cut into, so that several learners can share them", low=1, high=limits.SHARDS
+    )
     policies: dict[str, Any] = setting(
         {}, "multi-agent: a scope, own or random for each agent or pattern, as in policies.red_*=red"
     )
@@ -79,6 +82,9 @@ class JobConfig:
     )
 
     placement: Literal["inline", "process", "ray"] = setting("inline", "where workers and modules run")
+    learners: int = setting(
+        1, "processes or Ray actors that share each update; it must divide shards", low=1, high=limits.SHARDS
+    )
     module_processes: int = setting(
         0, "most processes or Ray actors that the modules share; 0 is one for each core, and at least 4", low=0
     )
@@ -89,7 +95,10 @@ class JobConfig:
         {}, "where each module learns: auto, cpu, gpu or gpu:N. Set it as device=gpu, or SCOPE.device=cpu"
     )
     timeout_seconds: float = setting(
-        600.0, "how long a rollout may take before its worker counts as hung", above=0, high=limits.SECONDS
+        600.0,
+        "how long a rollout, or an update of several learners, may take before it counts as hung",
+        above=0,
+        high=limits.SECONDS,
     )
     max_restarts: int = setting(5, "rollbacks allowed per start after a worker or module is lost", low=0)
     store: str | None = setting(None, "a folder, s3:// or redis:// URL that keeps the job's checkpoints and artifacts")
@@ -142,6 +151,11 @@ class JobConfig:
     def __post_init__(self) -> None:
         if (envs := self.workers * self.envs_per_worker) > limits.ENVS:
             raise ValueError(f"workers times envs_per_worker must be at most {limits.ENVS:,}, not {envs:,}.")
+        if self.shards % self.learners:
+            raise ValueError(
+                f"learners must divide shards, and {self.learners} does not divide {self.shards}. Choose shards for "
+                "the most learners that the job may ever have: it changes the rounding, so a resume keeps it."
+            )
         if self.mode == "async" and self.lag:
             raise ValueError("lag is for lockstep mode. In async mode, use max_staleness.")
         if self.mode == "async" and self.local_workers == 0 and not (self.store or self.policy_store):
@@ -155,6 +169,11 @@ class JobConfig:
     @property
     def steps_per_round(self) -> int:
         return self.workers * self.envs_per_worker * self.rollout_steps
+
+    @property
+    def placed_learners(self) -> int:
+        """The inline placement runs all shards in turn."""
+        return 1 if self.placement == "inline" else self.learners
 
     @property
     def ray_cluster(self) -> str | None:
@@ -210,7 +229,7 @@ TEAM_SETTINGS = ("policies", "teams", "self_play", "pool_size", "pool_every")
 CONSTRAINT_SETTINGS = ("constraints", "probe_every", "probe_share", "confirm_episodes")
 # The job settings that change what is learned. All of a module's settings do.
 AFFECT_LEARNING = {"seed", "workers", "envs_per_worker", "rollout_steps", "threads", "lag", "mode", *ENV_SETTINGS}
-AFFECT_LEARNING |= {"precision", "columns", "holdout", *TEAM_SETTINGS, *CONSTRAINT_SETTINGS}
+AFFECT_LEARNING |= {"precision", "shards", "columns", "holdout", *TEAM_SETTINGS, *CONSTRAINT_SETTINGS}
 # And those that change what an evaluation measures, or which one is the best.
 AFFECT_SCORES = {"eval_env", "eval_env_kwargs", "eval_policies", "eval_max_steps", "best_by", "best_mode", "log_info"}
 AFFECT_SCORES |= {"constraints"}

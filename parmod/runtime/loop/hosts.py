@@ -10,12 +10,16 @@ from parmod.modules.base import Batch, RoundInfo
 from parmod.runtime.checkpoints.format import Checkpoint, Piece
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
+from parmod.runtime.workers.assistant import Assistant
 from parmod.runtime.workers.learner_group import LearnerGroup
 from parmod.runtime.workers.replicas import Weights
 from parmod.system import files
 from parmod.utils import archive
+from parmod.utils.errors import UsageError
+from parmod.utils.stopwatch import Seconds
 
 _START_SECONDS = 600.0
+_CONNECT_SECONDS = 60.0
 
 
 class _GuestWorker:
@@ -43,11 +47,15 @@ class HostGroup:
         self._wanted: dict[Host, set[str]] = {}  # the keys of a rollout's `by_scope` that its modules read
         self._read_on: dict[Host, list[str]] = {}  # the scopes of which its modules have replicas
         self.workers: list[Host] = []
+        self._assistants: list[Host] = []  # which reply only when they fail
+        self._differences: list[str] = []  # between the learners' machines
 
     def start(self, worker_class: Any, worker_count: int) -> None:
         """Remote workers start first, so that their imports overlap with building the learners."""
         for index in range(worker_count):
             self.workers.append(self.placement.start_worker(f"worker {index}", worker_class, index))
+        for rank in range(1, self._resolved.config.placed_learners):
+            self._assistants.append(self.placement.start_assistant(f"learner {rank}", Assistant, rank))
         for scopes in self.placement.module_groups():
             name = f"module {scopes[0]}" if len(scopes) == 1 else f"the process of the modules {', '.join(scopes)}"
             self._groups[self.placement.start_learners(name, LearnerGroup, scopes)] = scopes
@@ -57,7 +65,31 @@ class HostGroup:
             if read := [read for scope in scopes for read in self._resolved.modules[scope].reads]:
                 self._read_on[host] = self._resolved.with_all_read(read)
         self.learners = self._by_scope([dict.fromkeys(scopes, host) for host, scopes in self._groups.items()])
-        self.placement.gather([*self._groups, *self.workers], max(self._patience, _START_SECONDS))
+        self.placement.gather([*self._groups, *self._assistants, *self.workers], max(self._patience, _START_SECONDS))
+        if self._assistants:
+            self._connect_learners()
+        if self._resolved.config.shards > 1 and not any(self.call(list(self._groups), "has_optimizer")):
+            names = " and ".join(module.name for module in self._resolved.modules.values())
+            raise UsageError(f"{names} cannot be sharded: that takes an optimizer, such as pm.Adam. Set shards=1.")
+
+    def _connect_learners(self) -> None:
+        def call(hosts: list[Host], method: str, *arguments: Any) -> list[Any]:
+            for host in hosts:
+                host.send(method, *arguments)
+            return self.placement.gather(hosts, max(self._patience, _CONNECT_SECONDS))
+
+        [chief] = self._groups
+        call(self._assistants, "claim_devices", *call([chief], "claimed_devices"))
+        with self.placement.rendezvous() as rendezvous:
+            first, *others = call([chief, *self._assistants], "connect", rendezvous)
+        self._differences = [
+            f"{key} is {first[key]} for the first and {other[key]} for another"
+            for other in others
+            for key in first
+            if other.get(key, first[key]) != first[key]
+        ]
+        for assistant in self._assistants:
+            assistant.send("assist")
 
     def start_with_guest_worker(self) -> None:
         """The one worker lives with the acting module's learner."""
@@ -74,13 +106,18 @@ class HostGroup:
     def call(self, hosts: Sequence[Host], method: str, *arguments: Any) -> list[Any]:
         for host in hosts:
             host.send(method, *arguments)
-        return self._gather(hosts, self._patience if hosts and hosts[0] in self.workers else None)
+        if hosts and hosts[0] in self.workers:
+            return self.worker_replies(hosts)
+        return self._learner_replies(hosts)
 
-    def worker_replies(self) -> list[Any]:
-        return self._gather(self.workers, self._patience)
+    def worker_replies(self, workers: Sequence[Host] = ()) -> list[Any]:
+        return self.placement.gather([getattr(host, "host", host) for host in workers or self.workers], self._patience)
 
-    def _gather(self, hosts: Sequence[Host], seconds: float | None) -> list[Any]:
-        return self.placement.gather([getattr(host, "host", host) for host in hosts], seconds)
+    def _learner_replies(self, hosts: Sequence[Host], at_least: float = 0.0) -> list[Any]:
+        """One learner may take its time. Of several, any may be waiting for one that has fallen silent."""
+        return self.placement.gather(
+            hosts, max(at_least, self._patience) if self._assistants else None, self._assistants
+        )
 
     def call_learners(self, method: str, *arguments: Any) -> dict[str, Any]:
         return self._by_scope(self.call(list(self._groups), "call_each", method, *arguments))
@@ -98,7 +135,7 @@ class HostGroup:
     ) -> tuple[dict[str, np.ndarray], Weights]:
         for host in self._groups:
             host.send("learn", batch, info, {key: by_scope[key] for key in self._wanted[host] if key in by_scope})
-        replies = self._by_scope(self.placement.gather(list(self._groups)))
+        replies = self._by_scope(self._learner_replies(list(self._groups)))
         metrics = {name: value for of_module, _ in replies.values() for name, value in of_module.items()}
         return metrics, self._passed_to_readers({scope: weights for scope, (_, weights) in replies.items()})
 
@@ -110,7 +147,7 @@ class HostGroup:
         for host, scopes in self._read_on.items():
             host.send("call_each", "read_weights", {scope: weights[scope] for scope in scopes})
         if self._read_on:
-            self.placement.gather(list(self._read_on))
+            self._learner_replies(list(self._read_on))
         return weights
 
     def save_learners(self, known_segments: set[str], env_steps: int) -> Iterator[Piece]:
@@ -119,7 +156,12 @@ class HostGroup:
             while piece := self.call_learner(scope, "next_piece"):
                 yield piece
 
+    def learners_seconds(self) -> list[Seconds]:
+        return self.call(list(self._groups), "seconds_spent")
+
     def inexact_notice(self) -> str | None:
+        if self._differences:
+            return f"The learners' machines differ, so the job is not exact: {self._differences[0]}."
         if all(self.call_learners("is_deterministic").values()):
             return None
         return "With TF_DETERMINISTIC_OPS=0, a job on a GPU is not exact."
@@ -135,11 +177,13 @@ class HostGroup:
                 for name in _files_of(checkpoint, scope):
                     for chunk in files.read_chunks(files.inside(jobdir, name)):
                         source = self.call_learner(scope, "receive", name, chunk)
-            self.call_learner(scope, "restore", source, checkpoint.name, checkpoint.lost_segments, settings_changed)
+            arguments = source, checkpoint.name, checkpoint.lost_segments, settings_changed
+            learner.send("call_one", scope, "restore", *arguments)
+            self._learner_replies([learner], _START_SECONDS)
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # closes all, even if one fails
-            for host in [*self.workers, *self._groups]:
+            for host in [*self.workers, *self._groups, *self._assistants]:
                 closing.callback(host.close)
 
 

@@ -27,11 +27,13 @@ from parmod.runtime.loop.collectors import open_collector
 from parmod.runtime.loop.constraints import Constraints
 from parmod.runtime.loop.evaluations import Evaluations
 from parmod.runtime.loop.hosts import HostGroup
+from parmod.runtime.loop.time_split import time_split
 from parmod.runtime.placements.base import Placement
 from parmod.runtime.workers.worker import Rollout
 from parmod.system import machine
 from parmod.utils import archive, caller
 from parmod.utils.nest import leaves
+from parmod.utils.stopwatch import Seconds, Stopwatch
 
 logger = logging.getLogger(__name__)
 # Changes to these start new episodes. After the first kind, normalising wrappers keep their statistics.
@@ -94,7 +96,7 @@ class Trainer:
         self.code = code
         self._mask_size: int | None = None
         self._seen: list[Seen] = []  # the recorded episodes that the weights know
-        self._averages = Averages()
+        self._averages, self._stopwatch = Averages(), Stopwatch()
         self._info_log = scores.InfoLog(resolved.config, resolved.env_name)
         self._log_sizes: dict[str, int] = {}
         self._writer: MetricsWriter | None = None
@@ -193,7 +195,7 @@ class Trainer:
         if not config.eval_every and (config.best_by, config.best_mode) != ("eval_return", "max"):
             logger.warning("With eval_every=0 there are no evaluations, so best_by and best_mode pick nothing.")
         self._weights = self.hosts.first_weights()
-        self._saved_at = time.monotonic()
+        self._began_at = self._saved_at = time.monotonic()
         self._zero_time = self._saved_at - self.progress.wall_s
         self.is_between_rounds = True
         if self.last_checkpoint is None:
@@ -211,7 +213,8 @@ class Trainer:
         self.is_between_rounds = False
         if not progress.round:
             self._prefills.normalise_like(self.collector)
-        rollout = self.collector.next_rollout(self._weights, progress.round, progress.env_steps)
+        with self._stopwatch.timing("collecting"):
+            rollout = self.collector.next_rollout(self._weights, progress.round, progress.env_steps)
         if rollout is None:
             self.is_between_rounds = True
             return None
@@ -226,8 +229,10 @@ class Trainer:
             rollout = rollout._replace(batch=self._constraints.with_costs(rollout.batch, steps_before))
             self._constraints.note_episodes(episode_info for _, episode_info in ended)
             info = info._replace(penalty=self._constraints.penalty)
-        metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.by_scope or {})
-        self.collector.finish_round(self._averages)
+        with self._stopwatch.timing("learning"):
+            metrics, self._weights = self.hosts.learn(rollout.batch, info, rollout.by_scope or {})
+        with self._stopwatch.timing("collecting"):
+            self.collector.finish_round(self._averages)
         progress.round, progress.env_steps = info.round, info.env_steps
         self._averages.add_episodes(episodes)
         scores.add_agent_returns(self.resolved.team, rollout.episodes, self._averages)
@@ -257,7 +262,8 @@ class Trainer:
         names = (f"multiplier/{key}" for key in self.resolved.config.constraints)
         metrics = dict(zip(names, info.penalty.multipliers, strict=True))
         if self._constraints.is_probe_due(info.env_steps):
-            metrics |= self._constraints.probe(self._weights, info.env_steps, self.collector.env_statistics())
+            with self._stopwatch.timing("evaluation"):
+                metrics |= self._constraints.probe(self._weights, info.env_steps, self.collector.env_statistics())
         return metrics
 
     def without_a_batch(self) -> list[str]:
@@ -288,7 +294,8 @@ class Trainer:
         return best is not None
 
     def judge(self) -> tuple[dict[str, float], str]:
-        return self._evaluations.run(self._weights, self.progress.env_steps, self._info_log.seen)
+        with self._stopwatch.timing("evaluation"):
+            return self._evaluations.run(self._weights, self.progress.env_steps, self._info_log.seen)
 
     def _log(self) -> None:
         assert self._writer is not None
@@ -338,9 +345,14 @@ class Trainer:
     def _describe(self) -> dict[str, Any]:
         lineage = {key: self.record[key] for key in ("id", "exact", "resumed_from", "init_from")}
         lineage |= {"settings": without_folders(self.record["settings"]), "code": self.code}
-        lineage |= {"dataset": self.collector.data_facts()}
+        lineage |= {"dataset": self.collector.data_facts(), "seconds": self._time_split()}
         machine = self.machine() | {"threads": str(self.resolved.config.threads)}
         return dataclasses.asdict(self.progress) | {"digest": self.hosts.saved_digest(), "machine": machine} | lineage
+
+    def _time_split(self) -> Seconds:
+        total, in_turn = time.monotonic() - self._began_at, self.resolved.config.placement == "inline"
+        hosts = self.collector.seconds_spent(), self.hosts.learners_seconds()
+        return time_split(total, self._stopwatch.seconds, *hosts, in_turn=in_turn)
 
     def machine(self) -> dict[str, str]:
         """Describes this machine, and the GPUs that the modules learn on, which may be on other nodes."""

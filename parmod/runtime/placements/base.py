@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.system import devices
+from parmod.system.collectives import Rendezvous
 from parmod.system.signals import alarm
 from parmod.utils.errors import ParmodError, blamed, timed_out
 
@@ -68,8 +70,18 @@ class Placement:
     def start_learners(self, name: str, build: Callable[..., Any], scopes: list[str]) -> Host:
         return InlineHost(name, build, self.resolved, scopes)
 
+    def start_assistant(self, name: str, build: Callable[..., Any], rank: int) -> Host:
+        """A learner other than the first, which the inline placement never has."""
+        raise NotImplementedError
+
+    def rendezvous(self) -> AbstractContextManager[Rendezvous]:
+        raise NotImplementedError
+
     def module_groups(self) -> list[list[str]]:
-        """The scopes that share each host."""
+        """The scopes that share each host. Several learners share every module's update, and the first hosts all."""
+        return [list(self.resolved.modules)] if self.resolved.config.placed_learners > 1 else self._spread_modules()
+
+    def _spread_modules(self) -> list[list[str]]:
         return [list(self.resolved.modules)]
 
     def _round_robin(self, scopes: list[str], cores: int) -> list[list[str]]:
@@ -81,12 +93,12 @@ class Placement:
         """The hosts whose reply has come, as soon as there is one."""
         return list(hosts)
 
-    def gather(self, hosts: Sequence[Host], seconds: float | None = None) -> list[Any]:
-        """Each host's reply, in the order of `hosts`. A failure is raised as soon as it is known."""
+    def gather(self, hosts: Sequence[Host], seconds: float | None = None, watched: Sequence[Host] = ()) -> list[Any]:
+        """Each host's reply, in the order of `hosts`. A failure is raised as soon as it is known, also a `watched` one's."""
         replies: dict[Host, Any] = {}
         began = time.monotonic()
         while waiting := [host for host in hosts if host not in replies]:
-            ready = self.wait(waiting, seconds and max(began + seconds - time.monotonic(), 0.01))
+            ready = self.wait([*watched, *waiting], seconds and max(began + seconds - time.monotonic(), 0.01))
             if seconds and not ready:
                 raise timed_out([host.name for host in waiting], seconds)
             for host in ready:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import selectors
 import socket
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements import channel
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.fork_server import ForkServer
+from parmod.runtime.placements.rendezvous import FolderRendezvous
 from parmod.runtime.placements.rpc import CodeBundle, Note, build_call
 from parmod.system import machine
-from parmod.utils.errors import HostLostError
+from parmod.system.temporary import scratch_prefix
+from parmod.utils.errors import HostLostError, timed_out
 
 _CLOSE_SECONDS = 3.0
 
@@ -24,8 +27,9 @@ _CLOSE_SECONDS = 3.0
 class ProcessHost:
     shares_disk = True
 
-    def __init__(self, name: str, build: tuple, environment: dict[str, str]) -> None:
-        self.name = name
+    def __init__(self, name: str, build: tuple, environment: dict[str, str], patience: float | None = None) -> None:
+        """`patience` limits the transfer of one message, which a stopped child would block for good."""
+        self.name, self._patience = name, patience
         self.connection = ForkServer.shared().fork()
         self._first_messages = (name, Path.cwd(), environment), ("build", build)
         self._process: psutil.Process | None = None
@@ -37,6 +41,8 @@ class ProcessHost:
             yield
         except (EOFError, ConnectionError, psutil.NoSuchProcess):
             raise HostLostError(f"{self.name} died (killed, or out of memory)") from None
+        except TimeoutError:
+            raise timed_out([self.name], self.connection.gettimeout() or 0) from None
 
     @property
     def has_started(self) -> bool:
@@ -59,6 +65,7 @@ class ProcessHost:
                 self._process = psutil.Process(channel.receive(self.connection))
                 for message in self._first_messages:
                     channel.send(self.connection, message)
+            self.connection.settimeout(self._patience)
 
     def send(self, method: str, *arguments: Any) -> None:
         self._is_busy = True
@@ -92,17 +99,26 @@ class ProcessPlacement(Placement):
 
     def _start(self, name: str, build: Callable[..., Any], arguments: tuple, **environment: str) -> Host:
         call = build_call(self._bundle, self.resolved.config.threads, build, *arguments)
-        return ProcessHost(name, call, os.environ | environment)
+        return ProcessHost(name, call, os.environ | environment, self.resolved.config.timeout_seconds)
 
     def start_worker(self, name: str, build: Callable[..., Any], *arguments: Any) -> Host:
         return self._start(name, build, arguments, CUDA_VISIBLE_DEVICES="")
 
     def start_learners(self, name: str, build: Callable[..., Any], scopes: list[str]) -> Host:
-        if len(self.resolved.modules) == 1 and self._learns_in_driver:  # the driver would only wait for it
+        is_alone = len(self.resolved.modules) == self.resolved.config.placed_learners == 1
+        if is_alone and self._learns_in_driver:  # the driver would only wait for it
             return super().start_learners(name, build, scopes)
         return self._start(name, build, (scopes,))
 
-    def module_groups(self) -> list[list[str]]:
+    def start_assistant(self, name: str, build: Callable[..., Any], rank: int) -> Host:
+        return self._start(name, build, (rank, rank))
+
+    @contextlib.contextmanager
+    def rendezvous(self) -> Iterator[FolderRendezvous]:
+        with tempfile.TemporaryDirectory(prefix=scratch_prefix(), ignore_cleanup_errors=True) as folder:
+            yield FolderRendezvous(Path(folder))
+
+    def _spread_modules(self) -> list[list[str]]:
         return self._round_robin(list(self.resolved.modules), machine.usable_cores())
 
     def wait(self, hosts: Sequence[Any], seconds: float | None) -> list[Host]:

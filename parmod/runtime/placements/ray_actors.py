@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
 from parmod.runtime.placements.ray_cluster import connected, is_in_an_actor
+from parmod.runtime.placements.rendezvous import RayRendezvous
 from parmod.runtime.placements.rpc import CodeBundle, Server, build_call
 from parmod.system import devices, fast_import, machine
 from parmod.system.signals import take_signals_from_ray
@@ -94,7 +96,7 @@ class RayPlacement(Placement):
         self.resolved, self._bundle = resolved, CodeBundle.pack(resolved)
         # Ray's CPUs are logical resources, so a local Ray gets as many as the job asks for.
         self._cores = machine.usable_cores()
-        names = [*(scopes[0] for scopes in self.module_groups()), *[WORKERS] * config.all_workers]
+        names = [*map(self._neediest, self.module_groups())] * config.learners + [WORKERS] * config.all_workers
         cpus, gpus = (sum(self._requests[name][kind] for name in names) for kind in ("num_cpus", "num_gpus"))
         with contextlib.ExitStack() as exits:
             self._ray = exits.enter_context(connected(config.ray_cluster, max(math.ceil(cpus), 1)))
@@ -114,9 +116,26 @@ class RayPlacement(Placement):
         return self._start(name, build, arguments, WORKERS)
 
     def start_learners(self, name: str, build: Callable[..., Any], scopes: list[str]) -> Host:
-        return self._start(name, build, (scopes,), scopes[0])
+        return self._start(name, build, (scopes,), self._neediest(scopes))
 
-    def module_groups(self) -> list[list[str]]:
+    def start_assistant(self, name: str, build: Callable[..., Any], rank: int) -> Host:
+        scope = self._neediest(list(self.resolved.modules))
+        sees_only_its_gpu = bool(self._requests[scope]["num_gpus"])
+        return self._start(name, build, (rank, 0 if sees_only_its_gpu else rank), scope)
+
+    @contextlib.contextmanager
+    def rendezvous(self) -> Iterator[RayRendezvous]:
+        is_on_one_machine = len(self._ray.nodes()) == 1 and self.resolved.config.ray_cluster is None
+        rendezvous = RayRendezvous(f"parmod/{secrets.token_hex(8)}/", is_on_one_machine)
+        try:
+            yield rendezvous
+        finally:
+            rendezvous.clear()
+
+    def _neediest(self, scopes: list[str]) -> str:
+        return max(scopes, key=lambda scope: (self._requests[scope]["num_gpus"], self._requests[scope]["num_cpus"]))
+
+    def _spread_modules(self) -> list[list[str]]:
         """A module that asks for CPUs or GPUs has an actor to itself."""
         config = self.resolved.config
         named = {*config.cpus, *config.gpus, *(name for name, request in self._requests.items() if request["num_gpus"])}

@@ -18,7 +18,7 @@ from parmod.runtime.placements import channel, env_ids, pickling
 from parmod.system import devices, libraries, machine, sources
 from parmod.system.imports import absolute_sys_path, set_environment_defaults
 from parmod.utils import registry
-from parmod.utils.errors import ParmodError, UsageError, blamed
+from parmod.utils.errors import HostLostError, ParmodError, UsageError, blamed
 
 
 class RemoteError(ParmodError):
@@ -132,7 +132,7 @@ class Server:
         try:
             value = (self._build if method == "build" else getattr(self._target, method))(*arguments)
         except ParmodError as error:
-            kind = UsageError if isinstance(error, UsageError) else ParmodError
+            kind = next(kind for kind in (UsageError, HostLostError, ParmodError) if isinstance(error, kind))
             failure = kind(f"{error} (in {blamed(error, self._name)})")
         except SystemExit as error:
             failure = ParmodError(f"{blamed(error, self._name)} called sys.exit({error.code!r}).")

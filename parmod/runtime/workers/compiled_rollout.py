@@ -67,6 +67,10 @@ class CompiledRollout:
         self._call = PreferringXla(MethodType(rollout, self._agent))  # as a method, so that schedules reach it
         self._checked_graph: Any = None
 
+    @property
+    def is_fused(self) -> bool:
+        return not self._not_fused_because
+
     def run(self, ctx: Context, rounds: int, env_steps: int, steps: list[Batch]) -> Batch | None:
         """The batch, or None if the caller is to play it. `steps` shows how far a failed rollout got."""
         if isinstance(self._agent, OffPolicyAgent) and env_steps < self._agent.config.warmup_steps:

@@ -13,6 +13,7 @@ import numpy as np
 from parmod.agents.offline import cloned_policy
 from parmod.graphs.compiled import Compiled
 from parmod.graphs.matmuls import BFLOAT16_FROM
+from parmod.graphs.sharding.learners import Chief
 from parmod.modules.base import Batch, Episode, RoundInfo
 from parmod.runtime.checkpoints import migrate
 from parmod.runtime.checkpoints.buffer_files import BufferFiles
@@ -22,6 +23,7 @@ from parmod.runtime.workers.dataset_buffers import DatasetBuffers
 from parmod.runtime.workers.feeds import Delivery, feed_for, naming_lacking_columns
 from parmod.runtime.workers.opponent_pool import Pool
 from parmod.runtime.workers.read_modules import ReadModules
+from parmod.runtime.workers.sharding_check import ShardingCheck
 from parmod.state import live_settings, module_state
 from parmod.state.parts import require_same_standardising
 from parmod.state.replica import ReplicaLink
@@ -29,6 +31,7 @@ from parmod.state.walker import StateTree, is_under
 from parmod.system import devices, files, machine
 from parmod.system.temporary import scratch_prefix
 from parmod.utils import archive, caller, findings, nest
+from parmod.utils.arithmetic import Arithmetic
 from parmod.utils.context import job_context
 from parmod.utils.errors import NonFiniteError, StateError, UsageError
 from parmod.utils.seeding import GlobalStream
@@ -37,9 +40,9 @@ logger = logging.getLogger(__name__)
 
 
 class Learner:
-    def __init__(self, resolved: ResolvedJob, scope: str) -> None:
+    def __init__(self, resolved: ResolvedJob, scope: str, chief: Chief | None) -> None:
         self._scope, self._jobdir = scope, resolved.jobdir
-        self._arithmetic = resolved.arithmetic()
+        self._arithmetic = Arithmetic(resolved.config.precision, chief)
         self._stream = GlobalStream(0)  # build_module seeds it
         self.device = devices.claim(resolved.config.device_of(scope), scope)
         with self._stream, devices.on(self.device):
@@ -62,6 +65,9 @@ class Learner:
         self._has_trained = False
         has_updates = bool(tree.optimizers) or scope == resolved.acting_scope
         self._must_check_bfloat16 = has_updates and resolved.config.precision == "bfloat16"
+        self.has_optimizer = bool(tree.optimizers)
+        is_policy = scope == resolved.acting_scope or bool(resolved.modules[scope].agents)
+        self._sharding_check = ShardingCheck(self.module, self._arithmetic, must_shard=is_policy) if chief else None
         self._link = ReplicaLink(self.module, self.module._replicated())
         self._target_link = ReplicaLink(self.module, self.module.target_scopes)
         self._has_helpers = resolved.config.mode == "async" and resolved.config.helpers > 0
@@ -89,6 +95,8 @@ class Learner:
         """One round. Returns the metrics by their names in the job, and the new weights for the replicas."""
         self._pool.add_if_due(info.env_steps - batch["reward"].size, self._current_weights)
         self._read.begin_round(info.env_steps)
+        if self._sharding_check:
+            self._sharding_check.before_round()
         with self._stream, job_context(self._jobdir), self._arithmetic:
             self.module._begin_round(info.env_steps)  # also without a batch, as its replicas go on acting
             deliveries = self._feed.deliveries(batch, info, by_scope)
@@ -125,6 +133,8 @@ class Learner:
             self._has_trained = True
             self._saveable_tree()
         self._report_outdated_settings()
+        if self._sharding_check and self._sharding_check.is_settled():
+            self._sharding_check = None
         if self._must_check_bfloat16 and (
             self._arithmetic.has_compiled or (has_metrics and not _compiles(self.module))
         ):
@@ -156,7 +166,7 @@ class Learner:
             )
 
     def gpu_model(self) -> str | None:
-        return devices.details(self.device).get("device_name", "a GPU") if devices.is_gpu(self.device) else None
+        return devices.model_of(self.device)
 
     def is_deterministic(self) -> bool:
         return not devices.is_gpu(self.device) or devices.wants_determinism()

@@ -5,14 +5,17 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from parmod.graphs.sharding.learners import Chief
 from parmod.modules.base import Batch, RoundInfo
 from parmod.modules.dead_code import refuse_dead_code
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.workers.learner import Learner
 from parmod.runtime.workers.worker import Worker
-from parmod.system import devices
+from parmod.system import devices, machine
+from parmod.system.collectives import Collective, Rendezvous
 from parmod.utils import findings
 from parmod.utils.errors import blaming
+from parmod.utils.stopwatch import Seconds, Stopwatch
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +26,14 @@ class LearnerGroup:
     def __init__(self, resolved: ResolvedJob, scopes: Sequence[str]) -> None:
         self.learners: dict[str, Learner] = {}
         self.worker: Worker | None = None
-        self._resolved = resolved
+        self._resolved, self._stopwatch = resolved, Stopwatch()
+        self._chief = Chief(resolved.config.shards) if resolved.config.shards > 1 else None
         self._determinism = {scope: devices.OpDeterminism() for scope in scopes}
         if all(resolved.config.device_of(scope) == devices.CPU for scope in scopes):
             devices.withhold_gpus()
         for scope in scopes:
             with self._working_for(scope):
-                self.learners[scope] = Learner(resolved, scope)
+                self.learners[scope] = Learner(resolved, scope, self._chief)
                 recipe = resolved.modules[scope]
                 refuse_dead_code(self.learners[scope].module, recipe.config, recipe.given)
         if chosen := [scope for scope in scopes if resolved.config.device_of(scope) == devices.AUTO]:
@@ -52,7 +56,26 @@ class LearnerGroup:
         return {scope: self.call_one(scope, method, *arguments) for scope in self.learners}
 
     def learn(self, batch: Batch, info: RoundInfo, by_scope: dict[str, Any]) -> dict[str, Any]:
-        return {scope: self.call_one(scope, "learn", batch, info, by_scope) for scope in self.learners}
+        waited = self._chief.seconds_waited if self._chief else 0.0
+        with self._stopwatch.timing("update"):
+            replies = {scope: self.call_one(scope, "learn", batch, info, by_scope) for scope in self.learners}
+        self._stopwatch.seconds["update"] -= self._chief.seconds_waited - waited if self._chief else 0.0
+        return replies
+
+    def seconds_spent(self) -> Seconds:
+        return dict(self._stopwatch.seconds)
+
+    def has_optimizer(self) -> bool:
+        return any(learner.has_optimizer for learner in self.learners.values())
+
+    def claimed_devices(self) -> list[str]:
+        return sorted({learner.device for learner in self.learners.values()})
+
+    def connect(self, rendezvous: Rendezvous) -> dict[str, str]:
+        """To the assistants. Returns what its rounding depends on."""
+        assert self._chief
+        self._chief.connect(Collective(0, self._resolved.config.learners, rendezvous))
+        return machine.describe_machine() | {"gpu": devices.models_of(self.claimed_devices())}
 
     def start_worker(self) -> None:
         with devices.on(devices.CPU):

@@ -1,5 +1,6 @@
 """A copy of each of a job's modules, for acting and for the hooks."""
 
+import time
 from types import MappingProxyType
 from typing import Any
 
@@ -57,6 +58,7 @@ class Replicas:
             getattr(self.modules[scope], "_wants_env_reward", False) for scope in (resolved.acting_scope, *self._called)
         )
         self.first_env = 0  # the job's column of its first env
+        self.env_seconds = 0.0
 
     def seed(self, *stream: Any) -> None:
         """`annotate` has no ctx, so it may draw from its replica's `rng`, which must differ between workers."""
@@ -80,7 +82,7 @@ class Replicas:
         """Begin the episodes that are due, act, and step the envs. Returns the step's columns."""
         first = ctx.first = envs.ended
         if 1 in first.tobytes():  # many times faster than any()
-            envs.reset_ended(lambda row: self._reset_options(ctx, row, envs.first_row))
+            self._reset_ended(envs, ctx)
             self.agent._begin_episodes(ctx)
         ctx.mask = envs.mask
         # A copy, because act may write into it.
@@ -95,7 +97,7 @@ class Replicas:
         step = {}  # of copies, because the agent may reuse its arrays
         for name, column in columns.items():
             step[name] = column.copy() if type(column) is np.ndarray else self._copied(name, column)
-        outcome = envs.step(step["action"])
+        outcome = self._step_envs(envs, step["action"])
         if not outcome.keys().isdisjoint(step):
             self.report_clash(envs, min(outcome.keys() & step))
         step.update(outcome)
@@ -107,6 +109,17 @@ class Replicas:
             if carry is not None:
                 step.setdefault("carry", carry if 0 in first.tobytes() else nest.map_nest(widened, carry, ctx.carry))
         return step
+
+    def _reset_ended(self, envs: Any, ctx: Context) -> None:
+        began = time.perf_counter()
+        envs.reset_ended(lambda row: self._reset_options(ctx, row, envs.first_row))
+        self.env_seconds += time.perf_counter() - began
+
+    def _step_envs(self, envs: Any, action: nest.Nest) -> dict[str, Any]:
+        began = time.perf_counter()
+        outcome = envs.step(action)
+        self.env_seconds += time.perf_counter() - began
+        return outcome
 
     def report_clash(self, envs: Any, name: str) -> None:
         agent = type(self.agent).__name__

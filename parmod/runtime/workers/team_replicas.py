@@ -107,7 +107,7 @@ class TeamReplicas(Replicas):
     def step(self, envs: TeamGroup, ctx: Context) -> dict[str, Any]:
         first = ctx.first = envs.ended
         if first.any():
-            envs.reset_ended(lambda row: self._reset_options(ctx, row, envs.first_row))
+            self._reset_ended(envs, ctx)
             if self._self_play_rate:
                 self._pick_opponents(envs.versions, first, ctx.rng)
         action = nest.map_nest(lambda space: np.zeros((envs.count, *space.shape), space.dtype), self._roster.action)
@@ -120,7 +120,7 @@ class TeamReplicas(Replicas):
                         joint[env_rows[is_mover]] = part[is_mover]
         for agent in self._random_agents:
             action[agent] = envs.random_actions_of(agent, ctx.rng)
-        outcome = envs.step(action)
+        outcome = self._step_envs(envs, action)
         ctx.reward = outcome["reward"].copy()
         return outcome | {"action": action, "first": first}
 

@@ -28,6 +28,7 @@ from parmod.utils import nest, wrappers
 from parmod.utils.context import job_context
 from parmod.utils.errors import EnvError, NonFiniteError, UsageError
 from parmod.utils.seeding import GlobalStream, derive_seed
+from parmod.utils.stopwatch import Seconds, Stopwatch
 
 
 class Rollout(NamedTuple):
@@ -134,6 +135,7 @@ class Worker:
         with self._stream, job_context(resolved.jobdir):
             stream = config.seed, "env", index
             self._envs = make_group(resolved, config.envs_per_worker, stream, max_log, "training")
+        self._stopwatch = Stopwatch()
         self._compiled: CompiledRollout | None = None
         if isinstance(self._envs, TensorEnvGroup):
             parts, obstacle = (
@@ -150,7 +152,7 @@ class Worker:
         """Step every env `rollout_steps` times. `env_steps` is the job's count before this rollout."""
         steps: list[Batch] = []
         ctx = self._ctx
-        with self._stream, job_context(self._resolved.jobdir):
+        with self._stopwatch.timing("all"), self._stream, job_context(self._resolved.jobdir):
             if self._predecessors is not None and env_steps:
                 self._envs.begin_anew(env_steps, self._predecessors)
             self._predecessors = None
@@ -180,8 +182,10 @@ class Worker:
         needs_weights = compiled is None or compiled.needs_replica or bool(ctx.modules)
         if needs_weights:
             self._replicas.load(weights)
-        if compiled and (batch := compiled.run(ctx, rounds, env_steps, steps)):
-            return batch
+        if compiled:
+            with self._stopwatch.timing("update" if compiled.is_fused else "envs"):
+                if batch := compiled.run(ctx, rounds, env_steps, steps):
+                    return batch
         if not needs_weights:
             self._replicas.load(weights)
 
@@ -191,6 +195,12 @@ class Worker:
 
         with in_rollout():
             return self._envs.roll_out(step, self._resolved.config.rollout_steps, steps)
+
+    def seconds_spent(self) -> Seconds:
+        """A compiled rollout counts as the envs', and a fused round as an update."""
+        seconds = self._stopwatch.seconds
+        parts = {"envs": seconds["envs"] + self._replicas.env_seconds, "update": seconds["update"]}
+        return parts | {"acting": seconds["all"] - sum(parts.values())}
 
     def _check_finite(self, batch: Batch, env_steps: int) -> None:
         names = "next_obs", "reward", "obs", *("next_state", "state") * bool(self._resolved.team)

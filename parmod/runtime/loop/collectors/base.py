@@ -7,6 +7,7 @@ from parmod.ope.seen_episodes import Seen
 from parmod.runtime.checkpoints.metrics import Averages
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.worker import Rollout
+from parmod.utils.stopwatch import Seconds
 
 
 class Collector:
@@ -37,6 +38,10 @@ class Collector:
     def mask_size(self, rollout: Rollout) -> int | None:
         """That of the env's action masks, if the rollout shows it."""
         return rollout.batch["mask"].shape[-1] if "next_mask" in rollout.batch else 0
+
+    def seconds_spent(self) -> list[Seconds]:
+        """By each worker that the job waits for."""
+        return []
 
     def held_out_scores(self, weights: Weights, env_steps: int) -> dict[str, float]:
         """Its part of an evaluation, which changes nothing that training depends on."""

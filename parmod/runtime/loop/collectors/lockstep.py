@@ -12,6 +12,7 @@ from parmod.runtime.loop.hosts import HostGroup
 from parmod.runtime.workers.fused_round import may_fuse
 from parmod.runtime.workers.replicas import Weights
 from parmod.runtime.workers.worker import Rollout, Worker, env_attributes_in, join_rollouts
+from parmod.utils.stopwatch import Seconds
 
 
 class LockstepCollector(Collector):
@@ -41,6 +42,9 @@ class LockstepCollector(Collector):
     def _request(self, weights: Weights, rounds: int, env_steps: int) -> None:
         for worker in self._hosts.workers:
             worker.send("collect", weights, rounds, env_steps)
+
+    def seconds_spent(self) -> list[Seconds]:
+        return self._hosts.call(self._hosts.workers, "seconds_spent")
 
     def env_statistics(self) -> list:
         return self._hosts.call(self._hosts.workers[:1], "env_statistics")[0]

@@ -1,0 +1,169 @@
+"""What several learners gain and cost. Needs an idle machine, and `links` needs root.
+
+python -m benchmarks.learners [update] [memory] [links] [predictions]
+"""
+
+import contextlib
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+import parmod as pm
+from benchmarks.network import Network
+
+PONG = pm.Job("ALE/Pong-v5", {"agent": "ppo"})
+CARTPOLE = pm.Job("CartPole-v1", {"agent": "ppo"})
+
+
+@contextlib.contextmanager
+def opened(job, **settings):
+    """Its trainer, after the rounds that compile."""
+    from parmod.runtime.loop.session import Session, StartOptions
+
+    with tempfile.TemporaryDirectory() as folder:
+        defaults = {"jobdir": folder, "steps": 10**9, "threads": 1, "eval_every": 0, "checkpoint_minutes": 0}
+        session = Session(job.with_settings(**defaults | settings), StartOptions())
+        try:
+            session.open()
+            for _ in range(2):
+                session.trainer.advance()
+            yield session.trainer
+        finally:
+            session.close()
+
+
+def timed_round(trainer):
+    """The seconds from the driver's call of the learners to their reply, and those of the whole round."""
+    began, before = time.perf_counter(), trainer._stopwatch.seconds["learning"]
+    trainer.advance()
+    return trainer._stopwatch.seconds["learning"] - before, time.perf_counter() - began
+
+
+def serve_rounds(pipe, settings):
+    with opened(PONG, **settings) as trainer:
+        pipe.send(None)
+        while pipe.recv():
+            pipe.send(timed_round(trainer))
+
+
+def update(rounds=15):
+    """Each job has a process, since that fixes the threads. Their rounds alternate, so all see the same machine."""
+    cases = {
+        "1 learner of 1 thread": {},
+        "1 learner of 1 thread, 2 shards": {"shards": 2},
+        "1 learner of 2 threads": {"threads": 2},
+        "2 learners of 1 thread": {"shards": 2, "learners": 2, "placement": "process"},
+    }
+    context, pipes, times = multiprocessing.get_context("spawn"), {}, {name: [] for name in cases}
+    for name, settings in cases.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=serve_rounds, args=(theirs, settings)).start()
+    for pipe in pipes.values():
+        pipe.recv()
+    for _ in range(rounds):
+        for name, pipe in pipes.items():
+            pipe.send(True)
+            times[name].append(pipe.recv())
+    for name, pipe in pipes.items():
+        pipe.send(False)
+        learning, whole = map(statistics.median, zip(*times[name], strict=True))
+        ratios = [
+            theirs[0] / ours[0] for theirs, ours in zip(times[name], times["2 learners of 1 thread"], strict=True)
+        ]
+        low, middle, high = statistics.quantiles(ratios)
+        print(
+            f"{name}: update {learning:.2f} s, round {whole:.2f} s; 2 learners are {middle:.2f}x ({low:.2f} to {high:.2f})"
+        )
+
+
+def peak_megabytes(host):
+    with open(f"/proc/{host._process.pid}/status") as status:  # noqa: PTH123
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1000
+
+
+def memory():
+    for learners in (2, 4, 8):
+        with opened(PONG, shards=8, learners=learners, placement="process") as trainer:
+            for _ in range(2):
+                trainer.advance()
+            first, others = trainer.hosts.learners["agent"], trainer.hosts._assistants
+            print(
+                f"{learners} learners: at its peak the first has {peak_megabytes(first):.0f} MB resident, "
+                f"and the largest other {max(map(peak_megabytes, others)):.0f} MB"
+            )
+
+
+class Work(NamedTuple):
+    """A round's update. Sizes are in bytes."""
+
+    seconds: float  # on one learner
+    steps: int
+    gradient: float
+    minibatch: float
+    rollout: float
+
+    def predicted(self, learners, bits_per_second, delay):
+        """The manual's model."""
+        others = (learners - 1) / learners
+        transfers = self.steps * others * (2 * self.gradient + self.minibatch) + self.rollout + self.gradient
+        return self.seconds / learners + 8 * transfers / bits_per_second + self.steps * 2 * (learners + 1) * delay
+
+
+def pong_work(seconds):
+    return Work(seconds, 16, 6.75e6, 256 * 84 * 84 * 4, 2 * 1024 * 84 * 84 * 4)
+
+
+def cartpole_work(seconds):
+    return Work(seconds, 16, 36.6e3, 256 * 32, 512 * 50)
+
+
+def measure_on_the_head(name, learners, address):
+    """Runs on the head. For each line of input it times some rounds."""
+    settings = {"shards": learners, "learners": learners, "cpus": {"agent": 2}}
+    with opened(
+        {"Pong": PONG, "CartPole": CARTPOLE}[name], placement="ray", ray_address=address, **settings
+    ) as trainer:
+        print("[]", flush=True)
+        for _ in sys.stdin:
+            print(json.dumps([timed_round(trainer)[0] for _ in range(5)]), flush=True)
+
+
+def links():
+    """Pong on 2 learners has a core for each. CartPole's update is mostly waiting, so it can have more."""
+    cases = [
+        ("Pong", PONG, pong_work, 2, [(1e9, 0.0005), (1e9, 0.005), (2.5e8, 0.0005)]),
+        ("CartPole", CARTPOLE, cartpole_work, 2, [(1e9, 0.005), (1e9, 0.02)]),
+        ("CartPole", CARTPOLE, cartpole_work, 4, [(1e9, 0.005), (1e9, 0.02)]),
+    ]
+    for name, job, work_of, learners, conditions in cases:
+        with opened(job) as trainer:
+            work = work_of(statistics.median(timed_round(trainer)[0] for _ in range(5)))
+        with Network(learners) as network:
+            address = network.start_ray(cpus=3)
+            code = f"import benchmarks.learners as b; b.measure_on_the_head({name!r}, {learners}, {address!r})"
+            driver = network.head.start(sys.executable, "-c", code, is_piped=True)
+            replies = (json.loads(line) for line in driver.stdout if line.startswith("["))
+            next(replies)
+            for network.bits_per_second, network.delay in conditions:
+                print(file=driver.stdin, flush=True)
+                print(
+                    f"{name} ({work.seconds:.3f} s alone), {learners} learners, {network.bits_per_second / 1e9:g} Gbit/s, "
+                    f"{network.delay * 1000:g} ms: {statistics.median(next(replies)):.2f} s, and "
+                    f"{work.predicted(learners, network.bits_per_second, network.delay):.2f} s predicted"
+                )
+
+
+def predictions(seconds=4.0):
+    for gigabits, delay in ((1, 0.0002), (10, 0.0001), (100, 0.00002)):
+        gains = [seconds / pong_work(seconds).predicted(count, gigabits * 1e9, delay) for count in (2, 8, 32)]
+        print(f"{gigabits} Gbit/s, {delay * 1000:g} ms: on 2, 8 and 32 machines", *(f"{gain:.1f}x" for gain in gains))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (update, memory, links, predictions)}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

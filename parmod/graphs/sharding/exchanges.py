@@ -1,0 +1,83 @@
+"""Moves the shards' arrays between the learners. The library only carries bytes: its all-reduce has no fixed order."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from parmod.graphs.sharding.program import Array
+from parmod.system.collectives import ALIGNMENT, Collective, aligned_bytes
+
+Arrays = list[np.ndarray]
+
+
+def summed(terms: list[Arrays], specs: Sequence[Array], collective: Collective) -> Arrays:
+    """The sums over all shards, from the float32 `terms` of each of this learner's.
+
+    Each learner adds up one slice of them all, so its traffic and memory do not grow with their number.
+    """
+    learners = collective.size
+    while len(terms) > 1 and (len(terms) % 2 == 0 or learners == 1):
+        terms = _added_in_pairs(terms)
+    if learners == 1:
+        return terms[0]
+    slices = packed(terms, specs, learners).reshape(len(terms), learners, -1).swapaxes(0, 1)
+    mine = collective.all_to_all(np.ascontiguousarray(slices)).view(np.float32)
+    terms = [[row] for row in mine.reshape(learners * len(terms), -1)]
+    while len(terms) > 1:
+        terms = _added_in_pairs(terms)
+    return unpacked(collective.all_gather(terms[0][0]).ravel(), specs)
+
+
+def _added_in_pairs(terms: list[Arrays]) -> list[Arrays]:
+    """One level of the tree that every sum follows, wherever its terms lie."""
+    with np.errstate(all="ignore"):  # the job reports what is not finite
+        sums = [list(map(np.add, left, right)) for left, right in zip(terms[::2], terms[1::2], strict=False)]
+    return sums + terms[2 * len(sums) :]
+
+
+def gathered(parts: list[Arrays], specs: Sequence[Array], collective: Collective) -> list[Arrays]:
+    """The arrays of all shards, from those of this learner's."""
+    if collective.size == 1:
+        return parts
+    rows = collective.all_gather(packed(parts, specs)).reshape(collective.size * len(parts), -1)
+    return [unpacked(row, specs) for row in rows]
+
+
+def scattered(parts: list[Arrays], specs: Sequence[Array], count: int, collective: Collective) -> list[Arrays]:
+    """This learner's `count` shards, as copies. The first learner gives the `parts` of all, and the others none."""
+    rows = packed(parts, specs)
+    if collective.size > 1 and specs:
+        rows = collective.scatter(rows, count * rows.shape[1]).reshape(count, -1)
+    return [unpacked(row, specs) for row in rows] if specs else [[]] * count
+
+
+def _spans(specs: Sequence[Array]) -> list[slice]:
+    """Each is aligned, so that TensorFlow uses it without a copy."""
+    spans, start = [], 0
+    for spec in specs:
+        size = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+        spans.append(slice(start, start + size))
+        start += _rounded_up(size, ALIGNMENT)
+    return spans
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def packed(rows: list[Arrays], specs: Sequence[Array], slices: int = 1) -> np.ndarray:
+    """`[len(rows), bytes]`, which can be cut into that many equal `slices`."""
+    spans = _spans(specs)
+    width = _rounded_up(spans[-1].stop if spans else 0, slices * ALIGNMENT)
+    buffer = aligned_bytes(len(rows) * width).reshape(len(rows), width)
+    for span, following in zip(spans, [*spans[1:], slice(width, None)], strict=False):
+        buffer[:, span.stop : following.start] = 0
+    for row, arrays in zip(buffer, rows, strict=True):
+        for place, array in zip(unpacked(row, specs), arrays, strict=True):
+            place[...] = array
+    return buffer
+
+
+def unpacked(row: np.ndarray, specs: Sequence[Array]) -> Arrays:
+    return [row[span].view(spec.dtype).reshape(spec.shape) for span, spec in zip(_spans(specs), specs, strict=True)]

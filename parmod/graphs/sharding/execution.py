@@ -1,0 +1,106 @@
+"""Runs a sharded update on one learner, in step with the others."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from parmod.graphs import xla_cache
+from parmod.graphs.direct_call import HOST
+from parmod.graphs.sharding import exchanges
+from parmod.graphs.sharding.program import SHARD_SLOT, Branching, Exchange, Program, Stage, Step
+from parmod.system import devices
+from parmod.system.collectives import Collective
+from parmod.system.tf_internals import EagerTensor, FunctionDef, eager_context, quick_execute
+
+Slots = dict[int, Any]  # a tensor, or a list with one for each of this learner's shards
+
+
+class Executor:
+    def __init__(self, shards: int, collective: Collective) -> None:
+        self.shards, self.collective = shards, collective
+        self._count = shards // collective.size
+        self._options = tuple(itertools.chain(*eager_context().function_call_options.as_attrs().items()))
+        self._names: dict[str, bytes] = {}  # under which each stage that has run is registered
+
+    def run(
+        self, program: Program, arguments: Mapping[int, np.ndarray], captured: Sequence[tf.Tensor], device: str
+    ) -> list[tf.Tensor]:
+        """One step. The first learner has all `arguments`, and the others only the whole ones."""
+        first = self.collective.rank * self._count
+        slots: Slots = {SHARD_SLOT: [_tensor(np.int32(shard)) for shard in range(first, first + self._count)]}
+        slots |= zip(program.captured, captured, strict=True)
+        slots |= {slot: _tensor(arguments[place].copy()) for place, slot in program.whole_inputs.items()}
+        slots |= self._own_rows(program, arguments)
+        with devices.on(device):
+            self._run_steps(program.steps, slots)
+        return [slots[slot] for slot in program.outputs]
+
+    def _own_rows(self, program: Program, arguments: Mapping[int, np.ndarray]) -> Slots:
+        specs = list(program.split_inputs.values())
+        parts = [
+            [arguments[place].reshape(self.shards, *spec.shape)[shard] for place, spec in program.split_inputs.items()]
+            for shard in range(0 if self.collective.rank else self.shards)
+        ]
+        own = exchanges.scattered(parts, specs, self._count, self.collective)
+        return {spec.slot: [_tensor(arrays[index]) for arrays in own] for index, spec in enumerate(specs)}
+
+    def _run_steps(self, steps: list[Step], slots: Slots) -> None:
+        for step in steps:
+            if isinstance(step, Branching):
+                self._run_steps(step.if_true if slots[step.condition].numpy() else step.if_false, slots)
+                continue
+            slots |= self._run_stage(step, slots) if isinstance(step, Stage) else self._exchange(step, slots)
+            for slot in step.spent:  # a variable whose value is still held would be copied at its update
+                del slots[slot]
+
+    def _run_stage(self, stage: Stage, slots: Slots) -> Slots:
+        inputs = [slots[slot] for slot in stage.inputs]
+        if not stage.is_per_shard:
+            return dict(zip(stage.outputs, self._call(stage, inputs), strict=True))
+        results = [
+            self._call(stage, [given[shard] if type(given) is list else given for given in inputs])
+            for shard in range(self._count)
+        ]
+        return dict(zip(stage.outputs, map(list, zip(*results, strict=True)), strict=True))
+
+    def _exchange(self, exchange: Exchange, slots: Slots) -> Slots:
+        def of_each_shard(entries: Sequence[tuple]) -> tuple[list, list]:
+            specs = [entry[0] for entry in entries]
+            return [[slots[spec.slot][shard]._numpy() for spec in specs] for shard in range(self._count)], specs
+
+        results = {}
+        if exchange.sums:
+            sums = exchanges.summed(*of_each_shard(exchange.sums), self.collective)
+            results |= {slot: _tensor(total) for (_, slot), total in zip(exchange.sums, sums, strict=True)}
+        if exchange.joins:
+            shards = exchanges.gathered(*of_each_shard(exchange.joins), self.collective)
+            for (_, whole, layout), *parts in zip(exchange.joins, *shards, strict=True):
+                results[whole.slot] = _tensor(layout.joined(parts, whole.shape))
+        return results
+
+    def _call(self, stage: Stage, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        if name := self._names.get(stage.name):
+            return quick_execute(name, len(stage.outputs), inputs, self._options, eager_context()) or []
+        self._register(stage, stage.name)
+        if not stage.is_jit:
+            return self._call(stage, inputs)
+        try:
+            with xla_cache.first_call(stage.name):
+                return self._call(stage, inputs)
+        except xla_cache.UnusableEntryError:  # TensorFlow remembers the failure, so the function needs another name
+            self._register(stage, f"{stage.name}_again")
+            return self._call(stage, inputs)
+
+    def _register(self, stage: Stage, name: str) -> None:
+        *callees, function = map(FunctionDef.FromString, stage.definitions)
+        function.signature.name, self._names[stage.name] = name, name.encode()
+        for definition in (*callees, function):
+            if not eager_context().has_function(definition.signature.name):
+                eager_context().add_function_def(definition)
+
+
+def _tensor(array: Any) -> tf.Tensor:
+    return EagerTensor(array, HOST)
