@@ -38,7 +38,7 @@ def aligned_bytes(count: int) -> np.ndarray:
 
 
 class Collective:
-    """A learner's links to all others, and by default one that is alone. Arrays must be contiguous, and return as bytes.
+    """A learner's links to all others; by default it is alone. Arrays must be contiguous, and come back as bytes.
 
     No wait has a limit here: the driver has one for each call, and ends all learners when that has passed.
     """
@@ -64,9 +64,10 @@ class Collective:
         self._transfer(self._gloo.allgather, array.ctypes.data, result, array.nbytes)
         return result
 
-    def scatter(self, parts: np.ndarray, count: int) -> np.ndarray:
-        """Each learner gets its `count` bytes of the first learner's `parts`."""
-        result, starts = aligned_bytes(count), range(parts.ctypes.data, parts.ctypes.data + parts.nbytes, count)
+    def scatter(self, whole: np.ndarray | None, count: int) -> np.ndarray:
+        """Each learner gets its `count` bytes of the first learner's `whole`."""
+        source, result = np.empty(0) if whole is None else np.ascontiguousarray(whole), aligned_bytes(count)
+        starts = range(source.ctypes.data, source.ctypes.data + source.nbytes, count)
         self._transfer(self._gloo.scatter, list(starts), result, count)
         return result
 

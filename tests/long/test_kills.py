@@ -19,6 +19,7 @@ ON_POLICY = {"envs_per_worker": 2, "rollout_steps": 50, "batch_size": 50, "epoch
 REPLAY = {"rollout_steps": 20, "updates_per_round": 4, "hidden": [32, 32], "warmup_steps": 200, "buffer_size": 3000}
 REPLAY |= {"eval_every": 0}
 PLANNING = {"envs_per_worker": 2, "batch_size": 16, "unroll": 2, "updates_per_round": 2}
+TWO_LEARNERS = {"shards": 4, "learners": 2, "placement": "process"}
 # name: (job, steps between checkpoints)
 CASES = {
     "ppo CartPole-v1": (small_job("CartPole-v1", "ppo", **ON_POLICY | {"eval_every": 2000, "eval_episodes": 2}), 500),
@@ -60,6 +61,8 @@ CASES = {
     "cwyc": (small_cwyc_job().with_settings(placement="inline"), 400),
     "self-play": (self_play_job(), 280),
     "two policies": (mixed_job(), 280),
+    "crossq on 2 learners": (small_job("Pendulum-v1", "crossq", prioritized=True, **REPLAY | TWO_LEARNERS), 200),
+    "ppo on 2 learners": (small_job("CartPole-v1", "ppo", **ON_POLICY | TWO_LEARNERS | {"batch_size": 20}), 500),
     "a user's module": (small_job(agent=Messy), 100),
 }
 

@@ -1,6 +1,5 @@
 """Moves the shards' arrays between the learners. The library only carries bytes: its all-reduce has no fixed order."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,12 +20,12 @@ def summed(terms: list[Arrays], specs: Sequence[Array], collective: Collective) 
         terms = _added_in_pairs(terms)
     if learners == 1:
         return terms[0]
-    slices = packed(terms, specs, learners).reshape(len(terms), learners, -1).swapaxes(0, 1)
+    slices = _packed(terms, specs, learners).reshape(len(terms), learners, -1).swapaxes(0, 1)
     mine = collective.all_to_all(np.ascontiguousarray(slices)).view(np.float32)
     terms = [[row] for row in mine.reshape(learners * len(terms), -1)]
     while len(terms) > 1:
         terms = _added_in_pairs(terms)
-    return unpacked(collective.all_gather(terms[0][0]).ravel(), specs)
+    return _unpacked(collective.all_gather(terms[0][0]).ravel(), specs)
 
 
 def _added_in_pairs(terms: list[Arrays]) -> list[Arrays]:
@@ -40,25 +39,16 @@ def gathered(parts: list[Arrays], specs: Sequence[Array], collective: Collective
     """The arrays of all shards, from those of this learner's."""
     if collective.size == 1:
         return parts
-    rows = collective.all_gather(packed(parts, specs)).reshape(collective.size * len(parts), -1)
-    return [unpacked(row, specs) for row in rows]
-
-
-def scattered(parts: list[Arrays], specs: Sequence[Array], count: int, collective: Collective) -> list[Arrays]:
-    """This learner's `count` shards, as copies. The first learner gives the `parts` of all, and the others none."""
-    rows = packed(parts, specs)
-    if collective.size > 1 and specs:
-        rows = collective.scatter(rows, count * rows.shape[1]).reshape(count, -1)
-    return [unpacked(row, specs) for row in rows] if specs else [[]] * count
+    rows = collective.all_gather(_packed(parts, specs)).reshape(collective.size * len(parts), -1)
+    return [_unpacked(row, specs) for row in rows]
 
 
 def _spans(specs: Sequence[Array]) -> list[slice]:
     """Each is aligned, so that TensorFlow uses it without a copy."""
     spans, start = [], 0
     for spec in specs:
-        size = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-        spans.append(slice(start, start + size))
-        start += _rounded_up(size, ALIGNMENT)
+        spans.append(slice(start, start + spec.nbytes))
+        start += _rounded_up(spec.nbytes, ALIGNMENT)
     return spans
 
 
@@ -66,18 +56,18 @@ def _rounded_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def packed(rows: list[Arrays], specs: Sequence[Array], slices: int = 1) -> np.ndarray:
+def _packed(rows: list[Arrays], specs: Sequence[Array], slices: int = 1) -> np.ndarray:
     """`[len(rows), bytes]`, which can be cut into that many equal `slices`."""
     spans = _spans(specs)
-    width = _rounded_up(spans[-1].stop if spans else 0, slices * ALIGNMENT)
+    width = _rounded_up(spans[-1].stop, slices * ALIGNMENT)
     buffer = aligned_bytes(len(rows) * width).reshape(len(rows), width)
-    for span, following in zip(spans, [*spans[1:], slice(width, None)], strict=False):
+    for span, following in zip(spans, [*spans[1:], slice(width, None)], strict=True):
         buffer[:, span.stop : following.start] = 0
     for row, arrays in zip(buffer, rows, strict=True):
-        for place, array in zip(unpacked(row, specs), arrays, strict=True):
+        for place, array in zip(_unpacked(row, specs), arrays, strict=True):
             place[...] = array
     return buffer
 
 
-def unpacked(row: np.ndarray, specs: Sequence[Array]) -> Arrays:
+def _unpacked(row: np.ndarray, specs: Sequence[Array]) -> Arrays:
     return [row[span].view(spec.dtype).reshape(spec.shape) for span, spec in zip(_spans(specs), specs, strict=True)]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from parmod.graphs import xla_cache
 from parmod.graphs.direct_call import HOST
 from parmod.graphs.sharding import exchanges
-from parmod.graphs.sharding.program import SHARD_SLOT, Branching, Exchange, Program, Stage, Step
+from parmod.graphs.sharding.program import SHARD_SLOT, Array, Branching, Exchange, Program, Stage, Step
 from parmod.system import devices
 from parmod.system.collectives import Collective
 from parmod.system.tf_internals import EagerTensor, FunctionDef, eager_context, quick_execute
@@ -28,24 +28,24 @@ class Executor:
     def run(
         self, program: Program, arguments: Mapping[int, np.ndarray], captured: Sequence[tf.Tensor], device: str
     ) -> list[tf.Tensor]:
-        """One step. The first learner has all `arguments`, and the others only the whole ones."""
+        """One step. The first learner has all `arguments`, and the others those that are not scattered."""
         first = self.collective.rank * self._count
         slots: Slots = {SHARD_SLOT: [_tensor(np.int32(shard)) for shard in range(first, first + self._count)]}
         slots |= zip(program.captured, captured, strict=True)
         slots |= {slot: _tensor(arguments[place].copy()) for place, slot in program.whole_inputs.items()}
-        slots |= self._own_rows(program, arguments)
+        for place, spec in program.split_inputs.items():
+            slots[spec.slot] = self._own_parts(arguments.get(place), spec, is_scattered=program.is_scattered(place))
         with devices.on(device):
             self._run_steps(program.steps, slots)
         return [slots[slot] for slot in program.outputs]
 
-    def _own_rows(self, program: Program, arguments: Mapping[int, np.ndarray]) -> Slots:
-        specs = list(program.split_inputs.values())
-        parts = [
-            [arguments[place].reshape(self.shards, *spec.shape)[shard] for place, spec in program.split_inputs.items()]
-            for shard in range(0 if self.collective.rank else self.shards)
-        ]
-        own = exchanges.scattered(parts, specs, self._count, self.collective)
-        return {spec.slot: [_tensor(arrays[index]) for arrays in own] for index, spec in enumerate(specs)}
+    def _own_parts(self, whole: Any, spec: Array, *, is_scattered: bool) -> list[tf.Tensor]:
+        """Copies, since a tensor shares its array's memory and may end up in a variable."""
+        if is_scattered and self.collective.size > 1:
+            rows = self.collective.scatter(whole, self._count * spec.nbytes).view(spec.dtype)
+        else:
+            rows = np.reshape(whole, (self.collective.size, -1))[self.collective.rank].copy()
+        return [_tensor(rows.reshape(self._count, *spec.shape)[shard]) for shard in range(self._count)]
 
     def _run_steps(self, steps: list[Step], slots: Slots) -> None:
         for step in steps:

@@ -37,7 +37,7 @@ class _Order(NamedTuple):
     program: Program | None  # at its first call
     keys: list[int]
     new_values: dict[int, tuple[np.ndarray, bool]]  # and whether it is a variable's
-    steps: list[dict[int, np.ndarray]]  # the whole arguments of each
+    steps: list[dict[int, np.ndarray]]  # the arguments of each that are not scattered
     is_op_deterministic: bool
 
 
@@ -89,7 +89,8 @@ class Chief:
         self._is_in_a_call = True
         new_values = self._shared.take_changes(captured)
         is_new, self._programs[id(program)] = id(program) not in self._programs, program
-        whole = [{place: step[place] for place in program.whole_inputs} for step in steps]
+        sent = [place for place in (*program.whole_inputs, *program.split_inputs) if not program.is_scattered(place)]
+        whole = [{place: step[place] for place in sent} for step in steps]
         keys = [capture.key for capture in captured]
         order = _Order(id(program), program if is_new else None, keys, new_values, whole, devices.is_op_deterministic())
         self._executor.collective.broadcast(pickle.dumps(order, 5))
@@ -164,6 +165,6 @@ def _report(builder: ProgramBuilder, label: str) -> None:
             f"{label} cannot be sharded: its gradients are no sums over the rows of a minibatch, because {cause}. It "
             f"must take one minibatch with its rows first, or several with loop=True. {_OPT_OUT}"
         )
-    size = sum(np.prod(array.shape) * np.dtype(array.dtype).itemsize for array in (*sums, *joins))
+    size = sum(array.nbytes for array in (*sums, *joins))
     count, rest = len(builder.exchanges), f" Every learner runs {unsplit} on the whole minibatch." * bool(unsplit)
     logger.info("A step of %s has %d exchange%s, of %.3g MB.%s", label, count, "s" * (count > 1), size / 1e6, rest)

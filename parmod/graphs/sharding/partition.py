@@ -9,7 +9,6 @@ import tensorflow as tf
 from parmod.graphs.sharding.layouts import Layout, Shape
 from parmod.graphs.sharding.nodes import Choice, Node, Phase, Tensors, Value, copy_of, spec_of
 from parmod.graphs.sharding.rules import Plan, plan_for
-from parmod.system.tf_internals import get_func_graph
 
 _ALIASES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape")
 _READS = ("ReadVariableOp", "ResourceGather", "VariableShape")
@@ -64,7 +63,7 @@ class Partition:
         if op.type in _LINEAR and all(forms.terms for forms in inputs) and op.inputs[0].shape == op.inputs[-1].shape:
             return self._add_to_terms(op, [forms.terms for forms in inputs if forms.terms])
         if split and op.type in ("PartitionedCall", "StatefulPartitionedCall"):
-            return self.follow(_graph_of(op, "f", op.inputs), inputs)
+            return self.follow(_graph_of(op, "f"), inputs)[: len(op.outputs)]
         if split and op.type in ("If", "StatelessIf") and all(x.dtype != tf.variant for x in (*op.inputs, *op.outputs)):
             return self._add_choice(op, inputs)
         for index in sorted(split, key=lambda index: -(op.inputs[index].shape.num_elements() or 0)):
@@ -130,7 +129,7 @@ class Partition:
         for name in ("then_branch", "else_branch"):
             branch = Partition(self._shard)
             own = [Forms(forms.whole, forms.layout, dict(forms.parts), forms.terms) for forms in inputs[1:]]
-            branch.fill(values, branch.follow(_graph_of(op, name, op.inputs[1:]), own))
+            branch.fill(values, branch.follow(_graph_of(op, name), own)[: len(values)])
             branches.append(branch.nodes)
         self.nodes.append(Choice(condition, branches))
         return list(map(Forms, values))
@@ -152,8 +151,9 @@ def _in_order(ops: Iterable[tf.Operation], seen: set[str]) -> Iterator[tf.Operat
             yield op
 
 
-def _graph_of(op: tf.Operation, attribute: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
-    return get_func_graph(op, [tensor.shape for tensor in inputs], op.get_attr(attribute).name)
+def _graph_of(op: tf.Operation, attribute: str) -> tf.Graph:
+    """It may have gained further outputs since, for its gradient."""
+    return op.graph._get_function(op.get_attr(attribute).name).graph
 
 
 def _static_sizes(op: tf.Operation, _inputs: Tensors) -> Tensors:

@@ -1,5 +1,6 @@
 """A sharded update as plain data, which any learner can run. Tensors lie in numbered slots."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,12 +8,17 @@ import numpy as np
 from parmod.graphs.sharding.layouts import Layout, Shape
 
 SHARD_SLOT = 0  # has each shard's number
+_SCATTERED_FROM = 16_384  # bytes of a shard
 
 
 class Array(NamedTuple):
     slot: int
     shape: Shape
     dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 class Stage(NamedTuple):
@@ -53,3 +59,7 @@ class Program(NamedTuple):
     captured: list[int]
     outputs: list[int]
     device: str
+
+    def is_scattered(self, place: int) -> bool:
+        """Whether a learner gets only its rows of that argument. All of a small one costs less than a round trip."""
+        return place in self.split_inputs and self.split_inputs[place].nbytes >= _SCATTERED_FROM

@@ -49,7 +49,7 @@ class FolderMovedError(ParmodError):
 class Summary:
     """A job as of its newest checkpoint. `resumed_from` lists the steps of the checkpoints that were loaded.
 
-    `seconds` says where the time has gone since the last of those: to envs, acting, update, waiting, evaluation or other.
+    `seconds` is the time since the last of those, by envs, acting, update, waiting, evaluation and other.
     """
 
     jobdir: str

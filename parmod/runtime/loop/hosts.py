@@ -58,6 +58,7 @@ class HostGroup:
             self._assistants.append(self.placement.start_assistant(f"learner {rank}", Assistant, rank))
         for scopes in self.placement.module_groups():
             name = f"module {scopes[0]}" if len(scopes) == 1 else f"the process of the modules {', '.join(scopes)}"
+            name = f"the learners of {', '.join(scopes)}" if self._assistants else name
             self._groups[self.placement.start_learners(name, LearnerGroup, scopes)] = scopes
         for host, scopes in self._groups.items():
             pairs = [(caller, scope) for scope in scopes for caller in self._resolved.modules[scope].callers]

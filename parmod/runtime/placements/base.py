@@ -94,7 +94,7 @@ class Placement:
         return list(hosts)
 
     def gather(self, hosts: Sequence[Host], seconds: float | None = None, watched: Sequence[Host] = ()) -> list[Any]:
-        """Each host's reply, in the order of `hosts`. A failure is raised as soon as it is known, also a `watched` one's."""
+        """Each host's reply, in the order of `hosts`. Any failure, a `watched` host's too, is raised at once."""
         replies: dict[Host, Any] = {}
         began = time.monotonic()
         while waiting := [host for host in hosts if host not in replies]:
