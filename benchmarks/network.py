@@ -9,6 +9,7 @@ import fcntl
 import heapq
 import itertools
 import os
+import secrets
 import select
 import socket
 import struct
@@ -34,6 +35,7 @@ _ENVIRONMENT = dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), DISK) | {
     "PARMOD_CACHE": f"{DISK}/cache",
     "PYTHONPATH": str(Path(__file__).parent.parent),
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # or Ray stays on loopback
+    "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",
     "ORT_DISABLE_TELEMETRY": "1",
@@ -46,8 +48,8 @@ class Machine:
     def __init__(self, address):
         self.address, self.is_cut = address, False
         isolated = ["unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-ec", _BOOT]
-        self._holder = subprocess.Popen(isolated, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self._holder.stdout.readline(), "no namespaces can be made"
+        self._holder = subprocess.Popen(isolated, **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE))
+        assert self._holder.stdout.readline(), self._holder.stderr.read()
         [self._first] = psutil.Process(self._holder.pid).children()
         self.disk = Path(f"/proc/{self._first.pid}/root{DISK}")
         self.cable = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
