@@ -75,9 +75,8 @@ def update(rounds=15):
             theirs[0] / ours[0] for theirs, ours in zip(times[name], times["2 learners of 1 thread"], strict=True)
         ]
         low, middle, high = statistics.quantiles(ratios)
-        print(
-            f"{name}: update {learning:.2f} s, round {whole:.2f} s; 2 learners are {middle:.2f}x ({low:.2f} to {high:.2f})"
-        )
+        gain = f"{middle:.2f}x as fast ({low:.2f} to {high:.2f})"
+        print(f"{name}: update {learning:.2f} s, round {whole:.2f} s; 2 learners update {gain}")
 
 
 def peak_megabytes(host):
@@ -150,10 +149,11 @@ def links():
             next(replies)
             for network.bits_per_second, network.delay in conditions:
                 print(file=driver.stdin, flush=True)
+                link = network.bits_per_second, network.delay
                 print(
-                    f"{name} ({work.seconds:.3f} s alone), {learners} learners, {network.bits_per_second / 1e9:g} Gbit/s, "
-                    f"{network.delay * 1000:g} ms: {statistics.median(next(replies)):.2f} s, and "
-                    f"{work.predicted(learners, network.bits_per_second, network.delay):.2f} s predicted"
+                    f"{name} ({work.seconds:.3f} s alone), {learners} learners, {link[0] / 1e9:g} Gbit/s, "
+                    f"{link[1] * 1000:g} ms: {statistics.median(next(replies)):.2f} s, and "
+                    f"{work.predicted(learners, *link):.2f} s predicted"
                 )
 
 

@@ -35,6 +35,7 @@ _ENVIRONMENT = dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), DISK) | {
     "PARMOD_CACHE": f"{DISK}/cache",
     "PYTHONPATH": str(Path(__file__).parent.parent),
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # or Ray stays on loopback
+    "PYTHONUNBUFFERED": "1",
     "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",
@@ -121,8 +122,13 @@ class Network:
         self._start_ray(node, f"--address={self._address}", f"--num-cpus={self._cpus}")
 
     def _start_ray(self, machine, *options):
-        ray = Path(sys.executable).with_name("ray")
-        machine.run(ray, "start", f"--node-ip-address={machine.address}", "--object-store-memory=500000000", *options)
+        """As a service does, it starts again if it ends, which a node's does once the head has given it up."""
+        command = [Path(sys.executable).with_name("ray"), "start", "--block", f"--node-ip-address={machine.address}"]
+        machine.start("sh", "-c", 'while :; do "$@"; done', "sh", *command, "--object-store-memory=500000000", *options)
+        deadline = time.monotonic() + 120
+        while "Ray runtime started" not in machine.output():
+            assert time.monotonic() < deadline, machine.output()
+            time.sleep(0.1)
 
     def _forward_packets(self):
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), -15)  # the machines keep every core busy

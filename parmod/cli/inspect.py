@@ -34,7 +34,7 @@ def inspect(arguments: Namespace) -> int:
     if arguments.json:
         print(json_text(summary), file=arguments.stdout)
     else:
-        shown = {"job": JobSpec.identity_of(summary.pop("settings"))} | summary
+        shown: dict[str, Any] = {"job": JobSpec.identity_of(summary.pop("settings"))} | summary
         if seconds := shown.pop("seconds"):
             shown["time"] = described_time(seconds)
         for name, value in shown.items():

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from parmod.graphs import convolutions, tracing, weights
 from parmod.graphs.direct_call import DirectCall
-from parmod.graphs.sharding.learners import steps_an_optimizer
+from parmod.graphs.sharding.learners import Chief, ShardedCall
+from parmod.graphs.sharding.updates import program_for, steps_an_optimizer
 from parmod.system import devices
 from parmod.utils import arithmetic
 from parmod.utils.nest import Nest, leaves, map_nest, pack_as, stack
@@ -46,17 +47,22 @@ class Compiled(tracing.Traced):
         pools = devices.is_op_deterministic() and any(op.startswith("MaxPool") and "Grad" in op for op in used)
         if jit and (pools or devices.spans_devices(step) or convolutions.is_quicker_on_onednn(step, jit=True)):
             jit, step = False, self._traced(arguments, step_specs, jit=False)
-        rounding, is_sharded = arithmetic.in_force(), self.options.get("sharded")
-        if rounding.chief and steps_an_optimizer(step):
-            rounding.has_compiled_update, is_sharded = True, is_sharded is not False
-        if rounding.chief and is_sharded:
-            return rounding.chief.sharded(step, self._label, looped, jit=jit, rounds=self.options["jit"])
+        if (chief := self._chief_for(step)) and all(map(len, arrays[:looped])):
+            program = program_for(step, self._label, chief.shards, jit=jit, follows_precision=self.options["jit"])
+            return ShardedCall(chief, step, program, looped)
         call = partial(DirectCall, jit=jit, rounds=self.options["jit"])
         if not looped:
             return call(step)
         if len(arrays[0]) == 1 or _runs_step_by_step(step, used):
             return partial(_run_each, call(step), looped)
         return call(tracing.trace(_loop_over(step, looped), specs, jit=jit))
+
+    def _chief_for(self, step: Any) -> Chief | None:
+        """The one that runs it, if it is to be sharded."""
+        in_force, is_sharded = arithmetic.in_force(), self.options.get("sharded")
+        if in_force.chief and steps_an_optimizer(step):
+            in_force.has_compiled_update, is_sharded = True, is_sharded is not False
+        return in_force.chief if is_sharded else None
 
 
 class PreferringXla:

@@ -199,7 +199,7 @@ def nodes(concrete: Any) -> Iterator[Any]:
 
 
 def operations(concrete: Any) -> Iterator[str]:
-    """Their types."""
+    """The op types among its `nodes`."""
     return (node.op for node in nodes(concrete))
 
 

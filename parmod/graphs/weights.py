@@ -66,11 +66,6 @@ def note_in_graph(variables: Iterable[tf.Variable]) -> None:
     note_use()
 
 
-def is_mirrored(variable: tf.Variable) -> bool:
-    """Whether it is a replica's, whose memory NumPy writes in place."""
-    return _MIRROR in vars(variable)
-
-
 def is_only_moved_by_python(variable: tf.Variable) -> bool:
     """Then it stays where it is for as long as `last_use` does. That is known of a replica's variables alone."""
     return _MIRROR in vars(variable) and _IN_GRAPH not in vars(variable)
@@ -122,6 +117,11 @@ class WeightVector(VariableViews):
     def split(self, vector: np.ndarray) -> list[np.ndarray]:
         """Views of `vector`, shaped like the variables."""
         return [vector[span].reshape(shape) for span, shape in self._parts]
+
+    def assign(self, vector: np.ndarray) -> None:
+        """Into new memory, so that whatever was read from the variables before stays as it is."""
+        for variable, part in zip(self.variables, self.split(vector.copy()), strict=True):
+            variable.assign(part, read_value=False)
 
     def assign_and_mirror(self, vector: np.ndarray) -> None:
         """For replicas. Each variable gets a mirror for its memory, so one copy serves TensorFlow and fast methods."""

@@ -23,6 +23,7 @@ class ReplicaLink:
 
     module: Any
     within: tuple[str, ...] | None
+    in_place: bool = True  # which is quicker, and also changes any variable that was assigned one of the replica's
 
     def __post_init__(self) -> None:
         self._layer_cache: dict = {}
@@ -59,7 +60,7 @@ class ReplicaLink:
             write_state(tree, others, Kind.REPLICATED, self.within, new_attributes=True, keep=floats)
         if self._sends_own_format:
             self.module.set_params(copy_plain(state["own"]))
-        self._vector.assign_and_mirror(np.asarray(state["vector"]))
+        (self._vector.assign_and_mirror if self.in_place else self._vector.assign)(np.asarray(state["vector"]))
 
     def _walk(self) -> Walk:
         roots = list(map(vars(self.module).get, self._roots))

@@ -72,13 +72,13 @@ class Collective:
         return result
 
     def broadcast(self, message: bytes) -> bytes:
-        """The first learner's."""
+        """Returns the first learner's message. A short one takes a single transfer."""
         framed = len(message).to_bytes(8) + message
-        head = self._broadcast(framed[:_FIRST_BYTES], _FIRST_BYTES)
-        end = 8 + int.from_bytes(head[:8])
-        return (head + self._broadcast(framed[_FIRST_BYTES:], end - _FIRST_BYTES) if end > _FIRST_BYTES else head)[
-            8:end
-        ]
+        received = self._broadcast(framed[:_FIRST_BYTES], _FIRST_BYTES)
+        end = 8 + int.from_bytes(received[:8])
+        if end > _FIRST_BYTES:
+            received += self._broadcast(framed[_FIRST_BYTES:], end - _FIRST_BYTES)
+        return received[8:end]
 
     def _broadcast(self, data: bytes, count: int) -> bytes:
         buffer = np.zeros(count, np.uint8)

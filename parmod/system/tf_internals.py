@@ -18,6 +18,7 @@ from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.framework.tensor_util import try_evaluate_constant
+from tensorflow.python.ops.handle_data_util import copy_handle_data
 from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
 from tensorflow.python.pywrap_tfe import TF_GetXlaConstantFoldingDisabled
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled

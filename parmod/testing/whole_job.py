@@ -38,7 +38,7 @@ def check_job(job: JobSpec, **settings: Any) -> list[Finding]:
         for name, value in _SMALL_MODULE.items()
         if name in fields_of(type(module.config))
     }
-    job = job._with_job_settings(**SMALL_JOB, lag=0, store=None, tracker=())
+    job = job._with_job_settings(**SMALL_JOB, lag=0, shards=1, learners=1, store=None, tracker=())
     job = job.with_settings(**small).with_settings(**settings)
     job.callbacks, job.mirror = (), None
     with tempfile.TemporaryDirectory(prefix=scratch_prefix()) as folder, collected() as reported:

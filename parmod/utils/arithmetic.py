@@ -1,4 +1,7 @@
-"""The job's settings that decide how compiled updates round, in force while a module is built, and in its learner."""
+"""How compiled updates compute: the job's precision and shards. It is in force in a module's learner.
+
+The precision also is while any copy of the module is built.
+"""
 
 from contextvars import ContextVar
 from typing import Any
@@ -7,7 +10,7 @@ from typing import Any
 class Arithmetic:
     def __init__(self, precision: str = "float32", chief: Any = None) -> None:
         self.precision = precision
-        self.chief = chief  # which shards a learner's updates, if the job has several shards
+        self.chief = chief  # which runs the updates in shards, if there are several
         self.has_compiled = self.has_used_bfloat16 = self.has_compiled_update = False
 
     def __enter__(self) -> None:

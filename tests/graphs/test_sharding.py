@@ -11,9 +11,10 @@ import tensorflow as tf
 
 import parmod as pm
 from parmod.graphs.sharding import exchanges
-from parmod.graphs.sharding.learners import Chief
+from parmod.graphs.sharding.learners import Assistant, Chief, ShardedCall
 from parmod.graphs.sharding.program import Array
 from parmod.graphs.sharding.stages import ProgramBuilder
+from parmod.graphs.sharding.updates import program_for
 from parmod.system.collectives import Collective
 from parmod.utils.arithmetic import Arithmetic
 
@@ -44,6 +45,15 @@ def twice(x):
 @tf.function
 def nested(x):
     return tf.tanh(x) * tf.reduce_mean(x)
+
+
+@tf.function(input_signature=[tf.TensorSpec((None, 4, 6))])
+def for_any_size(x):
+    return tf.tanh(x)
+
+
+def noise(*shape):
+    return tf.random.stateless_normal(shape, (1, 2))
 
 
 @tf.custom_gradient
@@ -81,6 +91,7 @@ SPLIT = {
     "pooling": lambda x: tf.nn.max_pool2d(images(x), 2, 1, "SAME") + tf.nn.avg_pool2d(images(x), 2, 1, "SAME"),
     "cross-entropy": lambda x: tf.nn.sparse_softmax_cross_entropy_with_logits(choices(x), x[:, 0]),
     "a nested function": nested,
+    "other floats": lambda x: tf.cast(batch_norm(tf.cast(x, tf.float64)), tf.float32) * tf.reduce_mean(x),
     "a custom gradient": lambda x: halved_gradient(x) * x,
     "dropout": lambda x: tf.nn.experimental.stateless_dropout(x, 0.5, (1, 2)),
 }
@@ -101,6 +112,11 @@ WHOLE = {
     "rows across rows": lambda x: tf.reshape(x, (9, 32)),
     "tiled rows": lambda x: tf.tile(x, (2, 1, 1)),
     "of a varying size": lambda x: tf.reduce_mean(tf.boolean_mask(x, x[:, 0, 0] > 0), 0),
+    "an empty part": lambda x: tf.concat([x, x[..., 6:]], -1) * tf.split(x, [6, 0], -1)[0],
+    "a function for any size": lambda x: tf.ensure_shape(for_any_size(x), x.shape) * x,
+    "a loop with noise": lambda x: tf.scan(
+        lambda state, row: tf.tanh(state + row) * noise(6), tf.transpose(x, (1, 0, 2))
+    ),
     "a loop": lambda x: tf.scan(lambda state, row: tf.tanh(state + row), tf.transpose(x, (1, 0, 2))),
     "a branch": lambda x: tf.cond(tf.reduce_sum(x) > 0, lambda: tf.sin(x), lambda: batch_norm(x)),
 }
@@ -134,6 +150,47 @@ def test_results_and_gradients(name):
 @pytest.mark.parametrize("name", ["joined and parted", "a loop", "a branch"])
 def test_in_xla_too(name):
     assert_same_when_sharded((SPLIT | WHOLE)[name], 3, jit=True)
+
+
+def test_with_a_loops_gradient_all_of_it_leaves_xla():
+    """Or two stages would draw different numbers from one seed."""
+
+    def function(x):
+        return batch_norm(tf.transpose(WHOLE["a loop with noise"](x), (1, 0, 2)) * x) * noise(6)
+
+    arguments = normal(ROWS, 4, 6), normal(1, 4, 6)
+    with Arithmetic(chief=Chief(2)):
+        _, found = pm.compiled(with_gradient(function), sharded=True)(*arguments)
+    _, expected = with_gradient(function)(*map(tf.constant, arguments))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_check_whose_result_is_unused_still_runs():
+    def checked(x):
+        tf.debugging.check_numerics(x, "a bad row")
+        return x + 1
+
+    with Arithmetic(chief=Chief(2)), pytest.raises(tf.errors.InvalidArgumentError, match="a bad row"):
+        pm.compiled(checked, jit=False, sharded=True)(np.array([[1.0], [np.nan]]))
+
+
+def test_writes_to_a_variable_keep_their_order():
+    table = tf.Variable(np.zeros((3, 2), np.float32))
+
+    def write_and_read(rows):
+        before = tf.gather_nd(table, [[1]])
+        table.scatter_nd_update([[1]], [tf.reduce_sum(rows, 0)])
+        table.assign_add(tf.ones((3, 2)))
+        return before, rows * table[1]
+
+    with Arithmetic(chief=Chief(2)):
+        before, result = pm.compiled(write_and_read, jit=False, sharded=True)(np.array([[1.0, 2.0], [3.0, 4.0]]))
+    assert (before.tolist(), result.tolist()) == ([[0, 0]], [[5, 14], [15, 28]])
+
+
+def test_no_steps():
+    with Arithmetic(chief=Chief(2)):
+        assert stepping(lambda w, x: w * x, loop=True)(np.zeros((0, 4, 3))).shape == (0,)
 
 
 @pytest.mark.parametrize("name", SPLIT)
@@ -198,7 +255,9 @@ def test_random_chains_of_ops(seed):
     concrete = tf.function(chain, autograph=False).get_concrete_function(
         *map(tf.TensorSpec.from_tensor, map(tf.constant, arguments))
     )
-    found = Chief((2, 3, 4, 6)[seed % 4]).sharded(concrete, "chain", 0, jit=False, rounds=False)(list(arguments))
+    shards = (2, 3, 4, 6)[seed % 4]
+    program = program_for(concrete, "chain", shards, jit=False, follows_precision=False)
+    found = ShardedCall(Chief(shards), concrete, program, 0)(list(arguments))
     for ours, whole in zip(found, concrete(*map(tf.constant, arguments)), strict=True):
         np.testing.assert_allclose(ours, whole, rtol=1e-4, atol=1e-5)
 
@@ -248,7 +307,7 @@ def test_an_update_with_batch_norm_dropout_and_a_branch(jit, caplog):
         found = Regression(jit).train()
     for ours, whole in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, whole, rtol=1e-4, atol=1e-5)
-    assert "A step of Regression.step has" in caplog.text and "on the whole minibatch" not in caplog.text
+    assert "A step of Regression.step has" in caplog.text and "on all rows" not in caplog.text
 
 
 def stepping(loss_of, **options):
@@ -302,13 +361,55 @@ class Threads(Collective):
     def all_gather(self, array):
         return self._from_each(array, lambda theirs: theirs)
 
+    def broadcast(self, message):
+        return self._from_each(np.frombuffer(message, np.uint8), lambda theirs: theirs).tobytes()
+
+
+def test_an_assistant_gets_only_what_has_changed_and_keeps_only_what_is_used():
+    class Scaling:
+        def __init__(self):
+            self.scale, self.offset = (
+                tf.Variable(np.ones(10_000, np.float32)),
+                tf.constant(np.zeros(10_000, np.float32)),
+            )
+
+        @pm.compiled(jit=False, sharded=True)
+        def apply(self, rows):
+            return tf.reduce_sum(rows * self.scale + self.offset, 1)
+
+    barrier, board, scaling = threading.Barrier(2, timeout=60), {}, Scaling()
+    chief, link = Chief(2), Threads(1, board, barrier)
+    chief.connect(Threads(0, board, barrier))
+    assistant = Assistant(2, link, {"cpu": "cpu"})
+
+    def call():
+        link.received = 0
+        with ThreadPoolExecutor(1) as pool, Arithmetic(chief=chief):
+            pool.submit(assistant.run_next_call)
+            return (scaling.apply(np.ones((2, 1))) / 10_000).tolist(), link.received // 40_000
+
+    assert [call(), call()] == [([1, 1], 2), ([1, 1], 0)]
+    scaling.scale.assign_add(np.ones(10_000, np.float32))
+    assert call() == ([2, 2], 1)
+    for offset in (1, 2, 3):
+        scaling.offset = tf.constant(np.full(10_000, offset, np.float32))
+        assert call() == ([2 + offset] * 2, 1)
+    assert (len(assistant._programs), len(assistant._copies)) == (1, 2)
+
 
 def summed_by(learners, terms):
     specs, barrier, board = [Array(0, np.shape(x), np.float32) for x in terms[0]], threading.Barrier(learners), {}
     links, count = [Threads(rank, board, barrier) for rank in range(learners)], len(terms) // learners
+
+    def sum_on(link):
+        blocks = [[] for _ in specs]
+        for number, arrays in enumerate(terms[link.rank * count :][:count]):
+            for sums, array in zip(blocks, arrays, strict=True):
+                exchanges.add_term(sums, array, number, count)
+        return exchanges.summed(blocks, specs, link)
+
     with ThreadPoolExecutor(learners) as pool:
-        sums = pool.map(lambda link: exchanges.summed(terms[link.rank * count :][:count], specs, link), links)
-        return list(sums), max(link.received for link in links)
+        return list(pool.map(sum_on, links)), max(link.received for link in links)
 
 
 @pytest.mark.parametrize("shards", [4, 6, 12, 15])
@@ -328,6 +429,14 @@ def test_a_sum_has_the_same_bits_for_any_number_of_learners(shards):
 def test_the_order_of_a_sum_is_pairwise():
     terms = [[np.float32(term)] for term in (1e8, 1, -1e8, 1)]  # from left to right they give 1
     assert summed_by(2, terms)[0][0] == [0]
+
+
+def test_a_learner_keeps_few_terms_of_many_shards():
+    sums, most = [], 0
+    for number in range(128):
+        exchanges.add_term(sums, np.float32(number), number, 128)
+        most = max(most, len(sums))
+    assert (sums, most) == ([127 * 64], 7)
 
 
 def test_a_learner_receives_twice_the_gradient_however_many_there_are():

@@ -13,7 +13,7 @@ from tests.support.forking import forked_parmod, wait_until
 from tests.support.sharded import SHARDED
 
 pytestmark = pytest.mark.long
-TIMEOUT = 30
+TIMEOUT = 20
 TRAIN = ["train", "dqn", "CartPole-v1", "--jobdir", "job", "--steps", 3000, "--threads", 1, "--shards", 4]
 TRAIN += ["--checkpoint-every", 500, "--eval-every", 0, "--set", "prioritized=true", "--set", "warmup_steps=200"]
 TRAIN += ["--set", "log_every=1", "--set", "updates_per_step=0.25", "--set", f"timeout_seconds={TIMEOUT}"]
@@ -42,18 +42,24 @@ def kill_a_node(network):
     network.add_node()
 
 
-def cut_a_link(network):
+def cut_a_link(network, seconds=TIMEOUT + 3):
     network.nodes[0].is_cut = True
     began, log = time.monotonic(), network.head.disk / "job/job.log"
     wait_until(lambda: "goes back to its last checkpoint" in log.read_text(), TIMEOUT + 15, 0.1)
     print(f"The job gave up the learners after {time.monotonic() - began:.0f} s")
-    time.sleep(max(began + TIMEOUT + 10 - time.monotonic(), 0))
+    time.sleep(max(began + seconds - time.monotonic(), 0))
     network.nodes[0].is_cut = False
+
+
+def cut_it_for_long(network):
+    """Ray then gives the node up."""
+    cut_a_link(network, 80)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="network namespaces need root on Linux")
 @pytest.mark.parametrize(
-    ("fault", "node"), [(None, 0), *((fault, node) for fault in (kill_a_node, cut_a_link) for node in (0, 1))]
+    ("fault", "node"),
+    [(None, 0), *((fault, node) for fault in (kill_a_node, cut_a_link, cut_it_for_long) for node in (0, 1))],
 )
 def test_across_a_network(fault, node):
     """Each node has room for one learner, so one of them has the first, with the module and its buffer."""

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import weights
 from parmod.system.tf_internals import eager_context, get_eager_safe_handle_data, quick_execute
 
 
 class Capture(NamedTuple):
     tensor: tf.Tensor  # a variable's handle, or a constant
     dtype: tf.DType  # of its contents
-    is_mirrored: bool
 
     @property
     def key(self) -> int:
@@ -36,8 +34,7 @@ class Capture(NamedTuple):
 
 
 def captures_of(concrete: Any) -> list[Capture]:
-    mirrored = {id(variable.handle) for variable in concrete.variables if weights.is_mirrored(variable)}
-    return [Capture(tensor, _dtype_within(tensor), id(tensor) in mirrored) for tensor in concrete.captured_inputs]
+    return [Capture(tensor, _dtype_within(tensor)) for tensor in concrete.captured_inputs]
 
 
 def _dtype_within(tensor: tf.Tensor) -> tf.DType:
@@ -63,13 +60,16 @@ class SharedValues:
         changes = {}
         for capture in captures:
             (_, known), now = self._known.pop(capture.key, (None, None)), capture.view()
-            if known is None or (capture.is_mirrored if np.may_share_memory(known, now) else _differ(known, now)):
+            if known is None or _differ(known, now):
                 changes[capture.key] = now, capture.is_variable
         return changes
+
+    def keep_only(self, keys: set[int]) -> None:
+        self._known = {key: known for key, known in self._known.items() if key in keys}
 
     def note(self, captures: Sequence[Capture]) -> None:
         self._known |= {capture.key: (capture, capture.view()) for capture in captures}
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.shape != second.shape or first.tobytes() != second.tobytes()
+    return not np.may_share_memory(first, second) and (first.shape, first.tobytes()) != (second.shape, second.tobytes())

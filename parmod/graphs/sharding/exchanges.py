@@ -10,28 +10,41 @@ from parmod.system.collectives import ALIGNMENT, Collective, aligned_bytes
 Arrays = list[np.ndarray]
 
 
-def summed(terms: list[Arrays], specs: Sequence[Array], collective: Collective) -> Arrays:
-    """The sums over all shards, from the float32 `terms` of each of this learner's.
+def add_term(sums: Arrays, term: np.ndarray, number: int, count: int) -> None:
+    """Takes term `number` of a learner's `count` into `sums`, and at once adds all that the tree lets it.
+
+    The tree adds neighbours, then their sums likewise, and so on. A learner can follow it alone within each block of
+    terms whose length is a power of two that divides `count`.
+    """
+    sums.append(term)
+    block = 2
+    while count % block == 0 and (number + 1) % block == 0:
+        sums[-2:] = _added_in_pairs(sums[-2:])
+        block *= 2
+
+
+def summed(blocks: list[Arrays], specs: Sequence[Array], collective: Collective) -> Arrays:
+    """The sums over all shards. `blocks` has what `add_term` has left for each of the `specs`, which share a dtype.
 
     Each learner adds up one slice of them all, so its traffic and memory do not grow with their number.
     """
-    learners = collective.size
-    while len(terms) > 1 and (len(terms) % 2 == 0 or learners == 1):
-        terms = _added_in_pairs(terms)
+    learners, count = collective.size, len(blocks[0])
     if learners == 1:
-        return terms[0]
-    slices = _packed(terms, specs, learners).reshape(len(terms), learners, -1).swapaxes(0, 1)
-    mine = collective.all_to_all(np.ascontiguousarray(slices)).view(np.float32)
-    terms = [[row] for row in mine.reshape(learners * len(terms), -1)]
+        return list(map(_total, blocks))
+    slices = _packed(list(zip(*blocks, strict=True)), specs, learners).reshape(count, learners, -1).swapaxes(0, 1)
+    mine = collective.all_to_all(np.ascontiguousarray(slices)).view(specs[0].dtype).reshape(learners * count, -1)
+    return _unpacked(collective.all_gather(_total(list(mine))), specs)
+
+
+def _total(terms: Arrays) -> np.ndarray:
     while len(terms) > 1:
         terms = _added_in_pairs(terms)
-    return _unpacked(collective.all_gather(terms[0][0]).ravel(), specs)
+    return terms[0]
 
 
-def _added_in_pairs(terms: list[Arrays]) -> list[Arrays]:
-    """One level of the tree that every sum follows, wherever its terms lie."""
+def _added_in_pairs(terms: Arrays) -> Arrays:
     with np.errstate(all="ignore"):  # the job reports what is not finite
-        sums = [list(map(np.add, left, right)) for left, right in zip(terms[::2], terms[1::2], strict=False)]
+        sums = list(map(np.add, terms[::2], terms[1::2]))
     return sums + terms[2 * len(sums) :]
 
 
@@ -56,7 +69,7 @@ def _rounded_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _packed(rows: list[Arrays], specs: Sequence[Array], slices: int = 1) -> np.ndarray:
+def _packed(rows: Sequence[Sequence[np.ndarray]], specs: Sequence[Array], slices: int = 1) -> np.ndarray:
     """`[len(rows), bytes]`, which can be cut into that many equal `slices`."""
     spans = _spans(specs)
     width = _rounded_up(spans[-1].stop, slices * ALIGNMENT)

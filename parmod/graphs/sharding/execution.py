@@ -60,23 +60,35 @@ class Executor:
         inputs = [slots[slot] for slot in stage.inputs]
         if not stage.is_per_shard:
             return dict(zip(stage.outputs, self._call(stage, inputs), strict=True))
-        results = [
-            self._call(stage, [given[shard] if type(given) is list else given for given in inputs])
-            for shard in range(self._count)
-        ]
-        return dict(zip(stage.outputs, map(list, zip(*results, strict=True)), strict=True))
+        results: Slots = {slot: [] for slot in stage.outputs}
+        for shard in range(self._count):
+            outputs = self._call(stage, [given[shard] if type(given) is list else given for given in inputs])
+            for slot, output in zip(stage.outputs, outputs, strict=True):
+                if slot in stage.terms:
+                    exchanges.add_term(results[slot], output._numpy(), shard, self._count)
+                else:
+                    results[slot].append(output)
+        return results
+
+    def _in_blocks(self, terms: list) -> exchanges.Arrays:
+        """Terms that a later stage reads too have been kept apart."""
+        if not isinstance(terms[0], tf.Tensor):
+            return terms
+        blocks: exchanges.Arrays = []
+        for shard, term in enumerate(terms):
+            exchanges.add_term(blocks, term._numpy(), shard, self._count)
+        return blocks
 
     def _exchange(self, exchange: Exchange, slots: Slots) -> Slots:
-        def of_each_shard(entries: Sequence[tuple]) -> tuple[list, list]:
-            specs = [entry[0] for entry in entries]
-            return [[slots[spec.slot][shard]._numpy() for spec in specs] for shard in range(self._count)], specs
-
-        results = {}
-        if exchange.sums:
-            sums = exchanges.summed(*of_each_shard(exchange.sums), self.collective)
-            results |= {slot: _tensor(total) for (_, slot), total in zip(exchange.sums, sums, strict=True)}
+        results: Slots = {}
+        for dtype in dict.fromkeys(spec.dtype for spec, _ in exchange.sums):
+            specs, places = zip(*[entry for entry in exchange.sums if entry[0].dtype == dtype], strict=True)
+            sums = exchanges.summed([self._in_blocks(slots[spec.slot]) for spec in specs], specs, self.collective)
+            results |= zip(places, map(_tensor, sums), strict=True)
         if exchange.joins:
-            shards = exchanges.gathered(*of_each_shard(exchange.joins), self.collective)
+            specs = tuple(spec for spec, _, _ in exchange.joins)
+            own = [[slots[spec.slot][shard]._numpy() for spec in specs] for shard in range(self._count)]
+            shards = exchanges.gathered(own, specs, self.collective)
             for (_, whole, layout), *parts in zip(exchange.joins, *shards, strict=True):
                 results[whole.slot] = _tensor(layout.joined(parts, whole.shape))
         return results

@@ -26,6 +26,7 @@ class Value:
 
     spec: tf.TensorSpec
     constant: "Node | None" = None  # which each stage repeats, since XLA must know shapes and axes as it compiles
+    original: tf.Tensor | None = None  # which knows what a variable or a list of tensors holds
 
 
 @dataclass(eq=False)

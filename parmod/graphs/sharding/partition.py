@@ -73,15 +73,15 @@ class Partition:
         return self._add_whole(op, inputs, partial(copy_of, op))
 
     def _add_whole(self, op: tf.Operation, inputs: list[Forms], emit: partial) -> list[Forms]:
-        is_stateful, values = op.op_def.is_stateful, [Value(spec_of(tensor)) for tensor in op.outputs]
+        is_stateful, values = op.op_def.is_stateful, [Value(spec_of(tensor), original=tensor) for tensor in op.outputs]
         node = Node(Phase.WHOLE, [forms.whole for forms in inputs], values, emit)
         if not is_stateful and all(value.constant for value in node.inputs):
             for value in values:
                 value.constant = node
         else:
-            node.has_effect = is_stateful and op.type not in _READS
-            node.unsplit_op = op.type * any(forms.layout and len(forms.whole.spec.shape) > 1 for forms in inputs)
-            self._append(node)
+            if any(forms.layout and len(forms.whole.spec.shape) > 1 for forms in inputs):
+                node.unsplit_op = op.type
+            self._append(node, op)
         results = [Forms(value, source=None if is_stateful or len(values) > 1 else (op, inputs)) for value in values]
         if op.type == "While":  # it hands its variables on
             return [
@@ -91,12 +91,12 @@ class Partition:
 
     def _add_to_shards(self, op: tf.Operation, inputs: Sequence[Forms], plan: Plan, depth: int) -> list[Forms]:
         given = [
-            self._part(forms, plan.inputs[index], depth) if index in plan.inputs else forms.whole
+            self._part(forms, op.inputs[index], plan.inputs[index], depth) if index in plan.inputs else forms.whole
             for index, forms in enumerate(inputs)
         ]
         values = [Value(spec_of(tensor, layout)) for tensor, layout in zip(op.outputs, plan.outputs, strict=True)]
         shape = tuple(values[0].spec.shape)
-        self._append(Node(Phase.SHARDS, given, values, lambda tensors: plan.emit(op, tensors, shape)))
+        self._append(Node(Phase.SHARDS, given, values, lambda tensors: plan.emit(op, tensors, shape)), op)
         return [
             self.split(value, layout, spec_of(tensor)) if layout else self._summed(value)
             for value, layout, tensor in zip(values, plan.outputs, op.outputs, strict=True)
@@ -111,14 +111,14 @@ class Partition:
         self.nodes.append(Node(Phase.EXCHANGE, [terms], [whole := Value(terms.spec)]))
         return Forms(whole, terms=terms)
 
-    def _part(self, forms: Forms, layout: Layout, depth: int) -> Value:
+    def _part(self, forms: Forms, tensor: tf.Tensor, layout: Layout, depth: int) -> Value:
         """A gradient starts from whole tensors, such as 1 / rows for each row. The shards make their own of those."""
         if layout not in forms.parts:
-            shape = tuple(forms.whole.spec.shape)
+            shape = tuple(tensor.shape)
             if depth and forms.source and len(shape) > 1 and (plan := plan_for(forms.source[0], layout, of_input=None)):
                 forms.parts[layout] = self._add_to_shards(*forms.source, plan, depth - 1)[0].parts[layout]
             else:
-                part = forms.parts[layout] = Value(tf.TensorSpec(layout.local_shape(shape), forms.whole.spec.dtype))
+                part = forms.parts[layout] = Value(spec_of(tensor, layout))
                 self.nodes.append(Node(Phase.SHARDS, [forms.whole, self._shard], [part], partial(_cut, layout, shape)))
         return forms.parts[layout]
 
@@ -134,7 +134,8 @@ class Partition:
         self.nodes.append(Choice(condition, branches))
         return list(map(Forms, values))
 
-    def _append(self, node: Node) -> None:
+    def _append(self, node: Node, op: tf.Operation) -> None:
+        node.has_effect = op.op_def.is_stateful and op.type not in _READS
         for variable in (value for value in node.inputs if value.spec.dtype == tf.resource):
             earlier = self._uses.get(variable, [])
             node.after += [other for other in earlier if other is not node and (node.has_effect or other.has_effect)]

@@ -30,6 +30,7 @@ class Stage(NamedTuple):
     is_per_shard: bool
     inputs: list[int]
     outputs: list[int]
+    terms: set[int]  # the outputs that are only summed, and so need not be kept for each shard
     spent: list[int]  # the slots that nothing reads later
 
 

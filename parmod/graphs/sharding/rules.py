@@ -67,9 +67,10 @@ def _split_along(label: Hashable, op: tf.Operation, rule: Rule, layout: Layout) 
     for tensor, found in zip(op.outputs, outputs, strict=True):
         if found:
             sizes += [tensor.shape[found.axis], *rule.offsets[found.axis : found.axis + 1]]
-        elif tensor.dtype != tf.float32:
+        elif not tensor.dtype.is_floating:
             return None
-    return Plan(inputs, outputs, rule.emit) if all(map(layout.fits, sizes)) else None
+    is_empty = any(0 in tensor.shape for tensor in (*op.outputs, *(op.inputs[index] for index in inputs)))
+    return Plan(inputs, outputs, rule.emit) if all(map(layout.fits, sizes)) and not is_empty else None
 
 
 def _reshape_plan(op: tf.Operation, layout: Layout, of_input: int | None) -> Plan | None:
@@ -128,7 +129,7 @@ def _by_rows(op: tf.Operation, *, inputs: Sequence[int], sums: bool = False, sha
 
 
 def _bias_add(op: tf.Operation) -> Rule | None:
-    """And its gradient."""
+    """BiasAdd and BiasAddGrad."""
     if len(op.inputs[0].shape) < 2:
         return None
     return _by_rows(op, inputs=[0], sums=op.type == "BiasAddGrad")

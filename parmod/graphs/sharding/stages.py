@@ -13,8 +13,13 @@ from parmod.graphs.sharding.nodes import Choice, Node, Phase, Tensors, Value, sp
 from parmod.graphs.sharding.partition import Forms, Partition
 from parmod.graphs.sharding.program import SHARD_SLOT, Array, Branching, Exchange, Program, Stage, Step
 from parmod.system import devices
+from parmod.system.tf_internals import copy_handle_data
 
 Edit = Callable[[Any], None]
+
+
+class CannotCrossXlaError(Exception):
+    """Two stages would share a tensor that XLA can neither return nor take."""
 
 
 class ProgramBuilder:
@@ -24,6 +29,7 @@ class ProgramBuilder:
         self._shards, self._edit, self._jit = shards, edit, jit
         self._shard = Value(tf.TensorSpec((), tf.int32))
         self._slots = {self._shard: SHARD_SLOT}
+        self._terms, self._read_by_stages = set[Value](), set[Value]()
         self.exchanges: list[Exchange] = []
         self.unsplit_ops: set[str] = set()
 
@@ -35,7 +41,7 @@ class ProgramBuilder:
                 layout = Layout(0, tensor.shape[0] // self._shards, self._shards)
                 inputs.append(partition.split(Value(spec_of(tensor, layout)), layout, spec_of(tensor)))
             else:
-                inputs.append(Forms(Value(spec_of(tensor))))
+                inputs.append(Forms(Value(spec_of(tensor), original=tensor)))
         outputs = [Value(spec_of(tensor)) for tensor in concrete.outputs]
         partition.fill(outputs, partition.follow(concrete.graph, inputs))
         needed = {self._shard, *outputs}
@@ -82,6 +88,7 @@ class ProgramBuilder:
             if node.layout:
                 exchange.joins.append((self._array(part), self._array(whole), node.layout))
             else:
+                self._terms.add(part)
                 exchange.sums.append((self._array(part), self._slot(whole)))
         self.exchanges.append(exchange)
         return exchange
@@ -89,25 +96,40 @@ class ProgramBuilder:
     def _stage(self, nodes: list[Node], inputs: list[Value], outputs: list[Value], spent: list[int]) -> Stage:
         def stage(*given: tf.Tensor) -> Tensors:
             tensors = dict(zip(inputs, given, strict=True))
+            for value in inputs:
+                if value.original is not None:
+                    copy_handle_data(value.original, tensors[value])
             for node in nodes:
                 _emit(node, tensors)
             return [tensors[value] for value in outputs]
 
+        if self._jit and not all(map(_can_cross_xla, (*inputs, *outputs))):
+            raise CannotCrossXlaError
         self.unsplit_ops |= {node.unsplit_op for node in nodes if node.unsplit_op}
-        # No list of tensors, such as a loop keeps for its gradient, can enter or leave XLA.
-        jit = self._jit and all(value.spec.dtype != tf.variant for value in (*inputs, *outputs))
-        function = tf.function(stage, jit_compile=jit, autograph=False)
-        concrete = function.get_concrete_function(*(value.spec for value in inputs))
-        name, functions = canonical.definitions(concrete, self._edit if jit == self._jit else lambda _: None)
-        definitions = [definition.SerializeToString() for definition in functions.values()]
-        slots = (list(map(self._slot, values)) for values in (inputs, outputs))
-        return Stage(name, definitions, jit, nodes[0].phase is Phase.SHARDS, next(slots), next(slots), spent)
+        self._read_by_stages.update(inputs)
+        function = tf.function(stage, jit_compile=self._jit, autograph=False)
+        name, functions = canonical.definitions(function.get_concrete_function(*(x.spec for x in inputs)), self._edit)
+        return Stage(
+            name,
+            [definition.SerializeToString() for definition in functions.values()],
+            self._jit,
+            nodes[0].phase is Phase.SHARDS,
+            list(map(self._slot, inputs)),
+            list(map(self._slot, outputs)),
+            {self._slot(value) for value in outputs if value in self._terms and value not in self._read_by_stages},
+            spent,
+        )
+
+
+def _can_cross_xla(value: Value) -> bool:
+    """A list of tensors, such as a loop keeps for its gradient, cannot. Each new size would be compiled for."""
+    return value.spec.dtype == tf.resource or (value.spec.dtype != tf.variant and value.spec.shape.is_fully_defined())
 
 
 def _in_phases(nodes: list[Node | Choice]) -> list[list[Node] | Choice]:
     """Each node runs in the first phase of its kind that has its inputs, which makes for the fewest exchanges."""
     groups: dict[int, Any] = defaultdict(list)
-    times: dict[Node | Value, int] = {}
+    times: dict[object, int] = {}  # of each node and value
     start = 0
     for node in nodes:
         if isinstance(node, Choice):

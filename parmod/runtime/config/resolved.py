@@ -33,6 +33,7 @@ from parmod.utils.spaces import Spec
 from parmod.utils.update_rate import PER_ROUND
 
 _ENV_BYTES, _PROCESS_BYTES = 1_000, 50_000_000  # less than any env, and any worker's process, takes
+_LEARNER_BYTES = 100_000_000  # likewise
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,8 @@ class ResolvedJob:
         if not is_elsewhere and (config.placement != "inline" or config.mode == "async"):
             what = f"Running {config.all_workers:,} workers in processes of their own"
             require_memory(config.all_workers * _PROCESS_BYTES, what, "Raise envs_per_worker in their place.")
+            what = f"Running {config.placed_learners:,} learners on this machine"
+            require_memory(config.placed_learners * _LEARNER_BYTES, what, "Lower learners.")
 
     def with_all_read(self, scopes: Collection[str]) -> list[str]:
         """Those scopes and all that they read, in the order in which to build them."""

@@ -10,7 +10,7 @@ from parmod.modules.base import Batch, RoundInfo
 from parmod.runtime.checkpoints.format import Checkpoint, Piece
 from parmod.runtime.config.resolved import ResolvedJob
 from parmod.runtime.placements.base import Host, Placement
-from parmod.runtime.workers.assistant import Assistant
+from parmod.runtime.workers.assistant_host import AssistantHost
 from parmod.runtime.workers.learner_group import LearnerGroup
 from parmod.runtime.workers.replicas import Weights
 from parmod.system import files
@@ -55,10 +55,10 @@ class HostGroup:
         for index in range(worker_count):
             self.workers.append(self.placement.start_worker(f"worker {index}", worker_class, index))
         for rank in range(1, self._resolved.config.placed_learners):
-            self._assistants.append(self.placement.start_assistant(f"learner {rank}", Assistant, rank))
+            self._assistants.append(self.placement.start_assistant(f"learner {rank}", AssistantHost, rank))
         for scopes in self.placement.module_groups():
             name = f"module {scopes[0]}" if len(scopes) == 1 else f"the process of the modules {', '.join(scopes)}"
-            name = f"the learners of {', '.join(scopes)}" if self._assistants else name
+            name = "the group of learners" if self._assistants else name
             self._groups[self.placement.start_learners(name, LearnerGroup, scopes)] = scopes
         for host, scopes in self._groups.items():
             pairs = [(caller, scope) for scope in scopes for caller in self._resolved.modules[scope].callers]

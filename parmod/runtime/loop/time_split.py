@@ -19,9 +19,9 @@ def time_split(
     for blocked, hosts in ((driver["collecting"], workers), (driver["learning"], learners)):
         busiest = max(hosts, key=lambda seconds: sum(seconds.values()), default={})
         work = sum(map(Counter, hosts), Counter()) if in_turn else busiest
-        busy = max(sum(work.values()), blocked)
+        busy = sum(work.values())
         for kind, seconds in work.items():
-            split[kind] += seconds and seconds * blocked / busy
-        split["waiting"] += max(blocked - sum(work.values()), 0.0)
+            split[kind] += seconds * blocked / busy if busy > blocked else seconds
+        split["waiting"] += max(blocked - busy, 0.0)
     split["other"] = max(total - sum(split.values()), 0.0)
     return {kind: round(seconds, 3) for kind, seconds in split.items()}

@@ -125,7 +125,7 @@ class RayPlacement(Placement):
 
     @contextlib.contextmanager
     def rendezvous(self) -> Iterator[RayRendezvous]:
-        is_on_one_machine = len(self._ray.nodes()) == 1 and self.resolved.config.ray_cluster is None
+        is_on_one_machine = sum(node["Alive"] for node in self._ray.nodes()) == 1
         rendezvous = RayRendezvous(f"parmod/{secrets.token_hex(8)}/", is_on_one_machine)
         try:
             yield rendezvous

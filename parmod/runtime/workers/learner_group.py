@@ -72,7 +72,7 @@ class LearnerGroup:
         return sorted({learner.device for learner in self.learners.values()})
 
     def connect(self, rendezvous: Rendezvous) -> dict[str, str]:
-        """To the assistants. Returns what its rounding depends on."""
+        """Links up with the other learners. Returns what its rounding depends on."""
         assert self._chief
         self._chief.connect(Collective(0, self._resolved.config.learners, rendezvous))
         return machine.describe_machine() | {"gpu": devices.models_of(self.claimed_devices())}

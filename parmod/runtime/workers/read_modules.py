@@ -20,7 +20,7 @@ class ReadModules:
     def __init__(self, resolved: ResolvedJob, reader: str) -> None:
         self._reader, self._seed = reader, resolved.config.seed
         self.modules = resolved.build_replicas(resolved.modules[reader].reads)
-        self._links = {scope: ReplicaLink(module, None) for scope, module in self.modules.items()}
+        self._links = {scope: ReplicaLink(module, None, in_place=False) for scope, module in self.modules.items()}
         self._vectors: dict[str, np.ndarray] = {}
         self._view: ReadView | None = None
         self._generators = {

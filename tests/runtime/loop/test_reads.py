@@ -39,6 +39,32 @@ def test_a_reader_sees_all_of_the_round_before_in_any_order(order):
     assert len(set(np.diff(logged("job", "reader/drawn")))) == 3
 
 
+def test_a_copy_of_a_replicas_weights_stays_as_it_was():
+    class Counting(pm.ParallelModule):
+        def __init__(self, scope):
+            super().__init__(scope)
+            self.counts = tf.Variable(np.zeros(32, np.float32))
+
+        def store_transitions(self, batch, info):
+            self.counts.assign_add(np.ones(32, np.float32))
+
+        def train(self):
+            return {}
+
+    class Keeping(Counting):
+        reads = ("counting",)
+
+        def store_transitions(self, batch, info):
+            if info.round == 2:
+                self.counts.assign(self.modules["counting"].counts)
+
+        def train(self):
+            return {"kept": self.counts.numpy()[0]}
+
+    small_job(others={"counting": Counting, "keeping": Keeping}, steps=20, log_every=1).run("job")
+    assert [line["keeping/kept"] for line in metrics("job")] == [0, 1, 1, 1]
+
+
 def test_a_reader_resumes_exactly():
     assert_resumes_exactly(job_of(clock=Clock, reader=Reader), [5, 10], 20)
 

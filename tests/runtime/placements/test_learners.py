@@ -12,7 +12,7 @@ from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.resolved import resolve
 from parmod.runtime.loop.interruptions import run_job
 from parmod.runtime.loop.session import StartOptions
-from parmod.runtime.workers.assistant import Assistant
+from parmod.runtime.workers.assistant_host import AssistantHost
 from parmod.system import devices, machine
 from parmod.tuning.resources import placed_resources
 from parmod.utils import archive
@@ -89,9 +89,9 @@ def test_one_digest_on_ray(inline, ray_address):
     ("rank", "number", "message"),
     [
         (1, signal.SIGKILL, "goes back to its last checkpoint"),
-        (1, signal.SIGSTOP, "the learners of agent gave no answer within"),
+        (1, signal.SIGSTOP, "the group of learners gave no answer within"),
         pytest.param(0, signal.SIGKILL, "goes back to its last checkpoint", marks=pytest.mark.long),
-        pytest.param(0, signal.SIGSTOP, "the learners of agent gave no answer within", marks=pytest.mark.long),
+        pytest.param(0, signal.SIGSTOP, "the group of learners gave no answer within", marks=pytest.mark.long),
     ],
 )
 def test_a_lost_or_silent_learner_rolls_the_job_back(inline, rank, number, message):
@@ -175,10 +175,10 @@ def test_each_learner_takes_a_gpu(monkeypatch):
     monkeypatch.setattr(tf.config.experimental, "enable_tensor_float_32_execution", lambda _: None)
     resolved = resolve(USERS.with_settings(learners=4, device="gpu:1"))
     with devices.OpDeterminism():
-        (second := Assistant(resolved, 1, 1)).claim_devices(["gpu:1"])
+        (second := AssistantHost(resolved, 1, 1)).claim_devices(["gpu:1"])
         assert second._devices == {"cpu": "cpu", "gpu:1": "gpu:2"}
         with pytest.raises(pm.UsageError, match="Learner 2 asks for gpu:3, but TensorFlow sees 3 GPUs"):
-            Assistant(resolved, 2, 2).claim_devices(["gpu:1"])
+            AssistantHost(resolved, 2, 2).claim_devices(["gpu:1"])
     assert placed_resources(resolve(USERS.with_settings(learners=4, device="gpu", placement="ray")))["gpu"] == 4
 
 
