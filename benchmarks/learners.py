@@ -1,10 +1,11 @@
 """What several learners gain and cost. Needs an idle machine, and `links` needs root.
 
-python -m benchmarks.learners [update] [memory] [links] [predictions]
+python -m benchmarks.learners [update] [large_update] [memory] [links] [predictions]
 """
 
 import contextlib
 import json
+import math
 import multiprocessing
 import statistics
 import sys
@@ -12,8 +13,11 @@ import tempfile
 import time
 from typing import NamedTuple
 
+import numpy as np
+
 import parmod as pm
 from benchmarks.network import Network
+from parmod.system.machine import usable_cores
 
 PONG = pm.Job("ALE/Pong-v5", {"agent": "ppo"})
 CARTPOLE = pm.Job("CartPole-v1", {"agent": "ppo"})
@@ -50,7 +54,7 @@ def serve_rounds(pipe, settings):
             pipe.send(timed_round(trainer))
 
 
-def update(rounds=15):
+def update(rounds=15, **shared):
     """Each job has a process, since that fixes the threads. Their rounds alternate, so all see the same machine."""
     cases = {
         "1 learner of 1 thread": {},
@@ -58,25 +62,36 @@ def update(rounds=15):
         "1 learner of 2 threads": {"threads": 2},
         "2 learners of 1 thread": {"shards": 2, "learners": 2, "placement": "process"},
     }
-    context, pipes, times = multiprocessing.get_context("spawn"), {}, {name: [] for name in cases}
-    for name, settings in cases.items():
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=serve_rounds, args=(theirs, settings)).start()
-    for pipe in pipes.values():
-        pipe.recv()
-    for _ in range(rounds):
-        for name, pipe in pipes.items():
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for settings in cases.values():
+        ours, theirs = context.Pipe()
+        context.Process(target=serve_rounds, args=(theirs, settings | shared)).start()
+        pipes.append(ours)
+
+    def round_of(*chosen):
+        for pipe in chosen:
             pipe.send(True)
-            times[name].append(pipe.recv())
-    for name, pipe in pipes.items():
+        return max(pipe.recv() for pipe in chosen)
+
+    for pipe in pipes:
+        pipe.recv()
+    times = np.array([[*map(round_of, pipes), round_of(*pipes[:2])] for _ in range(rounds)])
+    for pipe in pipes:
         pipe.send(False)
-        learning, whole = map(statistics.median, zip(*times[name], strict=True))
-        ratios = [
-            theirs[0] / ours[0] for theirs, ours in zip(times[name], times["2 learners of 1 thread"], strict=True)
-        ]
-        low, middle, high = statistics.quantiles(ratios)
-        gain = f"{middle:.2f}x as fast ({low:.2f} to {high:.2f})"
-        print(f"{name}: update {learning:.2f} s, round {whole:.2f} s; 2 learners update {gain}")
+    *updates, side_by_side = times[..., 0].T
+    for name, seconds, whole in zip(cases, updates, times[..., 1].T, strict=False):
+        gain = described(seconds / updates[-1])
+        print(f"{name}: update {np.median(seconds):.2f} s, round {np.median(whole):.2f} s; 2 learners are {gain}")
+    print("The first two jobs at once, against in turn:", described((updates[0] + updates[1]) / side_by_side))
+
+
+def large_update():
+    """With a quarter of the exchanges."""
+    update(7, batch_size=1024)
+
+
+def described(ratios):
+    return "{1:.2f}x as fast (quartiles {0:.2f} and {2:.2f})".format(*statistics.quantiles(ratios))
 
 
 def peak_megabytes(host):
@@ -105,11 +120,12 @@ class Work(NamedTuple):
     minibatch: float
     rollout: float
 
-    def predicted(self, learners, bits_per_second, delay):
+    def predicted(self, learners, bits_per_second, delay, cores=math.inf):
         """The manual's model."""
         others = (learners - 1) / learners
-        transfers = self.steps * others * (2 * self.gradient + self.minibatch) + self.rollout + self.gradient
-        return self.seconds / learners + 8 * transfers / bits_per_second + self.steps * 2 * (learners + 1) * delay
+        transfers = self.steps * others * (4 * self.gradient + self.minibatch) + self.rollout + self.gradient
+        waits = self.steps * 2 * (learners + 1) * delay
+        return self.seconds / min(learners, cores) + 8 * transfers / bits_per_second + waits
 
 
 def pong_work(seconds):
@@ -131,14 +147,17 @@ def measure_on_the_head(name, learners, address):
             print(json.dumps([timed_round(trainer)[0] for _ in range(5)]), flush=True)
 
 
+LINKS = [
+    ("Pong", PONG, pong_work, 2, [(1e9, 0.0005), (1e9, 0.005), (2.5e8, 0.0005)]),
+    ("Pong", PONG, pong_work, 4, [(2.5e8, 0.0005)]),
+    ("CartPole", CARTPOLE, cartpole_work, 2, [(1e9, 0.005), (1e9, 0.02)]),
+    ("CartPole", CARTPOLE, cartpole_work, 4, [(1e9, 0.005), (1e9, 0.02)]),
+]
+
+
 def links():
-    """Pong on 2 learners has a core for each. CartPole's update is mostly waiting, so it can have more."""
-    cases = [
-        ("Pong", PONG, pong_work, 2, [(1e9, 0.0005), (1e9, 0.005), (2.5e8, 0.0005)]),
-        ("CartPole", CARTPOLE, cartpole_work, 2, [(1e9, 0.005), (1e9, 0.02)]),
-        ("CartPole", CARTPOLE, cartpole_work, 4, [(1e9, 0.005), (1e9, 0.02)]),
-    ]
-    for name, job, work_of, learners, conditions in cases:
+    """The machines share this one's cores, which the prediction allows for."""
+    for name, job, work_of, learners, conditions in LINKS:
         with opened(job) as trainer:
             work = work_of(statistics.median(timed_round(trainer)[0] for _ in range(5)))
         with Network(learners) as network:
@@ -153,7 +172,7 @@ def links():
                 print(
                     f"{name} ({work.seconds:.3f} s alone), {learners} learners, {link[0] / 1e9:g} Gbit/s, "
                     f"{link[1] * 1000:g} ms: {statistics.median(next(replies)):.2f} s, and "
-                    f"{work.predicted(learners, *link):.2f} s predicted"
+                    f"{work.predicted(learners, *link, usable_cores()):.2f} s predicted"
                 )
 
 
@@ -164,6 +183,6 @@ def predictions(seconds=4.0):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (update, memory, links, predictions)}
+    parts = {part.__name__: part for part in (update, large_update, memory, links, predictions)}
     for part in sys.argv[1:] or parts:
         parts[part]()
