@@ -75,6 +75,7 @@ nav:
   - Long and large jobs:
       - checkpoints.md
       - parallel.md
+      - learners.md
       - stores.md
       - clusters.md
       - speed.md

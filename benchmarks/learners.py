@@ -21,6 +21,7 @@ from parmod.system.machine import usable_cores
 
 PONG = pm.Job("ALE/Pong-v5", {"agent": "ppo"})
 CARTPOLE = pm.Job("CartPole-v1", {"agent": "ppo"})
+SECONDS_PER_BYTE = 5e-9  # of a gradient, on each learner: what `update` finds beyond half of one learner's time
 
 
 @contextlib.contextmanager
@@ -124,8 +125,8 @@ class Work(NamedTuple):
         """The manual's model."""
         others = (learners - 1) / learners
         transfers = self.steps * others * (4 * self.gradient + self.minibatch) + self.rollout + self.gradient
-        waits = self.steps * 2 * (learners + 1) * delay
-        return self.seconds / min(learners, cores) + 8 * transfers / bits_per_second + waits
+        per_step = 2 * (learners + 1) * delay + SECONDS_PER_BYTE * self.gradient
+        return self.seconds / min(learners, cores) + 8 * transfers / bits_per_second + self.steps * per_step
 
 
 def pong_work(seconds):
@@ -177,9 +178,11 @@ def links():
 
 
 def predictions(seconds=4.0):
-    for gigabits, delay in ((1, 0.0002), (10, 0.0001), (100, 0.00002)):
-        gains = [seconds / pong_work(seconds).predicted(count, gigabits * 1e9, delay) for count in (2, 8, 32)]
-        print(f"{gigabits} Gbit/s, {delay * 1000:g} ms: on 2, 8 and 32 machines", *(f"{gain:.1f}x" for gain in gains))
+    usual = pong_work(seconds)
+    for name, work in (("256", usual), ("1,024", usual._replace(steps=4, minibatch=4 * usual.minibatch))):
+        for gigabits, delay in ((1, 0.0002), (10, 0.0001), (100, 0.00002)):
+            gains = [f"{seconds / work.predicted(count, gigabits * 1e9, delay):.1f}x" for count in (2, 8, 32)]
+            print(f"batch_size {name}, {gigabits} Gbit/s, {delay * 1000:g} ms: on 2, 8 and 32 machines", *gains)
 
 
 if __name__ == "__main__":
