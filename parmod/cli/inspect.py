@@ -6,10 +6,10 @@ from argparse import Namespace
 from typing import Any
 
 from parmod.cli.job_arguments import folder_of, store_at
-from parmod.cli.progress import described_time
 from parmod.runtime.checkpoints.backup_targets import summarise_store
 from parmod.runtime.checkpoints.folder import JobFolder
 from parmod.runtime.config.spec import JobSpec
+from parmod.runtime.loop.time_split import described_time
 from parmod.system.files import json_text
 from parmod.utils.errors import UsageError
 

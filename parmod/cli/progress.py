@@ -87,8 +87,3 @@ def progress_display(*, quiet: bool) -> Iterator[Meter]:
                 bar.update(task, completed=steps, total=total, description=text, refresh=True)
 
             yield Meter(_BAR_SECONDS, show)
-
-
-def described_time(seconds: dict[str, float]) -> str:
-    total = sum(seconds.values())
-    return f"{total:,.1f} s: " + ", ".join(f"{kind} {part / (total or 1):.0%}" for kind, part in seconds.items())

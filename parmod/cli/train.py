@@ -10,7 +10,7 @@ from parmod.cli import studies
 from parmod.cli.imported_classes import refuse_unregistered
 from parmod.cli.job_arguments import folder_of, known_job, store_at
 from parmod.cli.parser import FLAGS, added_modules, assignments
-from parmod.cli.progress import described_time, progress_display
+from parmod.cli.progress import progress_display
 from parmod.datasets import tables
 from parmod.envs.factory import canonical_env_name
 from parmod.runtime.checkpoints.backup_targets import stored_job
@@ -127,7 +127,5 @@ def _run(job: JobSpec, arguments: Namespace) -> int:
     with progress_display(quiet=arguments.quiet) as show:
         summary = run_job(job, options, show)
     if not arguments.quiet:
-        if summary.seconds:
-            print(f"Time: {described_time(summary.seconds)}")
         print(f"{summary.status.capitalize()} at {summary.env_steps:,} steps, in {summary.jobdir}")
     return 0 if summary.status == "finished" else EXIT_STOPPED

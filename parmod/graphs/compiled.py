@@ -32,6 +32,7 @@ class Compiled(tracing.Traced):
         return self._trace_for(signature, (arguments, keywords), arrays)(arrays)
 
     def _build(self, arguments: Nest, arrays: list[np.ndarray]) -> Callable[[list[np.ndarray]], Nest]:
+        arithmetic.in_force().traces += 1
         specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
         first: list[np.ndarray] = []  # the arrays of the first argument, which may also hold None or text
         if self.options["loop"]:

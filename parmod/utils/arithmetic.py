@@ -11,6 +11,7 @@ class Arithmetic:
     def __init__(self, precision: str = "float32", chief: Any = None) -> None:
         self.precision = precision
         self.chief = chief  # which runs the updates in shards, if there are several
+        self.traces = 0
         self.has_compiled = self.has_used_bfloat16 = self.has_compiled_update = False
 
     def __enter__(self) -> None:

@@ -307,7 +307,7 @@ def test_an_update_with_batch_norm_dropout_and_a_branch(jit, caplog):
         found = Regression(jit).train()
     for ours, whole in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, whole, rtol=1e-4, atol=1e-5)
-    assert "A step of Regression.step has" in caplog.text and "on all rows" not in caplog.text
+    assert "A step of Regression.step sends" in caplog.text and "on all rows" not in caplog.text
 
 
 def stepping(loss_of, **options):

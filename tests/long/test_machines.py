@@ -72,7 +72,7 @@ def test_across_a_network(fault, node):
         wait_until(lambda: logged_steps(folder) > 1200 or driver.poll() is not None, 300, 0.05)
         first, second = (machine.address for machine in network.nodes)
         assert min(network.traffic[first, second], network.traffic[second, first]) > 10e6, network.head.output()
-        # The node that sends the weights to the head has the first learner.
+        # In a fixed order of roles, so that the two cases strike different learners.
         network.nodes.sort(key=lambda one: network.traffic[one.address, network.head.address], reverse=not node)
         began = time.monotonic()
         if fault:

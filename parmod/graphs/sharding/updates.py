@@ -60,8 +60,8 @@ def _require_minibatch(arguments: Sequence[tf.Tensor], shards: int, label: str) 
     [(rows, _)] = Counter(shape[0] for shape in shapes).most_common(1)
     if rows % shards and max(shapes, key=tf.TensorShape.num_elements)[0] % shards:
         raise UsageError(
-            f"{label} gets minibatches of {rows} rows, which shards={shards} does not divide. Change either, as with "
-            "batch_size."
+            f"{label} gets minibatches of {rows} rows, which shards={shards} does not divide. Change either, and start "
+            "anew in another folder or with overwrite."
         )
 
 
@@ -85,6 +85,6 @@ def _report(builder: ProgramBuilder, label: str) -> None:
             f"{label} cannot be sharded: its gradients are no sums over the rows of a minibatch, because {cause}. It "
             f"must take one minibatch with its rows first, or several with loop=True. {_OPT_OUT}"
         )
-    count, megabytes = len(builder.exchanges), sum(array.nbytes for array in (*sums, *joins)) / 1e6
+    count, size = len(builder.exchanges), sum(array.nbytes for array in (*sums, *joins))
     rest = f" Every learner runs {unsplit}, and what follows from it, on all rows." if unsplit else ""
-    logger.info("A step of %s has %d exchange%s, of %.3g MB.%s", label, count, "s" * (count > 1), megabytes, rest)
+    logger.info("A step of %s sends %s bytes, in %d exchange%s.%s", label, f"{size:,}", count, "s" * (count > 1), rest)

@@ -49,7 +49,7 @@ class FolderMovedError(ParmodError):
 class Summary:
     """A job as of its newest checkpoint. `resumed_from` lists the steps of the checkpoints that were loaded.
 
-    `seconds` is the time since the last of those, by envs, acting, update, waiting, evaluation and other.
+    `seconds` is the time since the last of those, by kind of work.
     """
 
     jobdir: str

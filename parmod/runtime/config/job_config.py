@@ -153,8 +153,8 @@ class JobConfig:
             raise ValueError(f"workers times envs_per_worker must be at most {limits.ENVS:,}, not {envs:,}.")
         if self.shards % self.learners:
             raise ValueError(
-                f"learners must divide shards, and {self.learners} does not divide {self.shards}. Choose shards for "
-                "the most learners that the job may ever have: it changes the rounding, so a resume keeps it."
+                f"learners={self.learners} must divide shards, which is {self.shards}. Start the job with "
+                f"shards={self.learners} or a multiple. That changes its rounding, so a later change is not exact."
             )
         if self.mode == "async" and self.lag:
             raise ValueError("lag is for lockstep mode. In async mode, use max_staleness.")

@@ -32,6 +32,7 @@ from parmod.runtime.loop.resume_checks import (
     require_same_results,
     resolve_for_resume,
 )
+from parmod.runtime.loop.time_split import described_time
 from parmod.runtime.loop.tracker_processes import Followers, require_trackers
 from parmod.runtime.placements import open_placement
 from parmod.runtime.placements.base import Placement
@@ -267,13 +268,15 @@ class Session:
                 trainer = self.trainer or self._roll_back()
                 self._play_rounds(trainer, stopper, observe)
                 stopper.grace_seconds = math.inf  # a large save or upload must be let finish
-                trainer.checkpoint()
+                seconds = trainer.checkpoint().manifest["seconds"]
             except HostLostError as error:
                 stopper.grace_seconds = grace
                 if stopper.was_signalled():
                     raise
                 self._note_loss(error)
                 continue
+            if seconds and trainer.progress.round:
+                logger.info("Time: %s", described_time(seconds))
             if not trainer.is_finished:
                 logger.info("Stopped by %s at %d steps. %s", stopper.reason, trainer.progress.env_steps, self.way_on)
             self._finish(self._record, "finished" if trainer.is_finished else "stopped")

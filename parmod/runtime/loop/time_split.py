@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from parmod.utils.stopwatch import Seconds
 
-KINDS = ("envs", "acting", "update", "waiting", "evaluation", "other")
+KINDS = ("envs", "acting", "update", "compiling", "waiting", "evaluation", "other")
 
 
 def time_split(
@@ -25,3 +25,8 @@ def time_split(
         split["waiting"] += max(blocked - busy, 0.0)
     split["other"] = max(total - sum(split.values()), 0.0)
     return {kind: round(seconds, 3) for kind, seconds in split.items()}
+
+
+def described_time(seconds: Seconds) -> str:
+    total = sum(seconds.values())
+    return f"{total:,.1f} s: " + ", ".join(f"{kind} {part / (total or 1):.0%}" for kind, part in seconds.items())

@@ -165,6 +165,11 @@ class Learner:
                 "from it keeps the old value. Change it before that, or change the part that was built.",
             )
 
+    @property
+    def traces(self) -> int:
+        """How often it has traced a compiled method."""
+        return self._arithmetic.traces
+
     def gpu_model(self) -> str | None:
         return devices.model_of(self.device)
 

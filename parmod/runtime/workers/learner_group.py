@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from parmod.system import devices, machine
 from parmod.system.collectives import Collective, Rendezvous
 from parmod.utils import findings
 from parmod.utils.errors import blaming
-from parmod.utils.stopwatch import Seconds, Stopwatch
+from parmod.utils.stopwatch import Seconds
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class LearnerGroup:
     def __init__(self, resolved: ResolvedJob, scopes: Sequence[str]) -> None:
         self.learners: dict[str, Learner] = {}
         self.worker: Worker | None = None
-        self._resolved, self._stopwatch = resolved, Stopwatch()
+        self._resolved, self._seconds = resolved, {"update": 0.0, "compiling": 0.0}
         self._chief = Chief(resolved.config.shards) if resolved.config.shards > 1 else None
         self._determinism = {scope: devices.OpDeterminism() for scope in scopes}
         if all(resolved.config.device_of(scope) == devices.CPU for scope in scopes):
@@ -56,14 +57,20 @@ class LearnerGroup:
         return {scope: self.call_one(scope, method, *arguments) for scope in self.learners}
 
     def learn(self, batch: Batch, info: RoundInfo, by_scope: dict[str, Any]) -> dict[str, Any]:
-        waited = self._chief.seconds_waited if self._chief else 0.0
-        with self._stopwatch.timing("update"):
-            replies = {scope: self.call_one(scope, "learn", batch, info, by_scope) for scope in self.learners}
-        self._stopwatch.seconds["update"] -= self._chief.seconds_waited - waited if self._chief else 0.0
+        began, traces = self._working_clock(), self._traces()
+        replies = {scope: self.call_one(scope, "learn", batch, info, by_scope) for scope in self.learners}
+        self._seconds["update" if self._traces() == traces else "compiling"] += self._working_clock() - began
         return replies
 
+    def _working_clock(self) -> float:
+        """It stands still during exchanges with other learners."""
+        return time.perf_counter() - (self._chief.seconds_waited if self._chief else 0.0)
+
+    def _traces(self) -> int:
+        return sum(learner.traces for learner in self.learners.values())
+
     def seconds_spent(self) -> Seconds:
-        return dict(self._stopwatch.seconds)
+        return dict(self._seconds)
 
     def has_optimizer(self) -> bool:
         return any(learner.has_optimizer for learner in self.learners.values())

@@ -3,11 +3,22 @@
 import logging
 from typing import Any
 
+from parmod.modules.off_policy import OffPolicyAgent
+from parmod.modules.on_policy import OnPolicyAgent
 from parmod.state.walker import StateTree
 from parmod.utils.arithmetic import Arithmetic
 from parmod.utils.errors import UsageError
 
 logger = logging.getLogger(__name__)
+
+
+def _require_equal_shards(agent: Any, shards: int) -> None:
+    """Before the job has begun, where the update itself could only tell after any warm-up."""
+    if (rows := agent.config.batch_size) % shards:
+        raise UsageError(
+            f"shards={shards} must divide the batch_size of {agent._scope}, which is {rows}. Change shards, or set "
+            f"batch_size={rows + -rows % shards}."
+        )
 
 
 class ShardingCheck:
@@ -17,6 +28,8 @@ class ShardingCheck:
         self._name, self._optimizers = type(module).__name__, list(StateTree(module).optimizers.values())
         self._arithmetic, self._must_shard = arithmetic, must_shard
         self._steps_before = 0
+        if isinstance(module, (OnPolicyAgent, OffPolicyAgent)) and not module._has_memory:  # which rounds its batch
+            _require_equal_shards(module, arithmetic.chief.shards)
 
     def _steps(self) -> int:
         return sum(int(optimizer.iterations.numpy()) for optimizer in self._optimizers)

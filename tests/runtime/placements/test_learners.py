@@ -137,8 +137,8 @@ class Eager(NormalisedQ):
 @pytest.mark.parametrize(
     ("agent", "settings", "message"),
     [
-        ("ppo", {"learners": 3}, "learners must divide shards, and 3 does not divide 4"),
-        ("ppo", {"batch_size": 10}, "minibatches of 10 rows, which shards=4 does not divide"),
+        ("ppo", {"learners": 3}, "learners=3 must divide shards, which is 4"),
+        (NormalisedQ, {"batch_size": 10}, "minibatches of 10 rows, which shards=4 does not divide"),
         (Eager, {}, "Eager cannot be sharded, because it steps its optimizer outside any pm.compiled method"),
         (pm.Agent, {}, "cannot be sharded: that takes an optimizer"),
     ],
@@ -152,6 +152,17 @@ def test_refusals(agent, settings, message):
 def test_another_module_that_cannot_be_sharded_learns_alone():
     small_job("CartPole-v1", NormalisedQ, {"other": Eager}, shards=4, steps=64, eval_every=0).run("job")
     assert "The first learner trains it alone" in Path("job/job.log").read_text()
+
+
+def test_a_built_in_agents_batch_size_is_refused_before_anything_is_written():
+    with pytest.raises(pm.UsageError, match=r"batch_size of agent, which is 64\. Change shards, or set batch_size=66"):
+        small_job("CartPole-v1", "dqn", shards=3, batch_size=64).run("job")
+    assert not Path("job").exists()
+
+
+def test_compiling_is_not_counted_as_the_update(inline):
+    assert inline.seconds["compiling"] > 0 and inline.seconds["update"] > 0
+    assert USERS.run("one round", steps=1).seconds["update"] == 0
 
 
 def test_a_resume_keeps_its_shards(inline):
