@@ -265,7 +265,7 @@ def test_the_api_reference_describes_every_public_name():
         assert [name for name, _, _ in rows] == list(importlib.import_module(module).__all__)
         # The built site leaves out what has no docstring.
         assert not [name for name, _, summary in rows if not summary]
-    assert "| `compiled` | `(function=None, *, loop=False, jit=True)` |" in dict(sections)["parmod"]
+    assert "| `compiled` | `(function=None, *, loop=False, jit=True, sharded=None)` |" in dict(sections)["parmod"]
 
 
 @pytest.mark.slow
