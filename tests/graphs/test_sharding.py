@@ -395,6 +395,10 @@ def test_an_assistant_gets_only_what_has_changed_and_keeps_only_what_is_used():
         scaling.offset = tf.constant(np.full(10_000, offset, np.float32))
         assert call() == ([2 + offset] * 2, 1)
     assert (len(assistant._programs), len(assistant._copies)) == (1, 2)
+    longer = tf.concat([tf.ones(10_000), tf.fill([4_000], 6.0)], 0)  # its slices share its memory, and overlap
+    for start, expected in ((0, 4), (4_000, 6)):
+        scaling.scale.assign(longer[start : start + 10_000])
+        assert call() == ([expected] * 2, 1)
 
 
 def summed_by(learners, terms):

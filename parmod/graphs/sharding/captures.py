@@ -72,4 +72,5 @@ class SharedValues:
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:
-    return not np.may_share_memory(first, second) and (first.shape, first.tobytes()) != (second.shape, second.tobytes())
+    is_same_memory = first.ctypes.data == second.ctypes.data
+    return first.shape != second.shape or not (is_same_memory or first.tobytes() == second.tobytes())
