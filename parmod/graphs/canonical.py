@@ -6,7 +6,7 @@ copies can share one function.
 
 import copy
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from parmod.system.tf_internals import FunctionDef, eager_context
@@ -50,11 +50,16 @@ def _with_shapes(original: Any, graph: Any) -> Any:
 def register(concrete: Any, edit: Callable[[Any], None]) -> str:
     """Make the function callable under its new name, which lasts as long as the process. `edit` gets each part."""
     name, functions = definitions(concrete, edit)
+    add_definitions(functions.values())
+    return name
+
+
+def add_definitions(functions: Iterable[Any]) -> None:
+    """Adds those FunctionDefs that this process lacks. Callees must come first."""
     context = eager_context()
-    for function in functions.values():
+    for function in functions:
         if not context.has_function(function.signature.name):
             context.add_function_def(function)
-    return name
 
 
 def _with_numbered_arguments(original: Any) -> Any:

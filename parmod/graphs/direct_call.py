@@ -18,6 +18,11 @@ from parmod.utils.nest import Nest, leaves, map_nest
 HOST = "/job:localhost/replica:0/task:0/device:CPU:0"  # without a device, making a tensor runs an op to place it
 
 
+def call_options() -> tuple:
+    """The attributes with which TensorFlow calls a function, flat as `quick_execute` takes them."""
+    return tuple(itertools.chain(*eager_context().function_call_options.as_attrs().items()))
+
+
 def rewrite_for(concrete: Any, *, jit: bool, rounds: bool) -> Callable[[Any], None]:
     """What edits each FunctionDef of a traced function before it runs."""
     if jit:
@@ -58,7 +63,7 @@ class DirectCall:
         self._awaits_xla = jit
         self._count = len(concrete.outputs)
         self._captured = concrete.captured_inputs
-        self._options = tuple(itertools.chain(*eager_context().function_call_options.as_attrs().items()))
+        self._options = call_options()
         self._pack = output_packer(concrete)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> Nest:

@@ -1,14 +1,13 @@
 """Runs a sharded update on one learner, in step with the others."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from parmod.graphs import xla_cache
-from parmod.graphs.direct_call import HOST
+from parmod.graphs import canonical, xla_cache
+from parmod.graphs.direct_call import HOST, call_options
 from parmod.graphs.sharding import exchanges
 from parmod.graphs.sharding.program import SHARD_SLOT, Array, Branching, Exchange, Program, Stage, Step
 from parmod.system import devices
@@ -22,7 +21,7 @@ class Executor:
     def __init__(self, shards: int, collective: Collective) -> None:
         self.shards, self.collective = shards, collective
         self._count = shards // collective.size
-        self._options = tuple(itertools.chain(*eager_context().function_call_options.as_attrs().items()))
+        self._options = call_options()
         self._names: dict[str, bytes] = {}  # under which each stage that has run is registered
 
     def run(
@@ -109,9 +108,7 @@ class Executor:
     def _register(self, stage: Stage, name: str) -> None:
         *callees, function = map(FunctionDef.FromString, stage.definitions)
         function.signature.name, self._names[stage.name] = name, name.encode()
-        for definition in (*callees, function):
-            if not eager_context().has_function(definition.signature.name):
-                eager_context().add_function_def(definition)
+        canonical.add_definitions([*callees, function])
 
 
 def _tensor(array: Any) -> tf.Tensor:

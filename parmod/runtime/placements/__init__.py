@@ -25,9 +25,8 @@ def open_placement(resolved: ResolvedJob) -> Placement:
             caller.assignment("placement", "process"),
         )
     has_children = config.placement == "process" or (config.placement, config.mode) == ("inline", "async")
-    learns_elsewhere = config.placement == "ray" or (
-        has_children and len(resolved.modules) * config.placed_learners > 1
-    )
+    has_several_learners = len(resolved.modules) > 1 or config.placed_learners > 1
+    learns_elsewhere = config.placement == "ray" or (has_children and has_several_learners)
     may_use_a_gpu = any(config.device_of(scope) != devices.CPU for scope in resolved.modules)
     if not may_use_a_gpu or (learns_elsewhere and caller.is_command_line()):
         devices.withhold_gpus()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from parmod.runtime.placements.ray_cluster import import_ray
+from parmod.system.files import atomic_file
 
 _LOOPBACK = "127.0.0.1"
 
@@ -17,8 +18,8 @@ class FolderRendezvous(NamedTuple):
         return _LOOPBACK
 
     def put(self, key: str, value: bytes) -> None:
-        (unfinished := self.folder / f"{key}.part").write_bytes(value)
-        unfinished.rename(self.folder / key)
+        with atomic_file(self.folder / key) as file:
+            file.write(value)
 
     def get(self, key: str) -> bytes | None:
         return (self.folder / key).read_bytes() if (self.folder / key).exists() else None

@@ -31,8 +31,10 @@ def _obstacle_in_settings(resolved: ResolvedJob) -> str | None:
     config = resolved.config
     if config.mode == "async" or config.lag or config.workers > 1:
         return "the job has several workers, a lag or async mode"
-    if config.constraints or config.shards > 1:
-        return f"the job has {'constraints' if config.constraints else 'shards'}"
+    if config.constraints:
+        return "the job has constraints"
+    if config.shards > 1:
+        return "the job has shards"
     return "precision=bfloat16 must not reach the acting" if config.precision != "float32" else None
 
 

@@ -63,9 +63,9 @@ class Learner:
         self._as_built = module_state.constants(tree)
         self._live_parts = module_state.live_parts(tree)
         self._has_trained = False
-        has_updates = bool(tree.optimizers) or scope == resolved.acting_scope
-        self._must_check_bfloat16 = has_updates and resolved.config.precision == "bfloat16"
         self.has_optimizer = bool(tree.optimizers)
+        has_updates = self.has_optimizer or scope == resolved.acting_scope
+        self._must_check_bfloat16 = has_updates and resolved.config.precision == "bfloat16"
         is_policy = scope == resolved.acting_scope or bool(resolved.modules[scope].agents)
         self._sharding_check = ShardingCheck(self.module, self._arithmetic, must_shard=is_policy) if chief else None
         self._link = ReplicaLink(self.module, self.module._replicated())
